@@ -37,11 +37,13 @@ constexpr CUTE_HOST_DEVICE bool HoldsColumnPairs() {
   using Atom = typename TiledMma::Atom;
   constexpr typename Atom::LayoutC_TV to_column_major;
   constexpr int kRows = cute::size<0>(typename Atom::Shape_MNK{});
+  // A layout is the sum of its modes. Trying every pair would exceed nvcc's constexpr limit.
   for (int thread = 0; thread < cute::size<0>(to_column_major); ++thread) {
-    for (int value = 0; value < cute::size<1>(to_column_major); value += 2) {
-      const int first = to_column_major(thread, value);
-      if (first / kRows % 2 || to_column_major(thread, value + 1) != first + kRows) return false;
-    }
+    if (to_column_major(thread, 0) / kRows % 2) return false;
+  }
+  for (int value = 0; value < cute::size<1>(to_column_major); value += 2) {
+    const int first = to_column_major(0, value);
+    if (first / kRows % 2 || to_column_major(0, value + 1) != first + kRows) return false;
   }
   return true;
 }
