@@ -17,10 +17,27 @@ TORCH_MODES = {"torch.compile": "default", "max-autotune": "max-autotune-no-cuda
 _LAUNCHES = 12
 
 
-def compile_relax(mod: tvm.IRModule, **options) -> Callable:
-    pipeline = relax.get_pipeline("blas", **options)
-    executable = tvm.compile(mod, best_target(), relax_pipeline=pipeline)
-    return relax.VirtualMachine(executable, tvm.cuda())["main"]
+def compile_relax(mod: tvm.IRModule, **options) -> relax.VirtualMachine:
+    target = best_target()
+    executable = tvm.compile(mod, target, relax_pipeline=relax.get_pipeline("blas", **options))
+    return relax.VirtualMachine(executable, tvm.device(target.get_target_device_type()))
+
+
+def with_one_output_buffer(mod: tvm.IRModule, **options) -> Callable:
+    """`main`, reusing the buffer of a dropped result as torch does, so that it can stay in L2.
+
+    The VM holds its last result until another function returns, and so would alternate between two.
+    """
+    mod = mod.clone()
+    mod["release"] = relax.Function([], relax.Tuple([])).with_attr("global_symbol", "release")
+    vm = compile_relax(mod, **options)
+    release, main = vm["release"], vm["main"]
+
+    def run(*inputs: tvm.runtime.Tensor) -> object:
+        release()
+        return main(*inputs)
+
+    return run
 
 
 def as_tensors(results) -> list[torch.Tensor]:
@@ -51,7 +68,9 @@ def measure(workload: Workload, set_count: int) -> dict:
     mod = workload.module()
     tvm_sets = [[tvm.runtime.from_dlpack(x) for x in inputs] for inputs in sets]
     torch_sets = [workload.for_torch(*inputs) for inputs in sets]
-    contenders = {name: (compile_relax(mod, tune=name == "tuned"), tvm_sets) for name in OURS}
+    contenders = {
+        name: (with_one_output_buffer(mod, tune=name == "tuned"), tvm_sets) for name in OURS
+    }
     contenders["eager"] = workload.in_torch, torch_sets
     torch.compiler.reset()
     for name in TORCH_MODES if workload.compilable else ():

@@ -26,7 +26,8 @@ def _row(measure: str, value: float, unit: str) -> dict:
 def gpu_rows() -> Iterator[dict]:
     workload = plain(64, 64, 64)
     x, w = workload.random_inputs("cuda")
-    ours, tensors = compile_relax(workload.module()), list(map(tvm.runtime.from_dlpack, (x, w)))
+    ours = compile_relax(workload.module())["main"]
+    tensors = list(map(tvm.runtime.from_dlpack, (x, w)))
     transposed = w.T
     torch.testing.assert_close(torch.from_dlpack(ours(*tensors)), torch.mm(x, transposed))
     contenders = {"relax_blas": lambda: ours(*tensors), "torch.mm": lambda: torch.mm(x, transposed)}

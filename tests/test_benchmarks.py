@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
@@ -35,6 +36,15 @@ def test_the_tables_are_those_of_the_recorded_results(run, tmp_path):
     shutil.copy(BENCHMARKS / "results/results.json", tmp_path)
     run.main(["--suites", "--output", str(tmp_path)])
     assert (tmp_path / "README.md").read_bytes() == (BENCHMARKS / "results/README.md").read_bytes()
+
+
+def test_our_contender_reuses_its_output_buffer(run, cpu, monkeypatch):
+    monkeypatch.setattr(run.gemms, "best_target", lambda: cpu.target)
+    mod = importlib.import_module("workloads").plain(8, 8, 8, "float32").module()
+    main = run.gemms.with_one_output_buffer(mod)
+    (x,) = cpu.tensors([np.ones((8, 8), "float32")])
+    assert len({main(x, x).data_ptr() for _ in range(3)}) == 1
+    assert (main(x, x).numpy() == 8).all()
 
 
 def test_resuming_measures_only_the_missing_rows(run, interrupted):
