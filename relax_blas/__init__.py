@@ -11,12 +11,14 @@ _MODULE_OF = {
     "Offload": "transform.passes",
     "Partition": "transform.passes",
     "Report": "transform.report",
+    "TextGenerator": "generation.generator",
     "device_info": "host.devices",
     "explain": "transform.passes",
     "from_onnx": "frontends.onnx.importer",
     "from_torch": "frontends.torch.importer",
     "gencode_flags": "host.arch",
     "kernel_sources": "transform.sources",
+    "load_weights": "weights",
 }
 __all__ = [*_MODULE_OF, "ops"]
 

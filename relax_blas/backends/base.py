@@ -28,7 +28,9 @@ def m_buckets(description: Description) -> tuple[int, ...]:
     """The values of M at which tactics are chosen. Each serves those down to the one before."""
     if description.m.static is not None:
         return (max(description.m.factor, 1),)
-    return tuple(m for m in _M_BUCKETS if m >= description.m.factor) or (description.m.factor,)
+    most = min(description.most_rows or ANY_M, _M_BUCKETS[-1])
+    buckets = (*(m for m in _M_BUCKETS if m < most), most)
+    return tuple(m for m in buckets if m >= description.m.factor) or (description.m.factor,)
 
 
 class Verified(Enum):

@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from ..frontends.errors import first_line
-from .progress import stage
+from ..host.progress import stage
 
 
 def _size(text: str) -> tuple[str, int]:
@@ -17,8 +18,8 @@ def _size(text: str) -> tuple[str, int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    build = argparse.ArgumentParser(add_help=False)
-    build.add_argument(
+    sized, build, language = (argparse.ArgumentParser(add_help=False) for _ in range(3))
+    sized.add_argument(
         "--size",
         type=_size,
         action="append",
@@ -32,14 +33,26 @@ def _parser() -> argparse.ArgumentParser:
         "(default: the best device present)",
     )
     build.add_argument("--tune", action="store_true", help="time the candidates for each matmul")
+    language.add_argument(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="the most tokens of a prompt and its reply (default: 4096, or the model's own limit)",
+    )
+    language.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="of a language model's weights (default: the checkpoint's)",
+    )
 
     parser = argparse.ArgumentParser(
         prog="relax-blas", description="Compile models with their matmuls offloaded."
     )
+    parser.set_defaults(module="commands")
     subparsers = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
 
     run = subparsers.add_parser(
-        "run", parents=[build], help="compile a model, check it and time it beside stock TVM"
+        "run", parents=[sized, build], help="compile a model, check it and time it beside stock TVM"
     )
     run.add_argument(
         "model",
@@ -51,11 +64,28 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(command="run")
 
     compile_ = subparsers.add_parser(
-        "compile", parents=[build], help="compile a model to a shared library"
+        "compile",
+        parents=[sized, build, language],
+        help="compile a model to a shared library, or a language model to a folder",
     )
-    compile_.add_argument("model", type=Path, help="an .onnx or .pt2 file")
-    compile_.add_argument("-o", "--output", type=Path, required=True, metavar="MODEL.so")
+    compile_.add_argument(
+        "model", help="an .onnx or .pt2 file, or a language model's folder or name on the Hub"
+    )
+    compile_.add_argument("-o", "--output", type=Path, required=True, metavar="OUT")
     compile_.set_defaults(command="compile_model")
+
+    generate = subparsers.add_parser(
+        "generate", parents=[build, language], help="stream a language model's text"
+    )
+    add = generate.add_argument
+    add("model", help="a folder that `compile` wrote, or what that takes")
+    add("--prompt", required=True, metavar="TEXT")
+    add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest share P")
+    add("--seed", type=int, metavar="N", help="makes the draws repeat")
+    add("--raw", action="store_true", help="continue the text, without the chat template")
+    generate.set_defaults(command="generate", module="generate")
 
     info = subparsers.add_parser("info", help="list devices, libraries and backends")
     info.set_defaults(command="info")
@@ -69,8 +99,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         with stage("Loading TVM"):
-            from . import commands
-        getattr(commands, options.command)(options)
+            module = import_module(f".{options.module}", __name__)
+        getattr(module, options.command)(options)
     except Exception as error:
         if options.traceback:
             raise

@@ -17,19 +17,19 @@ from tvm.target import Target
 
 from ..backends import BACKENDS
 from ..host.devices import best_target, cuda_obstacle, device_count, device_info
+from ..host.progress import stage
 from ..transform.passes import explain
 from .accuracy import compare
 from .block import transformer_block
 from .inputs import random_inputs
 from .library import backends_in, load_library, parameter_types, target_kind_of
 from .models import import_model, load_example
-from .progress import stage
 
 _PACKAGES = ("relax-blas", "apache-tvm", "apache-tvm-ffi", "torch", "onnx", "onnxruntime")
 _SAMPLES, _SAMPLE_MILLISECONDS = 9, 20
 
 
-def _target(text: str | None) -> Target:
+def parse_target(text: str | None) -> Target:
     if text is None:
         return best_target()
     try:
@@ -87,7 +87,7 @@ def run(options: argparse.Namespace) -> None:
     if options.model is not None and options.model.suffix.lower() == ".so":
         return _run_library(options)
     with stage("Importing the model and running its reference"):
-        target = _target(options.target)
+        target = parse_target(options.target)
         device = _device(target.kind.name)
         if options.model is not None:
             example = load_example(options.model, dict(options.size))
@@ -127,7 +127,7 @@ def _run_library(options: argparse.Namespace) -> None:
     with stage("Loading the library"):
         library = load_library(options.model)
         kind = target_kind_of(library)
-        if options.target is not None and _target(options.target).kind.name != kind:
+        if options.target is not None and parse_target(options.target).kind.name != kind:
             raise ValueError(f"{options.model} was compiled for {kind}, not {options.target}")
         device = _device(kind)
         inputs = random_inputs(parameter_types(library), dict(options.size))
@@ -144,14 +144,31 @@ def _run_library(options: argparse.Namespace) -> None:
 
 
 def compile_model(options: argparse.Namespace) -> None:
+    is_file = options.model.lower().endswith((".onnx", ".pt2")) or os.path.isfile(options.model)
+    if is_file and not os.path.isdir(options.model):
+        return _compile_file(options)
+    if options.size:
+        raise ValueError("--size needs an ONNX model; a language model takes --max-length")
+    from ..generation.compiling import compile_checkpoint
+
+    target, settings = parse_target(options.target), (options.max_length, options.dtype)
+    report = compile_checkpoint(options.model, options.output, *settings, target, options.tune)
+    tally = Counter((each.kind, each.backend or "declined") for each in report.operations)
+    print(", ".join(f"{kind}: {count} {where}" for (kind, where), count in tally.items()))
+    print(f"Wrote {options.output}")
+
+
+def _compile_file(options: argparse.Namespace) -> None:
+    if options.max_length is not None or options.dtype:
+        raise ValueError("--max-length and --dtype need a language model's folder or name")
     output: Path = options.output
     if output.suffix != ".so" or output.is_dir():
         raise ValueError(f"the output must be a file whose name ends in .so, not {output}")
     if not output.parent.is_dir():
         raise ValueError(f"the folder {output.parent} does not exist")
-    target = _target(options.target)
+    target = parse_target(options.target)
     with stage("Importing the model"):
-        mod = import_model(options.model, dict(options.size))
+        mod = import_model(Path(options.model), dict(options.size))
     executable = _build(mod, target, options.tune)
     # Built aside and renamed, so that a failure leaves an earlier library as it was.
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".relax-blas-") as folder:

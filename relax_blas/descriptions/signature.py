@@ -70,6 +70,12 @@ class Description(ABC):
     batch: tuple[Size, ...]
     m: Size
 
+    @property
+    def most_rows(self) -> int | None:
+        """The largest `m` to expect, if there is one."""
+        bounds = [symbol.most or 0 for symbol in self.signature.symbols]
+        return self.m.value(bounds) if all(bounds[i] for i in self.m.symbols) else None
+
     @abstractmethod
     def roles(self) -> dict[int, str]:
         """What an error message calls the tensor at each position."""

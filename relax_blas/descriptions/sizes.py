@@ -69,6 +69,8 @@ class Symbol:
     op: str  # "axis", or one of `SIZE_OPERATORS`
     left: Size
     right: Size
+    # What the function says that it stays within. It guides tactics, and nothing relies on it.
+    most: int | None = None
 
 
 def ceil_div(x: int, y: int) -> int:

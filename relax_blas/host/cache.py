@@ -1,8 +1,11 @@
-"""The folder for compiled kernels and tuning records."""
+"""The folder for compiled kernels, graphs and models, and for tuning records."""
 
+import hashlib
 import os
 import tempfile
 from pathlib import Path
+
+_DIGEST_BYTES = 32
 
 
 def cache_folder(kind: str) -> Path:
@@ -17,3 +20,17 @@ def publish(path: Path, content: bytes) -> None:
         partial = Path(folder) / path.name
         partial.write_bytes(content)
         partial.replace(path)
+
+
+def sealed(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest() + content
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """An entry that is damaged counts as missing."""
+    try:
+        entry = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    content = entry[_DIGEST_BYTES:]
+    return content if sealed(content) == entry else None

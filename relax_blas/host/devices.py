@@ -74,22 +74,22 @@ class DriverError(RuntimeError):
     pass
 
 
-def _ask_driver(function: str, *arguments: Any) -> Any:
+def ask_driver(function: str, *arguments: Any) -> Any:
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
         raise DriverError("NVIDIA's driver is not installed") from error
     if not status:
-        status, answer = getattr(driver, function)(*arguments)
+        status, *answers = getattr(driver, function)(*arguments)
     if status:
         raise DriverError(f"{function} failed with CUDA error {int(status)}")
-    return answer
+    return answers[0] if answers else None
 
 
 def device_count() -> int:
     """The number of NVIDIA GPUs that this process may use."""
     try:
-        return _ask_driver("cuDeviceGetCount")
+        return ask_driver("cuDeviceGetCount")
     except DriverError:
         return 0
 
@@ -107,10 +107,10 @@ def _query_device(index: int) -> DeviceInfo:
 
     def attribute(name: str) -> int:
         code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return _ask_driver("cuDeviceGetAttribute", code, _ask_driver("cuDeviceGet", index))
+        return ask_driver("cuDeviceGetAttribute", code, ask_driver("cuDeviceGet", index))
 
     def name() -> str:
-        padded = _ask_driver("cuDeviceGetName", 256, _ask_driver("cuDeviceGet", index))
+        padded = ask_driver("cuDeviceGetName", 256, ask_driver("cuDeviceGet", index))
         return padded.partition(b"\0")[0].decode()
 
     queries = {
@@ -169,7 +169,7 @@ def detect_architectures() -> list[str]:
 
 def _current_index() -> int:
     try:
-        return int(_ask_driver("cuCtxGetDevice"))
+        return int(ask_driver("cuCtxGetDevice"))
     except DriverError:  # This thread has not used a GPU yet.
         return 0
 
@@ -200,7 +200,7 @@ def cuda_obstacle() -> str | None:
     """Why an NVIDIA GPU that is present cannot be used, with the remedy."""
     if not device_count():
         return None
-    if (version := _ask_driver("cuDriverGetVersion")) < _CUDA_13:
+    if (version := ask_driver("cuDriverGetVersion")) < _CUDA_13:
         return (
             f"NVIDIA's driver is for CUDA {version // 1000}.{version % 1000 // 10}, and TVM needs "
             "CUDA 13: install driver 580 or later, and a CUDA 13 build of torch if you use torch"

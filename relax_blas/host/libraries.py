@@ -6,9 +6,11 @@ import os
 import shlex
 import shutil
 import sys
+import tempfile
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 CUDA_EXTRA = "pip install 'relax-blas[cuda]'"
 
@@ -30,6 +32,16 @@ def load_core() -> None:
     if path is None:
         raise ImportError("relax_blas's runtime library is missing; install the package with pip")
     ctypes.CDLL(str(path))
+
+
+def load_binary(binary: bytes) -> Any:
+    """A TVM library, under a path of its own: the loader would mistake it for an earlier one."""
+    import tvm
+
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        return tvm.runtime.load_module(file.name)
 
 
 def load_cuda_library(name: str) -> ctypes.CDLL:

@@ -12,7 +12,6 @@ IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
 # These may return an argument's memory. TVM turns what only reshapes into a view.
 _MAY_ALIAS = (
     *RESHAPES,
-    *IN_PLACE,
     *("memory.view", "memory.ensure_zero_offset", "to_vdevice", "hint_on_device"),
     *("call_pure_packed", "invoke_pure_closure", "make_closure", "call_builtin_with_ctx"),
     *("invoke_closure", "call_py_func", "builtin.stop_lift_params"),
@@ -29,6 +28,14 @@ def has_in_place_calls(mod: tvm.IRModule) -> bool:
     return not names.isdisjoint(IN_PLACE)
 
 
+def _overwritten(call: relax.Call) -> list[relax.Var]:
+    operands = call.args[1] if op_name(call) == "call_tir_inplace" else relax.Tuple(call.args[1:])
+    if isinstance(operands, relax.Tuple):
+        indices = [int(index) for index in call.attrs.inplace_indices if index >= 0]
+        operands = relax.Tuple([operands.fields[index] for index in indices])
+    return list(relax.analysis.free_vars(operands))
+
+
 class Aliases:
     """Groups the variables of a function that may share memory. Its parameters are distinct."""
 
@@ -37,7 +44,9 @@ class Aliases:
 
     def add(self, binding: relax.Binding) -> None:
         name = op_name(binding.value)
-        if name is None or name in _MAY_ALIAS:
+        if name in IN_PLACE:
+            shared = _overwritten(binding.value)
+        elif name is None or name in _MAY_ALIAS:
             shared = relax.analysis.free_vars(binding.value)
         elif name in _MAY_ONLY_RESHAPE:
             operand = binding.value.args[name == "call_tir"]
@@ -58,11 +67,7 @@ class Aliases:
         """The groups that a binding may write to."""
         name = op_name(value)
         if name in IN_PLACE:
-            operands = value.args[1] if name == "call_tir_inplace" else relax.Tuple(value.args[1:])
-            if isinstance(operands, relax.Tuple):
-                indices = [int(index) for index in value.attrs.inplace_indices if index >= 0]
-                operands = relax.Tuple([operands.fields[index] for index in indices])
-            return set(map(self.group, relax.analysis.free_vars(operands)))
+            return set(map(self.group, _overwritten(value)))
         # A branch, or another function of the module, may hold such a call.
         calls_function = isinstance(value, relax.Call) and name in (None, "invoke_pure_closure")
         if calls_function or isinstance(value, relax.If):

@@ -8,7 +8,7 @@ from tvm import relax
 
 from ..descriptions.signature import Description
 from .finders import FINDERS
-from .graph import Graph
+from .graph import UPPER_BOUNDS, Graph, upper_bounds
 from .match import Match
 from .signatures import with_shape_argument
 
@@ -53,14 +53,15 @@ def byoc_function(graph: Graph, match: Match, composite: str) -> relax.Function:
     with builder.function("wrapper", parameters, private=True):
         local = builder.emit(inner, "composite")
         builder.emit_func_output(builder.emit(relax.Call(local, parameters), "output"))
-    return builder.get()["wrapper"]
+    wrapper = builder.get()["wrapper"]
+    return wrapper.with_attr(UPPER_BOUNDS, dict(graph.bounds)) if graph.bounds else wrapper
 
 
 def recover(function: relax.Function) -> tuple[Description, list[relax.Expr]]:
     """The description of a BYOC function, and the constants that follow its parameters."""
     composite, parameters = _composite(function)
     bindings = [binding for block in composite.body.blocks for binding in block.bindings]
-    graph = Graph(bindings)
+    graph = Graph(bindings, bounds=upper_bounds(function))
     result = composite.body.body
     result = graph.values[result] if isinstance(graph.values.get(result), relax.Tuple) else result
     outputs = list(result.fields) if isinstance(result, relax.Tuple) else [result]

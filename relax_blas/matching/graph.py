@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
@@ -22,13 +22,25 @@ _SIZE_OPS = {"Add": "+", "Sub": "-", "FloorDiv": "//", "FloorMod": "%", "Min": "
 
 # A shape variable, or an operation on two sizes.
 Atom: TypeAlias = relax.Var | tuple[str, Size, Size]
+# The attribute in which a function gives the largest value of its shape variables, by name.
+UPPER_BOUNDS = "tir_var_upper_bound"
+
+
+def upper_bounds(function: relax.Function) -> dict[str, int]:
+    return {str(name): int(most) for name, most in function.attrs.get(UPPER_BOUNDS, {}).items()}
 
 
 class Graph:
     """Definitions, users and shapes, and what earlier matches have taken."""
 
-    def __init__(self, bindings: Sequence[relax.Binding], aliases: Aliases | None = None) -> None:
-        """Without `aliases`, no binding overwrites a tensor."""
+    def __init__(
+        self,
+        bindings: Sequence[relax.Binding],
+        aliases: Aliases | None = None,
+        bounds: Mapping[str, int] | None = None,
+    ) -> None:
+        """Without `aliases`, no binding overwrites a tensor. `bounds` are the function's own."""
+        self.bounds = bounds or {}
         self.position = {binding.var: index for index, binding in enumerate(bindings)}
         self.values = {b.var: b.value for b in bindings if isinstance(b, relax.VarBinding)}
         self.users: dict[relax.Var, list[relax.Var]] = defaultdict(list)

@@ -61,9 +61,10 @@ class Numbering:
         for position, expr in enumerate(inputs):
             for axis, size in enumerate(argument_shape(graph, expr)):
                 index = size.symbols[0] if size.factor == 1 and len(size.symbols) == 1 else None
-                if index is not None and not isinstance(self._atoms[index], tuple):
+                if index is not None and not isinstance(atom := self._atoms[index], tuple):
                     if index not in self._renumbered:
-                        self._define(index, Symbol("axis", Size(position), Size(axis)))
+                        most = graph.bounds.get(atom.name)
+                        self._define(index, Symbol("axis", Size(position), Size(axis), most))
 
     def _define(self, index: int, symbol: Symbol) -> None:
         self._renumbered[index] = len(self._symbols)

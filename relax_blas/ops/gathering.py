@@ -6,10 +6,11 @@ from typing import Any
 from tvm import relax, tirx
 
 from .builder import Builder
-from .expressions import dtype_of, is_float
+from .expressions import as_index, dtype_of, is_float
 from .shapes import Dimension
 
 Locate = Callable[[list[Any], Any], list[Any]]
+INDEX_ERROR = "IndexError: an index is out of range"
 
 
 def gather(
@@ -31,12 +32,17 @@ def gather(
     missing = relax.const(float("nan") if is_float(dtype) else 0, dtype)
 
     def element(index: list[Any], x: Any, indices: Any, missing: Any) -> Any:
-        position, inside = [], []
-        for i, size in zip(locate(index, indices), x.shape, strict=True):
-            i = i.astype("int64")
-            inside += [i >= (-size if wrap else 0), i < size]
-            position.append(tirx.Select(i < 0, i + size, i) if wrap else i)
-        return tirx.if_then_else(tirx.all(*inside), x(*position), missing())
+        position, inside = checked_position(locate(index, indices), x.shape, wrap)
+        return tirx.if_then_else(inside, x(*position), missing())
 
-    error = "IndexError: an index is out of range"
-    return builder.compute("gather", shape, element, x, indices, missing, error=error)
+    return builder.compute("gather", shape, element, x, indices, missing, error=INDEX_ERROR)
+
+
+def checked_position(wanted: list[Any], shape: Sequence[Any], wrap: bool) -> tuple[list[Any], Any]:
+    """The position counted from the start, and whether it is in range."""
+    position, inside = [], []
+    for i, size in zip(wanted, shape, strict=True):
+        i = as_index(i).astype("int64")
+        inside += [i >= (-size if wrap else 0), i < size]
+        position.append(tirx.Select(i < 0, i + size, i) if wrap else i)
+    return position, tirx.all(*inside) if inside else tirx.const(True, "bool")

@@ -77,6 +77,10 @@ class _Options:
         mod = EXPANSIONS.apply(canonicalise(mod, target), target)
         return Rewriter(planner).rewrite(mod)
 
+    def offload(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
+        partitioned, report = self.partition(mod)
+        return lower(_run_codegen(partitioned), self.current_target()), report
+
 
 @tvm.transform.module_pass(opt_level=0, name="relax_blas.Partition")
 class Partition(_Options):
@@ -91,7 +95,7 @@ class Offload(_Options):
     """`Partition`, TVM's `RunCodegen`, then the lowering of what is left for TVM."""
 
     def transform_module(self, mod: tvm.IRModule, _context: object) -> tvm.IRModule:
-        return lower(_run_codegen(self.partition(mod)[0]), self.current_target())
+        return self.offload(mod)[0]
 
 
 def _run_codegen(mod: tvm.IRModule) -> tvm.IRModule:
@@ -109,6 +113,14 @@ def _run_codegen(mod: tvm.IRModule) -> tvm.IRModule:
         constants = {**mod.attrs[_CONSTANTS], **offloaded.attrs[_CONSTANTS]}
         offloaded = offloaded.with_attr(_CONSTANTS, constants)
     return offloaded
+
+
+def offload(
+    mod: tvm.IRModule, target: tvm.target.Target, **options: Any
+) -> tuple[tvm.IRModule, Report]:
+    """`Offload` and `explain` in one pass."""
+    with target:
+        return _Options(target, **options).offload(mod)
 
 
 def explain(

@@ -13,7 +13,7 @@ from ..backends.base import Job
 from ..matching.effects import Aliases, has_in_place_calls
 from ..matching.finders import FINDERS
 from ..matching.functions import byoc_function
-from ..matching.graph import Graph
+from ..matching.graph import Graph, upper_bounds
 from ..tuning.plans import Launch
 from .codegen import with_job
 from .planning import Planner
@@ -42,6 +42,7 @@ class Rewriter:
         for var in functions:
             self._caller, count = var.name_hint, len(report.operations)
             self._aliases = Aliases() if writes else None
+            self._bounds = upper_bounds(functions[var])
             function = self._visit(in_dataflow[var])
             if any(operation.backend for operation in report.operations[count:]):
                 self._builder.update_func(var, self._builder.normalize(function))
@@ -76,7 +77,7 @@ class Rewriter:
         return relax.DataflowBlock(list(self._offload(bindings)))
 
     def _offload(self, bindings: list[relax.Binding]) -> Iterator[relax.Binding]:
-        graph = Graph(bindings, self._aliases)
+        graph = Graph(bindings, self._aliases, self._bounds)
         decisions = list(self._planner.plan(graph))
         self._reporter.add(self._caller, graph, decisions)
         replacements: dict[relax.Var, list[relax.Binding]] = {}

@@ -126,6 +126,14 @@ def compile_module(mod, target):
     return call
 
 
+def allocated_by(function):
+    """The sizes in bytes of what torch allocates during a call."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        function()
+    return [max(e.self_cpu_memory_usage, e.self_device_memory_usage) for e in profile.events()]
+
+
 def assert_offloaded(report, matmuls):
     assert [entry.reason for entry in report.entries if entry.backend is None] == []
     assert len(report.entries) == matmuls

@@ -20,11 +20,10 @@ from tqdm import tqdm
 
 from ...host import libraries
 from ...host.arch import gencode_flags
-from ...host.cache import cache_folder, publish
+from ...host.cache import cache_folder, publish, read_sealed, sealed
 
 _FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
 _LINK_FLAGS = ("-shared", "-cudart=none", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=-s")
-_DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ def run_nvcc(source: Source, *flags: str, cubin: bytes = b"") -> bytes:
 
 def build(sources: Sequence[Source]) -> list[bytes]:
     """A shared object for each source."""
-    binaries = {source: _read_entry(_entry_path(source)) for source in sources}
+    binaries = {source: read_sealed(_entry_path(source)) for source in sources}
     missing = [source for source, binary in binaries.items() if binary is None]
     if missing:
         by_memory = _available_memory() // max(source.memory_bytes for source in missing)
@@ -141,23 +140,13 @@ def _entry_path(source: Source) -> Path:
     return cache_folder("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
 
 
-def _read_entry(path: Path) -> bytes | None:
-    """An entry is a binary after its digest. One that is damaged counts as missing."""
-    try:
-        content = path.read_bytes()
-    except FileNotFoundError:
-        return None
-    digest, binary = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return binary if hashlib.sha256(binary).digest() == digest else None
-
-
 def _build_once(source: Source) -> bytes:
     path = _entry_path(source)
     with FileLock(path.with_suffix(".lock")):
-        if binary := _read_entry(path):  # Another process was quicker.
+        if binary := read_sealed(path):  # Another process was quicker.
             return binary
         binary = _link(source)
-        publish(path, hashlib.sha256(binary).digest() + binary)
+        publish(path, sealed(binary))
         return binary
 
 

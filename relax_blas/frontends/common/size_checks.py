@@ -35,7 +35,8 @@ def with_checks(
         return mod
     blocks, main = relax.BlockBuilder(mod), mod["main"]
     bindings = []
-    for number, (condition, wording) in enumerate(checks):
+    taken = sum(var.name_hint.startswith("check_size_") for var in mod.get_global_vars())
+    for number, (condition, wording) in enumerate(checks, taken):
         name = f"check_size_{number}"
         blocks.add_func(_assertion(name, f"the model requires {wording}"), name)
         # Called by name, or TVM would take it for pure and remove the call.

@@ -1,9 +1,12 @@
 """Reads an ONNX file, and the weights that it keeps in other files."""
 
+import contextlib
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
@@ -11,7 +14,8 @@ from onnx import external_data_helper
 from ..errors import ModelError, first_line
 
 
-def load_model(path: Path) -> Any:
+def load_model(path: Path, left_in_file: Callable[[Any], bool] = lambda _: False) -> Any:
+    """`left_in_file` picks the graph's initialisers whose external data is not read."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
@@ -22,14 +26,22 @@ def load_model(path: Path) -> Any:
         raise ModelError(f"{path} is empty")
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{path} is not an ONNX model, or is truncated")
-    try:
+    left = {tensor.name for tensor in model.graph.initializer if left_in_file(tensor)}
+    with _reading_weights(path):
         for tensor in external_tensors(model):
-            _load_tensor(tensor, path)
+            if tensor.name not in left:
+                _load_tensor(tensor, path)
+    return model
+
+
+@contextlib.contextmanager
+def _reading_weights(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise ModelError(
             f"cannot read the external weights of {path}: {first_line(error)}"
         ) from error
-    return model
 
 
 def external_tensors(model: Any) -> list[Any]:
@@ -37,7 +49,19 @@ def external_tensors(model: Any) -> list[Any]:
     return list(filter(external_data_helper.uses_external_data, tensors))
 
 
-def _load_tensor(tensor: Any, model_path: Path) -> None:
+def mapped_tensor(tensor: Any, model_path: Path) -> np.ndarray:
+    """External data, which is read only when it is used."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    with _reading_weights(model_path):
+        place = external_data_helper.ExternalDataInfo(tensor)
+        file = _file_of(tensor, model_path)
+        array = np.memmap(file, dtype, "r", place.offset or 0, tuple(tensor.dims))
+        if place.length not in (None, array.nbytes):
+            raise ValueError(f"{tensor.name} has {place.length} bytes, not {array.nbytes}")
+    return array
+
+
+def _file_of(tensor: Any, model_path: Path) -> Path:
     """A model must not be able to name any file on the machine, so its weights stay in its folder.
 
     In a download cache both are links into one store, and that is then the model's folder too.
@@ -51,8 +75,14 @@ def _load_tensor(tensor: Any, model_path: Path) -> None:
         stays |= file.parent == model_path.resolve().parent
     if not stays:
         raise ValueError(f"{location} leads out of the model's folder")
-    for entry in entries:
-        entry.value = file.name
+    return file
+
+
+def _load_tensor(tensor: Any, model_path: Path) -> None:
+    file = _file_of(tensor, model_path)
+    for entry in tensor.external_data:
+        if entry.key == "location":
+            entry.value = file.name
     external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
     # Older releases of onnx leave this to the caller.
     tensor.data_location = onnx.TensorProto.DEFAULT

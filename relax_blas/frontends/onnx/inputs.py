@@ -24,18 +24,29 @@ def _declared_shape(value: Any) -> list[int | str]:
     return shape
 
 
-def input_types(graph: Any, sizes: Mapping[str, int]) -> dict[str, relax.TensorType]:
+def _declared_shapes(graph: Any) -> tuple[list[Any], list[list[int | str]], list[str]]:
+    """The inputs, their shapes, and the names of their dynamic axes."""
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
     shapes = [_declared_shape(value) for value in inputs]
-    names = sorted({size for shape in shapes for size in shape if isinstance(size, str)})
+    return inputs, shapes, sorted({n for shape in shapes for n in shape if isinstance(n, str)})
+
+
+def sizes_by_graph(graphs: list[Any], sizes: Mapping[str, int]) -> list[dict[str, int]]:
+    """Checks the sizes, and gives each graph those of its own axes."""
+    axes = [_declared_shapes(graph)[2] for graph in graphs]
+    names = sorted({name for own in axes for name in own})
     for name, size in sorted(sizes.items()):
         if name not in names:
             known = ", ".join(names) or "none"
             raise ModelError(f"the model has no axis {name}; its dynamic axes are: {known}")
         if not isinstance(size, Integral) or size < 1:
             raise ModelError(f"the size of {name} must be positive, not {size!r}")
+    return [{name: size for name, size in sizes.items() if name in own} for own in axes]
 
+
+def input_types(graph: Any, sizes: Mapping[str, int]) -> dict[str, relax.TensorType]:
+    inputs, shapes, names = _declared_shapes(graph)
     axes = {name: int(sizes[name]) if name in sizes else tirx.Var(name, "int64") for name in names}
     # A name that is a formula in other axes, such as "past + length", means that formula.
     plain = {name: size for name, size in axes.items() if name.isidentifier()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,10 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from ...ops.builder import Builder, closed_on_error
 from ...ops.expressions import dtype_of, has_shape, is_empty, is_tensor, shape_of
+from ..common.entry_points import Held
+from ..common.in_place import Update, with_updates
 from ..common.size_checks import with_checks
+from ..common.writes import WriteLog
 from ..errors import ModelError, first_line
 from .broadcasting import with_equal_sizes
 from .control_flow import as_call, in_dataflow_blocks
@@ -28,16 +32,19 @@ from .operators import CONVERTERS, OnnxNode, constant
 from .shapes import ShapeTracker
 
 
-def translate(model: Any, sizes: Mapping[str, int]) -> tvm.IRModule:
+def translate(
+    model: Any, sizes: Mapping[str, int], weights: Mapping[str, Held], earlier: tvm.IRModule | None
+) -> tvm.IRModule:
+    """Adds `main` to `earlier`. It takes the inputs, and then each of the `weights` once."""
     check_graph(model.graph)
     qualify_names(model.graph)
     opsets = [each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS]
-    importer = _Importer(input_types(model.graph, sizes))
+    importer = _Importer(input_types(model.graph, sizes), weights, earlier)
     # The importer prints a failing operator's inputs, weights and all, before it raises.
     with contextlib.redirect_stdout(io.StringIO()), closed_on_error(importer.bb):
         mod = importer.from_onnx(model.graph, opsets[0] if opsets else 1)
     checks = [(condition, wording) for wording, condition in importer.shapes.checks.items()]
-    mod = relax.transform.DeadCodeElimination()(mod)
+    mod = relax.transform.DeadCodeElimination()(_with_caches_in_place(mod, importer.writes))
     for function in mod.functions.values():
         if isinstance(function, relax.Function):
             relax.analysis.post_order_visit(function, check_shape)
@@ -47,9 +54,38 @@ def translate(model: Any, sizes: Mapping[str, int]) -> tvm.IRModule:
     return with_checks(mod, checks)
 
 
+def _with_caches_in_place(mod: tvm.IRModule, log: WriteLog) -> tvm.IRModule:
+    """Each input that `TensorScatter` alone replaces is updated in place."""
+    main = mod["main"]
+    blocks = main.body.blocks
+    if not log or len(blocks) != 1 or not isinstance(blocks[0], relax.DataflowBlock):
+        return mod
+    successors = defaultdict(list)
+    for binding in blocks[0].bindings:
+        if write := log.write_to(binding.var, lambda _: None):
+            successors[write.target].append(binding.var)
+    updates = []
+    for parameter in main.params:
+        new = parameter
+        while len(successors[new]) == 1:
+            (new,) = successors[new]
+        if not new.same_as(parameter):
+            updates.append(Update(parameter, parameter, new))
+    result = blocks[0].bindings[-1].value
+    results = result.fields if isinstance(result, relax.Tuple) else [result]
+    views = [position for position, x in enumerate(results) if x in {u.new for u in updates}]
+    return with_updates(mod, log, updates, views) if updates else mod
+
+
 class _Importer(onnx_frontend.ONNXGraphImporter):
-    def __init__(self, types: Mapping[str, relax.TensorType]) -> None:
+    def __init__(
+        self,
+        types: Mapping[str, relax.TensorType],
+        weights: Mapping[str, Held],
+        earlier: tvm.IRModule | None,
+    ) -> None:
         super().__init__({}, {}, sanitize=False)
+        self.bb, self.writes, self._weights = relax.BlockBuilder(earlier), WriteLog(), weights
         self._types, self._builder = types, Builder(self.bb)
         given = {n for ty in types.values() for n in relax.analysis.tir_vars_in_type(ty)}
         self.shapes = ShapeTracker(self._builder, given)
@@ -59,9 +95,15 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         """`check_graph` has done so, and knows our converters too."""
 
     def _parse_graph_input(self, _graph: Any) -> None:
-        self._inputs = {name: relax.Var(name, each) for name, each in self._types.items()}
+        self._inputs: dict[Any, relax.Var] = {
+            name: relax.Var(name, each) for name, each in self._types.items()
+        }
         self._nodes.update(self._inputs)
         self._num_input = len(self._inputs)
+        for name, held in self._weights.items():
+            # Not under its name alone, which an input may have too.
+            parameter = relax.Var(held.name, held.ty)
+            self._nodes[name] = self._inputs.setdefault((held.name,), parameter)
 
     def _convert_subgraph(self, blocks: relax.BlockBuilder, graph: Any) -> relax.Expr:
         """TVM computes both branches before it chooses, and the other one may raise an error."""
@@ -98,7 +140,15 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
         if name in CONVERTERS:
             node = OnnxNode(
-                self._builder, name, inputs, attrs, opset, by_tvm, self.shapes, self._emitted
+                self._builder,
+                name,
+                inputs,
+                attrs,
+                opset,
+                by_tvm,
+                self.shapes,
+                self._emitted,
+                self.writes,
             )
             result = self.bb.normalize(CONVERTERS[name](node))
         else:

@@ -15,7 +15,7 @@ def prepare_attention(graph: fx.GraphModule) -> None:
         mask = arguments.get("attn_mask")
         if mask is not None and mask.meta["example_value"].dtype == torch.bool:
             with graph.graph.inserting_before(node):
-                bias = graph.graph.call_function(_as_bias, (mask, arguments["query"]))
+                bias = _as_bias(graph.graph, mask, arguments["query"])
             node.replace_input_with(mask, bias)
     graph.recompile()
 
@@ -28,6 +28,7 @@ def _fix_head_size(operand: fx.Node, is_grouped: bool) -> None:
         int(shape[-3])
 
 
-def _as_bias(mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+def _as_bias(graph: fx.Graph, mask: fx.Node, query: fx.Node) -> fx.Node:
     """For cuDNN, torch 2.11 would hide keys by -65504, with which a row masked whole sees all."""
-    return torch.where(mask, query.new_zeros(()), -torch.inf)
+    zero = graph.call_method("new_zeros", (query, ()))
+    return graph.call_function(torch.where, (mask, zero, -torch.inf))

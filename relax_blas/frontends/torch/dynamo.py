@@ -1,33 +1,36 @@
 """The `torch.compile` backend named "relax_blas"."""
 
+import contextlib
+import copy
 import functools
-import logging
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import tvm
 from functorch.compile import make_boxed_func
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import config as aot_config
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
 from torch.utils._pytree import tree_leaves
-from tvm import relax
 
 from ...backends import BACKENDS, select
 from ...host import arch
-from ...host.devices import best_target
-from ...transform.passes import Offload, explain
-from ..errors import ModelError, first_line
-from .aten import Translator, decompositions, memory_order
-from .aten.sizes import expression
+from ...host.cache import cache_folder
+from ...transform.building import build_key
+from ...transform.passes import Offload
+from ..errors import ModelError
+from .aten import decompositions
 from .attention_calls import prepare_attention
+from .compiled import STAYS, CompiledGraph, Settings, cause_of, target_for
 from .constants import fix_floats, release_floats
-from .runner import Runner
-from .views import Outputs
+from .fallback import warn, with_fallback
+from .pieces import in_pieces
+from .updates import updates_of
 
-logger = logging.getLogger("relax_blas")
 # Gathering them takes longer than compiling a small graph.
 _decompositions = functools.cache(decompositions)
 
@@ -43,13 +46,13 @@ def compile_graph(
     options = {"tune": (mode or "").startswith("max-autotune"), **(options or {})}
     _check_spelling(options)
     try:
-        compiled = _compile(graph, example_inputs, options)
+        compiled = _compile(graph, example_inputs, Settings(options, mode == "reduce-overhead"))
     except RestartAnalysis:  # Not a failure: Dynamo traces again, knowing more.
         raise
     except Exception as error:  # noqa: BLE001
-        _warn(_cause(error, "TVM cannot compile it"))
+        warn(cause_of(error, "TVM cannot compile it"))
         return graph.forward
-    return _with_fallback(compiled, graph)
+    return with_fallback(compiled, graph.forward)
 
 
 def _check_spelling(options: Mapping[str, Any]) -> None:
@@ -63,7 +66,7 @@ def _check_spelling(options: Mapping[str, Any]) -> None:
 
 
 def _compile(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any]
+    graph: fx.GraphModule, example_inputs: Sequence[Any], settings: Settings
 ) -> Callable[..., Any]:
     outputs = graph.graph.output_node().all_input_nodes
     results = tree_leaves([node.meta.get("example_value") for node in outputs])
@@ -71,129 +74,63 @@ def _compile(
         raise ModelError("it needs gradients (for inference, call it under torch.no_grad())")
     fix_floats(graph)
     prepare_attention(graph)
-    # This turns the graph into ATen operators without side effects. It applies the changes to
-    # inputs after what we compile has returned, so a call that fails can be made again.
-    compiled = aot_autograd(
-        fw_compiler=lambda aten, _: make_boxed_func(_CompiledGraph(aten, options).run),
-        bw_compiler=lambda aten, _: make_boxed_func(aten.forward),
-        decompositions=dict(_decompositions()),
-    )(graph, example_inputs)
+    with contextlib.ExitStack() as scope:
+
+        def compile_aten(aten: fx.GraphModule, _inputs: Any) -> Any:
+            compiled = _compile_aten(aten, settings)
+            if not isinstance(compiled, CompiledGraph) or not compiled.can_be_pickled:
+                return make_boxed_func(lambda *arguments: compiled(arguments))
+            scope.enter_context(aot_config.patch(bundled_autograd_cache=True))
+            return _Kept(compiled)
+
+        scope.enter_context(torch.compiler.config.patch(cache_key_tag=_cache_tag(graph, settings)))
+        scope.enter_context(aot_config.patch(bundled_autograd_cache=False))
+        # This turns the graph into ATen operators without side effects. It applies the changes to
+        # inputs after what we compile has returned, so a call that fails can be made again.
+        compiled = aot_autograd(
+            fw_compiler=SerializableAOTDispatchCompiler(_Kept, compile_aten),
+            bw_compiler=lambda aten, _: make_boxed_func(aten.forward),
+            decompositions=dict(_decompositions()),
+        )(graph, example_inputs)
     release_floats()
     return compiled
 
 
-class _CallFailed(Exception):
-    """The compiled graph did not run to its end, and has changed nothing."""
+def _compile_aten(graph: fx.GraphModule, settings: Settings) -> Callable[[Sequence[Any]], Any]:
+    staying = set(TracingContext.get().fw_metadata.static_input_indices)
+    for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        node.meta[STAYS] = position in staying
+    whole = fx.GraphModule(graph, copy.deepcopy(graph.graph))
+    try:
+        return CompiledGraph(whole, updates_of(whole.graph), settings)
+    except ModelError:
+        if not (run := in_pieces(graph, updates_of(graph.graph), settings)):
+            raise
+    return lambda arguments: run(*arguments)
 
 
-def _with_fallback(compiled: Callable[..., Any], graph: fx.GraphModule) -> Callable[..., Any]:
-    """Repeats a failed call in torch, which raises its own error if the fault is the caller's."""
-    warned = False
-
-    def call(*arguments: Any) -> Any:
-        nonlocal warned
-        try:
-            return compiled(*arguments)
-        except _CallFailed as error:
-            cause = str(error)
-        results = graph.forward(*arguments)
-        if not warned:
-            warned = True
-            _warn(cause)
-        return results
-
-    return call
+def _cache_tag(graph: fx.GraphModule, settings: Settings) -> str:
+    """What torch's key for a graph lacks."""
+    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda}
+    targets = map(target_for, sorted(devices, key=str) or [torch.device("cpu")])
+    keys = [build_key(target, settings.options) for target in targets]
+    own = "relax_blas", keys, settings.replays, cache_folder("graphs")
+    return repr((torch.compiler.config.cache_key_tag, *own))
 
 
-def _cause(error: Exception, stage: str) -> str:
-    return str(error) if isinstance(error, ModelError) else f"{stage}: {first_line(error)}"
+class _Kept(OutputCode):
+    """What torch's own cache stores, with which a later process skips AOTAutograd too."""
 
+    def __init__(self, compiled: CompiledGraph) -> None:
+        super().__init__()
+        self._compiled, self._boxed_call = compiled, True
 
-def _warn(cause: str) -> None:
-    warnings.warn(f"relax_blas leaves a graph to torch: {cause}", stacklevel=2)
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        return self._compiled(inputs)
 
+    def prepare_for_serialization(self) -> None:
+        """`CompiledGraph` leaves out what cannot be pickled."""
 
-def _device_of(graph: fx.GraphModule) -> torch.device:
-    """The graph's GPU if it has one, which then takes over any part that torch had on the CPU."""
-    values = [node.meta.get("val") for node in graph.graph.nodes if node.users]
-    devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.device.type != "cpu"}
-    if len(devices) > 1 or any(device.type != "cuda" for device in devices):
-        names = ", ".join(sorted(map(str, devices)))
-        raise ModelError(f"it runs on {names}, not on the CPU or one CUDA device")
-    return devices.pop() if devices else torch.device("cpu")
-
-
-def _target_for(device: torch.device) -> tvm.target.Target:
-    if device.type == "cpu":
-        return tvm.target.Target.from_device(tvm.cpu())
-    target = best_target(device.index)
-    if target.kind.name != "cuda":
-        raise ModelError(f"TVM does not see {device} as a CUDA device")
-    return target
-
-
-def _order(node: fx.Node) -> list[int]:
-    value = node.meta.get("val")
-    if isinstance(value, torch.Tensor):
-        if value.layout != torch.strided:
-            raise ModelError(f"{node.name} is not a dense tensor")
-        return memory_order(value)
-    if not isinstance(value, torch.SymInt | int):
-        raise ModelError(f"{node.name} is neither a tensor nor an integer")
-    return []
-
-
-class _CompiledGraph:
-    """An ATen graph as a Relax function.
-
-    Weights are arguments like any other, so they are not copied and changes to them are seen.
-    Tensors cross in their memory order, which Dynamo guards, so a transposed one needs no copy
-    either, and an output has the strides that the code after a graph break was traced with.
-    """
-
-    def __init__(self, graph: fx.GraphModule, options: Mapping[str, Any]) -> None:
-        device = _device_of(graph)
-        self._outputs = Outputs(graph.graph)
-        translator = Translator(graph)
-        self._inputs = []
-        for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
-            value = node.meta.get("val")
-            # A size may be unused, and still be all that defines its symbol. One that Dynamo has
-            # since fixed, as it does an axis, is a constant.
-            if not expression(value).is_number if isinstance(value, torch.SymInt) else node.users:
-                translator.add_input(node, _order(node))
-                self._inputs.append((position, _order(node)))
-
-        computed = self._outputs.computed
-        orders = [_order(node) for node in computed]
-        self._restore = [
-            (
-                sorted(range(len(order)), key=order.__getitem__),
-                getattr(node.meta["val"], "device", None),
-            )
-            for node, order in zip(computed, orders, strict=True)
-        ]
-        mod = translator.translate(computed, orders)
-        target = _target_for(device)
-        if logger.isEnabledFor(logging.INFO):
-            logger.info("%s", explain(mod, target, **options))
-        self._runner = Runner(mod, target, relax.get_pipeline("blas", **options), device)
-
-    def run(self, *arguments: Any) -> list[Any]:
-        try:
-            return self._outputs.assemble(arguments, self._compute(arguments))
-        except Exception as error:
-            raise _CallFailed(_cause(error, "a call failed")) from error
-
-    def _compute(self, arguments: Sequence[Any]) -> list[torch.Tensor | int]:
-        inputs = [
-            arguments[position].permute(order) if order else arguments[position]
-            for position, order in self._inputs
-        ]
-        # TVM simplifies on the assumption that no size is negative; an int argument may be.
-        if any(isinstance(value, int) and value < 0 for value in inputs):
-            raise ModelError("an integer argument is negative")
-        return [
-            value if isinstance(value, int) else value.permute(axes).to(device)
-            for value, (axes, device) in zip(self._runner(inputs), self._restore, strict=True)
-        ]
+    def post_compile(self, *_context: Any) -> None:
+        self._compiled.reopen()

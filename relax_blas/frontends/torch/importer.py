@@ -1,54 +1,104 @@
 """Imports a PyTorch model as a Relax module."""
 
 import contextlib
+import copy
+import inspect
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import tvm
 
+from ...weights import save_weights
+from ..common.entry_points import in_order_of_import, takes_weights, with_held, with_main_as
 from ..errors import ModelError, first_line, require
 
 
 def from_torch(
-    model: Any, example_args: tuple[Any, ...] | None = None, dynamic_shapes: Any = None
+    model: Any,
+    example_args: Any = None,
+    dynamic_shapes: Any = None,
+    *,
+    weights: str = "constants",
+    weights_file: str | os.PathLike[str] | None = None,
 ) -> tvm.IRModule:
     """Import a `torch.nn.Module`, or an `ExportedProgram`, with its dtypes intact.
 
     `example_args` and `dynamic_shapes` are those of `torch.export.export`; a program that is
-    already exported takes neither. The function `main` takes the model's tensor arguments, and
-    holds a copy of its weights as constants. It returns a tensor if the model returns one, and
-    otherwise a flat tuple of them.
+    already exported takes neither. The function `main` takes the model's tensor arguments, then
+    the buffers that the model writes to and, with `weights="parameters"`, its weights. Those are
+    saved in `weights_file`. It returns a tensor if the model returns one, and otherwise a flat
+    tuple of them.
+
+    For several functions, give a dict of programs, or dicts of `example_args` and
+    `dynamic_shapes`, under their names. Each traces the method of its name, or else `forward`.
 
     Raises `ModelError` if torch cannot export the model, or it uses something that cannot be
     imported.
     """
     torch = require("torch", "torch")
-    if isinstance(model, torch.export.ExportedProgram):
+    from .aten import decompositions, to_numpy
+    from .held import HeldTensors
+
+    as_parameters, entries = takes_weights(weights), _entries(model, example_args, dynamic_shapes)
+    with torch.no_grad():
+        programs = {}
+        for name in in_order_of_import(entries):
+            with _as_model_error("torch cannot export the model"), contextlib.ExitStack() as stack:
+                program, args, shapes = entries[name]
+                if shapes:
+                    # On CUDA, torch's choice of an attention kernel would put conditions on sizes.
+                    attention = torch.nn.attention
+                    stack.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
+                if args is not None:
+                    program = _export(program, name, args, shapes)
+                programs[name] = program.run_decompositions(decompositions())
+        with _as_model_error("cannot import the model"):
+            held, mod, used = HeldTensors(list(programs.values()), as_parameters), None, {}
+            for name, program in programs.items():
+                mod, used[name] = _translate(program, held, mod)
+                mod = with_main_as(mod, name)
+    if weights_file is not None:
+        if any(tensor.is_meta for tensor in held.tensors.values()):
+            raise ModelError("the model's weights hold no data, so they cannot be saved")
+        save_weights({name: to_numpy(x) for name, x in held.tensors.items()}, weights_file)
+    return with_held(mod, held.listed, used)
+
+
+def _entries(model: Any, example_args: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:
+    """For each function a module, its arguments and their shapes, or else a program."""
+    import torch
+
+    programs = model if isinstance(model, dict) else {"main": model}
+    if all(isinstance(each, torch.export.ExportedProgram) for each in programs.values()):
         if example_args is not None or dynamic_shapes is not None:
             raise TypeError("an ExportedProgram takes neither example_args nor dynamic_shapes")
-    elif not isinstance(model, torch.nn.Module):
+        return {name: (program, None, None) for name, program in programs.items()}
+    if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module or an ExportedProgram, got {type(model)}")
-    elif not isinstance(example_args, tuple | list):
+    if not isinstance(example_args, dict):
+        example_args, dynamic_shapes = {"main": example_args}, {"main": dynamic_shapes}
+    if not all(isinstance(args, tuple | list) for args in example_args.values()):
         raise TypeError("example_args must be a tuple of the model's arguments, such as (x,)")
-    from .aten import decompositions
+    shapes = dynamic_shapes or {}
+    if not isinstance(shapes, dict) or not shapes.keys() <= example_args.keys():
+        raise TypeError(f"dynamic_shapes must be a dict with keys among {list(example_args)}")
+    return {name: (model, tuple(args), shapes.get(name)) for name, args in example_args.items()}
 
-    with torch.no_grad(), contextlib.ExitStack() as stack:
-        if dynamic_shapes:
-            # On CUDA, torch's choice of an attention kernel would put conditions on dynamic sizes.
-            stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
-        with _as_model_error("torch cannot export the model"):
-            program = model
-            if example_args is not None:
-                program = torch.export.export(
-                    model,
-                    tuple(example_args),
-                    dynamic_shapes=dynamic_shapes,
-                    # torch 2.11 cannot prove such things as min(8 * n, 16 * n) == 8 * n.
-                    prefer_deferred_runtime_asserts_over_guards=True,
-                )
-            decomposed = program.run_decompositions(decompositions())
-        with _as_model_error("cannot import the model"):
-            return _translate(decomposed)
+
+def _export(model: Any, method: str, args: tuple[Any, ...], dynamic_shapes: Any) -> Any:
+    import torch
+
+    if method != "main" and inspect.ismethod(getattr(model, method, None)):
+        model = copy.copy(model)
+        model.forward = getattr(model, method)
+    return torch.export.export(
+        model,
+        args,
+        dynamic_shapes=dynamic_shapes,
+        # torch 2.11 cannot prove such things as min(8 * n, 16 * n) == 8 * n.
+        prefer_deferred_runtime_asserts_over_guards=True,
+    )
 
 
 @contextlib.contextmanager
@@ -77,20 +127,33 @@ def _dim_names(program: Any) -> dict[Any, str]:
     return names
 
 
-def _translate(program: Any) -> tvm.IRModule:
+def _translate(
+    program: Any, held: Any, earlier: tvm.IRModule | None
+) -> tuple[tvm.IRModule, list[str]]:
+    """Adds `main` to a module. Also returns the names of the held tensors that it takes."""
     import torch
     from torch.export.graph_signature import InputKind, OutputKind
 
-    from .aten import Translator
+    from .aten import Translator, memory_order
+    from .held import placeholders
+    from .views import owner
 
-    translator = Translator(program.graph_module, _dim_names(program))
-    weights = {**program.state_dict, **program.constants}
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-        if spec.kind != InputKind.USER_INPUT:
-            translator.add_weight(node, weights.get(spec.target))
+    translator = Translator(program.graph_module, _dim_names(program), earlier)
+    by_target: dict[str, Any] = {}
+    taken: dict[str, Any] = {}
+    for node, spec, tensor in placeholders(program):
+        by_target[spec.target or node.name] = node
+        if name := held.name_of(tensor):
+            first, _ = taken.setdefault(name, (node, memory_order(tensor)))
+            by_target[spec.target] = first
+            if first is not node:
+                node.replace_all_uses_with(first)
+        elif spec.kind != InputKind.USER_INPUT:
+            translator.add_weight(node, tensor)
         elif isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt):
             translator.add_input(node)
+    for name, (node, order) in taken.items():
+        translator.add_input(node, order, name)
 
     for size, bounds in program.range_constraints.items():
         # torch reports a minimum of 2 for every size, but itself accepts 0 and 1.
@@ -99,14 +162,18 @@ def _translate(program: Any) -> tvm.IRModule:
         if bounds.upper < 2**62:
             translator.add_condition(size <= bounds.upper)
 
-    for spec in program.graph_signature.output_specs:
-        if spec.kind != OutputKind.USER_OUTPUT:
-            raise ModelError(
-                f"the model modifies {spec.target} in place, which a Relax function cannot: "
-                "call model.eval() first, or use torch.compile"
-            )
-    outputs = [each for each in program.graph.output_node().args[0] if each is not None]
+    outputs, updates = [], {}
+    returned = program.graph.output_node().args[0]
+    for each, spec in zip(returned, program.graph_signature.output_specs, strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            outputs += [] if each is None else [each]
+        elif spec.target in by_target:
+            updates[by_target[spec.target]] = each
+        else:
+            raise ModelError("the model has a side effect other than a write to a tensor")
     values = [each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in outputs]
-    if not outputs or not all(isinstance(value, torch.Tensor) for value in values):
+    if not (outputs or updates) or not all(isinstance(value, torch.Tensor) for value in values):
         raise ModelError("the model must return one tensor or more, and no numbers")
-    return translator.translate(outputs)
+    written = set(map(owner, updates.values()))
+    views = [position for position, node in enumerate(outputs) if owner(node) in written]
+    return translator.translate(outputs, None, updates, views), list(taken)

@@ -4,6 +4,7 @@ A Relax function returns separate buffers. So it computes only the tensor that s
 views of, and torch then takes the same views of it as the model did.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +35,14 @@ def _chain(node: fx.Node) -> list[fx.Node]:
             break
         chain.append(node := source)
     return chain
+
+
+def is_view(node: fx.Node) -> bool:
+    return len(_chain(node)) > 1
+
+
+def owner(node: fx.Node) -> fx.Node:
+    return _chain(node)[-1]
 
 
 def _is_packed(tensor: torch.Tensor) -> bool:
@@ -71,8 +80,22 @@ class Outputs:
         ]
         graph.output_node().args = (tuple(self.computed),)
         graph.eliminate_dead_code()
+        self.is_plain = not self._views and not self._with_gaps
+        # Without views, each output is one of these, then the arguments, then what is computed.
+        self._constants = [each for each in self._outputs if not isinstance(each, fx.Node)]
+        places = {x: i for i, x in enumerate(self._inputs + self.computed, len(self._constants))}
+        constants = itertools.count()
+        self._places = [
+            places.get(each, -1) if isinstance(each, fx.Node) else next(constants)
+            for each in self._outputs
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("is_plain", "_constants", "_places")}
 
     def assemble(self, arguments: Sequence[Any], computed: Sequence[Any]) -> list[Any]:
+        if self.is_plain:
+            return list(map([*self._constants, *arguments, *computed].__getitem__, self._places))
         values = dict(zip(self._inputs, arguments, strict=True))
         values.update(zip(self.computed, computed, strict=True))
         for node in self._with_gaps:

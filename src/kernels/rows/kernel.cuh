@@ -46,8 +46,8 @@ class Worker {
     Measure<C::kReduction> measure;
     static_assert(sizeof(measure) <= kMeasureBytes);
     const float inverse_length = __fdividef(1, params_.columns);
-    AwaitPreviousKernel();
     AdmitNextKernel();
+    AwaitPreviousKernel();
 
     if constexpr (!C::kLong && C::kReduction == Reduction::kLayerNorm) {
       Read(0);

@@ -9,9 +9,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import relax_blas
-from relax_blas.frontends.torch import dynamo, memory, runner
+from relax_blas.frontends.torch import runner
 from support import models
-from support.models import assert_as_accurate_as_torch, assert_offloaded, compile_module, device_of
+from support.models import (
+    allocated_by,
+    assert_as_accurate_as_torch,
+    assert_offloaded,
+    compile_module,
+    device_of,
+)
 
 # A graph left to torch would pass any comparison with torch.
 pytestmark = [
@@ -31,14 +37,6 @@ def compiled(model, **options):
 
 def mlp(device):
     return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)).to(device)
-
-
-def allocated_by(function):
-    """The sizes in bytes of what torch allocates during a call."""
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        function()
-    return [max(e.self_cpu_memory_usage, e.self_device_memory_usage) for e in profile.events()]
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "vit"])
@@ -201,26 +199,19 @@ def test_a_graph_that_needs_gradients_runs_in_torch(device):
     torch.testing.assert_close(model[2].bias.grad, torch.full((32,), 8.0, device=device))
 
 
-def test_an_unsupported_operator_runs_in_torch(device):
-    def function(x):
-        return (x @ x).kthvalue(2).values
-
-    x, fast = torch.randn(4, 4, device=device), compiled(function)
-    with pytest.warns(UserWarning, match="unsupported operator: aten.kthvalue") as caught:
-        results = [fast(x), fast(x)]
-    assert sum("relax_blas" in str(warning.message) for warning in caught) == 1
-    torch.testing.assert_close(results, [function(x)] * 2)
-
-
-@pytest.mark.parametrize("stage", ["aot_autograd", "Translator", "Runner", "Runner.__call__"])
-def test_a_failure_of_any_kind_runs_in_torch(monkeypatch, stage):
+@pytest.mark.parametrize(
+    "stage",
+    ["dynamo.aot_autograd", "compiled.Translator", "compiled.Runner", "runner.Runner.__call__"],
+)
+def test_a_failure_of_any_kind_runs_in_torch(monkeypatch, tmp_path, stage):
     def fail(*_args, **_options):
         raise KeyError("a fault")
 
     def function(x):
         return x.add_(1) @ x
 
-    monkeypatch.setattr(f"{dynamo.__name__}.{stage}", fail)
+    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))
+    monkeypatch.setattr(f"{runner.__package__}.{stage}", fail)
     ours, theirs, fast = torch.eye(4), torch.eye(4), compiled(function)
     with pytest.warns(UserWarning, match="a fault") as caught:
         results = [fast(ours), fast(ours), ours]
@@ -229,7 +220,7 @@ def test_a_failure_of_any_kind_runs_in_torch(monkeypatch, stage):
 
 
 def test_a_call_that_eager_refuses_raises_eagers_error(monkeypatch):
-    monkeypatch.setattr(dynamo.Runner, "__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr(runner.Runner, "__call__", lambda *_: 1 / 0)
     with pytest.raises(IndexError, match="out of range"):
         compiled(F.embedding)(torch.tensor([-1]), torch.ones(3, 2))
 
@@ -267,14 +258,14 @@ def test_a_misspelt_option_is_an_error(option, value, message):
 
 def test_each_call_has_torchs_number_of_threads(monkeypatch):
     limit, seen, before = runner._limit_threads, [], torch.get_num_threads()
-    allocate = memory.Allocations.empty
+    call = runner._call_lending
 
     def spy(*arguments):
         seen.append(limit(0))
         limit(seen[-1])
-        return allocate(*arguments)
+        return call(*arguments)
 
-    monkeypatch.setattr(memory.Allocations, "empty", spy)
+    monkeypatch.setattr(runner, "_call_lending", spy)
     fast, x = compiled(lambda x: x @ x), torch.ones(256, 256)
     try:
         for count in (1, 2, 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from types import ModuleType
 
 from ....descriptions.dtypes import itemsize
@@ -9,37 +10,85 @@ from ....descriptions.gemm import Gemm, Matrix
 from ....descriptions.operands import Operand
 from ....descriptions.sizes import ZERO, Size
 from ....host.devices import Device
-from ...base import Appeal
+from ...base import Appeal, Support
 from ..compiler import Source
 from ..generator import Generator, Parameters
-from . import blackwell, hopper
+from . import blackwell, hopper, portable
+
+# Up to so many rows, the portable kernel is also the faster one on Hopper.
+_PORTABLE_FIRST = 16
+# Below this a GEMM is over too soon to be worth the seconds that its kernel takes to compile.
+_LEAST_WEIGHTS = 1 << 18
 
 
-def _family(architecture: str) -> ModuleType:
-    return hopper if architecture in hopper.SUPPORT else blackwell
+def _family(architecture: str) -> ModuleType | None:
+    return next((each for each in (hopper, blackwell) if architecture in each.SUPPORT), None)
+
+
+def _own_refusal(gemm: Gemm, architecture: str) -> str | None:
+    """That of the architecture's own family."""
+    if not (family := _family(architecture)):
+        return f"on {architecture} it has only the portable kernel"
+    if missing := sorted(gemm.features().difference(family.SUPPORT[architecture].features)):
+        return f"it has {' or '.join(missing)} on {architecture} only in the portable kernel"
+    return family.check(gemm, architecture)
+
+
+def _has_few_rows(gemm: Gemm, most: int) -> bool:
+    return gemm.most_rows is not None and gemm.most_rows <= most and not portable.check(gemm)
+
+
+def _support() -> dict[str, Support]:
+    merged = portable.SUPPORT | hopper.SUPPORT
+    for name, own in blackwell.SUPPORT.items():
+        merged[name] = replace(own, features=merged[name].features + own.features)
+    return merged
 
 
 class GemmGenerator(Generator[Gemm]):
-    support = hopper.SUPPORT | blackwell.SUPPORT
+    support = _support()
 
     def check_description(self, gemm: Gemm, device: Device) -> str | None:
         if not device.architectures:
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
-        reasons = (_family(name).check(gemm, name) for name in device.architectures)
-        return next(filter(None, reasons), None)
+        reason = next(filter(None, (_own_refusal(gemm, x) for x in device.architectures)), None)
+        if not reason or _has_few_rows(gemm, portable.MOST_ROWS):
+            return None
+        if reason.endswith("portable kernel"):
+            few = f"M must be known to be at most {portable.MOST_ROWS}"
+            return f"{reason}, for which {portable.check(gemm) or few}"
+        return reason
 
     def appeal(self, gemm: Gemm, device: Device) -> Appeal:
-        if any(_family(name) is blackwell for name in device.architectures):
+        names = device.architectures
+        if gemm.is_fp8 and any(_family(name) is blackwell for name in names):
             return Appeal.LAST_RESORT  # These kernels have never been run.
-        return Appeal.FASTER_THAN_LIBRARY if hopper.beats_library(gemm) else Appeal.IF_IT_FUSES_MORE
+        if any(_family(name) is not hopper for name in names):
+            return Appeal.IF_IT_FUSES_MORE
+        weights = gemm.products[0].n.factor * gemm.k.factor
+        is_decode = weights >= _LEAST_WEIGHTS and (
+            _has_few_rows(gemm, _PORTABLE_FIRST)
+            or (bool(gemm.m.symbols) and _has_few_rows(gemm, portable.MOST_ROWS))
+        )
+        is_faster = is_decode or (not _own_refusal(gemm, names[0]) and hopper.beats_library(gemm))
+        return Appeal.FASTER_THAN_LIBRARY if is_faster else Appeal.IF_IT_FUSES_MORE
 
     def tactics(
         self, gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int
     ) -> list[str]:
-        return _family(architecture).tactics(gemm, architecture, m, batch, sm_count)
+        family = None if _own_refusal(gemm, architecture) else _family(architecture)
+        own = family.tactics(gemm, architecture, m, batch, sm_count) if family else []
+        if portable.check(gemm) or (own and m > portable.MOST_ROWS):
+            return own
+        others = portable.tactics(gemm, m, batch, sm_count)
+        first, second = (others, own) if m <= _PORTABLE_FIRST or not own else (own, others)
+        # The tuner times only the first few, among which both kernels should be.
+        return [*first[:3], *second[:2], *first[3:], *second[2:]]
 
     def source(self, gemm: Gemm, architecture: str, tactic: str) -> Source:
-        return _family(architecture).source(gemm, architecture, tactic)
+        family = portable if portable.is_tactic(tactic) else _family(architecture)
+        assert family
+        return family.source(gemm, architecture, tactic)
 
     def parameters(self, gemm: Gemm) -> Parameters:
         """src/kernels/gemm/problem.h specifies the order."""

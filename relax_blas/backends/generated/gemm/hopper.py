@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ....descriptions.activations import ACTIVATIONS
 from ....descriptions.dtypes import HALF, OCP_FP8, itemsize
-from ....descriptions.gemm import Gemm, Product, Step
-from ....descriptions.operands import Operand
+from ....descriptions.gemm import Gemm
 from ...base import Support, Verified
 from ..compiler import Source
 from ..text import ELEMENTS, constant_members
+from . import epilogue
 from .hopper_model import beats_library, tactics
 from .hopper_tactics import HopperTactic, has_aligned_rows, is_promoted, tile_operand
 
@@ -19,16 +16,6 @@ __all__ = ["SUPPORT", "beats_library", "check", "source", "tactics"]
 SUPPORT = {"sm_90": Support(("f16", "bf16", "e4m3", "e5m2", "block scales"), Verified.HARDWARE)}
 
 _SCHEDULES = {"pingpong": "kPingPong", "cooperative": "kCooperative", "streaming": "kStreaming"}
-_STATEMENTS = {
-    "multiply": "{x} *= {y};",
-    "gate": "{x} *= first;",
-    "divide": "{x} /= {y};",
-    "add": "{x} += {y};",
-    "subtract": "{x} -= {y};",
-    "max": "{x} = Max({x}, {y});",
-    "min": "{x} = Min({x}, {y});",
-}
-_MAX_INPUTS = 6
 _LARGEST_SIZE = 2**31 - 1024
 
 _TEMPLATE = """\
@@ -52,12 +39,7 @@ struct Config {{
 #ifdef __CUDACC__
   using Mma = cute::SM90::GMMA::{mma};
 
-  // `first` is the other sum of a gated pair.
-  __device__ static float Apply(float first, float x, const float* in) {{
-{epilogue}
-    return x;
-  }}
-#endif
+{apply}#endif
 }};
 
 #ifdef __CUDACC__
@@ -98,31 +80,15 @@ def check(gemm: Gemm, architecture: str) -> str | None:
     assert last.output
     if last.output.dtype not in (*HALF, "float32", *OCP_FP8):
         return f"it cannot write {last.output.dtype}"
-    for product in gemm.products:
-        operands = list(_operands(product))
-        if len(operands) > _MAX_INPUTS:
-            return f"its epilogue reads at most {_MAX_INPUTS} tensors"
-        if any(operand.dtype not in (*HALF, "float32") for operand in operands):
-            return "its epilogue reads f16, bf16 and f32 only"
-        if (product.b.dtype, product.b.k_major) != (first.b.dtype, first.b.k_major):
-            return "weights that share a launch must have one dtype and layout"
-        if not gemm.is_gated and _form(product) != _form(first):
-            return "outputs that share a launch must have the same epilogue"
-    if any(abs(step.constant or 0) > 3e38 for step in gemm.steps()):
-        return "a constant is beyond the range of float32"
-    return None
+    return epilogue.check(gemm)
 
 
 def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
     chosen = HopperTactic.parse(tactic)
-    a, b, output = gemm.a, gemm.products[0].b, gemm.products[-1].output
-    assert output
-    # Parallel products have one form, so the first stands for all.
-    products = gemm.products if gemm.is_gated else gemm.products[:1]
-    operands = [operand for product in products for operand in _operands(product)]
+    a, b, operands = gemm.a, gemm.products[0].b, epilogue.inputs(gemm)
     tile = tile_operand(gemm) if chosen.loads_tiles() else None
     inputs = [
-        f"{{Access::k{'Tile' if operand is tile else _access(operand)}, "
+        f"{{Access::k{'Tile' if operand is tile else epilogue.access(operand)}, "
         f"Element::k{ELEMENTS[operand.dtype]}}}"
         for operand in operands
     ]
@@ -138,11 +104,7 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         "kBKMajor": b.k_major,
         "kPromoted": is_promoted(gemm),
         "kBlockScaled": gemm.scaling == "block",
-        "kProducts": len(gemm.products),
-        "kGated": gemm.is_gated,
-        "kInputs": len(operands),
-        "kHeldInputs": len(list(_operands(products[0]))) if gemm.is_gated else 0,
-        "kOutput": f"Element::k{ELEMENTS[output.dtype]}",
+        **epilogue.constants(gemm),
         "kAlignedOutput": all(map(has_aligned_rows, gemm.products)),
     }
     text = _TEMPLATE.format(
@@ -150,27 +112,9 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         constants=constant_members(constants),
         inputs="".join(f"    if (index == {i}) return {x};\n" for i, x in enumerate(inputs)),
         mma=_mma(gemm, chosen.tile_n),
-        epilogue="\n".join(f"    {line}" for line in _epilogue(products, output)),
+        apply=epilogue.function(gemm),
     )
     return Source(text, architecture, embeds_cubin=True)
-
-
-def _operands(product: Product) -> Iterator[Operand]:
-    return (step.operand for step in product.epilogue if step.operand)
-
-
-def _access(operand: Operand) -> str:
-    if not operand.varies_by_column:
-        return "Row"
-    return "Dense" if operand.varies_by_row else "Column"
-
-
-def _form(product: Product) -> object:
-    def form(step: Step) -> object:
-        operand = step.operand
-        return step.op, step.constant, operand and (operand.dtype, _access(operand))
-
-    return product.output and product.output.dtype, [form(step) for step in product.epilogue]
 
 
 def _mma(gemm: Gemm, n: int) -> str:
@@ -180,17 +124,3 @@ def _mma(gemm: Gemm, n: int) -> str:
         return f"MMA_64x{n}x32_{types}_SS_TN<>"
     majors = (f"cute::SM90::GMMA::Major::{'K' if matrix.k_major else 'MN'}" for matrix in (a, b))
     return f"MMA_64x{n}x16_{types}_SS<{', '.join(majors)}>"
-
-
-def _epilogue(products: tuple[Product, ...], output: Operand) -> Iterator[str]:
-    form = "Fast" if output.dtype == "float32" else "Narrow"
-    index = 0
-    for product in products:
-        x = "x" if product.output else "first"
-        for step in product.epilogue:
-            if step.op in ACTIVATIONS:
-                yield f"{x} = {step.op.title().replace('_', '')}::{form}({x});"
-                continue
-            y = f"in[{index}]" if step.operand else f"float({float(step.constant or 0)!r})"
-            index += step.operand is not None
-            yield _STATEMENTS[step.op].format(x=x, y=y)

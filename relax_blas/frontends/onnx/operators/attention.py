@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import onnx
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
 from ....ops.builder import Builder
-from ....ops.expressions import dtype_of, shape_of
+from ....ops.expressions import as_index, dtype_of, shape_of
 from ....ops.shapes import Dimension
+from ....ops.writing import Write
 from ...common.slicing import concatenate, replaced
 from ...errors import ModelError
 from . import scoring as heads
@@ -95,11 +96,9 @@ def _scatter_into_cache(node: OnnxNode) -> relax.Expr:
     if starts is None:
         starts = builder.broadcast(relax.const(0, "int64"), shape[:1])
 
-    def element(index: list[Any], cache: Any, update: Any, starts: Any) -> Any:
-        row = index[axis] - starts(index[0])
-        row = row % cache.shape[axis] if mode == b"circular" else row
-        is_new = tirx.all(row >= 0, row < update.shape[axis])
-        return tirx.if_then_else(is_new, update(*replaced(index, axis, row)), cache(*index))
+    def locate(index: list[Any], given: Any) -> list[Any]:
+        row = given[0](index[0]) + index[axis]
+        return replaced(index, axis, row % given[1] if mode == b"circular" else row)
 
-    starts = node.fitted(starts, shape[:1], "write_indices")
-    return builder.compute("tensor_scatter", shape, element, cache, update, starts)
+    indices = [node.fitted(starts, shape[:1], "write_indices"), as_index(shape[axis])]
+    return node.writes.emit(builder, Write(cache, update, shape, indices, locate))

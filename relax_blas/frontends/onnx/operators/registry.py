@@ -12,6 +12,7 @@ from ....descriptions.dtypes import HALF
 from ....ops.builder import Builder
 from ....ops.expressions import dtype_of, is_tensor, shape_of
 from ....ops.shapes import Dimension, differ
+from ...common.writes import WriteLog
 from ...errors import ModelError
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class OnnxNode:
     shapes: "ShapeTracker"
     # What `once` has emitted in this scope.
     emitted: dict[Any, Any]
+    writes: WriteLog
 
     @property
     def x(self) -> relax.Expr:

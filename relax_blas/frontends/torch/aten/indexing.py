@@ -1,4 +1,4 @@
-"""Operators that read a tensor at positions held in another tensor."""
+"""Operators that read or write a tensor at positions held in another tensor."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ from tvm import relax
 
 from ....ops.builder import read_broadcast
 from ....ops.expressions import dtype_of, shape_of
-from ....ops.gathering import gather
-from ...common.slicing import replaced
+from ....ops.gathering import Locate, gather
+from ....ops.shapes import is_single, same_size
+from ....ops.writing import Write
+from ...common.slicing import replaced, window
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -39,10 +41,14 @@ def _gather_elements(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, _spa
     return site.reshape(result, site.shape)
 
 
-@lowers("index.Tensor", "_unsafe_index.Tensor")
-def _index(site: Site, x: relax.Expr, indices: list[relax.Expr | None]) -> relax.Expr:
+def _is_mask(ids: relax.Expr | None) -> bool:
+    return ids is not None and dtype_of(ids) in ("bool", "uint8")
+
+
+def _indexed(x: relax.Expr, indices: list[relax.Expr | None]) -> tuple[Any, Locate, list[Any]]:
+    """Python's indexing by tensors: those tensors, where it reads, and the shape that it gives."""
     given = {axis: ids for axis, ids in enumerate(indices) if ids is not None}
-    if any(dtype_of(ids) in ("bool", "uint8") for ids in given.values()):
+    if any(map(_is_mask, indices)):
         raise ModelError("indexing with a mask is not supported")
     rank = max(ids.ty.ndim for ids in given.values())
     # The indices' axes replace the indexed ones if those are adjacent, and otherwise come first.
@@ -54,4 +60,58 @@ def _index(site: Site, x: relax.Expr, indices: list[relax.Expr | None]) -> relax
             position.insert(axis, read_broadcast(ids, index[first : first + rank]))
         return position
 
-    return gather(site, x, list(given.values()), site.shape, locate, wrap=True)
+    shape = [size for axis, size in enumerate(shape_of(x)) if axis not in given]
+    padded = ([1] * (rank - ids.ty.ndim) + shape_of(ids) for ids in given.values())
+    shape[first:first] = [
+        next((size for size in sizes if not same_size(size, 1)), 1)
+        for sizes in zip(*padded, strict=True)
+    ]
+    return list(given.values()), locate, shape
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def _index(site: Site, x: relax.Expr, indices: list[relax.Expr | None]) -> relax.Expr:
+    tensors, locate, _ = _indexed(x, indices)
+    return gather(site, x, tensors, site.shape, locate, wrap=True)
+
+
+@lowers("index_put", "_unsafe_index_put")
+def _index_put(
+    site: Site, x: relax.Expr, indices: list[relax.Expr | None], values: relax.Expr, adds: bool
+) -> relax.Expr:
+    if adds:
+        raise ModelError("adding to the elements at some indices is not supported")
+    values, mask = site.cast(values, site.dtype), indices[0]
+    if len(indices) == 1 and mask is not None and _is_mask(mask) and is_single(shape_of(values)):
+        mask = site.reshape(mask, [*shape_of(mask), *[1] * (x.ty.ndim - mask.ty.ndim)])
+        return site.emit(relax.op.where(site.cast(mask, "bool"), site.reshape(values, []), x))
+    tensors, locate, shape = _indexed(x, indices)
+    # torch lets the values have further axes of size one in front.
+    values = site.reshape(values, shape_of(values)[max(values.ty.ndim - len(shape), 0) :])
+    write = Write(x, site.broadcast(values, shape), site.shape, tensors, locate, wrap=True)
+    return site.writes.emit(site, write)
+
+
+def _scattered(
+    site: Site, x: relax.Expr, values: relax.Expr, ids: relax.Expr, locate: Locate
+) -> relax.Expr:
+    x, values = _at_least_1d(site, x), _at_least_1d(site, values)
+    write = Write(x, values, shape_of(x), [_at_least_1d(site, ids)], locate)
+    return site.reshape(site.writes.emit(site, write), site.shape)
+
+
+@lowers("index_copy")
+def _index_copy(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: Any) -> relax.Expr:
+    return _scattered(site, x, values, ids, lambda i, ids: replaced(i, axis, ids[0](i[axis])))
+
+
+@lowers("scatter.src", "scatter.value")
+def _scatter(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: Any) -> relax.Expr:
+    values = site.tensor(values, site.dtype)
+    if values.ty.ndim == ids.ty.ndim:
+        for each, size in enumerate(shape_of(ids)):
+            values = window(site, values, each, 0, size, 1)
+    elif values.ty.ndim:
+        values = site.reshape(window(site, values, 0, 0, 1, 1), [])
+    values = site.broadcast(values, shape_of(ids))
+    return _scattered(site, x, values, ids, lambda i, ids: replaced(i, axis, ids[0](*i)))

@@ -11,6 +11,7 @@ from ....ops.fp8_codes import reinterpret
 from ....ops.gathering import gather
 from ....ops.shapes import Dimension, same_shape, same_size
 from ...common.slicing import arange, concatenate, replaced, window
+from ...common.writes import Window
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -126,16 +127,24 @@ def _position(index: Dimension | None, size: Dimension) -> Dimension:
     return tirx.Select(index < 0, tirx.max(index + size, as_index(0)), index)
 
 
+def _window(site: Site, x: relax.Expr, axis: int, start: Dimension, *rest: Dimension) -> relax.Expr:
+    (length, step), start = rest, _position(start, shape_of(x)[axis])
+    result = window(site, x, axis, start, length, step)
+    if not result.same_as(x):
+        site.writes.windows[result] = Window(x, axis, start, step)
+    return result
+
+
 @lowers("slice.Tensor")
 def _slice(
     site: Site, x: relax.Expr, axis: int, start: Dimension, _end: Dimension, step: Dimension
 ) -> Any:
-    return window(site, x, axis, _position(start, shape_of(x)[axis]), site.shape[axis], step)
+    return _window(site, x, axis, start, site.shape[axis], step)
 
 
 @lowers("select.int")
 def _select(site: Site, x: relax.Expr, axis: int, index: Dimension) -> relax.Expr:
-    row = window(site, x, axis, _position(index, shape_of(x)[axis]), 1, 1)
+    row = _window(site, x, axis, index, 1, 1)
     return site.reshape(row, site.shape)
 
 
@@ -160,10 +169,11 @@ def _overwrite_slice(
         inside = tirx.all(offset >= 0, offset // step < part.shape[axis], offset % step < 1)
         return tirx.if_then_else(inside, part(*replaced(index, axis, offset // step)), x(*index))
 
-    start = _position(start, site.shape[axis])
-    return site.compute(
-        "slice_scatter", site.shape, element, x, site.cast(part, site.dtype), start, step
-    )
+    start, part = _position(start, site.shape[axis]), site.cast(part, site.dtype)
+    if same_shape(shape_of(part), site.shape):
+        return part
+    result = site.compute("slice_scatter", site.shape, element, x, part, start, step)
+    return site.writes.note_window(result, Window(x, axis, start, step), part)
 
 
 @lowers("select_scatter")

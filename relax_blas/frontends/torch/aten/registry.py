@@ -7,6 +7,7 @@ from tvm import relax
 
 from ....ops.builder import Builder
 from ....ops.shapes import Dimension
+from ...common.writes import WriteLog
 
 
 class Layout(NamedTuple):
@@ -27,6 +28,7 @@ class Site(Builder):
         shapes: list[list[Dimension]],
         dtype: str,
         layout: Callable[[], Layout],
+        writes: WriteLog,
     ) -> None:
         super().__init__(blocks)
         self.shapes = shapes
@@ -34,6 +36,7 @@ class Site(Builder):
         self.dtype = dtype
         # Of the first argument.
         self.layout = layout
+        self.writes = writes
 
 
 # Takes a Site, then the operator's arguments in the order of its schema, with defaults filled in.

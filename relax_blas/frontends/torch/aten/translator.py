@@ -1,7 +1,7 @@
 """Walks an FX graph of ATen operators, and builds the Relax function `main`."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches numpy the names of bfloat16 and FP8)
@@ -11,13 +11,16 @@ import torch
 import tvm
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from tqdm import tqdm
 from tvm import relax
 
 from ....descriptions.dtypes import HALF, READABLE
 from ....ops.builder import Builder, closed_on_error
 from ....ops.expressions import as_index, is_tensor, shape_of
 from ....ops.shapes import Dimension
+from ...common.in_place import Update, with_updates
 from ...common.size_checks import with_checks
+from ...common.writes import WriteLog
 from ...errors import ModelError, first_line
 from .registry import ARITHMETIC, LOWERINGS, Layout, Site
 from .sizes import SYMBOLIC, Sizes, expression
@@ -38,6 +41,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes of a tensor from outermost to innermost in memory."""
     return list(range(tensor.ndim) if tensor.is_contiguous() else tensor.dim_order())
+
+
+def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tied weights."""
+    place = tensor.data_ptr() or id(tensor)
+    return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -67,26 +76,38 @@ def _stays_wide(node: fx.Node) -> bool:
     return bool(user.meta["val"].dtype == dtype)
 
 
+def has_lowering(node: fx.Node) -> bool:
+    return str(node.target) in LOWERINGS or node.target is operator.getitem
+
+
 class Translator:
     """Declare each placeholder that the graph reads, then call `translate` once."""
 
     def __init__(
-        self, module: fx.GraphModule, names: Mapping[sympy.Symbol, str] | None = None
+        self,
+        module: fx.GraphModule,
+        names: Mapping[sympy.Symbol, str] | None = None,
+        earlier: tvm.IRModule | None = None,
     ) -> None:
-        """`names` are those that the model gives to its symbolic sizes."""
+        """`names` are those of the model's symbolic sizes. `main` is added to `earlier`."""
         self._module = module
-        self._blocks = relax.BlockBuilder()
+        self._blocks = relax.BlockBuilder(earlier)
+        self._writes = WriteLog()
         self._builder = Builder(self._blocks)
         self._sizes = Sizes(names or {})
         self._inputs: dict[fx.Node, Sequence[int]] = {}
+        self._input_names: dict[fx.Node, str] = {}
         self._weights: dict[fx.Node, torch.Tensor] = {}
         self._constants: dict[tuple[Any, ...], relax.Expr] = {}
         self._values: dict[fx.Node, Any] = {}
 
-    def add_input(self, node: fx.Node, order: Sequence[int] | None = None) -> None:
+    def add_input(
+        self, node: fx.Node, order: Sequence[int] | None = None, name: str | None = None
+    ) -> None:
         """Make a placeholder a parameter: a tensor with its axes in `order`, or an int's shape."""
         rank = 0 if _is_size(node) else node.meta["val"].ndim
         self._inputs[node] = range(rank) if order is None else order
+        self._input_names[node] = name or node.name
 
     def add_weight(self, node: fx.Node, tensor: torch.Tensor) -> None:
         """Make a placeholder a constant."""
@@ -98,17 +119,26 @@ class Translator:
             self._sizes.conditions.append(condition)
 
     def translate(
-        self, outputs: Sequence[fx.Node], orders: Sequence[Sequence[int]] | None = None
+        self,
+        outputs: Sequence[fx.Node],
+        orders: Sequence[Sequence[int]] | None = None,
+        updates: Mapping[fx.Node, fx.Node] | None = None,
+        views: Collection[int] = (),
     ) -> tvm.IRModule:
-        """`main` returns one output bare and several as a tuple, with their axes in `orders`."""
-        nodes = self._live_nodes(outputs)
+        """`main` returns one output bare and several as a tuple, with their axes in `orders`.
+
+        It overwrites each input in `updates` with its new value, which the outputs at the positions
+        `views` may then share.
+        """
+        updates = updates or {}
+        nodes = self._live_nodes([*outputs, *updates.values()])
         parameters = self._parameters()
         with self._blocks.function("main", parameters), closed_on_error(self._blocks):
             with self._blocks.dataflow():
                 for (node, order), value in zip(self._inputs.items(), parameters, strict=True):
                     if not _is_size(node):
                         self._values[node] = self._unpermute(value, order)
-                for node in nodes:
+                for node in tqdm(nodes, "Importing", leave=False, disable=None, delay=2):
                     self._values[node] = self._translate_node(node)
                 results = [self._read(node) for node in outputs]
                 if orders is not None:
@@ -116,7 +146,15 @@ class Translator:
                 result = results[0] if len(results) == 1 else relax.Tuple(results)
                 result = self._blocks.emit_output(result)
             self._blocks.emit_func_output(result)
-        mod = relax.transform.DeadCodeElimination()(self._blocks.get())
+        mod = self._blocks.get()
+        if updates:
+            given = dict(zip(self._inputs, parameters, strict=True))
+            listed = [
+                Update(given[node], self._values[node], self._values[new], self._inputs[node])
+                for node, new in updates.items()
+            ]
+            mod = with_updates(mod, self._writes, listed, views)
+        mod = relax.transform.DeadCodeElimination()(mod)
         return with_checks(mod, self._sizes.checks(), self._sizes.definitions())
 
     def _live_nodes(self, outputs: Sequence[fx.Node]) -> list[fx.Node]:
@@ -132,8 +170,7 @@ class Translator:
                 live.discard(node)
             elif node in live or (node.op == "call_function" and node.is_impure()):
                 live.update(node.all_input_nodes)
-                known = name in LOWERINGS or node.target is operator.getitem
-                if node.op == "call_function" and not known:
+                if node.op == "call_function" and not has_lowering(node):
                     unsupported.add(name)
         if unsupported:
             names = ", ".join(sorted(unsupported))
@@ -161,7 +198,7 @@ class Translator:
             for axis, size in enumerate(self._input_shape(node))
         ]
         self._sizes.define(axes)
-        return [relax.Var(node.name, self._input_type(node)) for node in self._inputs]
+        return [relax.Var(name, self._input_type(node)) for node, name in self._input_names.items()]
 
     def _unpermute(self, stored: relax.Expr, order: Sequence[int]) -> relax.Expr:
         return self._builder.permute(stored, [order.index(axis) for axis in range(len(order))])
@@ -174,8 +211,7 @@ class Translator:
     def _constant(self, tensor: torch.Tensor) -> relax.Expr:
         if tensor.layout != torch.strided or tensor.is_meta:
             raise ModelError("it is not a dense tensor that holds data")
-        # Tied weights are stored once.
-        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        key = identity(tensor)
         if key not in self._constants:
             order = memory_order(tensor)
             stored = relax.const(tvm.runtime.tensor(to_numpy(tensor.permute(order))))
@@ -214,6 +250,7 @@ class Translator:
             [*map(self._shape, alike)],
             dtype_name(alike[0].dtype),
             lambda: self._layout(node.args[0].meta["val"]),
+            self._writes,
         )
         if not several and all(isinstance(n, int) for n in site.shape) and 0 in site.shape:
             # TVM's GPU kernels for an empty tensor have no bounds checks.

@@ -75,7 +75,7 @@ def scalar_value(rewrite: Rewrite, x: relax.Expr) -> Any:
 
 def raise_on_cpu(rewrite: Rewrite, result: relax.Expr | None) -> bool:
     """Has a kernel that `Builder.compute` gave an `error` raise it. A GPU's kernel cannot."""
-    kernel = rewrite.producer(result, "call_tir")
+    kernel = rewrite.producer(result, "call_tir", "call_tir_inplace")
     if kernel is None or rewrite.target.kind.name != "llvm":
         return False
     name = kernel.args[0]
@@ -89,11 +89,16 @@ def raise_on_cpu(rewrite: Rewrite, result: relax.Expr | None) -> bool:
             return store
         return tirx.SeqStmt([tirx.AssertStmt(store.value.args[0], kind, [message]), store])
 
-    body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, checked))
+    def checked_write(branch: tirx.IfThenElse) -> tirx.Stmt:
+        return tirx.SeqStmt([tirx.AssertStmt(branch.condition, kind, [message]), branch.then_case])
+
+    reads = op_name(kernel) == "call_tir"
+    change = (tirx.BufferStore, checked) if reads else (tirx.IfThenElse, checked_write)
+    body = tvm_ffi.structural_map(function.body, change)
     rewrite.blocks.update_func(name, function.with_body(body).without_attr(ERROR_ATTRIBUTE))
     return True
 
 
-@PRIMITIVES.on("call_tir")
+@PRIMITIVES.on("call_tir", "call_tir_inplace")
 def _imported_kernel(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return call if raise_on_cpu(rewrite, call) else None

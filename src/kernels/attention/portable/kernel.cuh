@@ -213,8 +213,8 @@ __device__ void Run(const Params<C>& params) {
   const int first = (params.blocks - 1 - unit % params.blocks) * C::kRows;
   const Block block{head / problem.heads, head % problem.heads, problem.group, first,
                     min(C::kRows, problem.queries * problem.group - first)};
-  AwaitPreviousKernel();
   AdmitNextKernel();
+  AwaitPreviousKernel();
   if (params.merges) return MergeParts(params);
   Gather(problem, block, SpanOfPart(params, block, part), shared);
   MergeWarps(params, block, part, reinterpret_cast<const float*>(shared));

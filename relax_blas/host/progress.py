@@ -1,4 +1,4 @@
-"""Shows on a terminal what the command is waiting for."""
+"""Shows on a terminal what the user is waiting for."""
 
 import contextlib
 import threading

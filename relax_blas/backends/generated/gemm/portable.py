@@ -1,0 +1,111 @@
+"""What the portable GEMM accepts, its tactics, and the source that configures it."""
+
+from __future__ import annotations
+
+import re
+
+from ....descriptions.dtypes import HALF
+from ....descriptions.gemm import Gemm
+from ....descriptions.sizes import ceil_div
+from ....host.arch import ARCHITECTURES
+from ...base import Support, Verified
+from ..compiler import Source
+from ..text import ELEMENTS, constant_members
+from . import epilogue
+
+SUPPORT = {
+    f"sm_{number}": Support(("f16", "bf16"), Verified.COMPILED)
+    for number in ARCHITECTURES
+    if number >= 80
+}
+# With more rows, reading `a` again in every block takes longer than reading the weights.
+MOST_ROWS = 64
+_TACTIC = re.compile(r"portable (\d+)x(\d+)/(\d+)")
+
+_TEMPLATE = """\
+#ifdef __CUDACC__
+#include "kernels/gemm/portable/kernel.cuh"
+#else
+#include "kernels/gemm/portable/launch.h"
+#endif
+
+using namespace relax_blas;
+using namespace relax_blas::gemm::portable;
+
+// {tactic}
+struct Config {{
+{constants}
+
+  static constexpr Element GetInput(int index) {{
+{inputs}    return {{}};
+  }}
+
+#ifdef __CUDACC__
+{apply}#endif
+}};
+
+#ifdef __CUDACC__
+extern "C" __global__ void __launch_bounds__(Layout<Config>::kThreads)
+    relax_blas_gemm(const __grid_constant__ Params<Config> params) {{
+  Run(params);
+}}
+#else
+RELAX_BLAS_ENTRY(const abi::Call& call) {{ return gemm::ForEachProblem(call, Launch<Config>); }}
+#endif
+"""
+
+
+def check(gemm: Gemm) -> str | None:
+    dtype, output = gemm.a.dtype, gemm.products[-1].output
+    assert output
+    if gemm.scaling or gemm.accumulator != "float32" or dtype not in HALF:
+        return "it multiplies only f16 or bf16, in f32"
+    if any(matrix.dtype != dtype or not matrix.k_major for matrix in gemm.matrices):
+        return "its operands must be K-major, and of one dtype"
+    if not all(size.static for size in (gemm.k, *(product.n for product in gemm.products))):
+        return "it needs N and K that are constant and not zero"
+    if max(gemm.k.factor, *(product.n.factor for product in gemm.products)) >= 2**29:
+        return "its N and K must be below 2^29"
+    if not gemm.k.multiple_of(8) or not all(x.operand.strides_aligned(16) for x in gemm.matrices):
+        return "K and the operands' strides must be multiples of 16 bytes"
+    if output.dtype not in (*HALF, "float32"):
+        return f"it cannot write {output.dtype}"
+    return epilogue.check(gemm)
+
+
+def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
+    """Each is the rows, the weights' rows and the warps of a block."""
+    if m > 16:
+        return [f"portable {32 if m <= 32 else 64}x32/4", "portable 32x16/8"]
+    blocks = batch * ceil_div(sum(product.n.factor for product in gemm.products), 16)
+    # A block that is alone on its SM needs more warps, to keep enough loads in flight.
+    is_lonely = blocks <= sm_count and gemm.k.factor >= 2048
+    warps = 16 if is_lonely else 8 if gemm.k.factor >= 1024 else 4
+    shapes = [(16, warps), (16, 8), (16, 16), (16, 4), (32, 8), *[(8, 8)] * (not gemm.is_gated)]
+    return [f"portable 16x{columns}/{warps}" for columns, warps in dict.fromkeys(shapes)]
+
+
+def is_tactic(tactic: str) -> bool:
+    return bool(_TACTIC.fullmatch(tactic))
+
+
+def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
+    rows, columns, warps = map(int, re.findall(r"\d+", tactic))
+    constants = {
+        "kRows": rows,
+        "kColumns": columns,
+        "kWarps": warps,
+        "kElement": f"Element::k{ELEMENTS[gemm.a.dtype]}",
+        **epilogue.constants(gemm),
+    }
+    inputs = (
+        f"    if (index == {index}) return Element::k{ELEMENTS[operand.dtype]};\n"
+        for index, operand in enumerate(epilogue.inputs(gemm))
+    )
+    text = _TEMPLATE.format(
+        tactic=tactic,
+        constants=constant_members(constants),
+        inputs="".join(inputs),
+        apply=epilogue.function(gemm),
+    )
+    return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)

@@ -1,0 +1,38 @@
+"""What `generate` does. Given a compiled folder, it imports neither torch nor the compiler."""
+
+import argparse
+import sys
+from typing import Any
+
+from ..generation.generator import TextGenerator
+
+
+def generate(options: argparse.Namespace) -> None:
+    building: dict[str, Any] = {
+        name: value
+        for name in ("max_length", "dtype", "target", "tune")
+        if (value := getattr(options, name)) is not None and value is not False
+    }
+    if "target" in building:
+        from .commands import parse_target
+
+        building["target"] = parse_target(options.target)
+    generator = TextGenerator(options.model, **building)
+    pieces = generator.stream(
+        options.prompt,
+        options.max_new_tokens,
+        temperature=options.temperature,
+        top_p=options.top_p,
+        seed=options.seed,
+        chat=not options.raw,
+    )
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print(flush=True)
+    facts = generator.statistics
+    full = f"; stopped at --max-length {generator.max_length}" * facts.reached_max_length
+    print(
+        f"{facts.prompt_tokens} prompt tokens in {facts.prefill_seconds:.2f} s; "
+        f"{facts.new_tokens} new tokens, {facts.tokens_per_second:.1f} tokens/s{full}",
+        file=sys.stderr,
+    )

@@ -1,0 +1,191 @@
+"""An ATen graph as a Relax function that takes and gives torch's tensors."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+import tvm
+import tvm_ffi
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from ...host.devices import best_target
+from ..errors import ModelError, first_line
+from .aten import Translator, memory_order
+from .aten.sizes import expression
+from .builds import kept_library, library_for
+from .replay import Replayer
+from .runner import Runner
+from .views import Outputs
+
+# What TVM's kernels assume of every pointer.
+_ALIGNMENT = 64
+# In a placeholder's `meta`: it is a weight or a buffer, whose address seldom changes.
+STAYS = "relax_blas.stays"
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Mapping[str, Any]
+    replays: bool
+
+
+class CallFailed(Exception):
+    """The compiled graph did not run to its end, and has changed nothing."""
+
+
+def cause_of(error: Exception, stage: str) -> str:
+    return str(error) if isinstance(error, ModelError) else f"{stage}: {first_line(error)}"
+
+
+def device_of(values: Sequence[Any]) -> torch.device:
+    """The GPU if there is one, which then takes over any part that torch had on the CPU."""
+    devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.device.type != "cpu"}
+    if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+        names = ", ".join(sorted(map(str, devices)))
+        raise ModelError(f"it runs on {names}, not on the CPU or one CUDA device")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def target_for(device: torch.device) -> tvm.target.Target:
+    if device.type == "cpu":
+        return tvm.target.Target.from_device(tvm.cpu())
+    target = best_target(device.index)
+    if target.kind.name != "cuda":
+        raise ModelError(f"TVM does not see {device} as a CUDA device")
+    return target
+
+
+def _order(node: fx.Node) -> list[int]:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided:
+            raise ModelError(f"{node.name} is not a dense tensor")
+        return memory_order(value)
+    if not isinstance(value, torch.SymInt | int):
+        raise ModelError(f"{node.name} is neither a tensor nor an integer")
+    return []
+
+
+def _is_read(node: fx.Node) -> bool:
+    """A size may be unused, and still be all that defines its symbol.
+
+    One that Dynamo has since fixed, as it does an axis, is a constant.
+    """
+    value = node.meta.get("val")
+    return not expression(value).is_number if isinstance(value, torch.SymInt) else bool(node.users)
+
+
+def _restoring(node: fx.Node, order: list[int], device: torch.device) -> tuple[Any, Any]:
+    """The permutation and the move, if any, that give a result the form that torch expects."""
+    own = getattr(node.meta["val"], "device", device)
+    axes = sorted(range(len(order)), key=order.__getitem__)
+    return None if axes == sorted(axes) else axes, None if own == device else own
+
+
+class CompiledGraph:
+    """Weights are arguments like any other, so they are not copied and changes to them are seen.
+
+    Tensors cross in their memory order, which Dynamo guards, so a transposed one needs no copy
+    either, and an output has the strides that the code after a graph break was traced with.
+    """
+
+    def __init__(
+        self, graph: fx.GraphModule, updates: Mapping[fx.Node, fx.Node], settings: Settings
+    ) -> None:
+        """An output in `updates` is written to its input, and is then that very tensor."""
+        self._device = device_of([node.meta.get("val") for node in graph.graph.nodes if node.users])
+        self._outputs, self._replays = Outputs(graph.graph), settings.replays
+        given = list(graph.graph.find_nodes(op="placeholder"))
+        updates = {old: new for old, new in updates.items() if new in self._outputs.computed}
+        read = [node for node in given if _is_read(node) or node in updates]
+        sizes = [node for node in read if not isinstance(node.meta.get("val"), torch.Tensor)]
+        tensors = [node for node in read if node not in set(sizes)]
+        translator = Translator(graph)
+        for node in tensors + sizes:
+            translator.add_input(node, _order(node))
+
+        position = {node: index for index, node in enumerate(given)}
+        self._tensors, self._sizes = ([position[x] for x in nodes] for nodes in (tensors, sizes))
+        self._adapted = [
+            (index, _order(node))
+            for index, node in enumerate(tensors)
+            if any(_restoring(node, _order(node), self._device)) or node.meta["val"].is_neg()
+        ]
+        self._copied = [i for i, x in enumerate(tensors) if not (x.meta.get(STAYS) or x in updates)]
+        written = {new: old for old, new in updates.items()}
+        results = [node for node in self._outputs.computed if node not in written]
+        # For each computed output, its index among the tensors and then the results.
+        self._sources = [
+            (
+                tensors.index(written[x]) if x in written else len(tensors) + results.index(x),
+                *_restoring(x, _order(written.get(x, x)), self._device),
+            )
+            for x in self._outputs.computed
+        ]
+        self._writes = bool(updates)
+        mod = translator.translate(results, [*map(_order, results)], updates)
+        self._name, library = library_for(mod, target_for(self._device), settings.options)
+        self._start(library)
+
+    def _start(self, library: tvm_ffi.Module) -> None:
+        with unset_fake_temporarily():
+            self._runner = Runner(library, self._device)
+        replays = self._replays and self._device.type == "cuda"
+        self._replayer = Replayer(self._runner, self._device, self._copied) if replays else None
+
+    @property
+    def can_be_pickled(self) -> bool:
+        return self._outputs.is_plain
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_runner", "_replayer")}
+
+    def reopen(self) -> None:
+        """After unpickling."""
+        if not (library := kept_library(self._name)):
+            raise FileNotFoundError("the graph's library is no longer in the cache")
+        self._start(library)
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        may_have_written = False
+        try:
+            sizes = [arguments[position] for position in self._sizes]
+            # TVM simplifies on the assumption that no size is negative; an int argument may be.
+            if any(size < 0 for size in sizes):
+                raise ModelError("an integer argument is negative")
+            tensors, addresses = self._dense(arguments)
+            passed = tensors + [tvm_ffi.Shape([size]) for size in sizes]
+            may_have_written = self._writes
+            if self._replayer:
+                for index in self._copied:
+                    addresses[index] = 0
+                values = tensors + self._replayer(passed, (*addresses, *sizes))
+            else:
+                values = tensors + self._runner(passed)
+            computed = []
+            for index, axes, device in self._sources:
+                value = values[index] if axes is None else values[index].permute(axes)
+                computed.append(value if device is None else value.to(device))
+            return self._outputs.assemble(arguments, computed)
+        except Exception as error:
+            if may_have_written:
+                raise
+            raise CallFailed(cause_of(error, "a call failed")) from error
+
+    def _dense(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], list[int]]:
+        """The tensors as kernels take them, and their addresses. No Python runs for most."""
+        tensors = list(map(arguments.__getitem__, self._tensors))
+        for index, order in self._adapted:
+            tensors[index] = tensors[index].permute(order).to(self._device).resolve_neg()
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        is_aligned = reduce(operator.or_, addresses, 0) % _ALIGNMENT == 0
+        if not is_aligned or not all(map(torch.Tensor.is_contiguous, tensors)):
+            for index, tensor in enumerate(tensors):
+                if addresses[index] % _ALIGNMENT or not tensor.is_contiguous():
+                    tensors[index] = tensor.clone(memory_format=torch.contiguous_format)
+                    addresses[index] = tensors[index].data_ptr()
+        return tensors, addresses

@@ -1,0 +1,182 @@
+"""Splits an ATen graph into pieces that are compiled, around the operators that torch runs."""
+
+import copy
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..errors import ModelError
+from .aten import Translator
+from .aten.sizes import expression
+from .aten.translator import dtype_name
+from .compiled import CompiledGraph, Settings, cause_of
+from .fallback import warn, with_fallback
+from .views import is_view
+
+# A piece with none of these would be no faster than torch.
+_WORTH_COMPILING = ("mm", "attention", "convolution", "norm", "softmax", "mean")
+
+
+def in_pieces(
+    module: fx.GraphModule, updates: Mapping[fx.Node, fx.Node], settings: Settings
+) -> Callable[..., Any] | None:
+    """None if no operator is to blame for the graph's refusal."""
+    graph = module.graph
+    refusals = _Refusals(module)
+    lacking = [node for node in graph.nodes if _computes(node) and refusals.refuses(node)]
+    if not lacking:
+        return None
+    left = _left_to_torch(graph, lacking)
+    support = create_op_support(lambda _modules, node: _computes(node) and node not in left)
+    partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
+    worthwhile = [
+        partition
+        for partition in partitioner.propose_partitions()
+        if any(word in _name(node) for node in partition.nodes for word in _WORTH_COMPILING)
+    ]
+    places = {old: graph.output_node().args[0].index(new) for old, new in updates.items()}
+    module = partitioner.fuse_partitions(worthwhile)
+    for call in list(graph.find_nodes(op="call_module")):
+        _compile_piece(module, call, places, settings)
+    module.recompile()
+    named = (node for node in lacking if node.target is not operator.getitem)
+    warn(", ".join(sorted({str(node.target) for node in named})), "these operators")
+    return module.forward
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "")
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+
+
+def _computes(node: fx.Node) -> bool:
+    """Arithmetic on sizes, and checks of them, are left to Python."""
+    return node.op == "call_function" and bool(_tensors(node))
+
+
+def _left_to_torch(graph: fx.Graph, lacking: list[fx.Node]) -> set[fx.Node]:
+    """Also the views that those read, which then have the strides that torch has traced."""
+    left = {node.args[0] if node.target is operator.getitem else node for node in lacking}
+    for node in reversed(graph.nodes):
+        is_read = any(user in left for user in node.users)
+        if is_read and _computes(node) and is_view(node):
+            left.add(node)
+    return left | {user for node in left for user in node.users if user.target is operator.getitem}
+
+
+def _symbols(graph: fx.Graph) -> dict[Any, fx.Node]:
+    sizes = (x for x in graph.find_nodes(op="placeholder") if _is_integer(x.meta.get("val")))
+    return {expression(node.meta["val"]): node for node in sizes}
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, torch.SymInt)
+
+
+class _Refusals:
+    """Imports each kind of call by itself, as some are refused only for their arguments."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module, self._symbols = module, _symbols(module.graph)
+        self._known: dict[str, bool] = {}
+
+    def refuses(self, node: fx.Node) -> bool:
+        call = node.args[0] if node.target is operator.getitem else node
+        arguments = fx.node.map_arg((call.args, call.kwargs), lambda x: x.meta.get("val"))
+        forms = tree_map(lambda x: (x, x.stride()) if _is_dense(x) else x, arguments)
+        key = repr((call.target, forms, None if call is node else node.args[1]))
+        if key not in self._known:
+            try:
+                self._import(call, node)
+                self._known[key] = False
+            except (ModelError, KeyError):
+                self._known[key] = True
+        return self._known[key]
+
+    def _import(self, call: fx.Node, result: fx.Node) -> None:
+        tensors = [x for node in (*call.all_input_nodes, call) for x in _tensors(node)]
+        if not all(map(_is_dense, tensors)) or free_unbacked_symbols(tensors):
+            raise ModelError("a tensor is sparse, or its size depends on values")
+        graph, copies = fx.Graph(), {}
+        for node in dict.fromkeys([*self._symbols.values(), *call.all_input_nodes]):
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta = node.meta
+        for node in dict.fromkeys([call, result]):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        several = not isinstance(result.meta["val"], torch.Tensor)
+        last = copies[result]
+        if several:  # Its users say which of its results are needed.
+            last = graph.call_function(operator.getitem, (last, 0))
+            last.meta["val"] = result.meta["val"][0]
+        graph.output((last,))
+        translator = Translator(fx.GraphModule(self._module, graph))
+        for node in graph.find_nodes(op="placeholder"):
+            value = node.meta["val"]
+            if isinstance(value, torch.Tensor):
+                dtype_name(value.dtype)
+                translator.add_input(node)
+            elif _is_integer(value) and expression(value) in self._symbols:
+                translator.add_input(node)
+        translator.translate([last])
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def _compile_piece(
+    module: fx.GraphModule, call: fx.Node, places: Mapping[fx.Node, int], settings: Settings
+) -> None:
+    """`places` says which output of the graph is the new value of an input."""
+    piece = module.get_submodule(call.target)
+    inputs = list(piece.graph.find_nodes(op="placeholder"))
+    _pass_symbols(module.graph, call, piece.graph)
+    piece.recompile()
+    output = piece.graph.output_node()
+    is_bare = isinstance(output.args[0], fx.Node)
+    results = [output.args[0]] if is_bare else list(output.args[0])
+    outside = {call: 0} if is_bare else {user: user.args[1] for user in call.users}
+    updates = {}
+    for old, place in places.items():
+        new = module.graph.output_node().args[0][place]
+        # Anything else that read the old value might run later.
+        if set(old.users) == {call} and new in outside:
+            updates[inputs[call.args.index(old)]] = results[outside[new]]
+
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.graph_copy(piece.graph, copies)
+    graph.output(tuple(copies[node] for node in results))
+    try:
+        compiled = CompiledGraph(
+            fx.GraphModule(piece, graph),
+            {copies[a]: copies[b] for a, b in updates.items()},
+            settings,
+        )
+    except Exception as error:  # noqa: BLE001
+        warn(cause_of(error, "TVM cannot compile it"), "a part of a graph")
+        return
+    run = (lambda *given: compiled(given)[0]) if is_bare else (lambda *given: compiled(given))
+    piece.forward = with_fallback(run, copy.copy(piece).forward, "a part of a graph")
+
+
+def _pass_symbols(graph: fx.Graph, call: fx.Node, piece: fx.Graph) -> None:
+    """A piece may have a size such as `a * b`, and no tensor that tells `a`."""
+    values = [x for node in piece.nodes for x in tree_leaves(node.meta.get("val"))]
+    used = free_symbols([x for x in values if isinstance(x, torch.Tensor | torch.SymInt)])
+    last = piece.find_nodes(op="placeholder")[-1:]
+    for symbol, node in _symbols(graph).items():
+        if symbol in used and node not in call.args:
+            with piece.inserting_after(*last) if last else piece.inserting_before():
+                last = [piece.placeholder(node.name)]
+            last[0].meta = node.meta
+            call.args = (*call.args, node)

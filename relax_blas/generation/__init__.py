@@ -1,0 +1,1 @@
+"""Compiles causal language models, and generates text from them without torch."""

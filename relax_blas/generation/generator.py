@@ -1,0 +1,226 @@
+"""The class that generates text."""
+
+import contextlib
+import itertools
+import operator
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from ..errors import ModelError
+from .chat import Messages, render
+from .folder import MOST_SEQUENCES, TOKENIZER, is_compiled, read_manifest
+from .sampling import check_settings, draw
+from .text import Text
+
+# Text, the messages of a chat, or tokens.
+Prompt = str | Messages | Sequence[int]
+
+
+@dataclass
+class Statistics:
+    """Of one call. Each sequence's first new token comes from its prefill."""
+
+    prompt_tokens: int = 0
+    prefill_seconds: float = 0.0
+    new_tokens: int = 0
+    decoded_tokens: int = 0
+    decode_seconds: float = 0.0
+    # Whether a sequence stopped because the cache was full.
+    reached_max_length: bool = False
+
+    @property
+    def tokens_per_second(self) -> float:
+        if self.decoded_tokens:
+            return self.decoded_tokens / self.decode_seconds
+        return self.new_tokens / self.prefill_seconds if self.new_tokens else 0.0
+
+
+class TextGenerator:
+    """Generates text with a causal language model, for one thread and one call at a time.
+
+    `model` is a folder that `relax-blas compile` wrote. Anything else that command takes is first
+    compiled into the cache, with the `options` `max_length`, `dtype`, `target` and `tune`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], device: int = 0, **options: Any) -> None:
+        folder = Path(model)
+        if not is_compiled(folder):
+            from .compiling import compiled_in_cache
+
+            folder = compiled_in_cache(os.fspath(model), **options)
+        elif options:
+            raise ValueError(f"{folder} is already compiled, so it takes no {', '.join(options)}")
+        self._manifest = read_manifest(folder)
+        try:
+            self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+        except Exception as error:
+            raise ModelError(f"cannot read {folder / TOKENIZER}: {error}") from error
+        with _without_torch():
+            from .steps import Batch, Model
+        self._model = Model(folder, self._manifest, device)
+        self._batch: Batch | None = None
+        self._call: object = None
+        self.max_length, self.statistics = self._manifest.max_length, Statistics()
+
+    def encode(self, prompt: Prompt, chat: bool = True) -> list[int]:
+        """With `chat`, text is a user's message in the model's template, if it has one."""
+        template = self._manifest.chat_template
+        if isinstance(prompt, str) and not (chat and template):
+            tokens = self._tokenize(prompt, True)
+        elif isinstance(prompt, str) or any(isinstance(each, dict) for each in prompt):
+            if not template:
+                raise ValueError("the model has no chat template, so it takes only text")
+            messages: Any = (
+                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            )
+            text = render(template, messages, self._manifest.special_tokens)
+            tokens = self._tokenize(text, False)
+        else:
+            tokens = list(map(operator.index, prompt))  # type: ignore[arg-type]
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        if len(tokens) > self.max_length:
+            raise ValueError(
+                f"the prompt has {len(tokens)} tokens, but the model was compiled with "
+                f"--max-length {self.max_length}"
+            )
+        if unknown := [token for token in tokens if not 0 <= token < self._manifest.vocabulary]:
+            raise ValueError(f"the prompt has the token {unknown[0]}, which the model lacks")
+        return tokens
+
+    def _tokenize(self, text: str, adds_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError("the prompt is not valid UTF-8") from error
+        return self._tokenizer.encode(text, add_special_tokens=adds_special_tokens).ids
+
+    def tokens(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int = 256,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        chat: bool = True,
+    ) -> Iterator[tuple[int, int]]:
+        """The index of a prompt and its next token, up to and with its end of sequence."""
+        check_settings(temperature, top_p)
+        if max_new_tokens < 0 or (seed or 0) < 0:
+            raise ValueError("the seed and the number of new tokens cannot be negative")
+        if isinstance(prompts, str):
+            raise TypeError("expected a list of prompts, but got one")
+        encoded = [self.encode(prompt, chat) for prompt in prompts]
+        randoms = np.random.default_rng(seed).spawn(len(encoded))
+        call, statistics = object(), Statistics()
+        self._call, self.statistics = call, statistics
+
+        def choose(batch: Any, indices: list[int]) -> list[int]:
+            if not temperature:
+                return batch.tokens
+            rows = zip(batch.logits, indices, strict=True)
+            batch.tokens = drawn = [draw(x, temperature, top_p, randoms[i]) for x, i in rows]
+            return drawn
+
+        def run() -> Iterator[tuple[int, int]]:
+            for indices in _groups(encoded, self.max_length + 1 - max_new_tokens):
+                steps = self._steps(indices, encoded, max_new_tokens, choose)
+                while self._is_current(call) and (step := next(steps, None)):
+                    yield step
+
+        return run() if max_new_tokens else iter(())
+
+    def _is_current(self, call: object) -> bool:
+        if call is not self._call:
+            raise RuntimeError("a later call of this TextGenerator has taken over its cache")
+        return True
+
+    def _steps(
+        self, indices: list[int], encoded: list[list[int]], most: int, choose: Any
+    ) -> Iterator[tuple[int, int]]:
+        from .steps import Batch
+
+        prompts, statistics = [encoded[index] for index in indices], self.statistics
+        if self._batch is None or self._batch.size != len(prompts):
+            self._batch = None  # Its memory goes first.
+            self._batch = Batch(self._model, len(prompts))
+        batch, start = self._batch, time.perf_counter()
+        batch.prefill(prompts)
+        statistics.prompt_tokens += sum(map(len, prompts))
+        statistics.prefill_seconds += time.perf_counter() - start
+        # The last token is never read back, and so needs no slot.
+        count, active = min(most, self.max_length + 1 - max(map(len, prompts))), set(indices)
+        start = time.perf_counter() - statistics.decode_seconds
+        for step in range(count):
+            chosen = zip(indices, choose(batch, indices), strict=True)
+            new = {index: token for index, token in chosen if index in active}
+            active = {i for i, token in new.items() if token not in self._manifest.end_tokens}
+            statistics.new_tokens += len(new)
+            if step:
+                statistics.decoded_tokens += len(new)
+                statistics.decode_seconds = time.perf_counter() - start
+            if active and step + 1 < count:
+                batch.decode()  # A GPU works on it while the caller takes these.
+            statistics.reached_max_length |= bool(active) and step + 1 == count < most
+            yield from new.items()
+            if not active:
+                return
+
+    def stream(self, prompt: Prompt, max_new_tokens: int = 256, **settings: Any) -> Iterator[str]:
+        """The new text, in pieces. `settings` are those of `tokens`."""
+        return (piece for _, piece in self._pieces([prompt], max_new_tokens, settings))
+
+    def generate(
+        self, prompts: str | Sequence[Prompt], max_new_tokens: int = 256, **settings: Any
+    ) -> str | list[str]:
+        """The new text for one text, or for each of a list of prompts."""
+        if isinstance(prompts, str) or any(isinstance(each, dict) for each in prompts):
+            return "".join(self.stream(prompts, max_new_tokens, **settings))  # type: ignore[arg-type]
+        texts = [""] * len(prompts)
+        for index, piece in self._pieces(prompts, max_new_tokens, settings):
+            texts[index] += piece
+        return texts
+
+    def _pieces(
+        self, prompts: Sequence[Prompt], most: int, settings: dict[str, Any]
+    ) -> Iterator[tuple[int, str]]:
+        chat = settings.get("chat", True) and bool(self._manifest.chat_template)
+        encoded = [self.encode(prompt, chat) for prompt in prompts]
+        # A continuation keeps the space that its first token starts with. A reply does not.
+        texts = [Text(self._tokenizer, [] if chat else tokens) for tokens in encoded]
+        steps = self.tokens(encoded, most, **settings)
+        ends = self._manifest.end_tokens
+        pieces = ((i, texts[i].add(token)) for i, token in steps if token not in ends)
+        rests = ((index, text.rest()) for index, text in enumerate(texts))
+        return (each for each in itertools.chain(pieces, rests) if each[1])
+
+
+def _groups(prompts: list[list[int]], longest_with_room: int) -> list[list[int]]:
+    """A batch shares its slots, so a prompt that will fill the cache must not shorten the rest."""
+    groups: dict[int, list[int]] = {}
+    for index, prompt in enumerate(prompts):
+        groups.setdefault(max(len(prompt), longest_with_room), []).append(index)
+    most = MOST_SEQUENCES
+    return [each[i : i + most] for each in groups.values() for i in range(0, len(each), most)]
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """tvm-ffi imports torch wherever it is installed, which takes seconds."""
+    if "torch" in sys.modules:
+        yield
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]

@@ -1,0 +1,27 @@
+"""Draws the next token from a row of logits."""
+
+import math
+
+import numpy as np
+
+
+def check_settings(temperature: float, top_p: float) -> None:
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"the temperature must be 0 or more, not {temperature}")
+    if not 0 < top_p <= 1:
+        raise ValueError(f"top-p must be above 0 and at most 1, not {top_p}")
+
+
+def draw(logits: np.ndarray, temperature: float, top_p: float, random: np.random.Generator) -> int:
+    """From the fewest likeliest tokens whose probabilities add up to `top_p`."""
+    with np.errstate(over="ignore"):
+        weights = np.exp((logits - logits.max()) / np.float32(max(temperature, 1e-30)))
+    total = weights.sum(dtype="float64")
+    # All below this make up less than is cut off, which spares sorting most of a vocabulary.
+    tokens = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
+    if top_p < 1:
+        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
+    sums = np.cumsum(weights[tokens], dtype="float64")
+    if top_p < 1:
+        sums = sums[: np.searchsorted(sums, top_p * total) + 1]
+    return int(tokens[np.searchsorted(sums[:-1], random.random() * sums[-1], "right")])

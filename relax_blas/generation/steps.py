@@ -1,0 +1,142 @@
+"""Runs a compiled model's two functions on one batch of sequences. tracing.py defines them."""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from ..errors import ModelError
+from ..host.devices import ask_driver
+from ..host.libraries import load_binary
+from ..weights import load_weights
+from .folder import LIBRARY, WEIGHTS, Manifest
+
+_call_lending = tvm.get_global_func("relax_blas.call_lending")
+_copy_in = tvm.get_global_func("runtime.TVMTensorCopyFromBytes")
+
+
+class Model:
+    def __init__(self, folder: Path, manifest: Manifest, index: int) -> None:
+        self.manifest, self.device = manifest, tvm.device(manifest.device, index)
+        if not self.device.exist:
+            raise ModelError(f"{folder} needs the device {self.device}, which is not here")
+        self.vm = relax.VirtualMachine(load_binary((folder / LIBRARY).read_bytes()), self.device)
+        self.weights = load_weights(folder / WEIGHTS, self.device)
+
+
+class _Lender:
+    """Gives every call of a function the same memory, which a captured graph can rely on."""
+
+    def __init__(self, device: tvm.runtime.Device) -> None:
+        self._device, self._blocks, self._count = device, list[tvm.runtime.Tensor](), 0
+
+    def __call__(self, size: int) -> tvm.runtime.Tensor:
+        if self._count == len(self._blocks):
+            self._blocks.append(tvm.runtime.empty([size], "uint8", self._device))
+        self._count += 1
+        return self._blocks[self._count - 1]
+
+    def call(self, function: Any, arguments: Sequence[Any]) -> tvm.runtime.Tensor:
+        self._count = 0
+        return _call_lending(arguments[0], self.__call__, function, *arguments)[0]
+
+
+class Batch:
+    """The caches of so many sequences. Prompts are padded on the left, so all share one slot."""
+
+    def __init__(self, model: Model, size: int) -> None:
+        self.size, self._model, device = size, model, model.device
+        self._tokens = tvm.runtime.empty([size, 1], "int64", device)
+        self._starts = tvm.runtime.empty([size], "int64", device)
+        self._slot = tvm.runtime.empty([], "int64", device)
+        self._caches = [
+            tvm.runtime.empty([size, heads, model.manifest.max_length, depth], dtype, device)
+            for dtype, heads, depth in model.manifest.caches
+        ]
+        self._state = [self._tokens, self._starts, self._slot, *self._caches, *model.weights]
+        self._lender = _Lender(device)
+        self._replay: Callable[[], Any] | None = None
+        self._stream = None
+        if model.manifest.device == "cuda":
+            self._stream = device.create_raw_stream()
+            weakref.finalize(self, device.free_raw_stream, self._stream).atexit = False
+
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
+        longest = max(map(len, prompts))
+        starts = [longest - len(prompt) for prompt in prompts]
+        padded = np.array([[p[0]] * n + list(p) for p, n in zip(prompts, starts, strict=True)])
+        with self._on_stream():
+            self._clear_caches()
+            self._starts.copyfrom(np.array(starts, "int64"))
+            self._slot.copyfrom(np.array(0, "int64"))
+            ids, lender = (
+                tvm.runtime.tensor(padded, self._model.device),
+                _Lender(self._model.device),
+            )
+            self._logits = lender.call(self._model.vm["prefill"], [ids, *self._state])
+            self._model.device.sync(self._stream)
+
+    def decode(self) -> None:
+        """On a GPU it returns at once. Reading a result waits for it."""
+        with self._on_stream():
+            if self._replay is None:
+                self._decoded = self._lender.call(self._model.vm["decode"], self._state)
+                self._replay = self._captured() if self._stream else None
+            else:
+                self._replay()
+        self._logits = self._decoded
+
+    @property
+    def tokens(self) -> list[int]:
+        """The likeliest of each sequence, which `decode` takes unless they are set."""
+        with self._on_stream():
+            return self._tokens.numpy()[:, 0].tolist()
+
+    @tokens.setter
+    def tokens(self, tokens: Sequence[int]) -> None:
+        with self._on_stream():
+            self._tokens.copyfrom(np.array(tokens, "int64")[:, None])
+
+    @property
+    def logits(self) -> np.ndarray:
+        with self._on_stream():
+            return self._logits.numpy()
+
+    def _clear_caches(self) -> None:
+        """Attention that is not fused multiplies unused slots by zero, so none may hold NaN."""
+        for cache in self._caches:
+            size = int(np.prod(cache.shape)) * cache.dtype.itemsize
+            if self._stream:
+                ask_driver("cuMemsetD8Async", cache.data_ptr(), 0, size, self._stream)
+            else:
+                zeros = np.zeros(size, "uint8")
+                _copy_in(cache, ctypes.c_void_p(zeros.ctypes.data), size)
+
+    def _captured(self) -> Callable[[], Any]:
+        from cuda.bindings.driver import CUstreamCaptureMode
+
+        stream, mode = self._stream, CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        ask_driver("cuStreamBeginCapture", stream, mode)
+        try:
+            self._lender.call(self._model.vm["decode"], self._state)
+        finally:
+            graph = ask_driver("cuStreamEndCapture", stream)
+        executable = ask_driver("cuGraphInstantiate", graph, 0)
+        ask_driver("cuGraphDestroy", graph)
+        weakref.finalize(self, ask_driver, "cuGraphExecDestroy", executable).atexit = False
+        return lambda: ask_driver("cuGraphLaunch", executable, stream)
+
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        with tvm_ffi.use_raw_stream(self._model.device, self._stream):
+            yield

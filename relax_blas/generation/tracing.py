@@ -1,0 +1,153 @@
+"""Traces a `transformers` causal model, with a static cache, as `prefill` and `decode`."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import tvm
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers.cache_utils import Cache, StaticLayer
+
+from ..errors import ModelError
+from ..frontends.errors import first_line
+from ..frontends.torch.importer import from_torch
+from ..matching.graph import UPPER_BOUNDS
+from .folder import MOST_SEQUENCES
+
+_CACHED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_SEARCH_BLOCK = 512
+
+
+class _Layer(StaticLayer):
+    """Every layer keeps all its slots. One with a window is masked, and skips the others."""
+
+    def __init__(self, length: int, slot: Any, slots: Any, tensors: list[torch.Tensor]) -> None:
+        super().__init__(length)
+        self.cumulative_length, self._slots, self.is_initialized = slot, slots, True
+        self.keys, self.values = tensors or (None, None)
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_args: Any, **_options: Any) -> Any:
+        if self.keys is None:
+            shapes = ([*x.shape[:2], self.max_cache_len, x.shape[3]] for x in (keys, values))
+            self.keys, self.values = map(keys.new_empty, shapes)
+        self.keys.index_copy_(2, self._slots, keys)
+        self.values.index_copy_(2, self._slots, values)
+        return self.keys, self.values
+
+
+class _Steps(torch.nn.Module):
+    """Both functions return the last logits, leave the likeliest in `tokens`, and move `slot` on.
+
+    `starts` holds the slot at which each sequence begins, after its padding.
+    """
+
+    def __init__(self, model: Any, length: int) -> None:
+        super().__init__()
+        self.model, self._length = model, length
+        # transformers is renaming it.
+        is_renamed = "cache" in inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if is_renamed else "past_key_values"
+
+    def prefill(self, prompts: Any, tokens: Any, starts: Any, slot: Any, caches: Any) -> Any:
+        logits, _ = self.run(prompts, starts, slot, caches)
+        tokens.copy_(_likeliest(logits))
+        slot.add_(prompts.shape[1])
+        return logits
+
+    def decode(self, tokens: Any, starts: Any, slot: Any, caches: Any) -> Any:
+        return self.prefill(tokens, tokens, starts, slot, caches)
+
+    def run(self, ids: Any, starts: Any, slot: Any, caches: list[Any]) -> tuple[Any, Cache]:
+        """Without `caches`, each layer makes its own."""
+        slots = torch.arange(ids.shape[1], device=ids.device) + slot
+        count = len(caches) // 2 or self.model.config.get_text_config().num_hidden_layers
+        layers = [
+            _Layer(self._length, slot, slots, caches[2 * i : 2 * i + 2]) for i in range(count)
+        ]
+        cache = Cache(layers=layers)
+        results = self.model(
+            input_ids=ids,
+            attention_mask=torch.arange(self._length, device=ids.device) >= starts[:, None],
+            position_ids=(slots - starts[:, None]).clamp(min=0),
+            use_cache=True,
+            logits_to_keep=1,
+            **{self._cache_argument: cache},
+        )
+        return results.logits[:, -1].float(), cache
+
+
+def _likeliest(logits: torch.Tensor) -> torch.Tensor:
+    """The first of the largest. In two rounds, as TVM gives a row to a single block of threads."""
+    padded = F.pad(logits, (0, -logits.shape[1] % _SEARCH_BLOCK), value=-torch.inf)
+    tops, places = padded.unflatten(1, (-1, _SEARCH_BLOCK)).max(2)
+    block = tops.argmax(1, keepdim=True)
+    return block * _SEARCH_BLOCK + places.gather(1, block)
+
+
+def longest_sequence(model: Any) -> int | None:
+    """Beyond it the model has no positions, or changes its rotary frequencies as it goes."""
+    config = model.config.get_text_config()
+    limits = [getattr(config, "max_position_embeddings", None)]
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in [rope, *(x for x in rope.values() if isinstance(x, dict))]:
+        if each.get("rope_type") == "longrope":
+            limits.append(each["original_max_position_embeddings"])
+    return min(filter(None, limits), default=None)
+
+
+def _fix_frequencies(model: Any) -> None:
+    """Within `longest_sequence` they never change, but the test for that cannot be traced."""
+
+    def fixed(kind: str) -> str:
+        return "default" if kind == "longrope" or "dynamic" in kind else kind
+
+    for module in model.modules():
+        kind = getattr(module, "rope_type", None)
+        if isinstance(kind, dict):
+            module.rope_type = {layer: fixed(each) for layer, each in kind.items()}
+        elif isinstance(kind, str):
+            module.rope_type = fixed(kind)
+
+
+def trace(
+    model: Any, length: int, weights_file: Path | None
+) -> tuple[tvm.IRModule, list[tuple[str, int, int]], int]:
+    """The module, the form of its caches as a `Manifest` has it, and the size of its vocabulary."""
+    refusal = f"the model type {model.config.model_type} is not supported"
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if others := sorted(set(kinds) - _CACHED_LAYERS):
+        raise ModelError(f"{refusal}: it has layers of the kind {others[0]}")
+    _fix_frequencies(model)
+    steps = _Steps(model, length)
+
+    def integers(*shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int64, device=model.device)
+
+    try:
+        with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+            logits, cache = steps.run(integers(2, 1), integers(2), integers(), [])
+    except Exception as error:
+        raise ModelError(f"{refusal}: {first_line(error)}") from error
+    made = [x for layer in cache.layers for x in (layer.keys, layer.values)]
+    if any(x is None for x in made):
+        raise ModelError(f"{refusal}: not all its layers keep their keys and values")
+
+    caches = [torch.empty(x.shape, dtype=x.dtype, device=model.device) for x in made]
+    state = (integers(2, 1), integers(2), integers(), caches)
+    batch, prompt = {0: torch.export.Dim("batch")}, torch.export.Dim("prompt", max=length)
+    shapes = (batch, batch, None, [batch] * len(caches))
+    try:
+        mod = from_torch(
+            steps,
+            {"prefill": (integers(2, 2), *state), "decode": state},
+            {"prefill": (batch | {1: prompt}, *shapes), "decode": shapes},
+            weights="parameters",
+            weights_file=weights_file,
+        )
+    except ModelError as error:
+        raise ModelError(f"{refusal}: {error}") from error
+    mod["decode"] = mod["decode"].with_attr(UPPER_BOUNDS, {"batch": MOST_SEQUENCES})
+    forms = [(str(x.dtype).removeprefix("torch."), x.shape[1], x.shape[3]) for x in made]
+    return mod, forms, logits.shape[1]

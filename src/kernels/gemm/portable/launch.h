@@ -1,0 +1,46 @@
+// The host side of the portable GEMM.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "kernels/abi/launch.h"
+#include "kernels/gemm/portable/layout.h"
+
+namespace relax_blas::gemm::portable {
+
+// What L2 keeps for sure beside the previous kernel's traffic.
+constexpr int64_t kEarlyBytes = 12 << 20;
+
+template <typename C>
+const char* Launch(const Problem& problem) {
+  using L = Layout<C>;
+  Params<C> params{};
+  params.a = problem.a;
+  int64_t columns = 0;
+  for (int index = 0, input = 0; index < C::kProducts; ++index) {
+    const Product& product = problem.products[index];
+    Part<C>& part = params.parts[C::kGated ? 0 : index];
+    part.weights[C::kGated ? index : 0] = product.b;
+    const bool is_held = C::kGated && index == 0;
+    input = C::kGated ? input : 0;
+    const int count = is_held ? C::kHeldInputs : C::kInputs - C::kHeldInputs;
+    for (int own = 0; own < count; ++own) part.inputs[input++] = product.inputs[own];
+    if (is_held) continue;
+    part.output = product.output;
+    part.n = product.n;
+    part.first_block = columns;
+    columns += abi::CeilDiv(product.n, L::kOutputColumns);
+  }
+  const int64_t rows = abi::CeilDiv(problem.m, C::kRows), blocks = problem.batch * rows * columns;
+  if (std::max(blocks, problem.m) >= 1 << 30) return "it has more tiles than a grid can hold";
+  params.m = problem.m, params.k = problem.k;
+  params.row_blocks = rows, params.column_blocks = columns;
+  params.early_blocks = std::min<int64_t>(blocks, problem.call->sm_count * 16 / C::kWarps);
+  const int64_t early = getenv("RB_EARLY") ? int64_t{atoi(getenv("RB_EARLY"))} << 20 : kEarlyBytes;
+  const int64_t share = early / params.early_blocks / C::kColumns / 128 * 128;
+  params.early_bytes = std::min(share, 2 * problem.k);
+  return abi::Enqueue(*problem.call, "relax_blas_gemm", {dim3(blocks), L::kThreads}, params);
+}
+
+}  // namespace relax_blas::gemm::portable
