@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _INDEX = "model.safetensors.index.json"
 def locate(source: str) -> Path:
     """A folder, or the download of a name on the Hub."""
     import huggingface_hub
+    from huggingface_hub.utils import disable_progress_bars
 
     if Path(source).is_dir():
         return Path(source)
@@ -23,8 +25,10 @@ def locate(source: str) -> Path:
         raise ModelError(f"{source} is not a folder")
     try:
         wanted = [*_SMALL_FILES, "model*.safetensors"]
-        download = huggingface_hub.snapshot_download
-        return Path(download(source, allow_patterns=wanted, ignore_patterns="*/*"))
+        # Its progress bars would also fill a log file.
+        with contextlib.nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            download = huggingface_hub.snapshot_download
+            return Path(download(source, allow_patterns=wanted, ignore_patterns="*/*"))
     except Exception as error:
         raise ModelError(
             f"{source} is neither a folder nor a model that the Hub gives: {first_line(error)}"

@@ -1,6 +1,7 @@
 """Turns a `transformers` checkpoint into the folder that `TextGenerator` reads."""
 
 import hashlib
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ def compile_checkpoint(
 ) -> Report:
     if dtype not in (None, *DTYPES):
         raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype}")
-    with replacing(output) as folder:
+    with replacing(output) as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Those of torch are not the user's affair.
         checkpoint = locate(source)
         with stage("Reading the checkpoint"):
             require("torch", "transformers")

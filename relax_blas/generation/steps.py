@@ -87,7 +87,7 @@ class Batch:
         """On a GPU it returns at once. Reading a result waits for it."""
         with self._on_stream():
             if self._replay is None:
-                self._decoded = self._lender.call(self._model.vm["decode"], self._state)
+                self._decoded = self._decode()
                 self._replay = self._captured() if self._stream else None
             else:
                 self._replay()
@@ -109,6 +109,9 @@ class Batch:
         with self._on_stream():
             return self._logits.numpy()
 
+    def _decode(self) -> tvm.runtime.Tensor:
+        return self._lender.call(self._model.vm["decode"], [self._tokens, *self._state])
+
     def _clear_caches(self) -> None:
         """Attention that is not fused multiplies unused slots by zero, so none may hold NaN."""
         for cache in self._caches:
@@ -125,7 +128,7 @@ class Batch:
         stream, mode = self._stream, CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         ask_driver("cuStreamBeginCapture", stream, mode)
         try:
-            self._lender.call(self._model.vm["decode"], self._state)
+            self._decode()
         finally:
             graph = ask_driver("cuStreamEndCapture", stream)
         executable = ask_driver("cuGraphInstantiate", graph, 0)

@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from ..errors import ModelError
 from ..frontends.errors import first_line
-from ..frontends.torch.importer import from_torch
+from ..frontends.torch.importer import exported, import_programs
 from ..matching.graph import UPPER_BOUNDS
 from .folder import MOST_SEQUENCES
 
@@ -37,8 +37,8 @@ class _Layer(StaticLayer):
         return self.keys, self.values
 
 
-class _Steps(torch.nn.Module):
-    """Both functions return the last logits, leave the likeliest in `tokens`, and move `slot` on.
+class _Step(torch.nn.Module):
+    """Returns the last logits, leaves the likeliest in `tokens`, and moves `slot` on.
 
     `starts` holds the slot at which each sequence begins, after its padding.
     """
@@ -50,14 +50,11 @@ class _Steps(torch.nn.Module):
         is_renamed = "cache" in inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if is_renamed else "past_key_values"
 
-    def prefill(self, prompts: Any, tokens: Any, starts: Any, slot: Any, caches: Any) -> Any:
+    def forward(self, prompts: Any, tokens: Any, starts: Any, slot: Any, caches: Any) -> Any:
         logits, _ = self.run(prompts, starts, slot, caches)
         tokens.copy_(_likeliest(logits))
         slot.add_(prompts.shape[1])
         return logits
-
-    def decode(self, tokens: Any, starts: Any, slot: Any, caches: Any) -> Any:
-        return self.prefill(tokens, tokens, starts, slot, caches)
 
     def run(self, ids: Any, starts: Any, slot: Any, caches: list[Any]) -> tuple[Any, Cache]:
         """Without `caches`, each layer makes its own."""
@@ -120,7 +117,7 @@ def trace(
     if others := sorted(set(kinds) - _CACHED_LAYERS):
         raise ModelError(f"{refusal}: it has layers of the kind {others[0]}")
     _fix_frequencies(model)
-    steps = _Steps(model, length)
+    steps = _Step(model, length)
 
     def integers(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int64, device=model.device)
@@ -135,17 +132,13 @@ def trace(
         raise ModelError(f"{refusal}: not all its layers keep their keys and values")
 
     caches = [torch.empty(x.shape, dtype=x.dtype, device=model.device) for x in made]
-    state = (integers(2, 1), integers(2), integers(), caches)
+    examples = (integers(2, 2), integers(2, 1), integers(2), integers(), caches)
     batch, prompt = {0: torch.export.Dim("batch")}, torch.export.Dim("prompt", max=length)
-    shapes = (batch, batch, None, [batch] * len(caches))
+    shapes = (batch | {1: prompt}, batch, batch, None, [batch] * len(caches))
     try:
-        mod = from_torch(
-            steps,
-            {"prefill": (integers(2, 2), *state), "decode": state},
-            {"prefill": (batch | {1: prompt}, *shapes), "decode": shapes},
-            weights="parameters",
-            weights_file=weights_file,
-        )
+        # Tracing takes most of the time, so it is done once.
+        programs = dict.fromkeys(["prefill", "decode"], exported(steps, examples, shapes))
+        mod = import_programs(programs, True, weights_file, {"decode": {"prompt": 1}})
     except ModelError as error:
         raise ModelError(f"{refusal}: {error}") from error
     mod["decode"] = mod["decode"].with_attr(UPPER_BOUNDS, {"batch": MOST_SEQUENCES})

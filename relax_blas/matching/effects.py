@@ -5,7 +5,7 @@ from __future__ import annotations
 import tvm
 from tvm import relax
 
-from ..ops.expressions import op_name
+from ..ops.expressions import op_name, values_read
 
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
@@ -33,7 +33,7 @@ def _overwritten(call: relax.Call) -> list[relax.Var]:
     if isinstance(operands, relax.Tuple):
         indices = [int(index) for index in call.attrs.inplace_indices if index >= 0]
         operands = relax.Tuple([operands.fields[index] for index in indices])
-    return list(relax.analysis.free_vars(operands))
+    return values_read(operands)
 
 
 class Aliases:
@@ -47,10 +47,10 @@ class Aliases:
         if name in IN_PLACE:
             shared = _overwritten(binding.value)
         elif name is None or name in _MAY_ALIAS:
-            shared = relax.analysis.free_vars(binding.value)
+            shared = values_read(binding.value)
         elif name in _MAY_ONLY_RESHAPE:
             operand = binding.value.args[name == "call_tir"]
-            shared = relax.analysis.free_vars(operand)[:1]
+            shared = values_read(operand)[:1]
         else:
             return
         for var in shared:
@@ -71,5 +71,5 @@ class Aliases:
         # A branch, or another function of the module, may hold such a call.
         calls_function = isinstance(value, relax.Call) and name in (None, "invoke_pure_closure")
         if calls_function or isinstance(value, relax.If):
-            return set(map(self.group, relax.analysis.free_vars(value)))
+            return set(map(self.group, values_read(value)))
         return set()

@@ -18,6 +18,11 @@ def op_name(expr: relax.Expr | None) -> str | None:
     return None
 
 
+def values_read(expr: relax.Expr) -> list[relax.Var]:
+    """Its free variables, without the symbolic sizes."""
+    return [var for var in relax.analysis.free_vars(expr) if not tvm.ir.is_prim_expr(var)]
+
+
 def dtype_of(expr: relax.Expr) -> str:
     return str(getattr(expr.ty, "dtype", None))
 

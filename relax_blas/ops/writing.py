@@ -164,9 +164,9 @@ def _with_stores(function: tirx.PrimFunc, count: int) -> tirx.PrimFunc:
             tirx.IfThenElse(inside, tirx.BufferStore(place.source, value, place.indices), None)
             for inside, place, value in zip(terms[::3], terms[1::3], terms[2::3], strict=True)
         ]
-        targets = function.params[:count]
-        written = [tirx.BufferRegion(x, [tvm.ir.Range(n) for n in x.shape]) for x in targets]
-        read = [region for region in block.reads if region.source not in set(targets)]
+        written = [_region_of(place) for place in terms[1::3]]
+        targets = set(function.params[:count])
+        read = [region for region in block.reads if region.source not in targets]
         body = tirx.SeqStmt(stores) if count > 1 else stores[0]
         return s_tir.SBlock(block.iter_vars, read, written, block.name_hint, body)
 
@@ -174,6 +174,11 @@ def _with_stores(function: tirx.PrimFunc, count: int) -> tirx.PrimFunc:
     scatter = tirx.PrimFunc(function.params[:-1], body, attrs=function.attrs)
     attributes = {"op_pattern": _OPAQUE, ERROR_ATTRIBUTE: INDEX_ERROR}
     return scatter.without_attr("tirx.noalias").with_attrs(attributes)
+
+
+def _region_of(load: Any) -> Any:
+    ranges = [tvm.ir.Range.from_min_extent(i, tirx.const(1, dtype_of(i))) for i in load.indices]
+    return tirx.BufferRegion(load.source, ranges)
 
 
 def copy_of(builder: Builder, x: relax.Expr) -> relax.Expr:

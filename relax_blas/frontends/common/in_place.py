@@ -13,7 +13,7 @@ import tvm
 from tvm import relax
 
 from ...ops.builder import Builder
-from ...ops.expressions import dtype_of, has_shape, is_tensor, shape_of
+from ...ops.expressions import dtype_of, has_shape, is_tensor, shape_of, values_read
 from ...ops.shapes import is_single, same_shape
 from ...ops.writing import (
     Write,
@@ -87,7 +87,7 @@ class _Plan:
         self.updates, self._results = updates, results
         self.values = {b.var: b.value for b in bindings if isinstance(b, relax.VarBinding)}
         self._position = {binding.var: index for index, binding in enumerate(bindings)}
-        self._reads = {b.var: list(relax.analysis.free_vars(b.value)) for b in bindings}
+        self._reads = {b.var: values_read(b.value) for b in bindings}
         chains = [self._chain(update, log) for update in updates]
         self.steps = {var: step for chain in chains for var, step in chain.items()}
         # A write that is given up brings back the reads of its copy, which may stop another.
@@ -263,8 +263,8 @@ class _Emitter:
             for write, stored in zip(group, written, strict=True):
                 var, step, back = writes[write]
                 self._stored[step.update.parameter] = stored
-                value = self._builder.permute(stored, back)
-                self._blocks.emit_normalized(relax.VarBinding(var, value))
+                value = stored if back == sorted(back) else relax.op.permute_dims(stored, back)
+                self._blocks.emit_normalized(relax.VarBinding(var, self._blocks.normalize(value)))
         self._waiting.clear()
 
     def _fence(self, tensors: Iterable[relax.Expr]) -> relax.BindingBlock:

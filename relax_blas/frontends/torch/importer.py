@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tvm
@@ -36,28 +36,55 @@ def from_torch(
     Raises `ModelError` if torch cannot export the model, or it uses something that cannot be
     imported.
     """
-    torch = require("torch", "torch")
-    from .aten import decompositions, to_numpy
+    require("torch", "torch")
+    as_parameters, entries = takes_weights(weights), _entries(model, example_args, dynamic_shapes)
+    programs = {name: exported(*entries[name], name) for name in in_order_of_import(entries)}
+    return import_programs(programs, as_parameters, weights_file)
+
+
+def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -> Any:
+    """In the operators that can be translated. Without `args` the model is a program already."""
+    import torch
+
+    from .aten import decompositions
+
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        stack.enter_context(_as_model_error("torch cannot export the model"))
+        if dynamic_shapes:
+            # On CUDA, torch's choice of an attention kernel would put conditions on dynamic sizes.
+            stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
+        if args is None:
+            return model.run_decompositions(decompositions())
+        if method != "main" and inspect.ismethod(getattr(model, method, None)):
+            model = copy.copy(model)
+            model.forward = getattr(model, method)
+        program = torch.export.export(
+            model,
+            args,
+            dynamic_shapes=dynamic_shapes,
+            # torch 2.11 cannot prove such things as min(8 * n, 16 * n) == 8 * n.
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+        return program.run_decompositions(decompositions())
+
+
+def import_programs(
+    programs: Mapping[str, Any],
+    as_parameters: bool,
+    weights_file: str | os.PathLike[str] | None,
+    sizes: Mapping[str, Mapping[str, int]] | None = None,
+) -> tvm.IRModule:
+    """`sizes` fixes some named `Dim`s of a function, so that one program can serve several."""
+    from .aten import to_numpy
     from .held import HeldTensors
 
-    as_parameters, entries = takes_weights(weights), _entries(model, example_args, dynamic_shapes)
-    with torch.no_grad():
-        programs = {}
-        for name in in_order_of_import(entries):
-            with _as_model_error("torch cannot export the model"), contextlib.ExitStack() as stack:
-                program, args, shapes = entries[name]
-                if shapes:
-                    # On CUDA, torch's choice of an attention kernel would put conditions on sizes.
-                    attention = torch.nn.attention
-                    stack.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
-                if args is not None:
-                    program = _export(program, name, args, shapes)
-                programs[name] = program.run_decompositions(decompositions())
-        with _as_model_error("cannot import the model"):
-            held, mod, used = HeldTensors(list(programs.values()), as_parameters), None, {}
-            for name, program in programs.items():
-                mod, used[name] = _translate(program, held, mod)
-                mod = with_main_as(mod, name)
+    with _as_model_error("cannot import the model"):
+        held, mod, used = HeldTensors(list(programs.values()), as_parameters), None, {}
+        for name, program in programs.items():
+            fixed = (sizes or {}).get(name, {})
+            names = {symbol: fixed.get(dim, dim) for symbol, dim in _dim_names(program).items()}
+            mod, used[name] = _translate(program, names, held, mod)
+            mod = with_main_as(mod, name)
     if weights_file is not None:
         if any(tensor.is_meta for tensor in held.tensors.values()):
             raise ModelError("the model's weights hold no data, so they cannot be saved")
@@ -84,21 +111,6 @@ def _entries(model: Any, example_args: Any, dynamic_shapes: Any) -> dict[str, tu
     if not isinstance(shapes, dict) or not shapes.keys() <= example_args.keys():
         raise TypeError(f"dynamic_shapes must be a dict with keys among {list(example_args)}")
     return {name: (model, tuple(args), shapes.get(name)) for name, args in example_args.items()}
-
-
-def _export(model: Any, method: str, args: tuple[Any, ...], dynamic_shapes: Any) -> Any:
-    import torch
-
-    if method != "main" and inspect.ismethod(getattr(model, method, None)):
-        model = copy.copy(model)
-        model.forward = getattr(model, method)
-    return torch.export.export(
-        model,
-        args,
-        dynamic_shapes=dynamic_shapes,
-        # torch 2.11 cannot prove such things as min(8 * n, 16 * n) == 8 * n.
-        prefer_deferred_runtime_asserts_over_guards=True,
-    )
 
 
 @contextlib.contextmanager
@@ -128,7 +140,7 @@ def _dim_names(program: Any) -> dict[Any, str]:
 
 
 def _translate(
-    program: Any, held: Any, earlier: tvm.IRModule | None
+    program: Any, names: Any, held: Any, earlier: tvm.IRModule | None
 ) -> tuple[tvm.IRModule, list[str]]:
     """Adds `main` to a module. Also returns the names of the held tensors that it takes."""
     import torch
@@ -138,7 +150,7 @@ def _translate(
     from .held import placeholders
     from .views import owner
 
-    translator = Translator(program.graph_module, _dim_names(program), earlier)
+    translator = Translator(program.graph_module, names, earlier)
     by_target: dict[str, Any] = {}
     taken: dict[str, Any] = {}
     for node, spec, tensor in placeholders(program):

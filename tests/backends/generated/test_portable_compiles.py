@@ -1,10 +1,12 @@
-"""The attention and row kernels without a GPU: each family compiles, for old and new chips."""
+"""The portable kernels without a GPU: each family compiles, for old and new chips."""
 
 import pytest
 
 import relax_blas
 from relax_blas.backends import BACKENDS
+from relax_blas.matching.graph import UPPER_BOUNDS
 from support.cases.attention import ATTENTION_CASES, ATTENTION_FAMILIES, SIZES
+from support.cases.hopper import swiglu_with_odd_columns
 from support.cases.rows import CASES
 from support.graphs import module_of
 from support.platforms import cuda_target, with_tactic
@@ -35,3 +37,10 @@ def test_rows(case, architecture):
     build, _, sizes = CASES[case]
     with with_tactic("16 per thread", "rows"):
         assert_compiles(module_of(build, **sizes), architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
+def test_gemm(architecture):
+    mod = module_of(swiglu_with_odd_columns, m=1)
+    mod["main"] = mod["main"].with_attr(UPPER_BOUNDS, {"m": 16})
+    assert_compiles(mod, architecture)

@@ -9,7 +9,7 @@ from relax_blas.backends.generated.attention.tactics import parse
 from relax_blas.backends.generated.gemm.hopper_tactics import HopperTactic
 from support.cases.attention import ATTENTION_CASES, ATTENTION_FAMILIES
 from support.cases.fp8 import mx, scaled
-from support.cases.hopper import FAMILIES
+from support.cases.hopper import FAMILIES, bias_gelu_residual, qkv
 from support.cases.rows import CASES as ROWS_CASES
 from support.graphs import Graph
 from support.platforms import platform_for, with_tactic
@@ -23,7 +23,7 @@ HELPERS = [
     lambda g: mx(g, n=96, k=160),
 ]
 
-
+PORTABLE_FAMILIES = {"portable 16x16/8": bias_gelu_residual, "portable 32x32/4": qkv}
 ROWS_FAMILIES = ["sum_used_again", "awkward_lengths", "rows_for_clusters", "qwen_rotary"]
 
 
@@ -38,6 +38,11 @@ def run_family(family):
     if family == "helpers":
         for build in HELPERS:
             run_sizes(platform_for("cublas"), build, [{"m": 3}, {"m": 129}])
+    elif family in PORTABLE_FAMILIES:
+        with with_tactic(family):
+            run_sizes(
+                platform_for("cutlass"), PORTABLE_FAMILIES[family], [{"m": m} for m in (15, 33)]
+            )
     elif family in ROWS_FAMILIES:
         build, _, sizes = ROWS_CASES[family]
         run_sizes(platform_for("cutlass"), build, [sizes])
@@ -55,7 +60,9 @@ def run_family(family):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("family", [*FAMILIES, *ATTENTION_FAMILIES, *ROWS_FAMILIES, "helpers"])
+@pytest.mark.parametrize(
+    "family", [*FAMILIES, *PORTABLE_FAMILIES, *ATTENTION_FAMILIES, *ROWS_FAMILIES, "helpers"]
+)
 def test_no_fault_is_found(cutlass, family, tool):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer")

@@ -1,4 +1,4 @@
-"""Ragged graphs for the Hopper kernel, with the tactics that each exercises."""
+"""Ragged graphs for the Hopper GEMM and the portable one, with the tactics that each exercises."""
 
 from functools import partial
 
@@ -84,4 +84,18 @@ FAMILIES = {
     "split K": (dense_operands_into_f32, "cooperative 128x128 split 2"),
     "streaming, split K": (qkv, "streaming 64x32 split 4"),
     "block scales": (FP8_BLOCKS, "cooperative 128x128 cluster 2x1"),
+}
+
+
+def swiglu_with_odd_columns(g):
+    x = g.tensor(["m", 2312], "float16")
+    gate, up = (x @ g.weight(2312, 77, "float16") + g.tensor([77], "float16") for _ in "gu")
+    return gate.activate("silu") * up * g.scale(["m", 1], "float16")
+
+
+PORTABLE_TACTICS = {
+    bias_gelu_residual: ["portable 16x16/8", "portable 64x32/4"],
+    swiglu_with_odd_columns: ["portable 16x16/16", "portable 16x32/8", "portable 32x32/4"],
+    qkv: ["portable 16x8/8", "portable 32x16/8"],
+    dense_operands_into_f32: ["portable 16x16/4"],
 }

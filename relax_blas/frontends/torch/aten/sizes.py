@@ -59,8 +59,10 @@ def _as_expression(number: Dimension) -> Any:
 class Sizes:
     """The symbols that the inputs define, and the conditions that those must meet."""
 
-    def __init__(self, spellings: Mapping[sympy.Symbol, str]) -> None:
-        self._spellings = spellings
+    def __init__(self, spellings: Mapping[sympy.Symbol, str | int]) -> None:
+        """A symbol is given a name, or is fixed at a number."""
+        self._spellings = {x: name for x, name in spellings.items() if isinstance(name, str)}
+        self._fixed = {x: sympy.Integer(n) for x, n in spellings.items() if isinstance(n, int)}
         self.conditions: list[sympy.Basic] = []
         self._known: dict[sympy.Basic, Dimension] = {}
         self._names: dict[sympy.Basic, sympy.Basic] = {}
@@ -68,9 +70,12 @@ class Sizes:
         self._derived: dict[sympy.Basic, tuple[tirx.Var, Dimension]] = {}
         self._analyzer = sym.Analyzer()
 
+    def _expression(self, size: Any) -> sympy.Basic:
+        return expression(size).xreplace(self._fixed)
+
     def define(self, axes: list[tuple[Any, str]]) -> None:
         """Take the symbols from the inputs' sizes, each given with a name for messages."""
-        named = [(expression(size), sympy.Symbol(name, integer=True)) for size, name in axes]
+        named = [(self._expression(size), sympy.Symbol(name, integer=True)) for size, name in axes]
         self._inputs.update(size for size, _ in named)
         for size, name in sorted(named, key=lambda axis: not axis[0].is_Symbol):
             if size.free_symbols <= self._known.keys():
@@ -89,7 +94,8 @@ class Sizes:
 
     def checks(self) -> list[tuple[Any, str]]:
         """Each condition, with its wording in terms of the inputs."""
-        return [(self.translate(each), str(each.xreplace(self._names))) for each in self.conditions]
+        open_ = [x for x in map(self._expression, self.conditions) if x is not sympy.true]
+        return [(self.translate(each), str(each.xreplace(self._names))) for each in open_]
 
     def extent(self, size: Any) -> Dimension:
         """The size of an axis, as a product of numbers and variables.
@@ -97,7 +103,7 @@ class Sizes:
         TVM cannot schedule a GPU loop over a sum such as n + 2 inside another symbolic loop, so
         each such factor gets a variable of its own, which `definitions` computes.
         """
-        expr = expression(size)
+        expr = self._expression(size)
         if expr.is_Atom or expr in self._inputs:
             return self.translate(expr)
         product = as_index(1)
@@ -118,7 +124,7 @@ class Sizes:
         return list(self._derived.values())
 
     def translate(self, size: Any) -> Dimension:
-        expr = expression(size)
+        expr = self._expression(size)
         if expr in (sympy.true, sympy.false):
             return bool(expr)
         if expr.is_Integer:

@@ -86,10 +86,10 @@ class Translator:
     def __init__(
         self,
         module: fx.GraphModule,
-        names: Mapping[sympy.Symbol, str] | None = None,
+        names: Mapping[sympy.Symbol, str | int] | None = None,
         earlier: tvm.IRModule | None = None,
     ) -> None:
-        """`names` are those of the model's symbolic sizes. `main` is added to `earlier`."""
+        """Each symbolic size in `names` gets a name or a value. `main` is added to `earlier`."""
         self._module = module
         self._blocks = relax.BlockBuilder(earlier)
         self._writes = WriteLog()
@@ -115,8 +115,7 @@ class Translator:
 
     def add_condition(self, condition: sympy.Basic) -> None:
         """Have `main` check a condition on its sizes each time it is called."""
-        if condition is not sympy.true:
-            self._sizes.conditions.append(condition)
+        self._sizes.conditions.append(condition)
 
     def translate(
         self,

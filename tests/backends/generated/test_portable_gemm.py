@@ -1,0 +1,63 @@
+"""The portable GEMM: where it is chosen, and each kind of tactic on ragged shapes."""
+
+import numpy as np
+import pytest
+
+import relax_blas
+from relax_blas.matching.graph import UPPER_BOUNDS
+from support.cases.hopper import PORTABLE_TACTICS, qkv, swiglu_with_odd_columns
+from support.graphs import Graph, module_of
+from support.platforms import cuda_target, with_tactic
+
+
+def bounded(build, most):
+    mod = module_of(build, m=1)
+    mod["main"] = mod["main"].with_attr(UPPER_BOUNDS, {"m": most})
+    return mod
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_120"])
+def test_other_gpus_fuse_only_where_the_rows_are_few(architecture):
+    def launches(mod):
+        report = relax_blas.explain(mod, cuda_target(architecture))
+        return [each.backend for each in report.operations]
+
+    assert launches(bounded(qkv, 64)) == ["cutlass"]
+    assert launches(bounded(qkv, 65)) == launches(module_of(qkv, m=1)) == ["cublas"] * 3
+    reason = relax_blas.explain(module_of(qkv, m=1), cuda_target(architecture), ["cutlass"])
+    assert "M must be known to be at most 64" in reason.entries[0].reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("build", "tactic"),
+    [(build, tactic) for build, tactics in PORTABLE_TACTICS.items() for tactic in tactics],
+    ids=lambda value: value if isinstance(value, str) else value.__name__,
+)
+def test_tail_tiles(cutlass, build, tactic):
+    """A bound only guides the choice, so more rows are right too."""
+    with with_tactic(tactic):
+        vm = cutlass.load(cutlass.offload(bounded(build, 16)))
+    for m in (1, 8, 9, 15, 17, 63, 130):
+        graph = Graph(m=m)
+        cutlass.verify(vm, graph, build(graph))
+
+
+@pytest.mark.gpu
+def test_it_repeats_exactly(cutlass):
+    graph = Graph(m=5)
+    swiglu_with_odd_columns(graph)
+    vm = cutlass.load(cutlass.offload(bounded(swiglu_with_odd_columns, 8)))
+    inputs = cutlass.tensors(graph.inputs)
+    assert len({vm["main"](*inputs)[0].numpy().tobytes() for _ in range(50)}) == 1
+
+
+@pytest.mark.gpu
+def test_a_weight_that_the_previous_kernel_writes(cutlass):
+    """It asks for its weights early, but must read them only once they are written."""
+    graph = Graph()
+    x = graph.tensor([16, 16], "bfloat16")
+    for _ in range(12):
+        x = graph.given(np.eye(16, dtype="bfloat16")[graph.random.permutation(16)]) @ x.T
+    x.error = np.zeros_like(x.exact)
+    cutlass.check(graph, x)

@@ -1,0 +1,114 @@
+"""What a call costs on the host: its Python, its replay as a CUDA graph, and its first build."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from relax_blas.frontends.torch import builds, runner
+from support.models import assert_offloaded, device_of
+from support.processes import run_python
+
+pytestmark = [
+    pytest.mark.filterwarnings("error:relax_blas leaves"),
+    pytest.mark.usefixtures("fresh_dynamo"),
+]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch built for CUDA")
+
+
+def stack(layers, device="cpu"):
+    pairs = ((nn.Linear(16, 16), nn.LayerNorm(16)) for _ in range(layers))
+    return nn.Sequential(*(layer for pair in pairs for layer in pair)).to(device)
+
+
+def test_no_python_runs_for_each_weight_or_buffer(target):
+    def python_calls(layers):
+        fast = torch.compile(stack(layers, device_of(target)), backend="relax_blas")
+        x, calls = torch.randn(4, 16, device=device_of(target)), []
+        fast(x)
+        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
+        fast(x)
+        sys.setprofile(None)
+        return sum("/relax_blas/" in name or "/tvm" in name for name in calls)
+
+    assert python_calls(1) == python_calls(6) > 0
+
+
+def test_a_second_process_builds_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))
+    x = torch.randn(4, 16)
+    torch.compile(stack(2), backend="relax_blas")(x)
+    run_python(
+        """
+        import warnings, torch
+        from frontends.torch.test_host_path import stack
+        from relax_blas.frontends.torch import builds, compiled
+        warnings.filterwarnings("error", "relax_blas leaves")
+        builds.build_library = compiled.Translator = None
+        model, x = stack(2), torch.randn(4, 16)
+        with torch.no_grad():
+            torch.testing.assert_close(torch.compile(model, backend="relax_blas")(x), model(x))
+        """
+    )
+
+
+def test_what_is_kept_is_used_only_for_the_same_graph(tmp_path, monkeypatch, reports):
+    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))
+    built, build, x = [], builds.build_library, torch.randn(4, 4)
+    monkeypatch.setattr(builds, "build_library", lambda *a: built.append(a) or build(*a))
+
+    def count_builds(factor, with_view=False, **options):
+        def function(x):
+            y = x @ x * factor
+            return (y, y[0]) if with_view else y
+
+        torch.compiler.reset()
+        built.clear()
+        fast = torch.compile(function, backend="relax_blas", options=options)
+        torch.testing.assert_close(fast(x), function(x))
+        assert_offloaded(reports()[-1], 1)
+        return len(built)
+
+    assert [count_builds(2), count_builds(2), count_builds(3), count_builds(2, tf32=True)] == [
+        1,
+        0,
+        1,
+        1,
+    ]
+    assert [count_builds(5, True), count_builds(5, True)] == [1, 0]
+    for entry in (tmp_path / "graphs").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-100])
+    assert [count_builds(2), count_builds(2)] == [1, 0]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+    (tmp_path / "graphs").touch()
+    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))
+    assert torch.compile(lambda x: x @ x, backend="relax_blas")(torch.ones(2, 2)).eq(2).all()
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_reduce_overhead_replays_a_graph(monkeypatch, dynamic):
+    model, calls, call = stack(2, "cuda"), [], runner._call_lending
+    monkeypatch.setattr(runner, "_call_lending", lambda *a: calls.append(1) or call(*a))
+    fast = torch.compile(model, backend="relax_blas", mode="reduce-overhead", dynamic=dynamic)
+    inputs = [torch.randn(4 + i % 2 * dynamic, 16, device="cuda") for i in range(12)]
+    torch.testing.assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
+    assert len(calls) == 2 + 2 * dynamic
+
+    model[0].weight.mul_(2)
+    torch.testing.assert_close(fast(inputs[0]), model(inputs[0]))
+    assert len(calls) == 2 + 2 * dynamic
+    model[2].bias.data = torch.ones(16, device="cuda")
+    torch.cuda.empty_cache()
+    torch.testing.assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = fast(inputs[0])
+    inputs[0].normal_()
+    graph.replay()
+    torch.testing.assert_close(result, model(inputs[0]))

@@ -1,0 +1,56 @@
+"""Each family of models, from a checkpoint to the tokens of `transformers`."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from relax_blas import TextGenerator
+from relax_blas.generation.compiling import compile_checkpoint
+from relax_blas.generation.steps import Batch
+from support import language_models as lm
+
+PROMPTS = [[5, 9, 200, 17, 33, 8, 120, 64, 77], [42], [7, 7, 250, 3]]
+# The others differ from these only in operators that have tests of their own.
+_SAMPLE = ("qwen3", "gemma2", "gemma3_text", "phi3", "mistral", "gpt2")
+
+
+def compiled(model, folder, target):
+    report = compile_checkpoint(
+        str(lm.save(model, folder / "in")), folder / "out", 32, target=target
+    )
+    assert [each.reason for each in report.operations if not each.backend] == []
+    attentions = sum(each.kind == "attention" for each in report.operations)
+    assert attentions == 2 * model.config.num_hidden_layers
+    return TextGenerator(folder / "out")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(x, marks=[] if x in _SAMPLE else pytest.mark.exhaustive) for x in lm.FAMILIES],
+)
+def test_greedy_tokens_of_prompts_of_different_lengths(target, tmp_path, family):
+    model = lm.build(family)
+    generator = compiled(model, tmp_path, target)
+    expected = [lm.greedy(model, prompt, 12) for prompt in PROMPTS]
+    assert lm.by_prompt(generator.tokens(PROMPTS, 12), 3) == expected
+    assert lm.by_prompt(generator.tokens(PROMPTS[1:2], 12), 1) == expected[1:2]
+
+
+def test_logits_in_bfloat16(target, tmp_path):
+    """Wide enough for the decode kernels, and with a vocabulary that no tile divides."""
+    wide = {"hidden_size": 512, "intermediate_size": 1024, "initializer_range": 0.05}
+    model = lm.build("llama", torch.bfloat16, vocab_size=1031, **wide)
+    generator, precise = compiled(model, tmp_path, target), copy.deepcopy(model).double()
+    for size in (1, 20):
+        batch, ids, logits = Batch(generator._model, size), torch.randint(1031, (size, 10)), []
+        batch.prefill(ids[:, :5].tolist())
+        for column in ids[:, 5:].T.tolist():
+            logits.append(batch.logits)
+            assert batch.tokens == logits[-1].argmax(1).tolist()
+            batch.tokens = column
+            batch.decode()
+        with torch.no_grad():
+            own, exact = (each(ids).logits[:, 4:-1].double().numpy() for each in (model, precise))
+        assert np.abs(np.stack(logits, 1) - exact).max() <= 2 * np.abs(own - exact).max()

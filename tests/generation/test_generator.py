@@ -1,0 +1,233 @@
+"""`TextGenerator`, the commands, and the folder between them."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from relax_blas import TextGenerator
+from relax_blas.cli import main
+from relax_blas.frontends.errors import ModelError
+from relax_blas.generation import chat, compiling, folder, sampling
+from relax_blas.generation.text import Text
+from support import language_models as lm
+from support.processes import run_python
+
+LENGTH = 48
+ON_CPU = ["--target", "llvm", "--max-length", str(LENGTH)]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return lm.build("llama")
+
+
+@pytest.fixture(scope="module")
+def checkpoint(model, tmp_path_factory):
+    return lm.save(model, tmp_path_factory.mktemp("mon modèle"), max_shard_size="20KB")
+
+
+@pytest.fixture(scope="module")
+def compiled(checkpoint, tmp_path_factory):
+    first, moved = (tmp_path_factory.mktemp("out") / name for name in ("a", "b 'c' $d"))
+    assert main(["compile", str(checkpoint), "-o", str(first), *ON_CPU]) == 0
+    return first.rename(moved)
+
+
+@pytest.fixture(scope="module")
+def generator(compiled):
+    return TextGenerator(compiled)
+
+
+def reply(model, prompt, count):
+    tokenizer, messages = lm.byte_tokenizer(), [{"role": "user", "content": prompt}]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    return tokenizer.decode(lm.greedy(model, ids, count), skip_special_tokens=True)
+
+
+def assert_one_line(capsys, arguments, *words):
+    assert main(list(map(str, arguments))) == 1
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("\n") == 1 and all(word in err for word in words), err
+
+
+def test_the_command_prints_only_new_text_and_needs_no_torch(model, compiled):
+    done = run_python(
+        """
+        from relax_blas.cli import main
+        assert main(sys.argv[1:]) == 0
+        assert not {"torch", "transformers"} & sys.modules.keys()
+        """,
+        *("generate", compiled, "--prompt", "{{ héllo }}", "--max-new-tokens", 9),
+        env={**os.environ, "PYTHONUTF8": "1"},
+    )
+    assert done.stdout.splitlines() == (reply(model, "{{ héllo }}", 9) + "\n").splitlines()
+    assert "tokens/s" in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_text_for_one_prompt_or_many(model, generator):
+    prompts = ["a", "a longer one", [{"role": "user", "content": "a"}]]
+    expected = [reply(model, text, 8) for text in ("a", "a longer one", "a")]
+    assert generator.generate(prompts, 8) == expected
+    assert generator.generate("a", 8) == "".join(generator.stream("a", 8)) == expected[0]
+    assert generator.encode("ab", chat=False) == lm.byte_tokenizer().encode("ab")
+    assert (generator.generate([], 8), generator.generate("a", 0)) == ([], "")
+
+
+def test_a_sequence_stops_at_its_end_and_the_others_go_on(model, compiled, tmp_path):
+    prompts = [[5, 6, 7], [9]]
+    whole = [lm.greedy(model, prompt, 8) for prompt in prompts]
+    end = next(token for token in whole[0][2:] if token not in whole[1])
+    manifest = shutil.copytree(compiled, tmp_path / "m") / folder.MANIFEST
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"end_tokens": [end]}))
+    steps = TextGenerator(manifest.parent).tokens(prompts, 8)
+    assert lm.by_prompt(steps, 2) == [whole[0][: whole[0].index(end) + 1], whole[1]]
+
+
+def test_a_prompt_that_fills_the_cache_does_not_shorten_another(model, generator):
+    prompts = [list(range(4, LENGTH + 2)), [9], list(range(4, LENGTH + 4))]
+    expected = [lm.greedy(model, prompt, n) for prompt, n in zip(prompts, (3, 6, 1), strict=True)]
+    assert lm.by_prompt(generator.tokens(prompts, 6), 3) == expected
+    assert generator.statistics.reached_max_length
+
+
+def test_more_prompts_than_a_batch_holds(model, generator):
+    count = folder.MOST_SEQUENCES + 1
+    assert (
+        lm.by_prompt(generator.tokens([[8]] * count, 3), count)
+        == [lm.greedy(model, [8], 3)] * count
+    )
+
+
+def test_a_seed_repeats_the_draws(generator):
+    def drawn(seed, **settings):
+        return list(generator.tokens([[5], [5]], 12, seed=seed, **{"temperature": 2.0} | settings))
+
+    assert drawn(0) == drawn(0) != drawn(1)
+    assert drawn(0, top_p=1e-6) == drawn(1, temperature=0) == drawn(2, temperature=1e-40)
+
+
+def test_an_earlier_stream_ends_with_an_error(generator):
+    first = generator.tokens([[5]], 9)
+    next(first), generator.generate("a", 2)
+    with pytest.raises(RuntimeError, match="a later call"):
+        next(first)
+
+
+@pytest.mark.parametrize(("top_p", "kept"), [(1, 4), (0.85, 3), (0.75, 2), (0.1, 1)])
+def test_draws_follow_the_probabilities(top_p, kept):
+    probabilities, random = np.array([0.15, 0.5, 0.05, 0.3]), np.random.default_rng(0)
+    logits = (0.5 * np.log(probabilities) + 300).astype("float32")
+    drawn = [sampling.draw(logits, 0.5, top_p, random) for _ in range(4000)]
+    probabilities[np.argsort(-probabilities)[kept:]] = 0
+    shares = np.bincount(drawn, minlength=4) / len(drawn)
+    np.testing.assert_allclose(shares, probabilities / probabilities.sum(), rtol=0.2)
+
+
+def test_a_character_that_is_split_over_tokens_comes_whole():
+    tokenizer = lm.byte_tokenizer().backend_tokenizer
+    text = Text(tokenizer, tokenizer.encode("日本語").ids)
+    pieces = [text.add(token) for token in tokenizer.encode("a€ 😀").ids]
+    assert [piece for piece in pieces if piece] + [text.rest()] == ["a", "€", " ", "😀", ""]
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}", "{{ raise_exception('no') }}"],
+)
+def test_a_template_stays_in_its_sandbox(template):
+    with pytest.raises(ModelError, match="chat template failed"):
+        chat.render(template, [], {})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--prompt", "x" * LENGTH], f"--max-length {LENGTH}"),
+        (["--prompt", "", "--raw"], "empty"),
+        (["--prompt", "\udcff"], "UTF-8"),
+        (["--prompt", "a", "--temperature", "-1"], "temperature"),
+        (["--prompt", "a", "--top-p", "0"], "top-p"),
+        (["--prompt", "a", "--max-length", "9"], "already compiled"),
+    ],
+)
+def test_a_bad_request_gets_one_line(compiled, capsys, options, words):
+    assert_one_line(capsys, ["generate", compiled, *options], words)
+
+
+@pytest.mark.parametrize("name", folder.FILES)
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 100)])
+def test_a_damaged_folder_gets_one_line(compiled, tmp_path, capsys, name, damage):
+    damage(shutil.copytree(compiled, tmp_path / "m") / name)
+    assert_one_line(capsys, ["generate", tmp_path / "m", "--prompt", "a"], name)
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path, capsys):
+    (tmp_path / folder.MANIFEST).write_text('{"format": 2}')
+    assert_one_line(capsys, ["generate", tmp_path, "--prompt", "a"], "format 2", "upgrade")
+
+
+def _configured(**changes):
+    def change(path):
+        config = json.loads((path / "config.json").read_text())
+        (path / "config.json").write_text(json.dumps(config | changes))
+        (path / "own.py").write_text(f"open({str(path / 'ran')!r}, 'w')")
+
+    return change
+
+
+def _without_a_weight(path):
+    shard = max(path.glob("*.safetensors"))
+    tensors = safetensors.torch.load(shard.read_bytes())
+    safetensors.torch.save_file(dict(list(tensors.items())[1:]) | {"x": torch.ones(1)}, shard)
+
+
+FAULTS = {
+    "are missing": lambda path: min(path.glob("*.safetensors")).unlink(),
+    "cannot read": lambda path: os.truncate(min(path.glob("*.safetensors")), 999),
+    "lacks 1 of": _without_a_weight,
+    "tokenizer.json is missing": lambda path: (path / "tokenizer.json").unlink(),
+    "does not fit": _configured(intermediate_size=32),
+    "not a causal": _configured(model_type="vit"),
+    "no static cache": _configured(model_type="mamba"),
+    "(gptq)": _configured(quantization_config={"quant_method": "gptq"}),
+    "never run": _configured(model_type="own", auto_map={"AutoConfig": "own.Config"}),
+    "--max-length must be from 4 to 16": _configured(max_position_embeddings=16),
+}
+
+
+@pytest.mark.parametrize("words", FAULTS)
+def test_a_bad_checkpoint_gets_one_line_and_replaces_nothing(
+    checkpoint, compiled, tmp_path, capsys, words
+):
+    source, out = (
+        shutil.copytree(x, tmp_path / name) for x, name in [(checkpoint, "in"), (compiled, "out")]
+    )
+    FAULTS[words](source)
+    assert_one_line(capsys, ["compile", source, "-o", out, *ON_CPU], words)
+    assert sorted(os.listdir(tmp_path)) == ["in", "out"] and not (source / "ran").exists()
+    assert folder.read_manifest(out) == folder.read_manifest(compiled)
+
+
+def test_only_a_compiled_folder_is_replaced(checkpoint, compiled, tmp_path, capsys):
+    assert_one_line(capsys, ["compile", checkpoint, "-o", checkpoint], "is not replaced")
+    out = shutil.copytree(compiled, tmp_path / "out")
+    (out / "notes.txt").write_text("mine")
+    with folder.replacing(out) as new:
+        (new / folder.MANIFEST).write_text("new")
+        assert folder.read_manifest(out)
+    assert {path.name: path.read_text() for path in out.iterdir()} == {
+        folder.MANIFEST: "new",
+        "notes.txt": "mine",
+    }
+
+
+def test_a_checkpoint_is_compiled_once_into_the_cache(model, checkpoint, monkeypatch):
+    for _ in range(2):
+        generator = TextGenerator(checkpoint, target="llvm", max_length=LENGTH)
+        assert generator.generate("a", 4) == reply(model, "a", 4)
+        monkeypatch.setattr(compiling, "compile_checkpoint", None)

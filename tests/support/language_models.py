@@ -1,0 +1,86 @@
+"""Tiny causal models with random weights, saved as a checkpoint with a tokenizer."""
+
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY, END = 260, 0
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}\n[{{ message.role }}]{{ message.content }}"
+    "{% endfor %}\n{% if add_generation_prompt %}[reply]{% endif %}"
+)
+_WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0, 1.5, 2.0, 2.5],
+    "long_factor": [9.0] * 4,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16, "num_hidden_layers": 1},
+    "gemma": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "attn_logit_softcapping": 0.5, **_WINDOWED},
+    "gemma3_text": {"head_dim": 16, **_WINDOWED},
+    "phi": {},
+    "phi3": {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 64},
+    "mistral": {"sliding_window": 6},
+    "gpt2": {},
+}
+
+
+def build(family, dtype=torch.float32, **changes):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2 if "layer_types" in FAMILIES.get(family, ()) else 1,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 128,
+        # The default of 0.02 makes attention uniform, which would hide a wrong mask or position.
+        "initializer_range": 0.3,
+        "tie_word_embeddings": False,
+        "bos_token_id": 1,
+        "eos_token_id": END,
+        "pad_token_id": END,
+    }
+    config = transformers.AutoConfig.for_model(
+        family, **settings | FAMILIES.get(family, {}) | changes
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return model.eval().to(dtype)
+
+
+def byte_tokenizer(template=TEMPLATE):
+    names = ["</s>", "<s>", "<a>", "<b>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(names)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", bos_token="<s>", chat_template=template
+    )
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def greedy(model, prompt, count):
+    ids = torch.tensor([prompt], device=model.device)
+    results = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False
+    )
+    return results[0, len(prompt) :].tolist()
+
+
+def by_prompt(steps, count):
+    tokens = [[] for _ in range(count)]
+    for index, token in steps:
+        tokens[index].append(token)
+    return tokens
