@@ -35,6 +35,11 @@ def errors(results: object, exact: list[torch.Tensor]) -> tuple[float, float]:
     return typical, largest
 
 
+def _rewind(function: Callable) -> None:
+    """A model with a cache goes back to the position at which it started."""
+    getattr(function, "rewind", lambda: None)()
+
+
 class Contestant:
     """`lock` is held for all work on the GPU that would spoil another process's autotuning."""
 
@@ -111,6 +116,7 @@ class Contestant:
         function, dtype = self._function, self._program.exact_dtype
         if isinstance(function, torch.nn.Module):
             function = copy.deepcopy(function).to(dtype)
+        _rewind(function)
         inputs = [x.to(dtype) if x.is_floating_point() else x for x in self._sets[0]]
         with mock.patch.object(F, "scaled_dot_product_attention", attention_by_heads):
             torch.save([x.to(dtype) for x in tree_leaves(function(*inputs))], path)
@@ -119,12 +125,14 @@ class Contestant:
 
     def errors(self, name: str, exact_path: str) -> tuple[float, float]:
         """Of what the graph that is timed gives for the first inputs."""
+        _rewind(self._function)
         self._graphs[name].replay()
         measured = errors(self._results[name][0], torch.load(exact_path, mmap=True))
         torch.cuda.empty_cache()
         return measured
 
     def microseconds(self, name: str) -> float:
+        _rewind(self._function)
         return replay_microseconds(self._graphs[name]) / len(self._sets)
 
     def kernels(self, name: str) -> dict[str, list[float]]:

@@ -12,6 +12,18 @@ from programs import Inputs, Program
 
 # A model and its inputs, from the count of its layers, the batch and the length.
 Builder = Callable[[int, int, int], tuple[nn.Module, Inputs]]
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
 
 
 class FirstOutput(nn.Module):
@@ -35,13 +47,19 @@ def bert(layers: int, batch: int, length: int):
     return FirstOutput(model), padded_tokens(batch, length)
 
 
+def unmasked() -> str:
+    """In a graph, transformers gives "sdpa" a mask that hides nothing.
+
+    torch's fused kernels refuse its strides, which makes the peers two to three times slower.
+    """
+    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    return "unmasked"
+
+
 def vit(layers: int, batch: int, length: int):
     side = 16 * round((length - 1) ** 0.5)
-    # In a graph, transformers gives "sdpa" a mask that hides nothing. torch's fused kernels refuse
-    # its strides, which would make the peers two to three times slower than they can be.
-    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
     config = transformers.ViTConfig(
-        num_hidden_layers=layers, image_size=side, attn_implementation="unmasked"
+        num_hidden_layers=layers, image_size=side, attn_implementation=unmasked()
     )
     model = transformers.ViTModel(config, add_pooling_layer=False)
     return FirstOutput(model), (torch.randn(batch, 3, side, side),)
@@ -62,18 +80,7 @@ def whisper_encoder(layers: int, batch: int, length: int):
 
 
 def llama(layers: int, batch: int, length: int):
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=131072,
-        rope_theta=500000.0,
-        rms_norm_eps=1e-5,
-        tie_word_embeddings=True,
-    )
+    config = transformers.LlamaConfig(**LLAMA_1B | {"num_hidden_layers": layers})
     model = FirstOutput(transformers.LlamaForCausalLM(config), use_cache=False, logits_to_keep=1)
     return model, (torch.randint(config.vocab_size, (batch, length)),)
 

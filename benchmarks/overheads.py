@@ -19,7 +19,7 @@ from workloads import Workload, bias_gelu, plain
 _HOPPER = {"kind": "cuda", "arch": "sm_90a"}
 
 
-def _row(measure: str, value: float, unit: str) -> dict:
+def measure_row(measure: str, value: float, unit: str) -> dict:
     return {"measure": measure, "value": float(f"{value:.3g}"), "unit": unit}
 
 
@@ -32,14 +32,14 @@ def gpu_rows() -> Iterator[dict]:
     torch.testing.assert_close(torch.from_dlpack(ours(*tensors)), torch.mm(x, transposed))
     contenders = {"relax_blas": lambda: ours(*tensors), "torch.mm": lambda: torch.mm(x, transposed)}
     for name, wall in wall_microseconds(contenders, 2000, torch.cuda.synchronize).items():
-        yield _row(f"A warm 64³ bf16 call, {name}", wall, "µs")
+        yield measure_row(f"A warm 64³ bf16 call, {name}", wall, "µs")
 
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     with empty_cache():
         _, seconds = timed(relax_blas.Offload(_HOPPER), bias_gelu(8192, 4096, 1024).module())
     os.sched_setaffinity(0, cores)
-    yield _row("One Hopper kernel, cold compile on one core", seconds, "s")
+    yield measure_row("One Hopper kernel, cold compile on one core", seconds, "s")
 
 
 def _chain(matmuls: int) -> tvm.IRModule:
@@ -72,9 +72,9 @@ def cpu_rows() -> Iterator[dict]:
     contenders = {"relax_blas": lambda: ours(*tensors), "numpy": lambda: x @ w.T}
     # Each OpenBLAS's threads spin for a while after a call, and would slow the other's.
     for name, wall in wall_microseconds(contenders, 20, pause=0.3).items():
-        yield _row(f"f32 1024³ on the CPU, {name}", wall / 1000, "ms")
+        yield measure_row(f"f32 1024³ on the CPU, {name}", wall / 1000, "ms")
     for matmuls in (200, 2000):
         _, seconds = timed(relax_blas.Partition(_HOPPER), _chain(matmuls))
-        yield _row(f"Partitioning {matmuls} matmuls", seconds, "s")
+        yield measure_row(f"Partitioning {matmuls} matmuls", seconds, "s")
     seconds = statistics.median(_autoload_seconds() for _ in range(5))
-    yield _row("Added to `import tvm`", 1000 * seconds, "ms")
+    yield measure_row("Added to `import tvm`", 1000 * seconds, "ms")

@@ -1,12 +1,13 @@
 """Turns results into tables and a chart."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 from matplotlib.figure import Figure
 
-from suites import label, lacking, missing_from
+from suites import PROGRAM_SUITES, label, lacking, missing_from
 from workloads import GEMM_SUITES, OURS
 
 _EAGER_ONLY = {each.name: each.eager_only for suite in GEMM_SUITES.values() for each in suite}
@@ -107,8 +108,8 @@ def _peer_cells(row: dict, peers: Iterable[str]) -> list[str]:
     return [f"{times[name]:.1f}" if name in times else "" for name in peers]
 
 
-def _forward(rows: list[dict]) -> str:
-    peers = ["eager", "torch.compile", "max-autotune"]
+def _whole_models(suite: str, rows: list[dict]) -> str:
+    peers = [name for name in PROGRAM_SUITES[suite][0].contenders if name not in OURS]
 
     def peaks(row: dict) -> str:
         named = [row["peak_bytes"].get(name) for name in ("untuned", "torch.compile")]
@@ -125,7 +126,12 @@ def _forward(rows: list[dict]) -> str:
         for row in rows
     ]
     cells.append(
-        ["**Geometric mean, bf16 rows**", *[""] * 4, _mean_cell("forward", rows, "untuned"), ""]
+        [
+            "**Geometric mean, bf16 rows**",
+            *[""] * (len(peers) + 1),
+            _mean_cell(suite, rows, "untuned"),
+            "",
+        ]
     )
     return _table(
         ["Model, µs", "Batch x length", *peers, "Untuned", "Peak GiB, ours / torch.compile"], cells
@@ -170,7 +176,11 @@ def _row_kernels(rows: list[dict]) -> str:
     return _table(["Rows, µs", "Shape", "MB moved", *peers, "Untuned", "Bandwidth"], cells)
 
 
-_LAYOUTS = {"forward": _forward, "attention": _attention, "rows": _row_kernels}
+_LAYOUTS = {
+    **{name: partial(_whole_models, name) for name in ("forward", "decode", "other-models")},
+    "attention": _attention,
+    "rows": _row_kernels,
+}
 
 
 def _models(rows: list[dict]) -> str:

@@ -18,11 +18,14 @@ import gemms
 import overheads
 import race
 import report
+import serving
 import transformers_suite
 from relax_blas.backends import BACKENDS
 from suites import PROGRAM_SUITES, SUITES, label, label_of_row, missing_from
 
 _OTHERS = {
+    "generation": serving.generation_rows,
+    "host": serving.host_rows,
     "models": transformers_suite.rows,
     "gpu-overheads": overheads.gpu_rows,
     "cpu": overheads.cpu_rows,

@@ -1,10 +1,18 @@
 """The suites whose rows are listed, and so can be selected and resumed."""
 
+from decode import DECODE
 from forward import FORWARD
 from layers import ATTENTION, ROWS
+from other_models import OTHER_MODELS
 from workloads import GEMM_SUITES
 
-PROGRAM_SUITES = {"forward": FORWARD, "attention": ATTENTION, "rows": ROWS}
+PROGRAM_SUITES = {
+    "forward": FORWARD,
+    "decode": DECODE,
+    "other-models": OTHER_MODELS,
+    "attention": ATTENTION,
+    "rows": ROWS,
+}
 SUITES = {**PROGRAM_SUITES, **GEMM_SUITES}
 
 

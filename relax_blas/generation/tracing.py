@@ -26,7 +26,8 @@ class _Layer(StaticLayer):
     def __init__(self, length: int, slot: Any, slots: Any, tensors: list[torch.Tensor]) -> None:
         super().__init__(length)
         self.cumulative_length, self._slots, self.is_initialized = slot, slots, True
-        self.keys, self.values = tensors or (None, None)
+        self.keys: Any = tensors[0] if tensors else None
+        self.values: Any = tensors[1] if tensors else None
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_args: Any, **_options: Any) -> Any:
         if self.keys is None:

@@ -39,7 +39,7 @@ def permuted(axes: Sequence[int]) -> Reindexing:
 
 
 def _reshaped(index: list[Any], shapes: Any) -> list[Any]:
-    flat, position = as_index(0), []
+    flat, position = as_index(0), list[Any]()
     for i, size in zip(index, shapes[0], strict=True):
         flat = flat * size + i
     for size in reversed(shapes[1][1:]):

@@ -52,5 +52,4 @@ def with_held(
         )
         # TVM's passes take whatever follows for weights that never change.
         mod[entry] = widened.with_attr("num_input", count + sum(x.is_written for x in held))
-        relax.expr._update_type(mod.get_global_var(entry), widened.ty)
     return mod

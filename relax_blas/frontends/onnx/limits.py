@@ -1,6 +1,6 @@
 """Refuses the parts of ONNX for which TVM's importer would silently give a wrong result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,8 @@ def qualify_names(graph: Any) -> None:
             node.op_type = _full_name(node)
 
 
-def check_graph(graph: Any) -> None:
+def check_graph(graph: Any, given: Iterable[str]) -> None:
+    """`given` names the initialisers that have been taken out."""
     converted = {*onnx_frontend._get_convert_map(), *CONVERTERS, *_LEFT_TO_TVM, "If"} - _MISMATCHED
     if unsupported := set(map(_full_name, _nodes(graph))) - converted:
         raise ModelError(f"unsupported operator: {', '.join(sorted(unsupported))}")
@@ -95,7 +96,7 @@ def check_graph(graph: Any) -> None:
                 raise ModelError(f"only the first output of {node.op_type} is supported")
             raise ModelError(f"the output {min(used)} of {node.op_type} is not supported")
     read = {name for node in graph.node for name in node.input} | {x.name for x in graph.output}
-    defined = {"", *(x.name for x in [*graph.input, *graph.initializer])}
+    defined = {"", *given, *(x.name for x in [*graph.input, *graph.initializer])}
     if undefined := read - defined.union(*(node.output for node in graph.node)):
         raise ModelError(f"the model reads {min(undefined)}, which nothing defines")
 

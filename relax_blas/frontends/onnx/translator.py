@@ -36,7 +36,7 @@ def translate(
     model: Any, sizes: Mapping[str, int], weights: Mapping[str, Held], earlier: tvm.IRModule | None
 ) -> tvm.IRModule:
     """Adds `main` to `earlier`. It takes the inputs, and then each of the `weights` once."""
-    check_graph(model.graph)
+    check_graph(model.graph, weights)
     qualify_names(model.graph)
     opsets = [each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS]
     importer = _Importer(input_types(model.graph, sizes), weights, earlier)

@@ -1,6 +1,5 @@
 """Splits an ATen graph into pieces that are compiled, around the operators that torch runs."""
 
-import copy
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -40,10 +39,11 @@ def in_pieces(
         partition
         for partition in partitioner.propose_partitions()
         if any(word in _name(node) for node in partition.nodes for word in _WORTH_COMPILING)
+        or not partition.nodes.keys().isdisjoint(updates.values())
     ]
-    places = {old: graph.output_node().args[0].index(new) for old, new in updates.items()}
-    module = partitioner.fuse_partitions(worthwhile)
-    for call in list(graph.find_nodes(op="call_module")):
+    places = {old.name: graph.output_node().args[0].index(new) for old, new in updates.items()}
+    module = partitioner.fuse_partitions(worthwhile)  # It makes the graph anew.
+    for call in list(module.graph.find_nodes(op="call_module")):
         _compile_piece(module, call, places, settings)
     module.recompile()
     named = (node for node in lacking if node.target is not operator.getitem)
@@ -135,9 +135,9 @@ def _is_dense(value: Any) -> bool:
 
 
 def _compile_piece(
-    module: fx.GraphModule, call: fx.Node, places: Mapping[fx.Node, int], settings: Settings
+    module: fx.GraphModule, call: fx.Node, places: Mapping[str, int], settings: Settings
 ) -> None:
-    """`places` says which output of the graph is the new value of an input."""
+    """`places` says which output of the graph is the new value of the input of a name."""
     piece = module.get_submodule(call.target)
     inputs = list(piece.graph.find_nodes(op="placeholder"))
     _pass_symbols(module.graph, call, piece.graph)
@@ -147,8 +147,8 @@ def _compile_piece(
     results = [output.args[0]] if is_bare else list(output.args[0])
     outside = {call: 0} if is_bare else {user: user.args[1] for user in call.users}
     updates = {}
-    for old, place in places.items():
-        new = module.graph.output_node().args[0][place]
+    for old in (node for node in call.all_input_nodes if node.name in places):
+        new = module.graph.output_node().args[0][places[old.name]]
         # Anything else that read the old value might run later.
         if set(old.users) == {call} and new in outside:
             updates[inputs[call.args.index(old)]] = results[outside[new]]
@@ -166,7 +166,9 @@ def _compile_piece(
         warn(cause_of(error, "TVM cannot compile it"), "a part of a graph")
         return
     run = (lambda *given: compiled(given)[0]) if is_bare else (lambda *given: compiled(given))
-    piece.forward = with_fallback(run, copy.copy(piece).forward, "a part of a graph")
+    piece.forward = with_fallback(
+        run, fx.GraphModule(piece, piece.graph).forward, "a part of a graph"
+    )
 
 
 def _pass_symbols(graph: fx.Graph, call: fx.Node, piece: fx.Graph) -> None:

@@ -20,7 +20,7 @@ def updates_of(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     if any(each.mutates_metadata or each.mutates_storage_metadata for each in facts):
         return {}
     inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
-    output, updates = graph.output_node(), {}
+    output, updates = graph.output_node(), dict[fx.Node, fx.Node]()
     for new, role in zip(output.args[0], output.meta.get("desc", ()), strict=False):
         old = inputs.get(role.mutated_input) if isinstance(role, InputMutationAOTOutput) else None
         if old is not None and new not in updates.values() and _can_replace(old, new):

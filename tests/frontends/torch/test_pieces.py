@@ -25,12 +25,12 @@ halved.register_fake(torch.empty_like)
 
 
 def two_operators(x, w):
-    values, places = (x @ w).relu().sort(-1, stable=True)
+    values, places = (x @ w).relu().sort(dim=-1, stable=True)
     return (values @ w).kthvalue(2).values, places, values[1:]
 
 
 def custom(x, w):
-    return halved((x @ w).flatten()[::2].view(-1, 4).T).T @ w[:4]
+    return halved((x @ w).flatten()[::2].view(-1, 4).T).T @ w.new_ones(4, 3)
 
 
 def refused_for_its_arguments(x, w):
@@ -145,7 +145,8 @@ def test_tensor_parallel_on_two_processes(tmp_path):
         import os; os.environ["CUDA_VISIBLE_DEVICES"] = ""
         import torch._dynamo, torch._inductor.output_code, tvm
         from frontends.torch import test_pieces
-        torch.multiprocessing.start_processes(test_pieces.one_rank, (sys.argv[1],), 2, start_method="fork")
+        start = torch.multiprocessing.start_processes
+        start(test_pieces.one_rank, (sys.argv[1],), 2, start_method="fork")
         """,
         tmp_path / "store",
     )
