@@ -55,7 +55,7 @@ def clip_vision(layers: int, batch: int, length: int):
 
 
 class DiffusionBlocks(nn.Module):
-    """Those of DiT-XL, whose norms are scaled and shifted, and whose branches gated, by a vector."""
+    """Those of DiT-XL, in which a vector scales and shifts each norm, and gates each branch."""
 
     def __init__(self, layers: int, width: int = 1152) -> None:
         super().__init__()

@@ -72,6 +72,7 @@ class Batch:
         longest = max(map(len, prompts))
         starts = [longest - len(prompt) for prompt in prompts]
         padded = np.array([[p[0]] * n + list(p) for p, n in zip(prompts, starts, strict=True)])
+        self._wait()
         with self._on_stream():
             self._clear_caches()
             self._starts.copyfrom(np.array(starts, "int64"))
@@ -81,7 +82,7 @@ class Batch:
                 _Lender(self._model.device),
             )
             self._logits = lender.call(self._model.vm["prefill"], [ids, *self._state])
-            self._model.device.sync(self._stream)
+        self._wait()
 
     def decode(self) -> None:
         """On a GPU it returns at once. Reading a result waits for it."""
@@ -96,18 +97,22 @@ class Batch:
     @property
     def tokens(self) -> list[int]:
         """The likeliest of each sequence, which `decode` takes unless they are set."""
-        with self._on_stream():
-            return self._tokens.numpy()[:, 0].tolist()
+        self._wait()
+        return self._tokens.numpy()[:, 0].tolist()
 
     @tokens.setter
     def tokens(self, tokens: Sequence[int]) -> None:
-        with self._on_stream():
-            self._tokens.copyfrom(np.array(tokens, "int64")[:, None])
+        self._wait()
+        self._tokens.copyfrom(np.array(tokens, "int64")[:, None])
 
     @property
     def logits(self) -> np.ndarray:
-        with self._on_stream():
-            return self._logits.numpy()
+        self._wait()
+        return self._logits.numpy()
+
+    def _wait(self) -> None:
+        """TVM copies to and from the host on another stream."""
+        self._model.device.sync(self._stream)
 
     def _decode(self) -> tvm.runtime.Tensor:
         return self._lender.call(self._model.vm["decode"], [self._tokens, *self._state])

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import tvm
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.cache_utils import Cache, StaticLayer
@@ -17,7 +16,6 @@ from ..matching.graph import UPPER_BOUNDS
 from .folder import MOST_SEQUENCES
 
 _CACHED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-_SEARCH_BLOCK = 512
 
 
 class _Layer(StaticLayer):
@@ -53,7 +51,7 @@ class _Step(torch.nn.Module):
 
     def forward(self, prompts: Any, tokens: Any, starts: Any, slot: Any, caches: Any) -> Any:
         logits, _ = self.run(prompts, starts, slot, caches)
-        tokens.copy_(_likeliest(logits))
+        tokens.copy_(logits.argmax(1, keepdim=True))
         slot.add_(prompts.shape[1])
         return logits
 
@@ -74,14 +72,6 @@ class _Step(torch.nn.Module):
             **{self._cache_argument: cache},
         )
         return results.logits[:, -1].float(), cache
-
-
-def _likeliest(logits: torch.Tensor) -> torch.Tensor:
-    """The first of the largest. In two rounds, as TVM gives a row to a single block of threads."""
-    padded = F.pad(logits, (0, -logits.shape[1] % _SEARCH_BLOCK), value=-torch.inf)
-    tops, places = padded.unflatten(1, (-1, _SEARCH_BLOCK)).max(2)
-    block = tops.argmax(1, keepdim=True)
-    return block * _SEARCH_BLOCK + places.gather(1, block)
 
 
 def longest_sequence(model: Any) -> int | None:

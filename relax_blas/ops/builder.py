@@ -25,6 +25,8 @@ from .expressions import (
 from .shapes import Dimension, same_shape, same_size
 
 ERROR_ATTRIBUTE = "relax_blas.error"
+# TVM's `OpPatternKind` of a kernel with which nothing is fused.
+OPAQUE = 8
 
 
 @contextlib.contextmanager

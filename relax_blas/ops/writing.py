@@ -8,13 +8,10 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, te, tirx
 
-from .builder import ERROR_ATTRIBUTE, Builder, read_broadcast
+from .builder import ERROR_ATTRIBUTE, OPAQUE, Builder, read_broadcast
 from .expressions import as_index, dtype_of, is_empty, is_integer, is_tensor, op_name, shape_of
 from .gathering import INDEX_ERROR, Locate, checked_position
 from .shapes import Dimension, same_size
-
-# TVM's `OpPatternKind` of a kernel with which nothing is fused.
-_OPAQUE = 8
 
 
 class Reindexing(NamedTuple):
@@ -172,7 +169,7 @@ def _with_stores(function: tirx.PrimFunc, count: int) -> tirx.PrimFunc:
 
     body = tvm_ffi.structural_map(function.body, (s_tir.SBlock, scattered))
     scatter = tirx.PrimFunc(function.params[:-1], body, attrs=function.attrs)
-    attributes = {"op_pattern": _OPAQUE, ERROR_ATTRIBUTE: INDEX_ERROR}
+    attributes = {"op_pattern": OPAQUE, ERROR_ATTRIBUTE: INDEX_ERROR}
     return scatter.without_attr("tirx.noalias").with_attrs(attributes)
 
 

@@ -127,7 +127,7 @@ def test_fp8_bmm_is_offloaded_from_sm_89_on(mode):
         assert entry.backend and entry.fused == ("scale", "cast"), architecture
     for architecture in WITHOUT_FP8:
         assert entry_for(mod, architecture).reason == (
-            f"cublas: it has no e4m3 on {architecture}; cutlass: it does not run on {architecture}"
+            f"cublas: it has no e4m3 on {architecture}; cutlass: it has no e4m3 on {architecture}"
         )
 
 

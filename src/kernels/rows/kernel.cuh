@@ -36,7 +36,6 @@ class Worker {
     uint64_t row = uint64_t{C::kLong ? own / params.parts : own} * params.rows_per_block;
     row += team_.index;
     columns_ = row < branch_.rows ? params.columns : 0;
-    asks_ahead_ = lane_ == 0 && row + params.rows_ahead < branch_.rows;
     Locate(columns_ ? row : 0);
   }
 
@@ -49,7 +48,6 @@ class Worker {
     const float inverse_length = __fdividef(1, params_.columns);
     AdmitNextKernel();
     AwaitPreviousKernel();
-    if (asks_ahead_) AskAhead(first, last);
 
     if constexpr (!C::kLong && C::kReduction == Reduction::kLayerNorm) {
       Read(0);
@@ -114,18 +112,6 @@ class Worker {
 #pragma unroll
     for (int i = 0; i < S::kCount; ++i) {
       starts_[i] = branch_.tensors[i].data + offsets[i] * SizeOf(C::GetSlot(i).element);
-    }
-  }
-
-  // A block loads nothing while it computes. This keeps the memory busy meanwhile.
-  __device__ __forceinline__ void AskAhead(Column first, Column last) const {
-    const Column tile = team_.size * C::kElements, start = first * tile;
-    const Column count = min((last + 1) * tile, columns_) - start;
-#pragma unroll
-    for (int i = 0; i < S::kAfter; ++i) {
-      const int size = SizeOf(C::GetSlot(i).element);
-      const int64_t ahead = branch_.tensors[i].ahead;
-      if (ahead) PrefetchToL2(starts_[i] + ahead + start * int64_t{size}, count * size);
     }
   }
 
@@ -236,7 +222,6 @@ class Worker {
   const Team team_;
   const unsigned lane_;
   unsigned block_, part_;
-  bool asks_ahead_;
   Column columns_;  // Zero for a team beyond the last row, which only attends the barriers.
   Column start_;    // Of the tile that is held.
   char* starts_[S::kCount];

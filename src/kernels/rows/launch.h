@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
 
 #include "kernels/abi/launch.h"
@@ -52,33 +51,10 @@ inline int TeamSize(int64_t wanted) {
   return wanted > 32 ? CeilDiv(wanted, 32) * 32 : team;
 }
 
-// For each input whose rows lie one after another, aligned to 16 bytes.
-template <typename C>
-void PlanAhead(Params<C>& params) {
-  const int64_t kBytesAhead = getenv("RB_AHEAD") ? int64_t{atoi(getenv("RB_AHEAD"))} << 20 : 0;
-  const int64_t row_bytes = int64_t{params.columns} * SizeOf(C::GetSlot(0).element);
-  params.rows_ahead = kBytesAhead / C::kInputsBefore / row_bytes;
-  for (Branch<C>& branch : params.branches) {
-    for (int index = 0; index < Slots<C>::kAfter; ++index) {
-      const Slot slot = C::GetSlot(index);
-      Tensor<C>& tensor = branch.tensors[index];
-      const int64_t bytes = int64_t{params.columns} * SizeOf(slot.element);
-      bool is_dense = slot.access == Access::kAdjacent && slot.nest == Nest::kFlat &&
-                      (bytes | reinterpret_cast<intptr_t>(tensor.data)) % 16 == 0;
-      int64_t step = params.columns;
-      for (int axis = C::kAxes - 1; axis >= 0; step *= branch.sizes[axis--]) {
-        is_dense &= branch.sizes[axis] == 1 || tensor.row_strides[axis] == step;
-      }
-      tensor.ahead = is_dense ? bytes * params.rows_ahead : 0;
-    }
-  }
-}
-
 template <typename C>
 const char* Launch(const abi::Call& call) {
   if (call.sizes[0] > std::numeric_limits<int>::max()) return "a row has 2^31 elements or more";
   Params<C> params = ReadParams<C>(call);
-  PlanAhead(params);
   int64_t rows = 0;
   for (const Branch<C>& branch : params.branches) rows += branch.rows;
 

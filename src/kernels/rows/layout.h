@@ -49,8 +49,6 @@ template <typename C>
 struct Tensor {
   char* data;
   int64_t row_strides[C::kAxes], outer, inner;  // In elements.
-  // From a row to the one that it asks L2 for, in bytes, or 0.
-  int64_t ahead;
 };
 
 template <typename C>
@@ -70,7 +68,6 @@ struct Params {
   unsigned tiles, tiles_per_part;
   unsigned team, rows_per_block, parts;
   unsigned first_blocks;  // Those of the first branch.
-  unsigned rows_ahead;
   Phase phase;
   bool aligned;  // Whether chunks of `kWidth` can be used, where only the call's sizes tell.
   void* measures;

@@ -13,17 +13,10 @@ __device__ inline void AwaitPreviousKernel() {
 }
 
 // The next kernel may be launched once every block has called this or ended. A short kernel calls
-// it before it waits, so that the GEMM behind it can already ask for its weights.
+// it before it waits, as the next launch would take longer than its own work.
 __device__ inline void AdmitNextKernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// For 16-byte multiples. It only asks, so it may come before `AwaitPreviousKernel`.
-__device__ inline void PrefetchToL2(const void* first, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 #endif
 }
 

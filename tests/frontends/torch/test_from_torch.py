@@ -375,7 +375,6 @@ def test_every_fp8_code(target, dtype):
     [
         (Function(lambda x: torch.fft.rfft(x).real), "unsupported operator: .*aten._fft_r2c"),
         (Function(lambda x: x * x.sum().item()), "depends on the values in a tensor"),
-        (Function(lambda x: x.add_(1) * 2), "modifies .* in place"),
         (Function(lambda x: (x, 3)), "must return one tensor or more"),
         (Function(lambda x: x if x.sum() > 0 else -x), "cannot export the model: .*data-dependent"),
         (Function(lambda x: x @ x[:3]), "cannot export the model"),

@@ -1,12 +1,13 @@
 """What a call costs on the host: its Python, its replay as a CUDA graph, and its first build."""
 
 import sys
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
-from relax_blas.frontends.torch import builds, runner
+from relax_blas.frontends.torch import builds, compiled, runner
 from support.models import assert_offloaded, device_of
 from support.processes import run_python
 
@@ -35,20 +36,25 @@ def test_no_python_runs_for_each_weight_or_buffer(target):
     assert python_calls(1) == python_calls(6) > 0
 
 
+def first_call(is_warm):
+    if is_warm:
+        builds.build_library = compiled.Translator = None
+    warnings.filterwarnings("error", "relax_blas leaves")
+    model, x = stack(2), torch.randn(4, 16)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, backend="relax_blas")(x), model(x))
+
+
 def test_a_second_process_builds_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))
-    x = torch.randn(4, 16)
-    torch.compile(stack(2), backend="relax_blas")(x)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     run_python(
         """
-        import warnings, torch
-        from frontends.torch.test_host_path import stack
-        from relax_blas.frontends.torch import builds, compiled
-        warnings.filterwarnings("error", "relax_blas leaves")
-        builds.build_library = compiled.Translator = None
-        model, x = stack(2), torch.randn(4, 16)
-        with torch.no_grad():
-            torch.testing.assert_close(torch.compile(model, backend="relax_blas")(x), model(x))
+        import multiprocessing, torch._dynamo
+        from frontends.torch.test_host_path import first_call
+        for is_warm in (False, True):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.apply(first_call, [is_warm])
         """
     )
 

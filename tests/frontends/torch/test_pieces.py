@@ -30,7 +30,7 @@ def two_operators(x, w):
 
 
 def custom(x, w):
-    return halved((x @ w).flatten()[::2].view(-1, 4).T).T @ w.new_ones(4, 3)
+    return halved((x @ w).T[:, 1:]).T @ w
 
 
 def refused_for_its_arguments(x, w):

@@ -176,6 +176,12 @@ def extrema():
             for axis, keep in [(1, False), (0, True), (None, False)][: a.itemsize // 2 + 1]:
                 value = getattr(np, name)(exact, axis, keepdims=keep)
                 g.expect(f"{a.dtype} {name} {axis}", getattr(op, name)(x, axis, keep), value)
+    wide = np.random.default_rng(0).integers(-99, 99, (3, 5003)).astype("float32")
+    wide[0, -1], wide[1, -2:] = 100, -100
+    for name in ("argmax", "argmin"):
+        g.expect(
+            f"{name} of long rows", getattr(op, name)(g.input(wide), 1), getattr(wide, name)(1)
+        )
     scalar, empty = g.input(np.array(3, "float32")), g.input(np.zeros((2, 0), "float32"))
     for name, value in {"sum": 3, "mean": 3, "max": 3, "argmax": 0, "variance": 0}.items():
         g.expect(f"{name} of a scalar", getattr(op, name)(scalar), value)

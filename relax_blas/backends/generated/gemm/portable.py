@@ -78,9 +78,9 @@ def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
     if m > 16:
         return [f"portable {32 if m <= 32 else 64}x32/4", "portable 32x16/8"]
     blocks = batch * ceil_div(sum(product.n.factor for product in gemm.products), 16)
-    # A block that is alone on its SM needs more warps, to keep enough loads in flight.
-    is_lonely = blocks <= sm_count and gemm.k.factor >= 2048
-    warps = 16 if is_lonely else 8 if gemm.k.factor >= 1024 else 4
+    # Sixteen warps have an SM to themselves, so a launch that starts early cannot crowd a few SMs.
+    k = gemm.k.factor
+    warps = 16 if k >= (2048 if blocks <= sm_count else 4096) else 8 if k > 512 else 4
     shapes = [(16, warps), (16, 8), (16, 16), (16, 4), (32, 8), *[(8, 8)] * (not gemm.is_gated)]
     return [f"portable 16x{columns}/{warps}" for columns, warps in dict.fromkeys(shapes)]
 

@@ -101,12 +101,13 @@ class RowsGenerator(Generator[Rows]):
         # row that several blocks share. Fewer shorten the wait for a row.
         is_busy = not length or m * length > 8 * _MAX_THREADS * sm_count
         has_room = multiple <= 8 and not rows.branches[0].before
-        has_fixed_work = rows.reduction == "layer_norm" or (length and _is_long(rows, 32))
+        # With 16, two blocks of so long a row would fill an SM, and leave its memory idle in turn.
+        has_fixed_work = rows.reduction == "layer_norm" or (length or 0) >= 8192
         ideal = 32 if is_busy and has_room and has_fixed_work else 16
 
         def cost(count: int) -> tuple[bool, float]:
             held = _team_size(ceil_div(length, count)) * count / length if length else 1
-            return _is_long(rows, count), held + abs(count - ideal) / 20
+            return _is_long(rows, count), held + abs(count - ideal) / 32
 
         usable = (name for name, count in _TACTICS.items() if count % multiple == 0)
         return sorted(usable, key=lambda name: cost(_TACTICS[name]))

@@ -1,15 +1,17 @@
 """Reductions and scans: long sums do not drift, and NaN and the infinities take part."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from tvm import relax, te, tirx, topi
 
 from ....descriptions.dtypes import FLOAT, HALF, itemsize
+from ....ops.builder import OPAQUE
 from ....ops.expressions import as_index, dtype_of, is_empty, is_integer, op_name, shape_of, widened
 from ....ops.reductions import extreme, reduced, summable
-from ....ops.shapes import Dimension, is_single
+from ....ops.shapes import Dimension, ceil_div, is_single
 from ...rules import Rewrite
 from .kernels import rule, scalars_for
 from .scalars import like
@@ -18,6 +20,8 @@ from .scalars import like
 _SHORT = 512
 # A GPU's threads share a row, so that each adds only some of its terms.
 _SHORT_ON_GPU = 16384
+# The elements that one thread of a GPU compares.
+_RIVALS = 64
 
 
 def accumulator(dtype: str, count: Dimension, kind: str = "llvm") -> str:
@@ -140,6 +144,35 @@ def _rank(x: Any, largest: bool) -> Any:
     return tirx.Select(tirx.isnan(x), top if largest else -top, ordered)
 
 
+def _tournament(rewrite: Rewrite, x: relax.Expr, key: Callable[[Any], Any]) -> relax.Expr:
+    """The position of each row's first largest key. TVM would give a whole row to one thread."""
+    positions = tirx.const(2**32, "int64")
+
+    def round_of(x: te.Tensor, is_first: bool) -> te.Tensor:
+        length = int(x.shape[-1])
+        winners = ceil_div(length, _RIVALS)
+
+        def winner(*index: Any) -> Any:
+            places = (
+                tirx.min(index[-1] + start, length - 1) for start in range(0, length, winners)
+            )
+            values = ((x(*index[:-1], place), place) for place in places)
+            best = reduce(
+                tirx.max, (key(v) * positions - at if is_first else v for v, at in values)
+            )
+            return best if winners > 1 else -best & (positions - 1)
+
+        return te.compute([*x.shape[:-1], winners], winner, name="tournament")
+
+    result, alone = x, {"op_pattern": OPAQUE}
+    while shape_of(result)[-1] > 1:
+        kernel = partial(round_of, is_first=result.same_as(x))
+        result = rewrite.blocks.emit_te(
+            kernel, result, primfunc_name_hint="tournament", primfunc_attrs=alone
+        )
+    return result
+
+
 @rule("argmax", "argmin")
 def _position(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """TVM's own skips NaN, and gives -1 if no element beats the dtype's finite limit."""
@@ -157,6 +190,14 @@ def _position(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         first = tirx.const(0, dtype_of(call))
         return te.compute(found.shape, lambda *i: tirx.max(found(*i).astype(first.ty), first))
 
+    length, is_last = shape_of(x)[-1], x.ty.ndim == 1 or axis in (-1, x.ty.ndim - 1)
+    is_long = isinstance(length, int) and _RIVALS < length < 2**31
+    # An int64 must have room for a key, or its negative, above a position.
+    packs = itemsize(dtype_of(x)) < 4 or dtype_of(x) == "float32"
+    if rewrite.target.kind.name != "llvm" and is_last and is_long and packs:
+        sign = tirx.const(1 if name == "argmax" else -1, "int64")
+        found = _tournament(rewrite, x, lambda value: key(value).astype("int64") * sign)
+        return rewrite.reshape(rewrite.cast(found, dtype_of(call)), shape_of(call))
     return rewrite.blocks.emit_te(kernel, x, primfunc_name_hint=name)
 
 

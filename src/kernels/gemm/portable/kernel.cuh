@@ -16,21 +16,24 @@
 
 namespace relax_blas::gemm::portable {
 
-// Eight elements, or zeros if they do not exist. L1 is left to what is read again.
-template <bool kIsReadOnce>
+// Eight elements, or zeros if they do not exist.
 __device__ __forceinline__ uint4 LoadEight(const char* from, bool exist) {
   uint4 x{};
-#define RELAX_BLAS_LOAD(form)                                            \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" form \
-               ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                       \
-               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)              \
-               : "l"(from), "r"(int{exist}))
-  if constexpr (kIsReadOnce) {
-    RELAX_BLAS_LOAD(".L1::no_allocate.L2::256B");
-  } else {
-    RELAX_BLAS_LOAD("");
-  }
-#undef RELAX_BLAS_LOAD
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+               : "l"(from), "r"(int{exist}));
+  return x;
+}
+
+// The same, but leaves the caches to what is read again.
+__device__ __forceinline__ uint4 StreamEight(const char* from, bool exist) {
+  constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+  uint4 x{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %6; }"
+      : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+      : "l"(from), "r"(int{exist}), "l"(kEvictFirst));
   return x;
 }
 
@@ -48,13 +51,6 @@ class Tile {
     column_ = (blockIdx.x % params.column_blocks - part_.first_block) * L::kOutputColumns;
     row_ = rest % params.row_blocks * C::kRows;
     batch_ = rest / params.row_blocks;
-  }
-
-  // Keeps the memory busy while the kernels before this one wait on each other.
-  __device__ __forceinline__ void AskForWeights() const {
-    if (blockIdx.x < params_.early_blocks && threadIdx.x < C::kColumns && params_.early_bytes) {
-      PrefetchToL2(WeightRow(threadIdx.x), params_.early_bytes);
-    }
   }
 
   // A row or a column beyond the output reads the last one, and is not stored.
@@ -93,15 +89,15 @@ class Tile {
       for (int load = 0; load < kLoads; ++load) {
 #pragma unroll
         for (int j = 0; j < L::kColumnGroups; ++j) {
-          w[load][j] = LoadEight<true>(weights[j] + 2 * place(load), place(load) < params_.k);
+          w[load][j] = StreamEight(weights[j] + 2 * place(load), place(load) < params_.k);
         }
       }
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
 #pragma unroll
         for (int i = 0; i < 2 * L::kRowGroups; ++i) {
-          x[load][i] = LoadEight<false>(a + i * eight_rows + 2 * place(load),
-                                        place(load) < params_.k && 8 * i < rows);
+          x[load][i] = LoadEight(a + i * eight_rows + 2 * place(load),
+                                 place(load) < params_.k && 8 * i < rows);
         }
       }
 #pragma unroll
@@ -187,8 +183,6 @@ class Tile {
 template <typename C>
 __device__ __forceinline__ void Run(const Params<C>& params) {
   Tile<C> tile(params);
-  tile.AskForWeights();
-  // In this order, so that only the next GEMM's weights are asked for meanwhile.
   AwaitPreviousKernel();
   AdmitNextKernel();
   tile.LoadInputs();

@@ -2,15 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "kernels/abi/launch.h"
 #include "kernels/gemm/portable/layout.h"
 
 namespace relax_blas::gemm::portable {
-
-// What L2 keeps for sure beside the previous kernel's traffic.
-constexpr int64_t kEarlyBytes = 12 << 20;
 
 template <typename C>
 const char* Launch(const Problem& problem) {
@@ -36,10 +32,6 @@ const char* Launch(const Problem& problem) {
   if (std::max(blocks, problem.m) >= 1 << 30) return "it has more tiles than a grid can hold";
   params.m = problem.m, params.k = problem.k;
   params.row_blocks = rows, params.column_blocks = columns;
-  params.early_blocks = std::min<int64_t>(blocks, problem.call->sm_count * 16 / C::kWarps);
-  const int64_t early = getenv("RB_EARLY") ? int64_t{atoi(getenv("RB_EARLY"))} << 20 : kEarlyBytes;
-  const int64_t share = early / params.early_blocks / C::kColumns / 128 * 128;
-  params.early_bytes = std::min(share, 2 * problem.k);
   return abi::Enqueue(*problem.call, "relax_blas_gemm", {dim3(blocks), L::kThreads}, params);
 }
 

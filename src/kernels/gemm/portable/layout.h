@@ -30,8 +30,6 @@ struct Params {
   Operand a;
   Part<C> parts[Layout<C>::kOutputs];
   int m, k, row_blocks, column_blocks;
-  // The first blocks ask L2 for so many bytes of each of their weight's rows before they start.
-  int early_blocks, early_bytes;
 };
 
 }  // namespace relax_blas::gemm::portable

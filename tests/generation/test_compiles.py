@@ -1,0 +1,41 @@
+"""A language model for a GPU, without one: its launches, and that TVM's kernels compile."""
+
+import pytest
+import torch
+from tvm.support import nvcc
+
+from relax_blas.backends import BACKENDS
+from relax_blas.generation.tracing import trace
+from relax_blas.target_libs import stock_pipeline
+from relax_blas.transform.lending import compile_borrowing
+from relax_blas.transform.passes import explain, offload
+from support import language_models as lm
+from support.platforms import cuda_target, modules_of_kind
+
+pytestmark = pytest.mark.skipif(bool(BACKENDS["cutlass"].missing_tool()), reason="needs nvcc")
+
+
+@pytest.fixture(scope="module")
+def mod():
+    model = lm.build("llama", torch.bfloat16, hidden_size=512, intermediate_size=512)
+    return trace(model, 64, None)[0]
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_a_decode_step_is_fused(mod, architecture):
+    operations = explain(mod, cuda_target(architecture)).operations
+    own = [each for each in operations if each.function == "decode"]
+    assert all(each.backend for each in own)
+    assert [sum(x.kind == kind for x in own) for kind in ("attention", "rows")] == [1, 4]
+    assert sorted(len(x.variables) for x in own if x.kind == "gemm")[-2:] == [2, 3]
+
+
+@pytest.mark.parametrize(("architecture", "overlaps"), [("sm_80", False), ("sm_90a", True)])
+def test_tvms_kernels_compile(mod, architecture, overlaps):
+    target = cuda_target(architecture)
+    offloaded, _ = offload(mod, target, backends=["cublas"])
+    executable = compile_borrowing(offloaded, target, stock_pipeline(target))
+    (kernels,) = modules_of_kind("cuda", executable.mod)
+    source = kernels.inspect_source("cuda")
+    assert ("griddepcontrol" in source) == overlaps == ("__restrict__" not in source)
+    assert nvcc.compile_cuda(source, "cubin", architecture).startswith(b"\x7fELF")
