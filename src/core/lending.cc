@@ -43,8 +43,8 @@ class Loans {
 
   // False for an argument, a constant, or memory that an earlier result has.
   bool Claim(const ffi::Any& result) {
-    const auto tensor = result.as<ffi::Tensor>();
-    return !tensor || unclaimed_.erase(tensor->data_ptr());
+    const auto* tensor = result.as<ffi::TensorObj>();
+    return !tensor || unclaimed_.erase(tensor->data);
   }
 
  private:
@@ -69,8 +69,9 @@ void CallLending(ffi::PackedArgs args, ffi::Any* returned) {
   ffi::Any result;
   args[2].cast<ffi::Function>().CallPacked(args.Slice(3), &result);
   ffi::Array<ffi::Any> listed;
+  const bool several = result.as<ffi::ArrayObj>();
   for (const ffi::Any& each :
-       result.as<ffi::Array<ffi::Any>>().value_or(ffi::Array<ffi::Any>{result})) {
+       several ? result.cast<ffi::Array<ffi::Any>>() : ffi::Array<ffi::Any>{result}) {
     listed.push_back(each);
     listed.push_back(loans.Claim(each));
   }

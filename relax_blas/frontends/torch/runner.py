@@ -19,7 +19,8 @@ class Runner:
 
     def __init__(self, library: tvm_ffi.Module, device: torch.device) -> None:
         self._device, self._on_gpu = device, device.type == "cuda"
-        # From a torch tensor, tvm-ffi learns torch's allocator and its current stream.
+        # From a torch tensor, tvm-ffi learns torch's allocator and its current stream, and to
+        # return torch's tensors.
         self._anchor = torch.empty(1, device=device)
         with torch.cuda.device(device if self._on_gpu else -1):
             vm = relax.VirtualMachine(library, tvm.device(device.type, device.index or 0))
@@ -49,5 +50,4 @@ class Runner:
 def _to_torch(result: Any, is_own: bool) -> torch.Tensor | int:
     if isinstance(result, tvm_ffi.Shape):
         return int(result[0])
-    # The caller may write to it.
-    return torch.from_dlpack(result) if is_own else torch.from_dlpack(result).clone()
+    return result if is_own else result.clone()  # The caller may write to it.

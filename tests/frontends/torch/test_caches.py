@@ -10,6 +10,7 @@ from tvm import relax
 
 import relax_blas
 from relax_blas.target_libs import stock_pipeline
+from support import language_models as lm
 from support import models
 from support.models import Function, allocated_by, assert_offloaded, device_of, fused_attentions
 
@@ -182,6 +183,17 @@ def test_a_slice_at_a_symbolic_position(target):
     assert max(allocated_by(lambda: fast(ours, 30, x))) < ours.nbytes / 8
 
 
+def test_a_graph_that_only_writes(target):
+    def function(cache, position, x):
+        cache[:, :, position] = x
+
+    cache, position, x = operands(device_of(target))
+    main = load(relax_blas.from_torch(Function(function), operands("cpu")), target)["main"]
+    for run in (torch.compile(function, backend="relax_blas"), main):
+        run(cache, position, x.add_(1))
+        assert torch.equal(cache[:, :, position], x)
+
+
 def test_two_inputs_that_swap(target):
     def function(a, b, cache):
         old = a.clone()
@@ -277,6 +289,16 @@ def test_one_graph_serves_every_step_of_a_static_cache(target, reports, mode):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
     assert_offloaded(*reports(), models.MATMULS["llama"])
     assert fused_attentions(*reports()) == models.LAYERS
+
+
+def test_generate_with_a_window_that_rolls(target):
+    """Its prefill makes the cache, and its decode steps go past the window."""
+    model = lm.build("mistral").to(device_of(target))
+    ids = torch.tensor([[5, 9, 200, 17], [0, 0, 7, 3]], device=model.device)
+    options = {"max_new_tokens": 5, "cache_implementation": "static", "disable_compile": True}
+    expected = model.generate(ids, attention_mask=ids > 0, **options)
+    model.forward = torch.compile(model.forward, backend="relax_blas", mode="reduce-overhead")
+    assert torch.equal(model.generate(ids, attention_mask=ids > 0, **options), expected)
 
 
 @pytest.mark.gpu
