@@ -102,6 +102,9 @@ def load_model(folder: Path, dtype: str | None) -> Any:
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+        # It would ignore this file if it could not read it, and miss the end of a reply.
+        if (path := folder / "generation_config.json").exists():
+            model.generation_config.eos_token_id = _json(path).get("eos_token_id")
     # It would have given these random values.
     if lacking := sorted(loading["missing_keys"]):
         raise ModelError(f"{folder} lacks {len(lacking)} of the model's weights, as {lacking[0]}")

@@ -63,13 +63,14 @@ def compile_model(
     ends = model.generation_config.eos_token_id
     ends = tokenizer.eos_token_id if ends is None else ends
     template = tokenizer.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
     manifest = Manifest(
         device=target.kind.name if "gpu" in target.keys else "cpu",
         max_length=length,
         vocabulary=vocabulary,
         caches=caches,
         end_tokens=[] if ends is None else [ends] if isinstance(ends, int) else list(ends),
-        chat_template=template.get("default") if isinstance(template, dict) else template,
+        chat_template=template and template.removeprefix("\N{BYTE ORDER MARK}"),
         special_tokens={
             k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)
         },

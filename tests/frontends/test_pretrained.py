@@ -63,9 +63,8 @@ def test_minilm():
     assert_as_accurate_as_torch(*compile_module(mod, "llvm")(*args), model, args)
 
 
-@pytest.mark.parametrize(
-    "dtype", [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16], ids=str
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_smollm2(dtype):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     pretrained = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()

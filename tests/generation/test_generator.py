@@ -191,6 +191,7 @@ FAULTS = {
     "cannot read": lambda path: os.truncate(min(path.glob("*.safetensors")), 999),
     "lacks 1 of": _without_a_weight,
     "tokenizer.json is missing": lambda path: (path / "tokenizer.json").unlink(),
+    "generation_config.json": lambda path: os.truncate(path / "generation_config.json", 9),
     "does not fit": _configured(intermediate_size=32),
     "not a causal": _configured(model_type="vit"),
     "no static cache": _configured(model_type="mamba"),

@@ -65,16 +65,16 @@ def in_numpy(x, w):
 
 
 def test_its_gemms_and_norms_are_offloaded_through_libs(target):
-    mod, parameters = Model(target).exported()
+    (mod, parameters), on_gpu = Model(target).exported(), target.kind.name == "cuda"
     operations = relax_blas.explain(mod, target).operations
     for name in ("prefill", "decode"):
         own = [each for each in operations if each.function == name]
         assert all(each.backend for each in own)
         assert [sum(each.kind == kind for each in own) for kind in ("gemm", "rows")] == [4, 2]
-    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
+    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": on_gpu}):
         executable = tvm.compile(mod, target)
     assert modules_of_kind("relax_blas", executable.mod)
-    assert ("cuda_graph.run_or_capture" in executable.as_text()) == (target.kind.name == "cuda")
+    assert ("cuda_graph.run_or_capture" in executable.as_text()) == on_gpu
 
     device, random = tvm.device_from_target(target), np.random.default_rng(0)
     w = {

@@ -29,7 +29,7 @@ def encoded(tokenizer, prompt):
 
 
 def test_from_a_library(model, tokenizer):
-    generator = TextGenerator(NAME, dtype="float32", max_length=128, target="llvm")
+    generator = TextGenerator(NAME, dtype="float32", max_length=256)
     expected = [lm.greedy(model, encoded(tokenizer, prompt), COUNT) for prompt in PROMPTS]
     assert lm.by_prompt(generator.tokens(PROMPTS, COUNT), 2) == expected
     assert generator.generate(PROMPTS[1]) == tokenizer.decode(expected[1], skip_special_tokens=True)

@@ -11,7 +11,14 @@ FOLDER = ROOT / "tutorials"
 
 
 @pytest.mark.parametrize(
-    "name", ["1_offload_a_model", "2_fp8_and_mxfp8", "3_cutlass_kernels", "4_export_and_deploy"]
+    "name",
+    [
+        "1_offload_a_model",
+        "2_fp8_and_mxfp8",
+        "3_cutlass_kernels",
+        "4_export_and_deploy",
+        pytest.param("5_generate_text", marks=pytest.mark.pretrained),
+    ],
 )
 def test_notebook_runs_and_plots(name, tmp_path, monkeypatch):
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
@@ -27,4 +34,4 @@ def test_notebook_runs_and_plots(name, tmp_path, monkeypatch):
     shown = {kind for output in outputs for kind in output.get("data", ())}
     assert "image/png" in shown
     # This is `explain`, rendered as a table.
-    assert ("text/html" in shown) == (name != "2_fp8_and_mxfp8")
+    assert ("text/html" in shown) == (name[0] in "134")

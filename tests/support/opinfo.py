@@ -20,7 +20,7 @@ from relax_blas.frontends.errors import first_line
 from support.models import Function, compile_module
 
 DTYPES = ["float32", "float16", "bfloat16", "int32", "uint8", "int64", "bool"]
-_LARGEST_SAMPLE = 4096
+_LARGEST_SAMPLE = 8000
 
 
 def _names(text):
@@ -57,7 +57,7 @@ LAYOUT = _names("""
     split_with_sizes chunk tensor_split unbind cat stack hstack vstack repeat tile flip roll rot90
     tril triu constant_pad_nd F.pad.constant F.pad.reflect F.pad.replicate F.pad.circular
     F.pixel_shuffle F.pixel_unshuffle F.unfold meshgrid.variadic_tensors
-    F.embedding gather index_select take take_along_dim __getitem__
+    F.embedding gather index_select take take_along_dim __getitem__ index_copy index_put scatter
     arange linspace eye full full_like ones_like zeros_like new_full new_ones new_zeros fill
 """)
 LAYERS = _names("""
@@ -94,11 +94,15 @@ def _is_excluded(name, dtype, sample):
         return not dtype.is_floating_point
     if name == "take":  # torch.export takes an index of rank 0 for a size.
         return tensors[0].ndim == 0
-    if name == "__getitem__":
-        return any(x.dtype in (torch.bool, torch.uint8) for x in tensors)
+    if name == "scatter":
+        return "reduce" in sample.kwargs
+    if name in ("__getitem__", "index_put") and any(
+        x.dtype in (torch.bool, torch.uint8) for x in tensors
+    ):
+        return True
     if name.endswith("batch_norm"):
         return sample.kwargs.get("training", False)
-    return any(map(sample.kwargs.get, ("dropout_p", "max_norm", "return_indices")))
+    return any(map(sample.kwargs.get, ("dropout_p", "max_norm", "return_indices", "accumulate")))
 
 
 class Sample:

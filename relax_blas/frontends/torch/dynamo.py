@@ -115,7 +115,8 @@ def _cache_tag(graph: fx.GraphModule, settings: Settings) -> str:
     devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda}
     targets = map(target_for, sorted(devices, key=str) or [torch.device("cpu")])
     keys = [build_key(target, settings.options) for target in targets]
-    own = "relax_blas", keys, settings.replays, cache_folder("graphs")
+    dtypes = torch.get_default_dtype(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
+    own = "relax_blas", keys, dtypes, settings.replays, cache_folder("graphs")
     return repr((torch.compiler.config.cache_key_tag, *own))
 
 

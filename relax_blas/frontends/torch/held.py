@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from tvm import relax
 
 from ..common.entry_points import Held
@@ -28,7 +28,8 @@ class HeldTensors:
         names: dict[Any, str] = {}
         tensors, written, read = {}, set(), set()
         for program in programs:
-            targets = {spec.target for spec in program.graph_signature.output_specs}
+            outputs = program.graph_signature.output_specs
+            targets = {x.target for x in outputs if x.kind != OutputKind.USER_INPUT_MUTATION}
             for node, spec, tensor in placeholders(program):
                 if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
                     key = identity(tensor)

@@ -151,13 +151,13 @@ def _translate(
     from .views import owner
 
     translator = Translator(program.graph_module, names, earlier)
-    by_target: dict[str, Any] = {}
+    by_target: dict[tuple[bool, str], Any] = {}  # Whether it is the caller's, and its name.
     taken: dict[str, Any] = {}
     for node, spec, tensor in placeholders(program):
-        by_target[spec.target or node.name] = node
+        by_target[spec.kind == InputKind.USER_INPUT, spec.target or node.name] = node
         if name := held.name_of(tensor):
             first, _ = taken.setdefault(name, (node, memory_order(tensor)))
-            by_target[spec.target] = first
+            by_target[False, spec.target] = first
             if first is not node:
                 node.replace_all_uses_with(first)
         elif spec.kind != InputKind.USER_INPUT:
@@ -179,8 +179,8 @@ def _translate(
     for each, spec in zip(returned, program.graph_signature.output_specs, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs += [] if each is None else [each]
-        elif spec.target in by_target:
-            updates[by_target[spec.target]] = each
+        elif (key := (spec.kind == OutputKind.USER_INPUT_MUTATION, spec.target)) in by_target:
+            updates[by_target[key]] = each
         else:
             raise ModelError("the model has a side effect other than a write to a tensor")
     values = [each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in outputs]

@@ -99,7 +99,7 @@ class _Refusals:
             try:
                 self._import(call, node)
                 self._known[key] = False
-            except (ModelError, KeyError):
+            except Exception:  # noqa: BLE001
                 self._known[key] = True
         return self._known[key]
 

@@ -79,7 +79,13 @@ class Survey {
 
   // What the whole block may have to visit.
   __device__ Range Candidates() const {
-    const bool drops = C::kHiding == Hiding::kLeftOut || (!C::kSurveyed && FillIsMoot(all_, 0));
+    // Only a survey tells whether flags, or the keys' own positions, leave each row a key.
+    bool is_known = !C::kSurveyed || !C::kFlags;
+#pragma unroll
+    for (int i = 0; C::kSurveyed && i < C::kBounds; ++i) {
+      is_known &= !problem_.bounds[i].key_positions.element_bytes;
+    }
+    const bool drops = C::kHiding == Hiding::kLeftOut || (is_known && FillIsMoot(all_, 0));
     return drops ? any_ : Range{0, problem_.keys};
   }
 
