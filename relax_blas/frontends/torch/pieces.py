@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..errors import ModelError
 from .aten import Translator
 from .aten.sizes import expression
-from .aten.translator import dtype_name
+from .aten.translator import REDUNDANT, dtype_name
 from .compiled import CompiledGraph, Settings, cause_of
 from .fallback import warn, with_fallback
 from .views import is_view
@@ -26,10 +26,16 @@ _WORTH_COMPILING = ("mm", "attention", "convolution", "norm", "softmax", "mean")
 def in_pieces(
     module: fx.GraphModule, updates: Mapping[fx.Node, fx.Node], settings: Settings
 ) -> Callable[..., Any] | None:
-    """None if no operator is to blame for the graph's refusal."""
-    graph = module.graph
-    refusals = _Refusals(module)
-    lacking = [node for node in graph.nodes if _computes(node) and refusals.refuses(node)]
+    """None if no operator is to blame for the graph's refusal, or nothing is left to compile."""
+    graph, refusals = module.graph, _Refusals(module)
+    # These would have pieces return the tensors that they check.
+    for node in [node for node in graph.nodes if str(node.target) in REDUNDANT]:
+        graph.erase_node(node)
+    lacking = [
+        node
+        for node in graph.nodes
+        if _reads_values(node) or (_computes(node) and refusals.refuses(node))
+    ]
     if not lacking:
         return None
     left = _left_to_torch(graph, lacking)
@@ -41,6 +47,8 @@ def in_pieces(
         if any(word in _name(node) for node in partition.nodes for word in _WORTH_COMPILING)
         or not partition.nodes.keys().isdisjoint(updates.values())
     ]
+    if not worthwhile:
+        return None
     places = {old.name: graph.output_node().args[0].index(new) for old, new in updates.items()}
     module = partitioner.fuse_partitions(worthwhile)  # It makes the graph anew.
     for call in list(module.graph.find_nodes(op="call_module")):
@@ -62,6 +70,12 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
 def _computes(node: fx.Node) -> bool:
     """Arithmetic on sizes, and checks of them, are left to Python."""
     return node.op == "call_function" and bool(_tensors(node))
+
+
+def _reads_values(node: fx.Node) -> bool:
+    """As `item` does, which gives no tensor."""
+    is_call = node.op == "call_function" and not _name(node).startswith("sym_")
+    return is_call and not _tensors(node) and any(map(_tensors, node.all_input_nodes))
 
 
 def _left_to_torch(graph: fx.Graph, lacking: list[fx.Node]) -> set[fx.Node]:

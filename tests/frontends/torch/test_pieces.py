@@ -52,7 +52,13 @@ def random_numbers(x, w):
     return ((x @ w) + (torch.rand_like(x) * 4).floor()) @ w + (torch.rand_like(x) * 4).floor()
 
 
+def with_a_number(x, w):
+    y = x @ w
+    return (y + y.long().max().item()) @ w
+
+
 NAMES = {
+    with_a_number: "aten._local_scalar_dense",
     two_operators: "aten.kthvalue.default, aten.sort.stable",
     custom: "relax_blas_test.halved.default",
     refused_for_its_arguments: "aten.index_put.default",
@@ -107,6 +113,16 @@ def test_a_cache_beside_it(target, reports, torch_reads_it):
         assert torch.equal(*caches)
     assert offloaded(reports()) == 3
     assert torch_reads_it or max(allocated_by(lambda: fast(caches[0], *given))) < caches[0].nbytes
+
+
+def test_a_graph_with_nothing_to_offload_runs_as_it_was_written():
+    x, fast = (
+        torch.randn(4, 4),
+        torch.compile(lambda x: x.kthvalue(2).values + 1, backend="relax_blas"),
+    )
+    with pytest.warns(UserWarning, match="leaves a graph to torch: .* aten.kthvalue") as caught:
+        torch.testing.assert_close([fast(x), fast(x)], [x.kthvalue(2).values + 1] * 2)
+    assert len(ours(caught)) == 1
 
 
 def one_rank(rank, store):

@@ -27,7 +27,7 @@ from .sizes import SYMBOLIC, Sizes, expression
 
 _DTYPES = {*READABLE, "bool", "uint8", "int16", "int32", "int64"}
 # These restate what the translation takes from the graph anyway.
-_REDUNDANT = {"aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default"}
+REDUNDANT = {"aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default"}
 _ASSERT = "aten._assert_scalar.default"
 
 
@@ -165,7 +165,7 @@ class Translator:
                 condition = node.args[0]
                 if isinstance(condition, fx.Node):
                     self.add_condition(expression(condition.meta["val"]))
-            elif _is_size(node) or name in _REDUNDANT:
+            elif _is_size(node) or name in REDUNDANT:
                 live.discard(node)
             elif node in live or (node.op == "call_function" and node.is_impure()):
                 live.update(node.all_input_nodes)
