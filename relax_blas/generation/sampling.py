@@ -14,6 +14,8 @@ def check_settings(temperature: float, top_p: float) -> None:
 
 def draw(logits: np.ndarray, temperature: float, top_p: float, random: np.random.Generator) -> int:
     """From the fewest likeliest tokens whose probabilities add up to `top_p`."""
+    if not np.isfinite(logits.max()):
+        raise ValueError("the model's logits are not finite; try a wider --dtype")
     with np.errstate(over="ignore"):
         weights = np.exp((logits - logits.max()) / np.float32(max(temperature, 1e-30)))
     total = weights.sum(dtype="float64")

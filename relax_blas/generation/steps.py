@@ -77,10 +77,8 @@ class Batch:
             self._clear_caches()
             self._starts.copyfrom(np.array(starts, "int64"))
             self._slot.copyfrom(np.array(0, "int64"))
-            ids, lender = (
-                tvm.runtime.tensor(padded, self._model.device),
-                _Lender(self._model.device),
-            )
+            ids = tvm.runtime.tensor(padded, self._model.device)
+            lender = _Lender(self._model.device)  # Its memory must last until the wait.
             self._logits = lender.call(self._model.vm["prefill"], [ids, *self._state])
         self._wait()
 

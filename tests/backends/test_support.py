@@ -126,8 +126,9 @@ def test_fp8_bmm_is_offloaded_from_sm_89_on(mode):
         entry = entry_for(mod, architecture)
         assert entry.backend and entry.fused == ("scale", "cast"), architecture
     for architecture in WITHOUT_FP8:
+        ours = "does not run" if architecture == "sm_75" else "has no e4m3"
         assert entry_for(mod, architecture).reason == (
-            f"cublas: it has no e4m3 on {architecture}; cutlass: it has no e4m3 on {architecture}"
+            f"cublas: it has no e4m3 on {architecture}; cutlass: it {ours} on {architecture}"
         )
 
 

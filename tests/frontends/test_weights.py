@@ -21,7 +21,7 @@ from support.processes import run_python
 
 def loaded(mod, target, path):
     device = tvm.device_from_target(target)
-    vm = relax.VirtualMachine(tvm.compile(mod, target, relax_pipeline="blas"), device)
+    vm = models.load(mod, target)
     held = relax_blas.load_weights(path, device)
 
     def call(name, *arrays):

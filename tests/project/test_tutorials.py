@@ -17,7 +17,7 @@ FOLDER = ROOT / "tutorials"
         "2_fp8_and_mxfp8",
         "3_cutlass_kernels",
         "4_export_and_deploy",
-        pytest.param("5_generate_text", marks=pytest.mark.pretrained),
+        pytest.param("5_generate_text", marks=[pytest.mark.pretrained, pytest.mark.exhaustive]),
     ],
 )
 def test_notebook_runs_and_plots(name, tmp_path, monkeypatch):

@@ -113,10 +113,15 @@ def device_of(target):
     return "cuda" if target.kind.name == "cuda" else "cpu"
 
 
+def load(mod, target, pipeline="blas"):
+    executable = tvm.compile(mod, target, relax_pipeline=pipeline)
+    return relax.VirtualMachine(executable, tvm.device_from_target(target))
+
+
 def compile_module(mod, target):
     """Build a module, as a function from torch tensors to a list of tensors on the CPU."""
     device = tvm.device_from_target(target)
-    main = relax.VirtualMachine(tvm.compile(mod, target, relax_pipeline="blas"), device)["main"]
+    main = load(mod, target)["main"]
 
     def call(*args):
         results = main(*(tvm.runtime.tensor(to_numpy(x), device) for x in args))

@@ -163,7 +163,11 @@ def linear(g, n=48, k=64, out="float32", **options):
     ("architecture", "build", "reason"),
     [
         ("sm_110", CASES["FP8"]["e5m2"].build, "no e5m2 on sm_110"),
-        ("sm_100", lambda g: g.linear(8, 16, 32, "bfloat16"), "no bf16 on sm_100"),
+        (
+            "sm_100",
+            lambda g: g.linear(80, 16, 32, "bfloat16"),
+            "bf16 on sm_100 only in the portable",
+        ),
         ("sm_100", partial(linear, k=72), "multiples of 16"),
         ("sm_100", partial(linear, n=50), "multiple of 16 bytes"),
         ("sm_120", partial(linear, n=12, out="float16"), "multiple of 16 bytes"),

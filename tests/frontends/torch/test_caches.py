@@ -6,13 +6,19 @@ import torch.nn.functional as F
 import transformers
 import tvm
 from torch import nn
-from tvm import relax
 
 import relax_blas
 from relax_blas.target_libs import stock_pipeline
 from support import language_models as lm
 from support import models
-from support.models import Function, allocated_by, assert_offloaded, device_of, fused_attentions
+from support.models import (
+    Function,
+    allocated_by,
+    assert_offloaded,
+    device_of,
+    fused_attentions,
+    load,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("error:relax_blas leaves"),
@@ -124,13 +130,6 @@ def assert_steps_agree(ours, function, device, cache=None):
             results[side].append(run(caches[side], positions[side], x))
         assert torch.equal(*caches) and torch.equal(*positions)
     torch.testing.assert_close(*results, rtol=0, atol=0)
-
-
-def load(mod, target, pipeline="blas"):
-    vm = relax.VirtualMachine(
-        tvm.compile(mod, target, relax_pipeline=pipeline), tvm.device_from_target(target)
-    )
-    return vm
 
 
 @pytest.mark.parametrize("function", IN_PLACE + COPYING)
