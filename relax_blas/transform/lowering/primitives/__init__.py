@@ -1,10 +1,10 @@
-"""Elementwise operators, casts, reductions and indexing.
+"""Elementwise operators, casts, reductions, scans and indexing.
 
 Each rule replaces one operator by a kernel of the same kind, so TVM fuses it as it would have
 fused the operator. No rule answers for what the rules emit, so a second pass changes nothing.
 """
 
-from . import casts, floats, indexing, integers, reductions
+from . import casts, floats, indexing, integers, reductions, scans
 from .kernels import PRIMITIVES
 
-__all__ = ["PRIMITIVES", "casts", "floats", "indexing", "integers", "reductions"]
+__all__ = ["PRIMITIVES", "casts", "floats", "indexing", "integers", "reductions", "scans"]

@@ -1,4 +1,4 @@
-"""Reductions and scans: long sums do not drift, and NaN and the infinities take part."""
+"""Reductions: long sums do not drift, and NaN and the infinities take part."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -116,7 +116,7 @@ def _product(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     count = _count(x, axes)
     if dtype == "bool" or is_empty(shape_of(x)) or (dtype not in HALF and isinstance(count, int)):
         return None
-    x = _copied(rewrite, x, widened(dtype))
+    x = copied(rewrite, x, widened(dtype))
     product = rewrite.blocks.emit_te(topi.prod, x, axes, call.attrs.keepdims)
 
     def finish(index: list[Any], product: te.Tensor, count: Dimension) -> Any:
@@ -130,9 +130,9 @@ def _product(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _extreme(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if dtype_of(call) not in FLOAT:
         return None
-    x = _copied(rewrite, call.args[0], widened(dtype_of(call)))
+    x = copied(rewrite, call.args[0], widened(dtype_of(call)))
     result = extreme(rewrite, x, _axes(call), op_name(call) == "max")
-    return rewrite.reshape(_copied(rewrite, result, dtype_of(call)), shape_of(call))
+    return rewrite.reshape(copied(rewrite, result, dtype_of(call)), shape_of(call))
 
 
 def _rank(x: Any, largest: bool) -> Any:
@@ -201,23 +201,7 @@ def _position(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return rewrite.blocks.emit_te(kernel, x, primfunc_name_hint=name)
 
 
-@rule("cumsum", "cumprod")
-def _scan(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    (x,), dtype = call.args, dtype_of(call)
-    if dtype not in FLOAT:
-        return None
-    axis = call.attrs.axis
-    wide = widened(dtype)
-    # A GPU's scan is a tree, whose error does not grow with the length.
-    if rewrite.target.kind.name == "llvm":
-        wide = accumulator(dtype, _count(x, _axes(call)))
-    if wide == dtype:
-        return None
-    scan = getattr(relax.op, str(op_name(call)))
-    return _copied(rewrite, rewrite.emit(scan(x, axis, wide, bool(call.attrs.exclusive))), dtype)
-
-
-def _copied(rewrite: Rewrite, x: relax.Expr, dtype: str) -> relax.Expr:
+def copied(rewrite: Rewrite, x: relax.Expr, dtype: str) -> relax.Expr:
     """A cast, as a kernel that no rule will meet again."""
     if dtype_of(x) == dtype:
         return x

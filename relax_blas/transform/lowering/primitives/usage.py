@@ -18,6 +18,8 @@ _STABLE = {
 }
 # TVM does not fold a larger tensor that is made from nothing.
 _LARGEST_CREATED = 1024
+# These become a GPU's kernels before TVM folds anything.
+_DISPATCHED = {"cumsum", "cumprod", "sort", "argsort", "topk", "bucketize"}
 
 
 class Usage(NamedTuple):
@@ -56,7 +58,7 @@ def usage_in(function: relax.Function) -> Usage:
 
 def _folds(value: relax.Expr, folded: set[relax.Var]) -> bool:
     name = op_name(value)
-    if name is None or name == "memory.view" or not has_shape(value):
+    if name is None or name in ("memory.view", *_DISPATCHED) or not has_shape(value):
         return False
     if name.startswith("call_") and name != "call_tir":
         return False
