@@ -20,6 +20,7 @@ from relax_blas.cli import block, main
 from relax_blas.cli.accuracy import compare
 from relax_blas.cli.models import load_example
 from support.models import onnx_layer, onnx_model
+from support.processes import run_without_extras
 
 
 @pytest.fixture
@@ -33,16 +34,6 @@ def layer(tmp_path):
     path.parent.mkdir()
     onnx.save(onnx_layer()[0], path, save_as_external_data=True, size_threshold=0)
     return path
-
-
-def run_without_extras(*arguments):
-    """Run the command in a Python that cannot import torch or ONNX."""
-    script = (
-        "import sys; sys.modules.update(torch=None, onnx=None, onnxruntime=None)\n"
-        "from relax_blas.cli import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def test_the_built_in_block_needs_no_extra(on_target):

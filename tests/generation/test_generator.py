@@ -15,7 +15,7 @@ from relax_blas.frontends.errors import ModelError
 from relax_blas.generation import chat, compiling, folder, sampling
 from relax_blas.generation.text import Text
 from support import language_models as lm
-from support.processes import run_python
+from support.processes import run_python, run_without_extras
 
 LENGTH = 48
 ON_CPU = ["--target", "llvm", "--max-length", str(LENGTH)]
@@ -67,6 +67,12 @@ def test_the_command_prints_only_new_text_and_needs_no_torch(model, compiled):
     )
     assert done.stdout.splitlines() == (reply(model, "{{ héllo }}", 9) + "\n").splitlines()
     assert "tokens/s" in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_a_compiled_folder_needs_no_extra(model, compiled):
+    done = run_without_extras("generate", compiled, "--prompt", "hello", "--max-new-tokens", 9)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == (reply(model, "hello", 9) + "\n").splitlines()
 
 
 def test_text_for_one_prompt_or_many(model, generator):

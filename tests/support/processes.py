@@ -36,3 +36,15 @@ def run_python(code, *arguments, env=None, timeout=300, under=()):
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=timeout)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def run_without_extras(*arguments):
+    """Runs the command in a Python that cannot import torch or ONNX."""
+    script = (
+        "import sys; sys.modules.update(torch=None, onnx=None, onnxruntime=None)\n"
+        "from relax_blas.cli import main; sys.exit(main())"
+    )
+    # The extras hold back some of our dependencies, so a plain install gets other releases.
+    python = os.environ.get("RELAX_BLAS_PLAIN_PYTHON", sys.executable)
+    command = [python, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
