@@ -27,24 +27,24 @@ def used_gpu_bytes():
     return dict(map(int, row.split(",")) for row in rows)[os.getpid()] << 20
 
 
-def run_python(code, *arguments, env=None, timeout=300, under=()):
+def run_python(code, *arguments, env=None, timeout=300, under=(), python=sys.executable):
     """Runs `code` in a fresh process that can import the tests' modules, and expects success."""
     # Unless it is hidden, tvm-ffi imports torch, which takes longer than most of these programs.
     hidden = "" if "torch" in code else "sys.modules['torch'] = None; "
     prelude = f"import sys; {hidden}sys.path.insert(0, {str(ROOT / 'tests')!r})\n"
-    command = [*under, sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+    command = [*under, python, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=timeout)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
 def run_without_extras(*arguments):
-    """Runs the command in a Python that cannot import torch or ONNX."""
-    script = (
-        "import sys; sys.modules.update(torch=None, onnx=None, onnxruntime=None)\n"
-        "from relax_blas.cli import main; sys.exit(main())"
-    )
+    """Runs the command in a Python that cannot import torch or ONNX, and expects success."""
+    code = """
+        sys.modules.update(torch=None, onnx=None, onnxruntime=None)
+        from relax_blas.cli import main
+        sys.exit(main())
+    """
     # The extras hold back some of our dependencies, so a plain install gets other releases.
     python = os.environ.get("RELAX_BLAS_PLAIN_PYTHON", sys.executable)
-    command = [python, "-c", script, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    return run_python(code, *arguments, python=python)
