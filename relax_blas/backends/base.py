@@ -132,6 +132,10 @@ class Backend(ABC):
     # By kind.
     implementations: ClassVar[Mapping[str, Implementation[Any]]]
 
+    def lower(self, jobs: Sequence[Job[Any]]) -> list[Lowered]:
+        """Jobs of any of its kinds."""
+        return [self.implementations[job.description.kind].lower([job])[0] for job in jobs]
+
     def missing_tool(self) -> str | None:
         """What to install before it can generate code."""
         return None

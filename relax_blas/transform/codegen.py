@@ -49,15 +49,11 @@ def generate(
             ) from None
         jobs.append(job)
         constants.append([str(constant_names[constant]) for constant in bound])
-    # A kind's jobs are lowered together, so that its kernels compile in parallel.
-    lowered = {
-        kind: iter(implementation.lower([job for job in jobs if job.description.kind == kind]))
-        for kind, implementation in backend.implementations.items()
-        if any(job.description.kind == kind for job in jobs)
-    }
     return [
-        create_module(backend, symbol, job.description, next(lowered[job.description.kind]), names)
-        for symbol, job, names in zip(symbols, jobs, constants, strict=True)
+        create_module(backend, symbol, job.description, lowered, names)
+        for symbol, job, lowered, names in zip(
+            symbols, jobs, backend.lower(jobs), constants, strict=True
+        )
     ]
 
 

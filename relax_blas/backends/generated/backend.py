@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from ...descriptions.attention import Attention
 from ...descriptions.gemm import Gemm
 from ...descriptions.rows import Rows
 from ...host import libraries
-from ..base import Backend
+from ..base import Backend, Job, Lowered
 from . import compiler
 from .attention.generator import AttentionGenerator
 from .gemm.generator import GemmGenerator
-from .generator import Generator
+from .generator import Generator, built
 from .rows.generator import RowsGenerator
 
 
@@ -27,6 +27,9 @@ class Cutlass(Backend):
         Attention.kind: AttentionGenerator(),
         Rows.kind: RowsGenerator(),
     }
+
+    def lower(self, jobs: Sequence[Job[Any]]) -> list[Lowered]:
+        return built([self.implementations[job.description.kind].generate(job) for job in jobs])
 
     def missing_tool(self) -> str | None:
         try:

@@ -48,10 +48,7 @@ class Generator(Implementation[Kind]):
         return self.tactics(description, device.tuned_architecture, m, batch, _sm_count(device))
 
     def lower(self, jobs: Sequence[Job[Kind]]) -> list[Lowered]:
-        generated = [self.generate(job) for job in jobs]
-        flat = [source for _, sources in generated for source in sources]
-        built = dict(zip(flat, compiler.build(flat), strict=True))
-        return [Lowered(plan, [built[s] for s in sources]) for plan, sources in generated]
+        return built([self.generate(job) for job in jobs])
 
     def generate(self, job: Job[Kind]) -> tuple[dict[str, Any], list[compiler.Source]]:
         """The plan, and the distinct sources that it indexes."""
@@ -74,6 +71,13 @@ class Generator(Implementation[Kind]):
             (m, self.tactics(job.description, architecture, m, batch, sm_count)[0])
             for m in m_buckets(job.description)
         )
+
+
+def built(generated: Sequence[tuple[dict[str, Any], list[compiler.Source]]]) -> list[Lowered]:
+    """Compiles the sources of all these plans in parallel."""
+    flat = [source for _, sources in generated for source in sources]
+    binaries = dict(zip(flat, compiler.build(flat), strict=True))
+    return [Lowered(plan, [binaries[s] for s in sources]) for plan, sources in generated]
 
 
 def _sm_count(device: Device) -> int:
