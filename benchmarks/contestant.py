@@ -40,6 +40,12 @@ def _rewind(function: Callable) -> None:
     getattr(function, "rewind", lambda: None)()
 
 
+def _once_loaded(benchmark: Callable, kernel: Callable, *arguments, **options) -> float:
+    """A Triton kernel's first call builds and loads it, for which no other process should wait."""
+    kernel()
+    return benchmark(kernel, *arguments, **options)
+
+
 class Contestant:
     """`lock` is held for all work on the GPU that would spoil another process's autotuning."""
 
@@ -51,7 +57,7 @@ class Contestant:
         self._results: dict[str, object] = {}
         self._facts: dict[str, dict] = {}
         warnings.filterwarnings("error", "relax_blas leaves")
-        benchmarker.benchmark_gpu = self._alone(benchmarker.benchmark_gpu)
+        benchmarker.benchmark_gpu = partial(_once_loaded, self._alone(benchmarker.benchmark_gpu))
         stopwatch.microseconds = self._alone(stopwatch.microseconds)
         # Many processes compile at once, and each would start a worker for every core.
         config.compile_threads = 4
