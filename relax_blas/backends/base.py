@@ -28,8 +28,9 @@ def m_buckets(description: Description) -> tuple[int, ...]:
     """The values of M at which tactics are chosen. Each serves those down to the one before."""
     if description.m.static is not None:
         return (max(description.m.factor, 1),)
-    most = min(description.most_rows or ANY_M, _M_BUCKETS[-1])
-    buckets = (*(m for m in _M_BUCKETS if m < most), most)
+    steps = [m * description.rows_per_step for m in _M_BUCKETS]
+    most = min(description.most_rows or ANY_M, steps[-1])
+    buckets = (*(m for m in steps if m < most), most)
     return tuple(m for m in buckets if m >= description.m.factor) or (description.m.factor,)
 
 

@@ -11,6 +11,11 @@ FP8 = OCP_FP8 + FNUZ_FP8
 HALF = ("float16", "bfloat16")
 FLOAT = (*HALF, "float32", "float64")
 E8M0 = "float8_e8m0fnu"
+E2M1 = "float4_e2m1fn"
+# Two of these share a byte, the first in its low half.
+NIBBLES = ("uint4", "int4", E2M1)
+# What a weight that is narrower than the activations may hold.
+CODES = (*NIBBLES, "int8", "uint8", *FP8)
 READABLE = (*FLOAT, *FP8, E8M0, "int8")
 # As the features of a backend name them.
 SHORT_NAMES = {
@@ -29,6 +34,10 @@ SHORT_NAMES = {
 @cache
 def itemsize(dtype: str) -> int:
     return np.dtype(dtype).itemsize
+
+
+def bits(dtype: str) -> int:
+    return 4 if dtype in NIBBLES else 8 * itemsize(dtype)
 
 
 def largest(dtype: str) -> float:

@@ -10,18 +10,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from .dtypes import E8M0, FP8, SHORT_NAMES
+from .dtypes import CODES, E8M0, FLOAT, FP8, NIBBLES, SHORT_NAMES
 from .operands import Operand
 from .signature import Description, Precision
 from .sizes import ONE, Size
 
 _SCALING_FEATURES = {"block": "block scales", "mx": "MXFP8", "other": "other block scales"}
-FEATURES = (*SHORT_NAMES.values(), *_SCALING_FEATURES.values())
+NARROW_FEATURES = ("4-bit weights", "8-bit weights")
+ROUTED_FEATURE = "experts"
+FEATURES = (*SHORT_NAMES.values(), *_SCALING_FEATURES.values(), *NARROW_FEATURES, ROUTED_FEATURE)
 
 
 @dataclass(frozen=True)
 class BlockScale:
-    """One factor for each `rows` x `columns` block of a matrix.
+    """One value for each `rows` x `columns` block of a matrix.
 
     The operand's last two strides step from block to block. If `swizzled`, they step from tile
     to tile of the 128x4 layout.
@@ -35,10 +37,21 @@ class BlockScale:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A matmul operand whose columns run along K: `a` is M x K and `b` is N x K."""
+    """A matmul operand whose columns run along K: `a` is M x K and `b` is N x K.
+
+    Its values are `(operand - origin - zero) * scale + shift`. Where `b` is narrower than `a`, they
+    may be rounded to the dtype of `a`.
+    """
 
     operand: Operand
     scale: BlockScale | None = None
+    zero: BlockScale | None = None
+    origin: float = 0
+    shift: BlockScale | None = None
+
+    @property
+    def blocks(self) -> tuple[BlockScale, ...]:
+        return tuple(filter(None, (self.scale, self.zero, self.shift)))
 
     @property
     def dtype(self) -> str:
@@ -88,6 +101,17 @@ class Product:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """The batch is one axis of experts, and each row is computed only for that of its route.
+
+    A route is taken modulo the number of experts. Row `i` reads row `i // repeats` of `a`.
+    """
+
+    routes: Operand
+    repeats: int
+
+
+@dataclass(frozen=True)
 class Gemm(Description):
     """Products that share the matrix `a`.
 
@@ -104,6 +128,11 @@ class Gemm(Description):
     accumulator: str
     tf32: bool
     fast_accumulation: bool
+    routing: Routing | None = None
+
+    @property
+    def rows_per_step(self) -> int:
+        return max(1, self.batch[0].factor // 4) if self.routing else 1
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -112,6 +141,10 @@ class Gemm(Description):
     @property
     def is_fp8(self) -> bool:
         return all(matrix.dtype in FP8 for matrix in self.matrices)
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        return self.a.dtype in FLOAT and any(p.b.dtype in CODES for p in self.products)
 
     @property
     def is_gated(self) -> bool:
@@ -147,7 +180,10 @@ class Gemm(Description):
         for matrix in self.matrices:
             side = "left" if matrix is self.a else "right"
             name(matrix.operand, f"the {side} operand")
-            name(matrix.scale.operand if matrix.scale else None, f"the {side} operand's scales")
+            for block in matrix.blocks:
+                what = "scales" if block is matrix.scale else "zero points"
+                name(block.operand, f"the {side} operand's {what}")
+        name(self.routing.routes if self.routing else None, "the routes")
         for product in self.products:
             name(product.output, "the output")
         for step in self.steps():
@@ -155,7 +191,11 @@ class Gemm(Description):
         return found
 
     def features(self) -> set[str]:
-        needed = {SHORT_NAMES.get(matrix.dtype, matrix.dtype) for matrix in self.matrices}
+        needed = {ROUTED_FEATURE} if self.routing else set()
+        if self.has_narrow_weights:
+            widths = {NARROW_FEATURES[p.b.dtype not in NIBBLES] for p in self.products}
+            return needed | widths | {SHORT_NAMES[self.a.dtype]}
+        needed |= {SHORT_NAMES.get(matrix.dtype, matrix.dtype) for matrix in self.matrices}
         return needed | {_SCALING_FEATURES[self.scaling]} if self.scaling else needed
 
     def with_precision(self, precision: Precision) -> Gemm:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .dtypes import itemsize
+from .dtypes import bits
 from .sizes import ONE, ZERO, Size
 
 
@@ -36,7 +36,7 @@ class Operand:
 
     def strides_aligned(self, byte_count: int) -> bool:
         """Whether the offset, and each stride but the unit one, is a multiple of so many bytes."""
-        elements = byte_count // itemsize(self.dtype)
+        elements = 8 * byte_count // bits(self.dtype)
         unit = len(self.strides) - (1 if self.strides[-1] == ONE else 2)
         others = (stride for axis, stride in enumerate(self.strides) if axis != unit)
         return all(size.multiple_of(elements) for size in (self.offset, *others))

@@ -76,6 +76,11 @@ class Description(ABC):
         bounds = [symbol.most or 0 for symbol in self.signature.symbols]
         return self.m.value(bounds) if all(bounds[i] for i in self.m.symbols) else None
 
+    @property
+    def rows_per_step(self) -> int:
+        """By how much the ranges of `m` are stretched, where rows are shared out among parts."""
+        return 1
+
     @abstractmethod
     def roles(self) -> dict[int, str]:
         """What an error message calls the tensor at each position."""

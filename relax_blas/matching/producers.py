@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvm import relax
 
@@ -19,9 +19,22 @@ from .view import Shape, View
 _MAX_DEPTH = 14
 
 
+@dataclass(frozen=True)
+class Routes:
+    """A tensor that gives each of so many rows one of so many experts."""
+
+    source: relax.Expr
+    rows: Size
+    experts: int
+    bindings: tuple[relax.Var, ...] = field(compare=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A tensor, as a view of `source` read as `dtype`, times `factors` and `constant`."""
+    """A tensor, as a view of `source` read as `dtype`, times `factors` and `constant`.
+
+    A weight may first have `origin` and `zero` subtracted, and last have `shift` added.
+    """
 
     source: relax.Expr
     dtype: str
@@ -29,10 +42,22 @@ class Term:
     factors: tuple[Term, ...] = ()
     constant: float = 1.0
     bindings: tuple[relax.Var, ...] = ()
+    origin: float = 0.0
+    zero: Term | None = None
+    shift: Term | None = None
+    routes: Routes | None = None
+
+    @property
+    def is_shifted(self) -> bool:
+        return bool(self.origin or self.zero or self.shift)
 
     @property
     def is_scaled(self) -> bool:
-        return bool(self.factors) or self.constant != 1.0
+        return bool(self.factors) or self.constant != 1.0 or self.is_shifted
+
+    @property
+    def parameters(self) -> tuple[Term, ...]:
+        return (*self.factors, *filter(None, (self.zero, self.shift)))
 
     @property
     def is_aligned(self) -> bool:
@@ -42,10 +67,12 @@ class Term:
 
     def viewed(self, change: Callable[[View], View | None]) -> Term | None:
         view = change(self.view)
-        factors = [moved for factor in self.factors if (moved := factor.viewed(change))]
-        if view is None or len(factors) != len(self.factors):
+        moved = {each: new for each in self.parameters if (new := each.viewed(change))}
+        if view is None or len(moved) != len(set(self.parameters)):
             return None
-        return replace(self, view=view, factors=tuple(factors))
+        zero, shift = (each and moved[each] for each in (self.zero, self.shift))
+        factors = tuple(moved[factor] for factor in self.factors)
+        return replace(self, view=view, factors=factors, zero=zero, shift=shift)
 
     def through(self, *bindings: relax.Var) -> Term:
         return replace(self, bindings=self.bindings + bindings)

@@ -1,19 +1,25 @@
-"""Builders of FP8 and MXFP8 operations.
+"""Builders of FP8, MXFP8, quantised and grouped matmuls.
 
 They return plain Relax expressions, which are right on any target, offloaded or not.
 """
 
 from .casts import decode_fp8, encode_fp8
+from .experts import mm_grouped, mm_routed
 from .matmul import bmm_fp8, bmm_mxfp8, mm_fp8, mm_mxfp8
 from .mxfp8 import quantize_mxfp8, swizzle_scales, unswizzle_scales
+from .quantised import dequantize_weight, mm_quantized
 
 __all__ = [
     "bmm_fp8",
     "bmm_mxfp8",
     "decode_fp8",
+    "dequantize_weight",
     "encode_fp8",
     "mm_fp8",
+    "mm_grouped",
     "mm_mxfp8",
+    "mm_quantized",
+    "mm_routed",
     "quantize_mxfp8",
     "swizzle_scales",
     "unswizzle_scales",

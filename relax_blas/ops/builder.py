@@ -22,7 +22,7 @@ from .expressions import (
     shape_of,
     widened,
 )
-from .shapes import Dimension, same_shape, same_size
+from .shapes import Dimension, reshaped, same_shape, same_size
 
 ERROR_ATTRIBUTE = "relax_blas.error"
 # TVM's `OpPatternKind` of a kernel with which nothing is fused.
@@ -93,9 +93,7 @@ class Builder:
     def reshape(self, x: relax.Expr, shape: Sequence[Dimension]) -> relax.Expr:
         if same_shape(shape_of(x), shape):
             return x
-        # A ShapeExpr is taken literally, whereas in a list 0 means "as in the input".
-        target = relax.ShapeExpr([as_index(size) for size in shape])
-        return self.emit(relax.op.reshape(x, target))
+        return self.emit(reshaped(x, shape))
 
     def permute(self, x: relax.Expr, axes: Sequence[int]) -> relax.Expr:
         order = [axis % len(axes) for axis in axes]

@@ -64,6 +64,11 @@ def ceil_div(size: Dimension, divisor: int) -> Dimension:
     return (size + (divisor - 1)) // divisor if divisor > 1 else size
 
 
+def reshaped(x: relax.Expr, shape: Sequence[Dimension]) -> relax.Expr:
+    """A ShapeExpr is taken literally, whereas in a list 0 means "as in the input"."""
+    return relax.op.reshape(x, relax.ShapeExpr([relax.prim_value(n, "int64") for n in shape]))
+
+
 def leading(x: relax.Expr, rank: int, rows: Dimension, columns: Dimension) -> relax.Expr:
     """The first `rows` and `columns` of the last two axes."""
     axes = [rank - 2, rank - 1]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..descriptions.activations import ACTIVATIONS
-from ..descriptions.dtypes import FP8, epsilon, largest
-from ..descriptions.gemm import Gemm, Matrix, Step
+from ..descriptions.dtypes import FP8, NIBBLES, epsilon, largest
+from ..descriptions.gemm import BlockScale, Gemm, Matrix, Step
 from ..descriptions.operands import Operand
 from .reference import Reference
 
@@ -22,16 +22,42 @@ class GemmReference(Reference[Gemm]):
         # Small enough that no product, gated or scaled, overflows f16.
         return max(gemm.k.value(symbols), 1) ** -0.25
 
+    @staticmethod
+    def make_typical(gemm: Gemm, symbols: list[int], inputs: Sequence[np.ndarray]) -> None:
+        random = np.random.default_rng(0)
+        if gemm.routing:
+            routes = inputs[gemm.routing.routes.argument]
+            routes[...] = random.integers(gemm.batch[0].factor, size=routes.shape)
+        for b in (product.b for product in gemm.products if gemm.has_narrow_weights):
+            if "float8" not in b.dtype:
+                data = inputs[b.operand.argument].reshape(-1).view(np.uint8)
+                # Bytes of up to 15 keep an unscaled product finite.
+                pattern = random.integers(256 if b.dtype in NIBBLES else 16, size=65537)
+                data[...] = np.resize(pattern.astype(np.uint8), data.shape)
+            if b.zero:
+                zeros = inputs[b.zero.operand.argument]
+                zeros[...] = np.resize(random.integers(6, 10, 251), zeros.shape)
+        if gemm.has_narrow_weights:  # Codes are larger than other weights.
+            inputs[gemm.a.operand.argument][...] *= inputs[gemm.a.operand.argument].dtype.type(
+                2**-6
+            )
+
     def __init__(self, gemm: Gemm, symbols: list[int], inputs: Sequence[np.ndarray]) -> None:
         self._gemm, self._symbols, self._inputs = gemm, symbols, inputs
         sizes = [size.value(symbols) for size in gemm.batch]
         flat = _sample(math.prod(sizes), _SAMPLES["batch"])[:, None, None]
         self._batch = np.unravel_index(flat, sizes) if sizes else ()
         self._rows = _sample(gemm.m.value(symbols), _SAMPLES["rows"])[:, None]
+        rows_of_a = self._rows
+        if gemm.routing:  # Each sampled row is a batch of its own.
+            self._rows = self._rows[::-4, :, None]
+            routes = inputs[gemm.routing.routes.argument].ravel()
+            self._batch = (routes[self._rows] % sizes[0],)
+            rows_of_a = self._rows // gemm.routing.repeats
         # For each output: where the samples lie, their values and the error that they may have.
         self._expected: list[tuple[Operand, np.ndarray, np.ndarray, np.ndarray]] = []
         held = np.zeros(()), np.zeros(())
-        a = self._matrix(gemm.a, self._rows)
+        a = self._matrix(gemm.a, rows_of_a)
         for product in gemm.products:
             columns = _sample(product.n.value(symbols), _SAMPLES["columns"])
             b = self._matrix(product.b, columns[:, None]).swapaxes(-1, -2)
@@ -57,7 +83,8 @@ class GemmReference(Reference[Gemm]):
         if gemm.accumulator == "int32":
             return 0
         tensor_cores = 2**-7 if gemm.fast_accumulation else 2**-10 * (gemm.is_fp8 or gemm.tf32)
-        return epsilon(gemm.accumulator) * (16 + k / 16) + tensor_cores
+        widening = epsilon(gemm.a.dtype) / 2 if gemm.has_narrow_weights else 0
+        return epsilon(gemm.accumulator) * (16 + k / 16) + tensor_cores + widening
 
     def _offsets(self, operand: Operand, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         indices = zip((*self._batch, rows, columns), operand.strides, strict=True)
@@ -65,20 +92,29 @@ class GemmReference(Reference[Gemm]):
         return sum((index * stride.value(self._symbols) for index, stride in indices), start)
 
     def _read(self, operand: Operand, offsets: np.ndarray) -> np.ndarray:
-        return self._inputs[operand.argument].ravel().view(operand.dtype)[offsets].astype(float)
+        data = self._inputs[operand.argument].ravel()
+        if operand.dtype in NIBBLES:
+            nibbles = data.view(np.uint8)[offsets // 2] >> offsets % 2 * 4 & 15
+            return nibbles.astype(np.uint8).view(operand.dtype).astype(float)
+        return data.view(operand.dtype)[offsets].astype(float)
 
     def _matrix(self, matrix: Matrix, rows: np.ndarray) -> np.ndarray:
         k = np.arange(self._gemm.k.value(self._symbols))
-        values = self._read(matrix.operand, self._offsets(matrix.operand, rows, k))
-        if not (scale := matrix.scale):
-            return values
-        block = k // scale.columns
-        if scale.swizzled:
-            within_tile = rows % 32 * 16 + rows % 128 // 32 * 4 + block % 4
-            offsets = self._offsets(scale.operand, rows // 128, block // 4) + within_tile
-        else:
-            offsets = self._offsets(scale.operand, rows // scale.rows, block)
-        return values * self._read(scale.operand, offsets)
+
+        def by_block(blocks: BlockScale | None, absent: float) -> np.ndarray | float:
+            if not blocks:
+                return absent
+            block = k // blocks.columns
+            if blocks.swizzled:
+                within_tile = rows % 32 * 16 + rows % 128 // 32 * 4 + block % 4
+                offsets = self._offsets(blocks.operand, rows // 128, block // 4) + within_tile
+            else:
+                offsets = self._offsets(blocks.operand, rows // blocks.rows, block)
+            return self._read(blocks.operand, offsets)
+
+        codes = self._read(matrix.operand, self._offsets(matrix.operand, rows, k))
+        centred = codes - matrix.origin - by_block(matrix.zero, 0)
+        return centred * by_block(matrix.scale, 1) + by_block(matrix.shift, 0)
 
     def _apply(
         self,

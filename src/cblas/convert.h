@@ -97,12 +97,36 @@ void WithElements(DType dtype, void* data, Visit visit) {
     case DType::kInt64:
       return visit(static_cast<int64_t*>(data));
     case DType::kBool:
+    case DType::kUInt8:
       return visit(static_cast<uint8_t*>(data));
+    case DType::kUInt4:
+    case DType::kInt4:
+    case DType::kE2M1:
+      return;  // `Load` reads these by itself, and nothing stores them.
   }
 }
 
 template <typename T>
+void LoadNibbles(DType dtype, const uint8_t* bytes, int64_t count, T* values) {
+  auto decode = [&](auto value_of) {
+    for (int64_t i = 0; i < count / 2; ++i) {
+      values[2 * i] = value_of(bytes[i] & 15), values[2 * i + 1] = value_of(bytes[i] >> 4);
+    }
+    if (count % 2) values[count - 1] = value_of(bytes[count / 2] & 15);
+  };
+  static constexpr float kE2M1[] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
+                                    -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  if (dtype == DType::kE2M1) return decode([](int code) { return kE2M1[code]; });
+  const int sign = dtype == DType::kInt4 ? 8 : 0;
+  decode([sign](int code) { return static_cast<T>((code ^ sign) - sign); });
+}
+
+// Nibbles start at a whole byte, and have a stride of 1.
+template <typename T>
 void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count, T* values) {
+  if (IsNibble(dtype)) {
+    return LoadNibbles(dtype, static_cast<uint8_t*>(data) + offset / 2, count, values);
+  }
   WithElements(dtype, data, [&](auto* elements) {
     for (int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(elements[offset + i * stride]);
   });

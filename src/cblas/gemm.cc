@@ -4,10 +4,11 @@
 #include <cblas.h>
 
 #include <climits>
+#include <functional>
 
 #include "cblas/convert.h"
+#include "cblas/groups.h"
 #include "cblas/kernels.h"
-#include "cblas/tiling.h"
 
 namespace relax_blas {
 namespace {
@@ -33,16 +34,23 @@ class Multiplier {
 
   void Run() {
     const int64_t m = call_(gemm_.m);
+    const std::optional<Groups> groups =
+        gemm_.routing ? std::optional(Groups(gemm_, call_)) : std::nullopt;
+    order_ = groups ? groups->order() : nullptr;
     const Product* held = nullptr;
     for (const Product& product : gemm_.products) {
       if (const int64_t n = product.output ? call_(product.n) : 0) {
         const bool in_place =
             !held && IsNative(gemm_.a) && IsNative(product.b) && TakesSums(product);
-        const Tiling tiling(loop_.count(), m, n, call_(gemm_.k), in_place ? kLongestSide : kPanel);
-        auto compute = [&](int64_t index) {
-          Multiplier(*this).Fill(tiling[index], product, held, in_place);
+        auto fill = [&](const auto& tiling) {
+          auto compute = [&](int64_t index) {
+            Multiplier(*this).Fill(tiling[index], product, held, in_place);
+          };
+          ParallelFor(tiling.count(), tiling.threads(), std::cref(compute));
         };
-        ParallelFor(tiling.count(), tiling.threads(), std::cref(compute));
+        const int64_t k = call_(gemm_.k);
+        groups ? fill(GroupTiling(*groups, n, k, kPanel))
+               : fill(Tiling(loop_.count(), m, n, k, in_place ? kLongestSide : kPanel));
       }
       held = product.output ? nullptr : &product;
     }
@@ -59,10 +67,18 @@ class Multiplier {
     return slots[slot].data();
   }
 
+  bool IsRouted(const Matrix& matrix) const { return order_ && &matrix == &gemm_.a; }
+
+  // A tile's rows are places in the order of the groups.
+  int64_t Row(int64_t place) const { return order_ ? order_[place] : place; }
+  int64_t RowOf(const Matrix& matrix, int64_t place) const {
+    return IsRouted(matrix) ? order_[place] / gemm_.routing->repeats : place;
+  }
+
   bool IsNative(const Matrix& matrix) const {
     const Operand& operand = matrix.operand;
-    return operand.dtype == kDType && !matrix.scale && call_(operand.row_stride()) < INT_MAX &&
-           call_(operand.column_stride()) < INT_MAX;
+    return operand.dtype == kDType && !matrix.scale && !IsRouted(matrix) &&
+           call_(operand.row_stride()) < INT_MAX && call_(operand.column_stride()) < INT_MAX;
   }
 
   // Whether the sums can be left in the output until the epilogue is applied to them.
@@ -87,7 +103,7 @@ class Multiplier {
                          : Scratch(kResult, area);
     Compute(product, rows, columns, result, in_place ? leading : columns.count, gate);
     for (int64_t row = 0; !in_place && row < rows.count; ++row) {
-      Store(product.output->dtype, output, (rows.start + row) * leading + columns.start,
+      Store(product.output->dtype, output, Row(rows.start + row) * leading + columns.start,
             columns.count, result + row * columns.count);
     }
   }
@@ -106,7 +122,7 @@ class Multiplier {
     }
     for (int64_t row = 0; !product.epilogue.empty() && row < rows.count; ++row) {
       for (const Step& step : product.epilogue) {
-        Apply(step, rows.start + row, columns, result + row * leading,
+        Apply(step, Row(rows.start + row), columns, result + row * leading,
               gate ? gate + row * columns.count : nullptr);
       }
     }
@@ -139,16 +155,28 @@ class Multiplier {
     const int64_t length = k_major ? inner.count : rows.count;
     T* panel = Scratch(slot, lines * length);
     for (int64_t line = 0; line < lines; ++line) {
-      Load(operand.dtype, source, first + line * leading, 1, length, panel + line * length);
+      const int64_t start = k_major ? RowOf(matrix, rows.start + line) * leading + inner.start
+                                    : first + line * leading;
+      Load(operand.dtype, source, start, 1, length, panel + line * length);
     }
-    for (int64_t row = 0; matrix.scale && row < rows.count; ++row) {
-      ScaleRow(*matrix.scale, rows.start + row, inner, panel + (k_major ? row * length : row),
-               k_major ? 1 : length);
-    }
+    auto adjust = [&](const std::optional<BlockScale>& blocks, auto combine) {
+      for (int64_t row = 0; blocks && row < rows.count; ++row) {
+        ByBlock(*blocks, RowOf(matrix, rows.start + row), inner,
+                panel + (k_major ? row * length : row), k_major ? 1 : length, combine);
+      }
+    };
+    const T origin = matrix.origin;
+    for (int64_t i = 0; origin != 0 && i < lines * length; ++i) panel[i] -= origin;
+    adjust(matrix.zero, std::minus<T>());
+    adjust(matrix.scale, std::multiplies<T>());
+    adjust(matrix.shift, std::plus<T>());
     return {panel, length, k_major};
   }
 
-  void ScaleRow(const BlockScale& scale, int64_t row, Range inner, T* values, int64_t stride) {
+  // Combines each value of a row with that of its block.
+  template <typename Combine>
+  void ByBlock(const BlockScale& scale, int64_t row, Range inner, T* values, int64_t stride,
+               Combine combine) {
     const int64_t row_stride = call_(scale.operand.row_stride());
     const int64_t k_stride = call_(scale.operand.column_stride());
     char* source = loop_.Address(scale.operand, batch_);
@@ -160,7 +188,7 @@ class Multiplier {
       T factor = 0;
       Load(scale.operand.dtype, source, offset, 0, 1, &factor);
       const int64_t end = std::min(inner.count, (block + 1) * scale.columns - inner.start);
-      for (; i < end; ++i) values[i * stride] *= factor;
+      for (; i < end; ++i) values[i * stride] = combine(values[i * stride], factor);
     }
   }
 
@@ -194,6 +222,7 @@ class Multiplier {
   const Gemm& gemm_;
   const BoundCall& call_;
   const BatchLoop loop_;
+  const int64_t* order_ = nullptr;
   int64_t batch_ = 0;
 };
 

@@ -17,7 +17,14 @@ enum class DType : int {
   kE8M0,
   kInt64,
   kBool,
+  kUInt8,
+  // Two of these share a byte, the first in its low half.
+  kUInt4,
+  kInt4,
+  kE2M1,
 };
+
+constexpr bool IsNibble(DType dtype) { return dtype >= DType::kUInt4; }
 
 constexpr int ItemSize(DType dtype) {
   switch (dtype) {
@@ -33,6 +40,11 @@ constexpr int ItemSize(DType dtype) {
     default:
       return 1;
   }
+}
+
+// Of an even count, if they are nibbles.
+constexpr long long ByteCount(DType dtype, long long elements) {
+  return IsNibble(dtype) ? elements / 2 : elements * ItemSize(dtype);
 }
 
 }  // namespace relax_blas

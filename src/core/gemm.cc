@@ -3,14 +3,16 @@
 namespace relax_blas {
 namespace {
 
+std::optional<BlockScale> OptionalBlocks(const Json& json, const char* key) {
+  if (!json.Has(key)) return std::nullopt;
+  Json blocks(json.At(key));
+  return BlockScale{ParseOperand(Json(blocks.At("operand"))), blocks.Get<int64_t>("rows"),
+                    blocks.Get<int64_t>("columns"), blocks.Get<bool>("swizzled")};
+}
+
 Matrix ParseMatrix(const Json& json) {
-  Matrix matrix{ParseOperand(Json(json.At("operand"))), std::nullopt};
-  if (json.Has("scale")) {
-    Json scale(json.At("scale"));
-    matrix.scale = {ParseOperand(Json(scale.At("operand"))), scale.Get<int64_t>("rows"),
-                    scale.Get<int64_t>("columns"), scale.Get<bool>("swizzled")};
-  }
-  return matrix;
+  return {ParseOperand(Json(json.At("operand"))), OptionalBlocks(json, "scale"),
+          OptionalBlocks(json, "zero"), OptionalBlocks(json, "shift"), json.Get("origin", 0.0)};
 }
 
 Product ParseProduct(const Json& json) {
@@ -52,6 +54,10 @@ Gemm ParseGemm(const Function& function) {
   gemm.accumulator = ParseDType(json.Get<std::string>("accumulator"));
   gemm.tf32 = json.Get<bool>("tf32");
   gemm.fast_accumulation = json.Get<bool>("fast_accumulation");
+  if (json.Has("routing")) {
+    Json routing(json.At("routing"));
+    gemm.routing = {ParseOperand(Json(routing.At("routes"))), routing.Get<int64_t>("repeats")};
+  }
   return gemm;
 }
 

@@ -15,7 +15,8 @@ struct BlockScale {
 
 struct Matrix {
   Operand operand;
-  std::optional<BlockScale> scale;
+  std::optional<BlockScale> scale, zero, shift;
+  double origin;
 
   bool k_major() const {
     return operand.column_stride().factor == 1 && operand.column_stride().symbols.empty();
@@ -35,6 +36,11 @@ struct Product {
   std::optional<Operand> output;
 };
 
+struct Routing {
+  Operand routes;
+  int64_t repeats;
+};
+
 struct Gemm {
   std::vector<Size> batch;
   Size m, k;
@@ -42,6 +48,7 @@ struct Gemm {
   std::vector<Product> products;
   DType accumulator;
   bool tf32, fast_accumulation;
+  std::optional<Routing> routing;
 };
 
 // Refuses a function of another kind.
@@ -78,7 +85,7 @@ class BatchLoop {
       offset += index % call_(sizes_[axis]) * call_(operand.strides[axis]);
       index /= call_(sizes_[axis]);
     }
-    return operand.Start(call_) + offset * ItemSize(operand.dtype);
+    return operand.Start(call_) + ByteCount(operand.dtype, offset);
   }
 
  private:

@@ -3,9 +3,10 @@
 namespace relax_blas {
 
 DType ParseDType(const std::string& name) {
-  return ParseEnum<DType>(name, {"float16", "bfloat16", "float32", "float64", "int8", "int32",
-                                 "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz",
-                                 "float8_e5m2fnuz", "float8_e8m0fnu", "int64", "bool"});
+  return ParseEnum<DType>(
+      name, {"float16", "bfloat16", "float32", "float64", "int8", "int32", "float8_e4m3fn",
+             "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "int64", "bool",
+             "uint8", "uint4", "int4", "float4_e2m1fn"});
 }
 
 Operand ParseOperand(const Json& json) {

@@ -18,7 +18,7 @@ struct Operand {
 
   // The address of its first element.
   char* Start(const BoundCall& call) const {
-    return call.buffers[argument].data + call(offset) * ItemSize(dtype);
+    return call.buffers[argument].data + ByteCount(dtype, call(offset));
   }
 };
 

@@ -10,6 +10,16 @@ ELEMENTS = {
     "float8_e4m3fn": "E4M3",
     "float8_e5m2": "E5M2",
 }
+# With those that only narrow weights, their scales and their zero points have.
+WEIGHT_ELEMENTS = ELEMENTS | {
+    "float8_e8m0fnu": "E8M0",
+    "int8": "I8",
+    "uint8": "U8",
+    "int32": "I32",
+    "uint4": "U4",
+    "int4": "I4",
+    "float4_e2m1fn": "E2M1",
+}
 
 
 def literal(value: object) -> str:

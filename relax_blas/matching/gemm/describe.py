@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tvm import relax
 
 from ...descriptions.dtypes import FP8, largest
-from ...descriptions.gemm import BlockScale, Gemm, Matrix, Product, Step
+from ...descriptions.gemm import BlockScale, Gemm, Matrix, Product, Routing, Step
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size
 from ...ops.expressions import dtype_of
@@ -17,7 +17,8 @@ from ..producers import Term
 from ..signatures import Numbering
 from ..view import Shape, View
 from .consumers import Link, PendingStep
-from .operands import Matmul, Side, matrix_strides
+from .operands import Blocks, Matmul, Side, matrix_strides
+from .routing import RoutedAxes
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,10 @@ class Branch:
     def terms(self) -> Iterator[Term]:
         for side in (self.a, self.b):
             yield side.term
-            if side.blocks:
-                yield side.blocks.term
+            yield from (blocks.term for blocks in side.all_blocks)
         yield from (term for _, term in self.operations() if term)
+        if routes := self.b.term.routes:
+            yield Term(routes.source, dtype_of(routes.source), View.contiguous((routes.rows,)))
 
     def bindings(self) -> set[relax.Var]:
         """All that is absorbed, including producers that others may also use."""
@@ -70,7 +72,8 @@ def describe(graph: Graph, branches: Sequence[Branch], inputs: Sequence[relax.Ex
     first = branches[0]
     ends = [branch.end for branch in branches if not branch.held]
     numbering = Numbering(graph, inputs)
-    axes = _RowAxes(branches)
+    routes = first.b.term.routes
+    axes = RoutedAxes(routes) if routes else _RowAxes(branches)
     k = first.site.k
 
     def operand(argument: int, dtype: str, strides: Shape) -> Operand:
@@ -83,11 +86,15 @@ def describe(graph: Graph, branches: Sequence[Branch], inputs: Sequence[relax.Ex
     def matrix(side: Side, rows: Size, has_m: bool) -> Matrix:
         strides = matrix_strides(axes.merge(_strides(side.term.view), has_m), rows, k)
         assert strides is not None
-        if not (blocks := side.blocks):
-            return Matrix(read(side.term, strides))
-        scale = read(blocks.term, axes.merge(blocks.strides, has_m))
-        block_scale = BlockScale(scale, blocks.rows, blocks.columns, blocks.swizzled)
-        return Matrix(read(side.term, strides), block_scale)
+
+        def by_block(blocks: Blocks | None) -> BlockScale | None:
+            if not blocks:
+                return None
+            values = read(blocks.term, axes.merge(blocks.strides, has_m))
+            return BlockScale(values, blocks.rows, blocks.columns, blocks.swizzled)
+
+        scale, zero, shift = map(by_block, (side.blocks, side.zero, side.shift))
+        return Matrix(read(side.term, strides), scale, zero, side.term.origin, shift)
 
     products: list[Product] = []
     for branch in branches:
@@ -97,9 +104,14 @@ def describe(graph: Graph, branches: Sequence[Branch], inputs: Sequence[relax.Ex
             for op, term in branch.operations()
         )
         position = len(inputs) + sum(product.output is not None for product in products)
-        dense = (*_strides(View.contiguous((*axes.batch, axes.m, n)))[:-2], n, ONE)
+        outer = (ZERO,) if routes else _strides(View.contiguous((*axes.batch, axes.m, n)))[:-2]
+        dense = (*outer, n, ONE)
         output = None if branch.held else operand(position, dtype_of(branch.end), dense)
         products.append(Product(matrix(branch.b, n, False), numbering.size(n), epilogue, output))
+    routing = None
+    if routes:
+        argument, dtype = numbering.position[routes.source], dtype_of(routes.source)
+        routing = Routing(operand(argument, dtype, (ZERO, ONE, ZERO)), first.a.repeats)
     numbering.signature(ends)  # The keys of tuning records depend on this order of symbols.
     return Gemm(
         batch=numbering.sizes(axes.batch),
@@ -110,6 +122,7 @@ def describe(graph: Graph, branches: Sequence[Branch], inputs: Sequence[relax.Ex
         accumulator=first.site.accumulator,
         tf32=False,
         fast_accumulation=False,
+        routing=routing,
         signature=numbering.signature(ends),
     )
 
@@ -129,7 +142,7 @@ class _RowAxes:
         by_row = [_strides(a.term.view)[:-1]] + ([a.blocks.strides[:-1]] if a.blocks else [])
         for branch in branches:
             by_row += [_strides(term.view)[:-1] for _, term in branch.operations() if term]
-            blocks = [branch.b.blocks.strides] if branch.b.blocks else []
+            blocks = [each.strides for each in branch.b.all_blocks]
             by_row += [(*strides[:-2], ZERO) for strides in [_strides(branch.b.term.view), *blocks]]
         last = len(sizes) - 1
         # Each group's size, and the axis whose stride it takes; innermost first.
@@ -151,7 +164,7 @@ class _RowAxes:
         a, k = branches[0].a, branches[0].site.k
         strides = _strides(a.term.view)
         weights = [_strides(branch.b.term.view) for branch in branches]
-        weights += [branch.b.blocks.strides for branch in branches if branch.b.blocks]
+        weights += [each.strides for branch in branches for each in branch.b.all_blocks]
         return (
             all(weight[axis] == ZERO for weight in weights)
             and not (a.blocks and (a.blocks.swizzled or a.blocks.rows > 1))

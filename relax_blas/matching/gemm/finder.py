@@ -20,6 +20,7 @@ from .consumers import Link, PendingStep, follow, keeps_casts
 from .describe import Branch, describe
 from .operands import Matmul, Side, read_matmul
 from .pieces import pieces_of
+from .routing import by_expert
 
 _MAX_PRODUCTS = 4
 # How far ahead to look for matmuls that share an input, which keeps matching linear.
@@ -74,7 +75,14 @@ class GemmFinder(Finder):
         return self._parallel([site, *siblings], accepts) if siblings else None
 
     def _consumers(self, branch: Branch) -> list[Link]:
-        return follow(self.graph, branch.end, branch.site.frame, branch.site.accumulator)[1:]
+        links = follow(self.graph, branch.end, branch.site.frame, branch.site.accumulator)[1:]
+        if not (routes := branch.b.term.routes):
+            return links
+
+        def step_by_expert(step: PendingStep) -> PendingStep:
+            return replace(step, terms=tuple(by_expert(self.graph, x, routes) for x in step.terms))
+
+        return [replace(x, operations=tuple(map(step_by_expert, x.operations))) for x in links]
 
     def _prefixes(self, stem: Branch) -> list[Branch]:
         """`stem` with ever fewer of its consumers."""
@@ -91,7 +99,8 @@ class GemmFinder(Finder):
         for variant in (branches, uncast):
             terms = [term for branch in variant for term in branch.terms()]
             dtypes = [term.dtype for term in terms]
-            if dtypes == seen or not all(dtype in READABLE for dtype in dtypes):
+            stepped = (term for branch in variant for _, term in branch.operations() if term)
+            if dtypes == seen or not all(term.dtype in READABLE for term in stepped):
                 continue
             seen = dtypes
             sources = list(dict.fromkeys(term.source for term in terms))
@@ -112,7 +121,7 @@ class GemmFinder(Finder):
         for var in self._sharing[source][index + 1 : index + _MAX_SIBLINGS]:
             other = None if var in self.graph.claimed else read_matmul(self.graph, var)
             if isinstance(other, Matmul) and other.accumulator == site.accumulator:
-                if _identity(other.readings[0][0]) == _identity(site.readings[0][0]):
+                if _identity(*other.readings[0]) == _identity(*site.readings[0]):
                     found.append(other)
         return found
 
@@ -193,7 +202,8 @@ def _match(gemm: Gemm, branches: Sequence[Branch], inputs: Sequence[relax.Expr])
             n = Size(earlier.sizes[-2].factor + n.factor)
             fused = tuple(dict.fromkeys(earlier.fused + fused))
         dtypes = branch.a.term.dtype, branch.b.term.dtype, dtype_of(branch.end)
-        parts[var] = Part(var, (*gemm.batch, gemm.m, n, gemm.k), dtypes, fused)
+        batch = () if gemm.routing else gemm.batch
+        parts[var] = Part(var, (*batch, gemm.m, n, gemm.k), dtypes, fused)
     links = [link for branch in branches for link in branch.chain]
     computed = tuple(dict.fromkeys(var for link in links for var in link.bindings))
     bindings = frozenset(_bindings(branches))
@@ -202,9 +212,13 @@ def _match(gemm: Gemm, branches: Sequence[Branch], inputs: Sequence[relax.Expr])
 
 def _fused(gemm: Gemm, branch: Branch, product: Product) -> tuple[str, ...]:
     names = ["block_scale"] if gemm.a.scale or product.b.scale else []
+    names = ["dequantize"] if gemm.has_narrow_weights else names
+    names += ["routes"] * bool(gemm.routing)
     for step in product.epilogue:
-        if step.name not in ("scale", "clip") or names[-1:] != [step.name]:
-            names.append(step.name)
+        is_bias = gemm.routing and step.operand and not step.operand.varies_by_row
+        name = "bias" if is_bias and step.name == "residual" else step.name
+        if name not in ("scale", "clip") or names[-1:] != [name]:
+            names.append(name)
     if branch.held:
         names.append("gate")
     elif dtype_of(branch.end) != dtype_of(branch.site.var):
@@ -216,9 +230,10 @@ def _bindings(branches: Sequence[Branch]) -> set[relax.Var]:
     return {var for branch in branches for var in branch.bindings()}
 
 
-def _identity(side: Side) -> object:
-    terms = [side.term, *([side.blocks.term] if side.blocks else [])]
-    return [(hash(term.source), term.dtype, term.view) for term in terms]
+def _identity(a: Side, b: Side) -> object:
+    """Equal for matmuls that may share a launch."""
+    terms = [a.term, *([a.blocks.term] if a.blocks else [])]
+    return [(hash(term.source), term.dtype, term.view) for term in terms], a.repeats, b.term.routes
 
 
 def _reads(branches: list[Branch], variables: set[relax.Var]) -> bool:

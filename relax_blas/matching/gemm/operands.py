@@ -7,7 +7,7 @@ from itertools import pairwise, product
 
 from tvm import relax
 
-from ...descriptions.dtypes import FLOAT, FP8, READABLE
+from ...descriptions.dtypes import CODES, FLOAT, FP8, HALF, NIBBLES, READABLE
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size
 from ...ops.expressions import dtype_of
@@ -15,9 +15,12 @@ from ..graph import Graph
 from ..producers import Term, trace
 from ..view import Run, Shape, View
 from .consumers import PendingStep
+from .routing import is_routed_whole, without_repeats
+from .weights import read_weight
 
 _SWIZZLED_ROWS = (Run(Size(4), Size(4)), Run(Size(32), Size(16)))
 _TILE_BYTES = Size(512)
+_ZERO_DTYPES = (*READABLE, "uint8", "int32")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class Side:
     term: Term
     blocks: Blocks | None
     scales: tuple[PendingStep, ...]
+    zero: Blocks | None = None
+    shift: Blocks | None = None
+    # Of a routed left operand: how many rows in turn are the same.
+    repeats: int = 1
+
+    @property
+    def all_blocks(self) -> tuple[Blocks, ...]:
+        return tuple(filter(None, (self.blocks, self.zero, self.shift)))
 
 
 @dataclass(frozen=True)
@@ -72,20 +83,31 @@ def read_matmul(graph: Graph, var: relax.Var) -> Matmul | str:
         return "the operands' inner sizes cannot be proved equal"
     batch = result[: max(len(left), len(right), 2) - 2]
     frame = (*batch, *rows[0], *rows[1])
+    if accumulator != "int32" and (routed := _routed_readings(graph, var, frame, k)):
+        return Matmul(var, frame, k, accumulator, routed)
     a = _sides(graph, lhs, frame, k, is_left=True)
     b = _sides(graph, rhs, frame, k, is_left=False)
     if accumulator == "int32":
         a, b = ([side for side in sides if side.term.dtype == "int8"] for sides in (a, b))
-    a, b = (
-        [s for s in sides if graph.can_gather([*s.term.bindings, var], var)] for sides in (a, b)
+    narrow = _narrow_sides(graph, rhs, frame, k)
+    a, b, narrow = (
+        [s for s in sides if graph.can_gather([*s.term.bindings, var], var)]
+        for sides in (a, b, narrow)
     )
     pairs = [pair for pair in product(a, b) if not _overlap(*pair)]
+    # A kernel rounds a narrow weight to the dtype in which it reads `a`.
+    pairs = [(x, y) for x, y in pairs if not _would_round(x, y, dtypes[1])]
     if not pairs:
         return f"no backend multiplies {dtypes[0]} by {dtypes[1]} into {dtypes[2]}"
     # Scales that the graph itself swizzles can also be read from before that.
     swizzled = (pair for pair in pairs if all(s.blocks and s.blocks.swizzled for s in pair))
     first, second = next(swizzled, pairs[0])
     readings = [(_paired(first, second), _paired(second, first))]
+    if first.term.dtype in FLOAT or second.term.dtype in FLOAT:
+        wide = (x for x in a if x.term.dtype in FLOAT and not x.blocks)
+        fitting = (pair for pair in product(wide, narrow) if not _would_round(*pair, dtypes[1]))
+        if weighted := next((pair for pair in fitting if not _overlap(*pair)), None):
+            readings = [weighted]
     # The fallbacks leave to TVM the unswizzling of scales, then all casts and scales.
     linear = (pair for pair in pairs if not any(s.blocks and s.blocks.swizzled for s in pair))
     uncast = (pair for pair in pairs if all(map(_is_uncast, pair, dtypes)))
@@ -103,9 +125,16 @@ def _paired(side: Side, other: Side) -> Side:
     return side
 
 
+def _would_round(a: Side, b: Side, dtype: str) -> bool:
+    """Whether the dtype of `a` is too coarse for a narrow weight that the graph has in `dtype`."""
+    is_exact = not (b.blocks or b.shift) and b.term.origin in range(-128, 129)
+    is_exact &= not b.zero and (b.term.origin == 0 or b.term.dtype in NIBBLES)
+    return a.term.dtype in HALF and a.term.dtype != dtype and b.term.dtype in CODES and not is_exact
+
+
 def _overlap(*sides: Side) -> bool:
     """Whether one tensor is both read and absorbed, which a function's body cannot express."""
-    sources = {term.source for side in sides for term in (side.term, *side.term.factors)}
+    sources = {term.source for side in sides for term in (side.term, *side.term.parameters)}
     return any(sources.intersection(side.term.bindings) for side in sides)
 
 
@@ -113,49 +142,95 @@ def _is_uncast(side: Side, dtype: str) -> bool:
     return side.term.dtype == dtype and not side.term.is_scaled
 
 
-def _sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size, is_left: bool) -> list[Side]:
-    rank = len(frame)
-    shape = (*frame[:-2], frame[-2 if is_left else -1], k)
+def as_matrix(term: Term, frame: Shape, k: Size, is_left: bool) -> Term | None:
+    """A matmul's operand over (*batch, rows, K)."""
 
-    def as_matrix(view: View) -> View | None:
+    def change(view: View) -> View | None:
         if len(view.shape) > 1 and not is_left:
             view = view.permute([*range(len(view.shape) - 2), -1, -2])
-        return view.broadcast(shape)
+        return view.broadcast((*frame[:-2], frame[-2 if is_left else -1], k))
 
+    return term.viewed(change)
+
+
+def _sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size, is_left: bool) -> list[Side]:
+    terms = (as_matrix(x, frame, k, is_left) for x in trace(graph, expr) if x.dtype in READABLE)
+    return [side for term in terms if term and (side := _side(graph, term, frame, is_left))]
+
+
+def _narrow_sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size) -> list[Side]:
+    weight = read_weight(graph, expr)
+    if not weight or any(term.routes for term in (weight, *weight.parameters)):
+        return []
+    term = as_matrix(weight, frame, k, is_left=False)
+    side = term and _side(graph, term, frame, is_left=False)
+    return [side] if side else []
+
+
+def _routed_readings(
+    graph: Graph, var: relax.Var, frame: Shape, k: Size
+) -> tuple[tuple[Side, Side], ...]:
+    """None of them copies a weight for each row, as reading the `take` as it stands would."""
+    lhs, rhs = graph.values[var].args
+    if len(frame) != 3 or frame[1] != ONE:
+        return ()
+    readings = []
+    for into_experts in (True, False):
+        weight = read_weight(graph, rhs, into_experts=into_experts)
+        weight = weight and as_matrix(weight, frame, k, is_left=False)
+        if not weight or weight.dtype not in (*FLOAT, *CODES) or not is_routed_whole(weight, frame):
+            continue
+        if not (b := _side(graph, weight, frame, is_left=False)):
+            continue
+        is_fp8 = weight.dtype in FP8 and not weight.is_shifted
+        for traced in trace(graph, lhs):
+            term = as_matrix(traced, frame, k, is_left=True)
+            rows = term and without_repeats(term)
+            if not rows or not (a := _side(graph, rows[0], frame, is_left=True)):
+                continue
+            is_alike = a.term.dtype == weight.dtype or weight.dtype in CODES
+            fits = is_fp8 if a.term.dtype in FP8 else a.term.dtype in FLOAT and is_alike
+            if fits and not _would_round(a, b, dtype_of(rhs)) and not _overlap(a, b):
+                if graph.can_gather([*a.term.bindings, *weight.bindings, var], var):
+                    readings.append((replace(a, repeats=rows[1]), b))
+                    break
+    return tuple(readings)
+
+
+def _side(graph: Graph, term: Term, frame: Shape, is_left: bool) -> Side | None:
     def as_result(view: View) -> View:
         """A scale that is constant along K, spread over the other operand's rows instead."""
         axes = (*view.axes[:-1], (Run(frame[-1 if is_left else -2], ZERO),))
-        spread = View((*shape[:-1], axes[-1][0].size), axes, view.offset)
-        return spread if is_left else spread.permute([*range(rank - 2), -1, -2])
+        spread = View((*view.shape[:-1], axes[-1][0].size), axes, view.offset)
+        return spread if is_left else spread.permute([*range(len(frame) - 2), -1, -2])
 
-    sides = []
-    for traced in trace(graph, expr):
-        term = traced.viewed(as_matrix)
-        strides = term and term.view.strides()
-        if not term or not strides or term.dtype not in READABLE:
-            continue
-        if not (laid_out := matrix_strides(strides, shape[-2], k)):
-            continue
-        # The fast kernels take only aligned rows, which a copy of the slice is likelier to have.
-        operand = Operand(0, term.dtype, laid_out, term.view.offset)
-        if operand.offset != ZERO and not operand.strides_aligned(16):
-            continue
-        # A copy of an activation costs less than a launch for each of its outer batch indices.
-        if term.source in graph.values and _batch_levels(term.view) > 1:
-            continue
-        scales = [PendingStep("multiply", constant=term.constant)] if term.constant != 1 else []
-        blocks = []
-        for factor in term.factors:
-            flat = factor.view.strides()
-            if flat and flat[-1] == ZERO:
-                scales.append(
-                    PendingStep("multiply", (replace(factor, view=as_result(factor.view)),))
-                )
-            else:
-                blocks.append(read_blocks(factor))
-        if len(blocks) <= 1 and all(blocks) and all(f.dtype in READABLE for f in term.factors):
-            sides.append(Side(term, blocks[0] if blocks else None, tuple(scales)))
-    return sides
+    strides = term.view.strides()
+    if not strides or not (laid_out := matrix_strides(strides, *term.view.shape[-2:])):
+        return None
+    # The fast kernels take only aligned rows, which a copy of the slice is likelier to have.
+    operand = Operand(0, term.dtype, laid_out, term.view.offset)
+    if operand.offset != ZERO and not operand.strides_aligned(16):
+        return None
+    if term.dtype in NIBBLES and not (laid_out[-1] == ONE and operand.strides_aligned(1)):
+        return None
+    # A copy of an activation costs less than a launch for each of its outer batch indices.
+    if term.source in graph.values and _batch_levels(term.view) > 1:
+        return None
+    scales = [PendingStep("multiply", constant=term.constant)] if term.constant != 1 else []
+    blocks = []
+    for factor in term.factors:
+        flat = factor.view.strides()
+        if flat and flat[-1] == ZERO and not term.shift:
+            scales.append(PendingStep("multiply", (replace(factor, view=as_result(factor.view)),)))
+        else:
+            blocks.append(read_blocks(factor))
+    if len(blocks) > 1 or not all(blocks) or any(f.dtype not in READABLE for f in term.factors):
+        return None
+    given = term.zero, term.shift
+    zero, shift = (read_blocks(x) if x and x.dtype in _ZERO_DTYPES else None for x in given)
+    if (bool(zero), bool(shift)) != tuple(map(bool, given)):
+        return None
+    return Side(term, blocks[0] if blocks else None, tuple(scales), zero, shift)
 
 
 def matrix_strides(strides: Shape, rows: Size, k: Size) -> Shape | None:

@@ -18,7 +18,7 @@ from ..moves import Change, move_of
 from ..view import View
 from .consumers import Link, PendingStep
 from .describe import Branch
-from .operands import Side, read_blocks
+from .operands import Blocks, Side, matrix_strides, read_blocks
 
 
 class _Columns(NamedTuple):
@@ -72,16 +72,20 @@ def _narrowed(whole: Branch, columns: _Columns, link: Link) -> Branch | None:
     def cut(axis: int) -> Change:
         return lambda view: view.window(axis, *columns)
 
-    weight, scales = whole.b.term.viewed(cut(-2)), whole.b.blocks
-    factor = scales and scales.term.viewed(cut(-2))
-    blocks = read_blocks(factor) if factor else None
-    if weight is None or (scales and not blocks):
+    def cut_blocks(blocks: Blocks | None) -> Blocks | None:
+        values = blocks and blocks.term.viewed(cut(-2))
+        return read_blocks(values) if values else None
+
+    weight = whole.b.term.viewed(cut(-2))
+    strides = weight and weight.view.strides()
+    if not weight or not strides or not matrix_strides(strides, columns.width, whole.site.k):
         return None
+    blocks, zero, shift = map(cut_blocks, (whole.b.blocks, whole.b.zero, whole.b.shift))
     chain = [replace(each, operations=steps(each.operations)) for each in whole.chain]
     branch = Branch(
         replace(whole.site, frame=(*whole.site.frame[:-1], columns.width)),
         replace(whole.a, scales=steps(whole.a.scales)),
-        Side(weight, blocks, steps(whole.b.scales)),
+        Side(weight, blocks, steps(whole.b.scales), zero, shift),
         (*chain, link),
     )
     keeps_operands = len(list(branch.terms())) == len(list(whole.terms()))

@@ -1,16 +1,18 @@
 // Reads a call of the entry as GEMMs with one batch axis, which is what the kernels launch.
 //
 // backends/generated/gemm/generator.py lists the sizes in this order:
-//   the batch's rank, its sizes, M, K, matrix a, the number of products, and for each product
-//   N, the number of its epilogue's inputs, matrix b, the output, and those inputs.
-// A matrix is two operands: its values and its block scales. An operand is the bytes of an element,
-// which are 0 if it is absent. Otherwise its strides follow, and it takes the next buffer. One that
-// starts inside its buffer has the bytes negated, and its offset before the strides.
+//   the batch's rank, its sizes, M, K, a, its scales, the routes, their repeats, the number of
+//   products, and for each product N, the number of its epilogue's inputs, b, its scales, zero
+//   points and shifts, the output, and those inputs.
+// An operand is the bytes of an element, which are 0 if it is absent. Otherwise its strides follow,
+// and it takes the next buffer. One that starts inside its buffer has the bytes negated, and its
+// offset before the strides. Codes of 4 bits are counted in bytes.
 #pragma once
 
 #include <cstdlib>
 
 #include "kernels/abi/entry.h"
+#include "kernels/math/elements.h"
 
 namespace relax_blas::gemm {
 
@@ -23,9 +25,21 @@ struct Operand {
   int64_t batch_stride, row_stride, column_stride;
 };
 
+// How a narrow weight shares a scale, a zero point or a shift. Without columns it has none.
+struct Blocks {
+  Element element;
+  int rows, columns;
+};
+
+struct Weight {
+  Operand values;
+  Operand blocks[3];  // The scales, the zero points and the shifts.
+};
+
 struct Product {
   int64_t n;
-  Operand b, b_scale, output;
+  Weight b;
+  Operand output;
   Operand inputs[kMaxInputs];  // The operands of the epilogue's steps, in order.
 };
 
@@ -34,6 +48,9 @@ struct Problem {
   const abi::Call* call;
   int64_t batch, m, k;
   Operand a, a_scale;
+  // With routes, the batch is the experts, and so many rows in turn read one row of `a`.
+  Operand routes;
+  int64_t repeats;
   Product products[kMaxProducts];
 };
 
@@ -51,12 +68,14 @@ class ProblemReader {
     problem.k = *size_++;
     problem.a = NextOperand();
     problem.a_scale = NextOperand();
+    problem.routes = NextOperand();
+    problem.repeats = *size_++;
     for (int64_t count = *size_++, i = 0; i < count; ++i) {
       Product& product = problem.products[i];
       product.n = *size_++;
       const int64_t inputs = *size_++;
-      product.b = NextOperand();
-      product.b_scale = NextOperand();
+      product.b.values = NextOperand();
+      for (Operand& blocks : product.b.blocks) blocks = NextOperand();
       product.output = NextOperand();
       for (int input = 0; input < inputs; ++input) product.inputs[input] = NextOperand();
     }

@@ -10,6 +10,7 @@ import relax_blas
 from relax_blas.backends import BACKENDS
 from support import cuda_recorder
 from support.cases.hopper import FAMILIES
+from support.cases.narrow import experts_in_int4
 from support.graphs import module_of
 from support.platforms import cuda_target, gemms_in, with_tactic
 from support.processes import run_python
@@ -40,3 +41,9 @@ def check_launches():
 def test_families_compile_and_map_their_operands(tmp_path):
     code = f"from backends.generated import {Path(__file__).stem} as t; t.check_launches()"
     run_python(code, env=cuda_recorder.environment(tmp_path, "sm_90"))
+
+
+def test_the_loaders_of_routed_rows_and_narrow_weights_compile():
+    with with_tactic("pingpong 64x128"):
+        offloaded = relax_blas.Offload(cuda_target(), ["cutlass"])(module_of(experts_in_int4, m=1))
+    assert len(offloaded.attrs["external_mods"]) == 1

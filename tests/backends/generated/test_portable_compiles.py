@@ -7,6 +7,7 @@ from relax_blas.backends import BACKENDS
 from relax_blas.matching.graph import UPPER_BOUNDS
 from support.cases.attention import ATTENTION_CASES, ATTENTION_FAMILIES, SIZES
 from support.cases.hopper import swiglu_with_odd_columns
+from support.cases.narrow import experts_in_mxfp4, merged_gate
 from support.cases.rows import CASES
 from support.graphs import module_of
 from support.platforms import cuda_target, with_tactic
@@ -39,8 +40,11 @@ def test_rows(case, architecture):
         assert_compiles(module_of(build, **sizes), architecture)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
-def test_gemm(architecture):
-    mod = module_of(swiglu_with_odd_columns, m=1)
+@pytest.mark.parametrize(
+    ("build", "architecture"),
+    [(swiglu_with_odd_columns, "sm_120"), (experts_in_mxfp4, "sm_80"), (merged_gate, "sm_89")],
+)
+def test_gemm(build, architecture):
+    mod = module_of(build, m=1)
     mod["main"] = mod["main"].with_attr(UPPER_BOUNDS, {"m": 16})
     assert_compiles(mod, architecture)

@@ -7,6 +7,7 @@ import pytest
 
 from relax_blas.backends.generated.attention.tactics import parse
 from relax_blas.backends.generated.gemm.hopper_tactics import HopperTactic
+from support.cases import narrow
 from support.cases.attention import ATTENTION_CASES, ATTENTION_FAMILIES
 from support.cases.fp8 import mx, scaled
 from support.cases.hopper import FAMILIES, bias_gelu_residual, qkv
@@ -24,6 +25,12 @@ HELPERS = [
 ]
 
 PORTABLE_FAMILIES = {"portable 16x16/8": bias_gelu_residual, "portable 32x32/4": qkv}
+NARROW_FAMILIES = {
+    "narrow, portable": (narrow.merged_gate, "portable 8x16/8"),
+    "narrow, Hopper": (narrow.narrow_qkv, "pingpong 64x128"),
+    "routed, portable": (narrow.experts_in_mxfp4, "portable 16x32/4"),
+    "routed, Hopper": (narrow.experts_swiglu, "pingpong 64x128"),
+}
 ROWS_FAMILIES = ["sum_used_again", "awkward_lengths", "rows_for_clusters", "qwen_rotary"]
 
 
@@ -43,6 +50,10 @@ def run_family(family):
             run_sizes(
                 platform_for("cutlass"), PORTABLE_FAMILIES[family], [{"m": m} for m in (15, 33)]
             )
+    elif family in NARROW_FAMILIES:
+        build, tactic = NARROW_FAMILIES[family]
+        with with_tactic(tactic):
+            run_sizes(platform_for("cutlass"), build, [{"m": m} for m in (1, 63, 65)])
     elif family in ROWS_FAMILIES:
         build, _, sizes = ROWS_CASES[family]
         run_sizes(platform_for("cutlass"), build, [sizes])
@@ -61,7 +72,15 @@ def run_family(family):
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize(
-    "family", [*FAMILIES, *PORTABLE_FAMILIES, *ATTENTION_FAMILIES, *ROWS_FAMILIES, "helpers"]
+    "family",
+    [
+        *FAMILIES,
+        *PORTABLE_FAMILIES,
+        *NARROW_FAMILIES,
+        *ATTENTION_FAMILIES,
+        *ROWS_FAMILIES,
+        "helpers",
+    ],
 )
 def test_no_fault_is_found(cutlass, family, tool):
     if not (sanitizer := shutil.which("compute-sanitizer")):

@@ -284,6 +284,10 @@ def _merged_weights():
         y = merged(g, 100, "float16", bias=True).reshape(2, "m", 50, 2)
         return selected(y, 3, 0).activate("silu") * (selected(y, 3, 1) + 1)
 
+    def interleaved_along_n(g):
+        y = g.linear("m", 100, 64, "float16", transposed=False).reshape("m", 50, 2)
+        return selected(y, 2, 0) * selected(y, 2, 1)
+
     def qkv(g):
         return split(merged(g, 376, "float16", bias=True), [264, 336])
 
@@ -311,6 +315,7 @@ def _merged_weights():
         (interleaved, ("bias", "silu", "gate", "add", "cast")),
         (qkv, ("bias", "cast", "shared_input")),
         (also_whole, ("cast",)),
+        (interleaved_along_n, ()),
         (by_rows, ()),
         (by_heads, ("cast",)),
     ):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from types import ModuleType
 
-from ....descriptions.dtypes import itemsize
-from ....descriptions.gemm import Gemm, Matrix
+from ....descriptions.dtypes import NIBBLES, itemsize
+from ....descriptions.gemm import BlockScale, Gemm
 from ....descriptions.operands import Operand
-from ....descriptions.sizes import ZERO, Size
+from ....descriptions.sizes import ONE, ZERO, Size
 from ....host.devices import Device
 from ...base import Appeal, Support
 from ..compiler import Source
@@ -35,7 +35,9 @@ def _own_refusal(gemm: Gemm, architecture: str) -> str | None:
 
 
 def _has_few_rows(gemm: Gemm, most: int) -> bool:
-    return gemm.most_rows is not None and gemm.most_rows <= most and not portable.check(gemm)
+    """An expert has few rows, as far as it matters: no library could run it instead."""
+    is_few = gemm.most_rows is not None and gemm.most_rows <= most
+    return (is_few or bool(gemm.routing)) and not portable.check(gemm)
 
 
 def _support() -> dict[str, Support]:
@@ -61,6 +63,8 @@ class GemmGenerator(Generator[Gemm]):
 
     def appeal(self, gemm: Gemm, device: Device) -> Appeal:
         names = device.architectures
+        if gemm.routing or gemm.has_narrow_weights:
+            return Appeal.FASTER_THAN_LIBRARY
         if gemm.is_fp8 and any(_family(name) is blackwell for name in names):
             return Appeal.LAST_RESORT  # These kernels have never been run.
         if any(_family(name) is not hopper for name in names):
@@ -76,6 +80,9 @@ class GemmGenerator(Generator[Gemm]):
     def tactics(
         self, gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int
     ) -> list[str]:
+        if gemm.routing:  # The experts that have rows, and how many most have at most.
+            batch = min(batch, m)
+            m = 1 if m * m <= gemm.batch[0].factor else round(m / batch + (m / batch) ** 0.5)
         family = None if _own_refusal(gemm, architecture) else _family(architecture)
         own = family.tactics(gemm, architecture, m, batch, sm_count) if family else []
         if portable.check(gemm) or (own and m > portable.MOST_ROWS):
@@ -100,20 +107,30 @@ class GemmGenerator(Generator[Gemm]):
                 sizes.append(ZERO)
                 return
             size = itemsize(operand.dtype)
+            if operand.dtype in NIBBLES:
+                offset, *strides = (
+                    replace(x, factor=x.factor // 2)
+                    for x in (operand.offset, *operand.strides[:-1])
+                )
+                operand = replace(operand, offset=offset, strides=(*strides, ONE))
             sizes.extend([Size(size)] if operand.offset == ZERO else [Size(-size), operand.offset])
             sizes.extend(operand.strides)
             parameters.buffers.append(operand.argument)
 
-        def add_matrix(matrix: Matrix) -> None:
-            add(matrix.operand)
-            add(matrix.scale.operand if matrix.scale else None)
+        def add_blocks(*given: BlockScale | None) -> None:
+            for block in given:
+                add(block.operand if block else None)
 
-        add_matrix(gemm.a)
+        add(gemm.a.operand)
+        add_blocks(gemm.a.scale)
+        add(gemm.routing.routes if gemm.routing else None)
+        sizes.append(Size(gemm.routing.repeats if gemm.routing else 1))
         sizes.append(Size(len(gemm.products)))
         for product in gemm.products:
             inputs = [step.operand for step in product.epilogue if step.operand]
             sizes.extend([product.n, Size(len(inputs))])
-            add_matrix(product.b)
+            add(product.b.operand)
+            add_blocks(product.b.scale, product.b.zero, product.b.shift)
             for operand in (product.output, *inputs):
                 add(operand)
         return parameters

@@ -7,13 +7,14 @@ from ....descriptions.gemm import Gemm
 from ...base import Support, Verified
 from ..compiler import Source
 from ..text import ELEMENTS, constant_members
-from . import epilogue
+from . import epilogue, loading
 from .hopper_model import beats_library, tactics
 from .hopper_tactics import HopperTactic, has_aligned_rows, is_promoted, tile_operand
 
 __all__ = ["SUPPORT", "beats_library", "check", "source", "tactics"]
 
-SUPPORT = {"sm_90": Support(("f16", "bf16", "e4m3", "e5m2", "block scales"), Verified.HARDWARE)}
+_FEATURES = ("f16", "bf16", "e4m3", "e5m2", "block scales", *loading.FEATURES)
+SUPPORT = {"sm_90": Support(_FEATURES, Verified.HARDWARE)}
 
 _SCHEDULES = {"pingpong": "kPingPong", "cooperative": "kCooperative", "streaming": "kStreaming"}
 _LARGEST_SIZE = 2**31 - 1024
@@ -35,7 +36,7 @@ struct Config {{
   static constexpr Input GetInput(int index) {{
 {inputs}    return {{}};
   }}
-
+{blocks}
 #ifdef __CUDACC__
   using Mma = cute::SM90::GMMA::{mma};
 
@@ -57,9 +58,10 @@ RELAX_BLAS_ENTRY(const abi::Call& call) {{
 
 def check(gemm: Gemm, architecture: str) -> str | None:
     a, first, last = gemm.a, gemm.products[0], gemm.products[-1]
-    if gemm.accumulator != "float32" or not (gemm.is_fp8 or first.b.dtype == a.dtype):
+    is_alike = gemm.is_fp8 or gemm.has_narrow_weights or first.b.dtype == a.dtype
+    if gemm.accumulator != "float32" or not is_alike:
         return f"it cannot multiply {a.dtype} by {first.b.dtype} in {gemm.accumulator}"
-    if gemm.scaling and not gemm.is_fp8:
+    if gemm.scaling and not (gemm.is_fp8 or gemm.has_narrow_weights):
         return "its block scales are for FP8 only"
     if not all(size.static for size in (gemm.k, *(product.n for product in gemm.products))):
         return "it needs N and K that are constant and not zero"
@@ -80,7 +82,7 @@ def check(gemm: Gemm, architecture: str) -> str | None:
     assert last.output
     if last.output.dtype not in (*HALF, "float32", *OCP_FP8):
         return f"it cannot write {last.output.dtype}"
-    return epilogue.check(gemm)
+    return loading.check(gemm) or epilogue.check(gemm)
 
 
 def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
@@ -103,14 +105,16 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         "kAKMajor": a.k_major,
         "kBKMajor": b.k_major,
         "kPromoted": is_promoted(gemm),
-        "kBlockScaled": gemm.scaling == "block",
+        "kBlockScaled": gemm.is_fp8 and gemm.scaling == "block",
+        **loading.constants(gemm),
         **epilogue.constants(gemm),
-        "kAlignedOutput": all(map(has_aligned_rows, gemm.products)),
+        "kAlignedOutput": not gemm.routing and all(map(has_aligned_rows, gemm.products)),
     }
     text = _TEMPLATE.format(
         tactic=chosen,
         constants=constant_members(constants),
         inputs="".join(f"    if (index == {i}) return {x};\n" for i, x in enumerate(inputs)),
+        blocks=loading.function(gemm),
         mma=_mma(gemm, chosen.tile_n),
         apply=epilogue.function(gemm),
     )
@@ -119,7 +123,7 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
 
 def _mma(gemm: Gemm, n: int) -> str:
     a, b = gemm.a, gemm.products[0].b
-    types = f"F32{ELEMENTS[a.dtype]}{ELEMENTS[b.dtype]}"
+    types = f"F32{ELEMENTS[a.dtype]}{ELEMENTS[b.dtype if gemm.is_fp8 else a.dtype]}"
     if gemm.is_fp8:
         return f"MMA_64x{n}x32_{types}_SS_TN<>"
     majors = (f"cute::SM90::GMMA::Major::{'K' if matrix.k_major else 'MN'}" for matrix in (a, b))

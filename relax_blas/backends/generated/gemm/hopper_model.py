@@ -6,10 +6,13 @@ import math
 from dataclasses import dataclass
 
 from ....descriptions.activations import ACTIVATIONS
-from ....descriptions.dtypes import itemsize
+from ....descriptions.dtypes import bits, itemsize
 from ....descriptions.gemm import Gemm
 from ....descriptions.sizes import ceil_div
 from .hopper_tactics import HopperTactic, fitting, is_promoted
+
+# Cycles to widen a line of narrow weights, by the count of its instructions.
+_WIDENING = 2.6
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,16 @@ def cycles(
         promotion = row_blocks * (costs.promotion + costs.promotion_column * tactic.tile_n)
         mma = slowest(mma, (mma + promotion) / groups)
     lines = min(tactic.tile_m, m) + tactic.tile_n * (costs.multicast if tactic.cluster_m > 1 else 1)
+    weight_share = bits(gemm.products[0].b.dtype) / bits(gemm.a.dtype)
+    if gemm.has_narrow_weights:
+        mma = slowest(mma, _WIDENING * tactic.tile_n)
+        lines = min(tactic.tile_m, m) / tactic.cluster_n + tactic.tile_n * weight_share
     loads = lines * (costs.line_loaded + costs.line_contended * busy)
     main = k_blocks * slowest(mma, loads, costs.block / groups)
 
     matrices = sum(step.name == "residual" for step in gemm.steps())
-    column = costs.column + costs.matrix * matrices + costs.direct_store * streaming
+    is_direct = streaming or bool(gemm.routing)
+    column = costs.column + costs.matrix * matrices + costs.direct_store * is_direct
     column += costs.activation * any(step.op in ACTIVATIONS for step in gemm.steps())
     epilogue = costs.tile + row_blocks * output_n * column / (1.5 if cooperative else 1)
     epilogue += (costs.split + costs.split_row * tactic.tile_m) * math.log2(tactic.split_k)
@@ -85,7 +93,7 @@ def cycles(
         compute = waves * (main + epilogue)
 
     columns = sum(product.n.factor for product in gemm.products)
-    traffic = batch * ((m + columns) * k_bytes + m * columns * 2 * (1 + matrices))
+    traffic = batch * ((m + columns * weight_share) * k_bytes + m * columns * 2 * (1 + matrices))
     start = costs.launch + costs.cluster * (pair > 1) - costs.overlap * (streaming and waves == 1)
     return start + slowest(compute, traffic / costs.dram_bytes_per_cycle)
 

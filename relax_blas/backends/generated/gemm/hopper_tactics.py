@@ -69,7 +69,7 @@ def tile_operand(gemm: Gemm) -> Operand | None:
     last = gemm.products[-1]
     if len(gemm.signature.written) > 1 or not last.output or not has_aligned_rows(last):
         return None
-    for step in gemm.steps():
+    for step in () if gemm.routing else gemm.steps():
         operand = step.operand
         if operand and operand.dtype == last.output.dtype and operand.dtype in HALF:
             if operand.varies_by_row and operand.strides[-1] == ONE and operand.strides_aligned(16):
@@ -86,9 +86,21 @@ def _fits(gemm: Gemm, tactic: HopperTactic) -> bool:
         (row_blocks + is_promoted(gemm)) * tactic.tile_n // 2 <= _SUM_REGISTERS
         and (gemm.a.k_major or tactic.tile_m % 64 == 0)
         and (gemm.products[0].b.k_major or output_n % 64 == 0)
-        and (gemm.scaling is None or 128 % output_n == 0)
+        and (not (gemm.is_fp8 and gemm.scaling) or 128 % output_n == 0)
         and k_blocks >= tactic.split_k
+        and _fits_loaders(gemm, tactic, row_blocks)
     )
+
+
+def _fits_loaders(gemm: Gemm, tactic: HopperTactic, row_blocks: int) -> bool:
+    """Threads that load an operand themselves take registers from those that sum."""
+    if not gemm.routing and not gemm.has_narrow_weights:
+        return True
+    if tactic.schedule == "streaming" or tactic.cluster_m > 1 or row_blocks * tactic.tile_n > 256:
+        return False
+    if gemm.routing and (tactic.tile_m > 128 or tactic.cluster_n * tactic.split_k > 1):
+        return False
+    return tactic.tile_n <= (128 if gemm.has_narrow_weights or gemm.is_fp8 else 256)
 
 
 def _all_tactics(gemm: Gemm, m: int) -> Iterator[HopperTactic]:
@@ -100,7 +112,7 @@ def _all_tactics(gemm: Gemm, m: int) -> Iterator[HopperTactic]:
         for tile, cluster in product(tiles, ((1, 1), (2, 1), (1, 2))):
             if (cluster[0] == 1 or m > tile[0]) and tile[0] <= max(2 * m - 1, 64):
                 yield HopperTactic(schedule, *tile, *cluster)
-    if _STREAMING_ROWS < m <= 512:
+    if m <= 512 and (m > _STREAMING_ROWS or gemm.has_narrow_weights):
         for columns, split_k in product((64, 128), (2, 4)):
             yield HopperTactic("cooperative", 128, columns, split_k=split_k)
 

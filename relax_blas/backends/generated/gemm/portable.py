@@ -11,10 +11,10 @@ from ....host.arch import ARCHITECTURES
 from ...base import Support, Verified
 from ..compiler import Source
 from ..text import ELEMENTS, constant_members
-from . import epilogue
+from . import epilogue, loading
 
 SUPPORT = {
-    f"sm_{number}": Support(("f16", "bf16"), Verified.COMPILED)
+    f"sm_{number}": Support(("f16", "bf16", *loading.FEATURES), Verified.COMPILED)
     for number in ARCHITECTURES
     if number >= 80
 }
@@ -39,7 +39,7 @@ struct Config {{
   static constexpr Element GetInput(int index) {{
 {inputs}    return {{}};
   }}
-
+{blocks}
 #ifdef __CUDACC__
 {apply}#endif
 }};
@@ -58,9 +58,10 @@ RELAX_BLAS_ENTRY(const abi::Call& call) {{ return gemm::ForEachProblem(call, Lau
 def check(gemm: Gemm) -> str | None:
     dtype, output = gemm.a.dtype, gemm.products[-1].output
     assert output
-    if gemm.scaling or gemm.accumulator != "float32" or dtype not in HALF:
+    if gemm.accumulator != "float32" or dtype not in HALF:
         return "it multiplies only f16 or bf16, in f32"
-    if any(matrix.dtype != dtype or not matrix.k_major for matrix in gemm.matrices):
+    is_alike = not gemm.scaling and all(matrix.dtype == dtype for matrix in gemm.matrices)
+    if not (is_alike or gemm.has_narrow_weights) or not all(x.k_major for x in gemm.matrices):
         return "its operands must be K-major, and of one dtype"
     if not all(size.static for size in (gemm.k, *(product.n for product in gemm.products))):
         return "it needs N and K that are constant and not zero"
@@ -70,11 +71,13 @@ def check(gemm: Gemm) -> str | None:
         return "K and the operands' strides must be multiples of 16 bytes"
     if output.dtype not in (*HALF, "float32"):
         return f"it cannot write {output.dtype}"
-    return epilogue.check(gemm)
+    return loading.check(gemm) or epilogue.check(gemm)
 
 
 def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
     """Each is the rows, the weights' rows and the warps of a block."""
+    if gemm.has_narrow_weights:
+        return _narrow_tactics(gemm, m, batch, sm_count)
     if m > 16:
         return [f"portable {32 if m <= 32 else 64}x32/4", "portable 32x16/8"]
     blocks = batch * ceil_div(sum(product.n.factor for product in gemm.products), 16)
@@ -83,6 +86,17 @@ def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
     warps = 16 if k >= (2048 if blocks <= sm_count else 4096) else 8 if k > 512 else 4
     shapes = [(16, warps), (16, 8), (16, 16), (16, 4), (32, 8), *[(8, 8)] * (not gemm.is_gated)]
     return [f"portable 16x{columns}/{warps}" for columns, warps in dict.fromkeys(shapes)]
+
+
+def _narrow_tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
+    """A block reads more bytes of `a` than of a few weights, so it takes more where it can."""
+    if m > 16:
+        return [f"portable {32 if m <= 32 else 64}x32/4", "portable 32x32/8"]
+    weights, k = batch * sum(product.n.factor for product in gemm.products), gemm.k.factor
+    columns = 32 if weights >= (64 if m <= 8 else 24) * sm_count else 16
+    warps = 4 if k <= 1024 or weights >= 8 * columns * sm_count else 8
+    shapes = [(columns, warps), (32, 8), (16, 8), (32, 4), (16, 16), (16, 4)]
+    return [f"portable {8 if m <= 8 else 16}x{c}/{w}" for c, w in dict.fromkeys(shapes)]
 
 
 def is_tactic(tactic: str) -> bool:
@@ -95,7 +109,7 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         "kRows": rows,
         "kColumns": columns,
         "kWarps": warps,
-        "kElement": f"Element::k{ELEMENTS[gemm.a.dtype]}",
+        **loading.constants(gemm),
         **epilogue.constants(gemm),
     }
     inputs = (
@@ -106,6 +120,7 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         tactic=tactic,
         constants=constant_members(constants),
         inputs="".join(inputs),
+        blocks=loading.function(gemm),
         apply=epilogue.function(gemm),
     )
     return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)

@@ -92,7 +92,7 @@ struct Fp8 {
 
   template <typename Mainloop>
   static typename Mainloop::Arguments Bind(const gemm::Problem& problem) {
-    const gemm::Operand& b = problem.products[0].b;
+    const gemm::Operand& b = problem.products[0].b.values;
     return {static_cast<const A*>(problem.a.data), StrideOf(problem.a),
             static_cast<const B*>(b.data), StrideOf(b)};
   }
@@ -124,11 +124,11 @@ struct Mxfp8 {
     const gemm::Product& product = problem.products[0];
     return {static_cast<const A*>(problem.a.data),
             StrideOf(problem.a),
-            static_cast<const B*>(product.b.data),
-            StrideOf(product.b),
+            static_cast<const B*>(product.b.values.data),
+            StrideOf(product.b.values),
             static_cast<const Scale*>(problem.a_scale.data),
             ScaleLayouts::tile_atom_to_shape_SFA(ShapeOf(problem)),
-            static_cast<const Scale*>(product.b_scale.data),
+            static_cast<const Scale*>(product.b.blocks[0].data),
             ScaleLayouts::tile_atom_to_shape_SFB(ShapeOf(problem))};
   }
 };
@@ -167,7 +167,7 @@ class Matmul {
     }
     // CUTLASS takes no batch stride for scales: each matrix's must follow the last one's.
     const bool packed = problem.a_scale.batch_stride == a_scale_bytes &&
-                        product.b_scale.batch_stride == b_scale_bytes;
+                        product.b.blocks[0].batch_stride == b_scale_bytes;
     const int64_t step = packed ? kMaxBatch : 1;
     for (int64_t first = 0; first < problem.batch; first += step) {
       if (const char* error = LaunchGrid(Batches(problem, first, step))) return error;
@@ -207,7 +207,8 @@ class Matmul {
   static gemm::Problem Batches(gemm::Problem problem, int64_t first, int64_t count) {
     gemm::Product& product = problem.products[0];
     problem.batch = std::min(problem.batch - first, count);
-    for (gemm::Operand* bytes : {&problem.a, &problem.a_scale, &product.b, &product.b_scale}) {
+    for (gemm::Operand* bytes :
+         {&problem.a, &problem.a_scale, &product.b.values, &product.b.blocks[0]}) {
       SkipBatches<uint8_t>(*bytes, first);
     }
     SkipBatches<Output>(product.output, first);

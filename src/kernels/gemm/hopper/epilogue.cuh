@@ -36,16 +36,19 @@ class Epilogue {
         tile_(tile),
         shared_(shared),
         state_(state),
-        end_row_(min(params.m, tile.row + L::kTileM)),
-        row_(tile.row + first_row + ThreadRow()),
-        last_row_(params.m - 1) {
+        row_(tile.row + first_row + ThreadRow()) {
+#pragma unroll
+    for (int i = 0; i < kFetched; ++i) {
+      const int place = min(row_ + i / 2 * 64 + i % 2 * 8, tile.end_row - 1);
+      rows_[i] = L::kIsRouted ? params.groups.order[place] : place;
+    }
 #pragma unroll
     for (int input = 0; input < L::kInputs; ++input) {
       const Access access = L::GetInput(input).access;
 #pragma unroll
       for (int i = 0; i < kFetched; ++i) {
         if (access == Access::kRow && i < 2 * L::kRowBlocks) {
-          fetched_[input][i] = Read(input, row_ + i / 2 * 64 + i % 2 * 8, 0);
+          fetched_[input][i] = Read(input, rows_[i], 0);
         } else if (access == Access::kColumn && i * 128 < L::kOutputN) {
           fetched_[input][i] = Read(input, 0, tile.column + i * 128 + threadIdx.x % 128);
         }
@@ -99,8 +102,8 @@ class Epilogue {
 
   // Positions beyond the edge repeat it; their results are not stored.
   __device__ uint32_t Read(int input, int row, int column) const {
-    return Fetch(L::GetInput(input).element, output_.inputs[input], tile_.batch,
-                 min(row, last_row_), min(column, output_.n - 1));
+    return Fetch(L::GetInput(input).element, output_.inputs[input], tile_.batch, row,
+                 min(column, output_.n - 1));
   }
 
   // Fills the buffers from chunk `first` on. The first round also brings the rest into L2.
@@ -160,7 +163,7 @@ class Epilogue {
         } else if (access == Access::kTile) {
           operands[input] = Widen(element, tile_bits >> 16 * next);
         } else {
-          const int row = row_ + block * 64 + lower * 8;
+          const int row = rows_[2 * block + lower];
           operands[input] = Decode(element, Read(input, row, tile_.column + column + next));
         }
       }
@@ -220,8 +223,8 @@ class Epilogue {
     const gemm::Operand& target = output_.operand;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      const int row = row_ + block * 64 + lower * 8;
-      if (row >= end_row_) continue;
+      if (row_ + block * 64 + lower * 8 >= tile_.end_row) continue;
+      const int row = rows_[2 * block + lower];
       const int64_t start = tile_.batch * target.batch_stride + row * target.row_stride;
 #pragma unroll
       for (int i = 0; i < L::kChunkN / 8; ++i) {
@@ -245,7 +248,8 @@ class Epilogue {
   const Tile& tile_;
   char* const shared_;
   StoreState& state_;
-  const int end_row_, row_, last_row_;
+  const int row_;
+  int rows_[kFetched];  // Of the output. Those beyond the tile repeat its last.
   uint32_t fetched_[L::kInputs + 1][kFetched];
 };
 

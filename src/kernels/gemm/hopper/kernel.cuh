@@ -1,14 +1,16 @@
 // A persistent, warp-specialised GEMM for sm_90a.
 //
 // For each batch and product it stores epilogue(a @ b.T), with sums in float32. One thread feeds a
-// ring of stages by TMA, and one or two warpgroups multiply them and run the epilogue. Any M, N and
-// K are right, as TMA fills the edges with zeros. No global memory is touched before the stream's
-// previous kernel has finished, and the order of each sum is fixed.
+// ring of stages by TMA, helped by its warpgroup for routed rows and narrow weights, and one or two
+// warpgroups multiply them and run the epilogue. Any M, N and K are right, as TMA fills the edges
+// with zeros. No global memory is touched before the stream's previous kernel has finished, and the
+// order of each sum is fixed.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/gemm/hopper/epilogue.cuh"
+#include "kernels/gemm/hopper/loaders.cuh"
 #include "kernels/sm80/overlap.cuh"
 
 namespace relax_blas::hopper {
@@ -17,13 +19,15 @@ template <typename L, typename Load>
 __device__ void Produce(const Params<L>& params, char* shared, int rank, Load load) {
   Pipeline<L> pipeline{shared};
   int unit = blockIdx.x / L::kCluster;
-  Tile tile = Locate(params, unit, rank);
+  Tile tile{};
+  if constexpr (!L::kIsRouted) tile = Locate(params, unit, rank);
   AwaitPreviousKernel();
   AdmitNextKernel();
-  while (unit < params.units) {
+  for (const int units = CountUnits(params); unit < units;) {
+    if constexpr (L::kIsRouted) tile = Locate(params, unit, rank);
     load(tile, pipeline);
     unit += gridDim.x / L::kCluster;
-    tile = Locate(params, unit, rank);
+    if constexpr (!L::kIsRouted) tile = Locate(params, unit, rank);
   }
 }
 
@@ -34,7 +38,8 @@ __device__ void Consume(const Params<L>& params, char* shared, int rank, int gro
   Pipeline<L> pipeline{shared};
   StoreState state;
   AwaitPreviousKernel();
-  for (int unit = first + (L::kPingPong ? group * stride : 0); unit < params.units;
+  const int units = CountUnits(params);
+  for (int unit = first + (L::kPingPong ? group * stride : 0); unit < units;
        unit += (L::kPingPong ? 2 : 1) * stride) {
     const Tile tile = Locate(params, unit, rank);
     Epilogue<L> epilogue(params, tile, first_row, shared, state);
@@ -43,7 +48,7 @@ __device__ void Consume(const Params<L>& params, char* shared, int rank, int gro
       NamedBarrier::sync(L::kConsumers, kTurnBarrier + group);
     }
     auto pass_turn = [&] {
-      if (L::kPingPong && unit + stride < params.units) {
+      if (L::kPingPong && unit + stride < units) {
         NamedBarrier::arrive(L::kConsumers, kTurnBarrier + 1 - group);
       }
     };
@@ -68,17 +73,25 @@ __device__ void Consume(const Params<L>& params, char* shared, int rank, int gro
 template <typename L>
 __device__ void Run(const Params<L>& params) {
   extern __shared__ __align__(1024) char shared[];
+  if constexpr (L::kIsRouted) {
+    if (params.groups.is_first_launch) {
+      AwaitPreviousKernel();
+      AdmitNextKernel();
+      return gemm::FillGroups<L::kExperts, L::kTileM>(params.groups,
+                                                      reinterpret_cast<int*>(shared));
+    }
+  }
   const int rank = L::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
   // The shuffle tells the compiler that a warp agrees on it.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool is_producer = warp == L::kConsumers / 32;
   if (is_producer && cute::elect_one_sync()) {
-    cute::prefetch_tma_descriptor(&params.a.tensor);
+    if (!L::kIsRouted) cute::prefetch_tma_descriptor(&params.a.tensor);
     for (const Map& map : params.b) cute::prefetch_tma_descriptor(&map.tensor);
   } else if (warp == 0) {
     const Pipeline<L> pipeline{shared};
     if (threadIdx.x < L::kStages) {
-      pipeline.full(threadIdx.x).init(L::kBlockScaled ? 1 + 32 : 1);
+      pipeline.full(threadIdx.x).init(L::kArrivals);
       pipeline.empty(threadIdx.x).init(4 * L::kGroupsPerTile * L::kPair);
     }
     if (threadIdx.x < L::kConsumers / 32) pipeline.tile_loaded(threadIdx.x).init(1);
@@ -93,8 +106,13 @@ __device__ void Run(const Params<L>& params) {
 
   // A block must not exit while another may reach into its shared memory.
   if (warp >= L::kConsumers / 32) {
-    if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (is_producer && cute::elect_one_sync()) {
+    if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_dealloc<L::kLoaderRegisters>();
+    if constexpr (L::kThreadsLoad) {
+      Produce(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
+        LoadByThreads(params, tile, rank, pipeline);
+      });
+      asm volatile("cp.async.wait_all;" ::: "memory");
+    } else if (is_producer && cute::elect_one_sync()) {
       Produce(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
         LoadOperands(params, tile, rank, pipeline);
       });
@@ -108,7 +126,7 @@ __device__ void Run(const Params<L>& params) {
     if constexpr (L::kSplitK > 1) cute::cluster_sync();
     if constexpr (L::kCluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
   } else {
-    if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_alloc<L::kConsumerRegisters>();
     Consume(params, shared, rank, warp / 4);
     __syncwarp();
     if constexpr (L::kPair > 1) cute::cluster_arrive_relaxed();

@@ -1,11 +1,11 @@
 // The host side of the Hopper kernel.
 //
 // `Launch` encodes the tensor maps of one problem and enqueues one grid, which may start while the
-// stream's previous kernel ends. It allocates nothing and never waits, so it can be captured.
+// stream's previous kernel ends. It never waits, so it can be captured.
 #pragma once
 
-#include "kernels/abi/launch.h"
 #include "kernels/gemm/hopper/layout.h"
+#include "kernels/gemm/launch.h"
 
 namespace relax_blas::hopper {
 
@@ -21,13 +21,19 @@ bool FillParams(const gemm::Problem& problem, Params<L>& params) {
                 : Encode(map, operand.data, L::kOperandBytes, problem.batch, operand.batch_stride,
                          problem.k, rows, operand.column_stride, L::kBlockK, box);
   };
-  matrix(params.a, problem.a, L::kAKMajor, problem.m, L::kABox);
-  params.a_scale = problem.a_scale;
+  if (!L::kIsRouted) matrix(params.a, problem.a, L::kAKMajor, problem.m, L::kABox);
+  params.gathered = problem.a, params.a_scale = problem.a_scale;
   int64_t n_tiles = 0;
   for (int i = 0; i < L::kProducts; ++i) {
     const gemm::Product& product = problem.products[i];
-    matrix(params.b[i], product.b, L::kBKMajor, product.n, L::kBBox);
-    params.b_scale[i] = product.b_scale;
+    const gemm::Operand& b = product.b.values;
+    if constexpr (L::kIsNarrow) {  // This map serves only to prefetch.
+      encoded &= Encode(params.b[i], b.data, 1, problem.batch, b.batch_stride, product.n,
+                        problem.k >> IsNibble(L::kCode), b.row_stride, L::kOutputN, kLineBytes);
+    } else {
+      matrix(params.b[i], b, L::kBKMajor, product.n, L::kBBox);
+    }
+    params.weights[i] = product.b;
     if (L::kGated && i == 0) continue;
 
     auto& output = params.outputs[L::kGated ? 0 : i];
@@ -45,15 +51,21 @@ bool FillParams(const gemm::Problem& problem, Params<L>& params) {
       if (L::GetInput(input).access == Access::kTile) chunks(output.tile_map, output.inputs[input]);
     }
   }
-  const int64_t m_units = CeilDiv(problem.m, L::kTileM * L::kClusterM);
-  const int64_t n_units = CeilDiv(n_tiles, L::kClusterN), units = problem.batch * m_units * n_units;
-  params.m = problem.m;
+  if (problem.m >= (L::kIsRouted ? 1 << 30 : (1u << 31) - 1024)) return false;
+  int64_t m_units = CeilDiv(problem.m, L::kTileM * L::kClusterM), batch = problem.batch;
+  params.weights_read_once = m_units == 1 && (batch == 1 || params.b[0].batched);
+  if constexpr (L::kIsRouted) {
+    params.groups = gemm::PlanGroups(problem, L::kTileM, L::kHasWideRoutes, /*sorts=*/true);
+    params.weights_read_once = 2 * m_units <= batch;
+    m_units = params.groups.most_tiles, batch = 1;
+  }
+  const int64_t n_units = CeilDiv(n_tiles, L::kClusterN), units = batch * m_units * n_units;
+  params.m = problem.m, params.k = problem.k;
   params.k_blocks = CeilDiv(problem.k, L::kBlockK);
   params.m_units = m_units;
   params.n_units = n_units;
   params.units = units;
-  params.weights_read_once = m_units == 1 && (problem.batch == 1 || params.b[0].batched);
-  return encoded && problem.m < (1u << 31) - 1024 && units * L::kCluster < 1 << 30;
+  return encoded && units * L::kCluster < 1 << 30;
 }
 
 template <typename L>
@@ -65,7 +77,7 @@ const char* Launch(const gemm::Problem& problem) {
   const int resident = problem.call->sm_count / L::kCluster;
   const int clusters = persistent && params.units > resident ? resident : params.units;
   const abi::Grid grid{dim3(clusters * L::kCluster), L::kThreads, L::kUsedBytes, L::kCluster};
-  return abi::Enqueue(*problem.call, "relax_blas_gemm", grid, params);
+  return gemm::EnqueueGrouped(*problem.call, grid, params);
 }
 
 }  // namespace relax_blas::hopper

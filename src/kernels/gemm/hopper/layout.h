@@ -8,8 +8,7 @@
 
 #include <algorithm>
 
-#include "kernels/gemm/problem.h"
-#include "kernels/math/elements.h"
+#include "kernels/gemm/groups.h"
 #include "kernels/sm90/tensor_map.h"
 
 namespace relax_blas::hopper {
@@ -51,6 +50,13 @@ struct Layout : Config {
   static constexpr int kConsumers = 128 * kWarpgroups;
   // One more warp loads the operands, and another their block scales.
   static constexpr int kThreads = kConsumers + (!kStreaming ? 128 : C::kBlockScaled ? 64 : 32);
+  static constexpr bool kIsRouted = C::kExperts > 0;
+  // Then the third warpgroup's threads load an operand themselves, and need more registers.
+  static constexpr bool kThreadsLoad = kIsRouted || C::kIsNarrow;
+  static constexpr int kLoaderRegisters = C::kIsNarrow ? 104 : kIsRouted ? 56 : 40;
+  static constexpr int kConsumerRegisters = 252 - kLoaderRegisters / 2;
+  // What makes a stage full: TMA's thread, each thread that copies, and each warp that widens.
+  static constexpr int kArrivals = 1 + (kIsRouted ? 128 : 32 * C::kBlockScaled) + 4 * C::kIsNarrow;
   static constexpr int kPair = C::kClusterM * C::kClusterN;
   static constexpr int kCluster = kPair * C::kSplitK;
 
@@ -110,6 +116,9 @@ struct Layout : Config {
   static_assert(kABox % 8 == 0 && C::kTileM % kABox == 0 && kBBox % 8 == 0 &&
                 kOutputN % kBBox == 0);
   static_assert(kPair <= 2 && (C::kSplitK == 1 || (kPair == 1 && !kPingPong && !kHasTile)));
+  static_assert(!kThreadsLoad || (!kStreaming && C::kTileN % 64 == 0));
+  static_assert(!kIsRouted || (kCluster == 1 && !kTmaStore));
+  static_assert(!C::kIsNarrow || C::kClusterM == 1);
   static_assert(!kHasTile || kTmaStore);
   static_assert(!kTmaStore || kChunkN >= 32);
 };
@@ -123,9 +132,11 @@ struct Params {
     int n;
     int end_tile;  // The tiles along N are numbered through all outputs.
   } outputs[L::kOutputs];
-  gemm::Operand a_scale, b_scale[L::kProducts];
-  int m, k_blocks;
-  // A unit is what one cluster computes at a time.
+  gemm::Operand gathered, a_scale;  // The first is `a` where it is routed.
+  gemm::Weight weights[L::kProducts];
+  gemm::Groups groups;
+  int m, k, k_blocks;
+  // A unit is what one cluster computes at a time. Of a routed GEMM these are the most.
   int m_units, n_units, units;
   // Then they need not stay in L2.
   bool weights_read_once;

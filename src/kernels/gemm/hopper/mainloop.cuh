@@ -33,7 +33,7 @@ __device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipelin
   int previous = 0;
 #pragma unroll 1
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
-    pipeline.full(pipeline.stage).wait(pipeline.phase);
+    pipeline.AwaitFull();
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < L::kRowBlocks; ++i) {
@@ -62,7 +62,7 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
   }
 #pragma unroll 1
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
-    pipeline.full(pipeline.stage).wait(pipeline.phase);
+    pipeline.AwaitFull();
 #pragma unroll
     for (int i = 0; i < L::kRowBlocks; ++i) {
       float part[L::kAccumulators];

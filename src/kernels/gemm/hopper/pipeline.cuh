@@ -51,6 +51,12 @@ struct Pipeline {
     }
   }
 
+  // For a consumer. Rows that threads have copied must be made visible to wgmma.
+  __device__ void AwaitFull() const {
+    full(stage).wait(phase);
+    if constexpr (L::kIsRouted) cutlass::arch::fence_view_async_shared();
+  }
+
   __device__ void Skip(uint32_t count) {
     phase ^= (stage + count) / L::kStages & 1;
     stage = (stage + count) % L::kStages;
@@ -81,51 +87,67 @@ __device__ void LoadBox(const Map& map, Barrier& full, char* destination, int ba
   }
 }
 
+// For one thread, once the stage is empty.
+template <typename L>
+__device__ void LoadBoxes(const Params<L>& params, const Tile& tile, int rank,
+                          const Pipeline<L>& pipeline, int block) {
+  const auto hint = params.weights_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+  const int k = block * L::kBlockK;
+  Barrier& full = pipeline.full(pipeline.stage);
+  full.arrive_and_expect_tx(!L::kIsRouted * L::kABytes + !L::kIsNarrow * L::kBBytes);
+#pragma unroll
+  for (int row = 0; row < !L::kIsRouted * L::kTileM; row += L::kABox) {
+    if (L::kClusterN > 1 && row / L::kABox % 2 != rank) continue;
+    LoadBox<L::kAKMajor, L::kClusterN>(params.a, full, pipeline.a() + row * kLineBytes, tile.batch,
+                                       tile.row + row, k);
+  }
+#pragma unroll
+  for (int row = 0; row < !L::kIsNarrow * L::kTileN; row += L::kBBox) {
+    if (L::kClusterM > 1 && row / L::kBBox % 2 != rank) continue;
+    LoadBox<L::kBKMajor, L::kClusterM>(params.b[L::kGated ? row / L::kOutputN : tile.output], full,
+                                       pipeline.b() + row * kLineBytes, tile.batch,
+                                       tile.column + row % L::kOutputN, k, hint);
+  }
+}
+
 // For one thread.
 template <typename L>
 __device__ void LoadOperands(const Params<L>& params, const Tile& tile, int rank,
                              Pipeline<L>& pipeline) {
-  const auto hint = params.weights_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
-    const int k = block * L::kBlockK;
-    Barrier& full = pipeline.full(pipeline.stage);
     pipeline.empty(pipeline.stage).wait(pipeline.phase ^ 1);
-    full.arrive_and_expect_tx(L::kABytes + L::kBBytes);
-#pragma unroll
-    for (int row = 0; row < L::kTileM; row += L::kABox) {
-      if (L::kClusterN > 1 && row / L::kABox % 2 != rank) continue;
-      LoadBox<L::kAKMajor, L::kClusterN>(params.a, full, pipeline.a() + row * kLineBytes,
-                                         tile.batch, tile.row + row, k);
-    }
-#pragma unroll
-    for (int row = 0; row < L::kTileN; row += L::kBBox) {
-      if (L::kClusterM > 1 && row / L::kBBox % 2 != rank) continue;
-      LoadBox<L::kBKMajor, L::kClusterM>(params.b[L::kGated ? row / L::kOutputN : tile.output],
-                                         full, pipeline.b() + row * kLineBytes, tile.batch,
-                                         tile.column + row % L::kOutputN, k, hint);
-    }
+    LoadBoxes(params, tile, rank, pipeline, block);
   }
+}
+
+template <typename L>
+__device__ void CopyScale(const Pipeline<L>& pipeline, int slot, const gemm::Operand& scale,
+                          const Tile& tile, int row, int block) {
+  const uint32_t destination = cute::cast_smem_ptr_to_uint(pipeline.scales() + slot);
+  const auto* source = static_cast<float*>(scale.data) + Offset(scale, tile.batch, row, block);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source));
+}
+
+// The first threads copy one for each weight of the tile.
+template <typename L>
+__device__ void CopyWeightScale(const Params<L>& params, const Tile& tile,
+                                const Pipeline<L>& pipeline, int thread, int block) {
+  if (thread > L::kGated) return;
+  CopyScale(pipeline, L::kScaleRows + thread, params.weights[tile.output + thread].blocks[0], tile,
+            min(tile.column, params.outputs[tile.output].n - 1) / 128, block);
 }
 
 // For one warp. Scales may have any strides, which TMA cannot follow.
 template <typename L>
 __device__ void LoadBlockScales(const Params<L>& params, const Tile& tile, Pipeline<L>& pipeline) {
   const int lane = threadIdx.x % 32;
-  const int weight_row = min(tile.column, params.outputs[tile.output].n - 1) / 128;
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
-    auto copy = [&](int slot, const gemm::Operand& scale, int row) {
-      const uint32_t destination = cute::cast_smem_ptr_to_uint(pipeline.scales() + slot);
-      const auto* source = static_cast<float*>(scale.data) + Offset(scale, tile.batch, row, block);
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source));
-    };
     pipeline.empty(pipeline.stage).wait(pipeline.phase ^ 1);
 #pragma unroll 1
-    for (int row = lane; row < min(L::kTileM, params.m - tile.row); row += 32) {
-      copy(row, params.a_scale, tile.row + row);
+    for (int row = lane; row < tile.end_row - tile.row; row += 32) {
+      CopyScale(pipeline, row, params.a_scale, tile, tile.row + row, block);
     }
-    if (lane <= L::kGated) {
-      copy(L::kScaleRows + lane, params.b_scale[tile.output + lane], weight_row);
-    }
+    CopyWeightScale(params, tile, pipeline, lane, block);
     cutlass::arch::cpasync_barrier_arrive_noinc(
         reinterpret_cast<uint64_t*>(&pipeline.full(pipeline.stage)));
   }

@@ -1,9 +1,7 @@
 // The host side of the portable GEMM.
 #pragma once
 
-#include <algorithm>
-
-#include "kernels/abi/launch.h"
+#include "kernels/gemm/launch.h"
 #include "kernels/gemm/portable/layout.h"
 
 namespace relax_blas::gemm::portable {
@@ -28,11 +26,19 @@ const char* Launch(const Problem& problem) {
     part.first_block = columns;
     columns += abi::CeilDiv(product.n, L::kOutputColumns);
   }
-  const int64_t rows = abi::CeilDiv(problem.m, C::kRows), blocks = problem.batch * rows * columns;
-  if (std::max(blocks, problem.m) >= 1 << 30) return "it has more tiles than a grid can hold";
+  int64_t rows = abi::CeilDiv(problem.m, C::kRows);
+  if (problem.m >= 1 << 30) return "it has more tiles than a grid can hold";
+  if constexpr (C::kExperts > 0) {
+    // So few rows seldom share an expert, and sorting them would only cost a launch.
+    const bool sorts = problem.m * problem.m > C::kExperts;
+    params.groups = PlanGroups(problem, C::kRows, C::kHasWideRoutes, sorts);
+    rows = params.groups.most_tiles;
+  }
+  const int64_t blocks = (C::kExperts ? 1 : problem.batch) * rows * columns;
+  if (blocks >= 1 << 30) return "it has more tiles than a grid can hold";
   params.m = problem.m, params.k = problem.k;
   params.row_blocks = rows, params.column_blocks = columns;
-  return abi::Enqueue(*problem.call, "relax_blas_gemm", {dim3(blocks), L::kThreads}, params);
+  return EnqueueGrouped(*problem.call, {dim3(blocks), L::kThreads}, params);
 }
 
 }  // namespace relax_blas::gemm::portable

@@ -1,0 +1,48 @@
+"""Products of int8 and uint8 matrices with zero points, as the int8 matmul that libraries have."""
+
+from tvm import relax
+from tvm.relax import op
+
+from .builder import Builder
+from .expressions import dtype_of, is_constant, shape_of
+
+
+def integer_product(
+    builder: Builder,
+    a: relax.Expr,
+    b: relax.Expr,
+    a_zero: relax.Expr | None = None,
+    b_zero: relax.Expr | None = None,
+) -> relax.Expr:
+    """`(a - a_zero) @ (b - b_zero)` in int32. Zero points broadcast, and are the same along K."""
+    if a.ty.ndim == 1 or b.ty.ndim == 1:
+        matrices = [
+            op.expand_dims(x, axis) if x.ty.ndim == 1 else x for x, axis in ((a, 0), (b, 1))
+        ]
+        product = integer_product(builder, *map(builder.emit, matrices), a_zero, b_zero)  # type: ignore[call-arg]
+        *batch, rows, columns = shape_of(product)
+        kept = [size for size, x in ((rows, a), (columns, b)) if x.ty.ndim > 1]
+        return builder.reshape(product, [*batch, *kept])
+    (a, a_zero), (b, b_zero) = _signed(builder, a, a_zero), _signed(builder, b, b_zero)
+    product = op.matmul(a, b, "int32")
+    if a_zero is not None:
+        product = product - a_zero * op.sum(op.astype(b, "int32"), -2, keepdims=True)
+    if b_zero is not None:
+        rows = op.sum(op.astype(a, "int32"), -1, keepdims=True)
+        if a_zero is not None:
+            rows = rows - a_zero * builder.tensor(shape_of(a)[-1], "int32")
+        product = product - rows * b_zero
+    return builder.emit(product)
+
+
+def _signed(
+    builder: Builder, x: relax.Expr, zero: relax.Expr | None
+) -> tuple[relax.Expr, relax.Expr | None]:
+    """The same differences from int8 codes, and an int32 zero point unless that is 0."""
+    middle = 128 * (dtype_of(x) == "uint8")
+    if middle:
+        x = builder.cast(builder.emit(op.astype(x, "int32") - relax.const(middle, "int32")), "int8")
+    if zero is None or is_constant(zero):
+        values = (relax.const(0) if zero is None else zero).value.numpy().astype("int32") - middle
+        return x, relax.const(values, "int32") if values.any() else None
+    return x, builder.emit(builder.cast(zero, "int32") - relax.const(middle, "int32"))

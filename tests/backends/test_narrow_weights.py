@@ -1,0 +1,189 @@
+"""Narrow weights and experts on the CPU and in each generated kernel."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+import relax_blas
+from relax_blas import ops
+from relax_blas.tuning.gemm_reference import GemmReference
+from relax_blas.tuning.trials import made_up_arguments
+from support.cases.narrow import (
+    BF16,
+    E2M1,
+    E8M0,
+    F16,
+    FORMATS,
+    NARROW_TACTICS,
+    biased,
+    packed,
+    routed,
+)
+from support.functions import without_libs
+from support.graphs import Graph, module_of
+from support.platforms import Platform, cuda_target, with_tactic
+from support.values import E4M3, E5M2, Value
+
+gpu = pytest.mark.gpu
+BUILDS = {name: biased(name) for name in FORMATS} | {x.__name__: x for x in NARROW_TACTICS}
+KERNELS = ["portable 8x16/8", "pingpong 64x128"]
+
+
+def load_whole(platform, mod):
+    """One launch must compute everything."""
+    offloaded = platform.offload(mod)
+    calls = [line for line in offloaded["main"].script().splitlines() if "= R." in line]
+    assert [line for line in calls if "R.reshape" not in line] == [
+        line for line in calls if "call_dps_packed" in line
+    ][:1], calls
+    return platform.load(offloaded)
+
+
+def run_sizes(platform, build, sizes):
+    vm = load_whole(platform, module_of(build, m=1))
+    for m in sizes:
+        graph = Graph(m=m)
+        platform.verify(vm, graph, build(graph))
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_on_the_cpu(cpu, name):
+    run_sizes(cpu, BUILDS[name], (0, 1, 37))
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_hopper_takes_each_in_one_launch(name):
+    report = relax_blas.explain(module_of(BUILDS[name], m=1), cuda_target())
+    assert [each.backend for each in report.operations] == ["cutlass"], report
+    assert not report.operations[0].note
+
+
+@gpu
+@pytest.mark.parametrize("tactic", KERNELS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats(cutlass, name, tactic):
+    with with_tactic(tactic):
+        run_sizes(cutlass, BUILDS[name], (1, 9, 65))
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("build", "tactic"),
+    [(build, tactic) for build, tactics in NARROW_TACTICS.items() for tactic in tactics],
+    ids=lambda value: value if isinstance(value, str) else value.__name__,
+)
+def test_tail_tiles(cutlass, build, tactic):
+    with with_tactic(tactic):
+        run_sizes(cutlass, build, (0, 1, 2, 7, 17, 63, 129, 257, 4500))
+
+
+def check_every_code(platform, code, scale_dtype, dtype):
+    """Row n has one code other than 0, so that NaN and infinity stay in their own columns."""
+    is_nibble = code in ("uint4", "int4", E2M1)
+    scales = np.arange(256, dtype="uint8").view(scale_dtype) if "float8" in scale_dtype else None
+    bits = np.zeros((256, 64), "uint8")
+    bits[np.arange(256), np.arange(256) * 7 % 64] = np.arange(256) % (16 if is_nibble else 256)
+    scales = np.full(256, 0.5, scale_dtype) if scales is None else scales
+    graph = Graph()
+    given = np.ones((1, 64), dtype), packed(bits) if is_nibble else bits.view(code)
+    a, codes, blocks = map(graph.given, [*given, np.stack([scales, scales], 1)])
+    y = ops.mm_quantized(a.expr, codes.expr, blocks.expr, code=code if is_nibble else None)
+    vm = load_whole(platform, graph.module([Value(graph, y, np.zeros((1, 256)))]))
+    with np.errstate(all="ignore"):
+        values = bits.view(code).astype(float) * scales.astype(float)[:, None]
+        expected = values.sum(1).astype(dtype).astype(float)
+    actual = vm["main"](*platform.tensors(graph.inputs))[0].numpy()[0].astype(float)
+    # Tensor cores may flush what is subnormal in float32.
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2.0**-126)
+
+
+CODES = [
+    *((code, None) for code in ("uint4", "int4", "int8", "uint8", E4M3, E5M2)),
+    (E2M1, E8M0),
+    (E2M1, E4M3),
+]
+
+
+@pytest.mark.parametrize(("code", "scale"), CODES)
+def test_every_code_on_the_cpu(cpu, code, scale):
+    check_every_code(cpu, code, scale or BF16, BF16)
+
+
+@gpu
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize(("code", "scale"), CODES)
+def test_every_code(cutlass, code, scale, dtype):
+    check_every_code(cutlass, code, scale or dtype, dtype)
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_the_tuners_reference_tells_right_from_wrong(cpu, name):
+    gemm = cpu.described(module_of(BUILDS[name], m=1))
+    inputs, specs = made_up_arguments(gemm, [21])
+    outputs = cpu.tensors([np.zeros(shape, dtype) for dtype, shape in specs[len(inputs) :]])
+    cpu.function_of(gemm)(*cpu.tensors(inputs), *outputs)
+    reference, results = GemmReference(gemm, [21], inputs), [x.numpy() for x in outputs]
+    assert reference.accepts(results)
+    assert not reference.accepts([np.roll(x, 1, -1) for x in results])
+
+
+@gpu
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["NVFP4", "experts_in_int4"])
+def test_tuning(cutlass, tmp_path, name):
+    graph = Graph(m=40)
+    outputs = BUILDS[name](graph)
+    mod = relax.transform.BindSymbolicVars({"m": 40})(graph.module(outputs))
+    assert cutlass.explain(mod, tune=True, records=tmp_path).entries[0].tactic
+    cutlass.verify(cutlass.load(cutlass.offload(mod, tune=True, records=tmp_path)), graph, outputs)
+
+
+@pytest.mark.parametrize("name", ["int4 with zero points", "NVFP4", "experts_in_mxfp4"])
+def test_the_builders_are_right_where_nothing_is_offloaded(target, name):
+    graph = Graph(m=5)
+    outputs = BUILDS[name](graph)
+    mod = relax_blas.Offload(target, [])(graph.module(outputs))
+    device = tvm.device_from_target(target)
+    vm = relax.VirtualMachine(tvm.compile(mod, without_libs(target)), device)
+    Platform("", target, device).verify(vm, graph, outputs)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
+def test_other_gpus_run_experts_and_widen_for_many_rows(architecture):
+    def outcome(name):
+        (entry,) = relax_blas.explain(
+            module_of(BUILDS[name], m=1), cuda_target(architecture)
+        ).entries
+        return entry.backend, "dequantize" in entry.fused
+
+    assert outcome("experts_in_mxfp4") == ("cutlass", True)
+    assert outcome("MXFP4") == ("cublas", False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"code": "int3"}, "code must be one of"),
+        ({"code": None}, r"a \[2, 64\] must be"),
+        ({"group_size": 16}, r"scale has shape \[8, 2\]; .* must be \[8, 4\]"),
+        ({"codes": np.zeros((8, 32), "int32")}, "must be packed in uint8"),
+        ({"scale": np.ones((8, 3), F16)}, "give a group_size"),
+    ],
+)
+def test_a_builder_names_what_does_not_fit(changes, words):
+    given = {"a": np.ones((2, 64), F16), "codes": np.zeros((8, 32), "uint8"), "code": "uint4"}
+    given |= {"scale": np.ones((8, 2), F16)} | changes
+    with pytest.raises((TypeError, ValueError), match=words):
+        ops.mm_quantized(
+            **{k: relax.const(x) if isinstance(x, np.ndarray) else x for k, x in given.items()}
+        )
+
+
+def test_groups_given_by_their_ends(cpu):
+    graph = Graph()
+    a, weights = graph.tensor([9, 16]), graph.tensor([4, 8, 16])
+    by_row = routed(a, weights, graph.given(np.array([0, 0, 2, 2, 2, 2, 3, 3, 3])))
+    ends = graph.given(np.array([2, 2, 6, 8], "int32"))
+    y = Value(graph, ops.mm_grouped(a.expr, weights.expr, ends.expr), by_row.exact, by_row.error)
+    assert all("routes" in each.fused for each in cpu.check(graph, y).entries)
