@@ -16,6 +16,7 @@ from .canonical import canonicalise
 from .expansion import EXPANSIONS
 from .lowering import lower
 from .planning import Planner
+from .repacking import keep_packed, repack_constants
 from .report import Report
 from .rewriting import Rewriter
 
@@ -74,8 +75,9 @@ class _Options:
 
             choose = Tuner(target, device, self.records).choose
         planner = Planner(backends, device, self.precision, choose)
-        mod = EXPANSIONS.apply(canonicalise(mod, target), target)
-        return Rewriter(planner).rewrite(mod)
+        mod, codes = repack_constants(EXPANSIONS.apply(canonicalise(mod, target), target))
+        mod, report = Rewriter(planner).rewrite(mod)
+        return keep_packed(mod, codes), report
 
     def offload(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
         partitioned, report = self.partition(mod)

@@ -1,15 +1,16 @@
 """The pass before matching, which brings the ways to spell an operation to one form.
 
 The forms are `nn.softmax`, `nn.layer_norm` and `nn.rms_norm`, in float32 between casts if the data
-is half precision, `nn.attention` with its own grouped heads, causal mask and dtype, and `clip`.
+is half precision, `nn.attention` with its own grouped heads, causal mask and dtype, `clip`, and
+on a GPU the int8 matmul of two operands that are both dequantised.
 """
 
 import tvm
 
-from . import attention, clipping, normalisation
+from . import attention, clipping, integers, normalisation
 from .table import CANONICAL
 
-__all__ = ["attention", "canonicalise", "clipping", "normalisation"]
+__all__ = ["attention", "canonicalise", "clipping", "integers", "normalisation"]
 
 
 def canonicalise(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:

@@ -1,9 +1,13 @@
-"""Matmuls and convolutions that stay with TVM, which would sum them in a narrow result's dtype."""
+"""Matmuls and convolutions that stay with TVM. It would sum them in a narrow result's dtype."""
 
-from tvm import relax
+from typing import Any
+
+from tvm import relax, te
 
 from ....descriptions.dtypes import HALF
-from ....ops.expressions import dtype_of
+from ....ops.expressions import dtype_of, shape_of, widened
+from ....ops.shapes import same_size
+from ...patterns import is_real, permutation
 from ...rules import Rewrite
 from .table import LAYERS
 
@@ -12,6 +16,36 @@ _OPTIONS = (
     *("strides", "padding", "output_padding", "dilation", "groups"),
     *("data_layout", "kernel_layout", "out_layout"),
 )
+
+
+@LAYERS.on("matmul")
+def _routed_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """TVM would first copy a whole weight for each row."""
+    a, b = call.args
+    swap = rewrite.producer(b, "permute_dims")
+    take = rewrite.producer(b if swap is None else swap.args[0], "take")
+    if take is None or take.attrs.mode != "wrap" or take.attrs.axis != 0:
+        return None
+    weights, routes = take.args
+    if not is_real(a, weights, call) or [x.ty.ndim for x in (a, weights, routes)] != [3, 3, 1]:
+        return None
+    if swap is not None and permutation(swap) != [0, 2, 1]:
+        return None
+    if not same_size(shape_of(a)[0], shape_of(routes)[0]):
+        return None
+    wide = widened(dtype_of(call))
+
+    def kernel(a: te.Tensor, weights: te.Tensor, routes: te.Tensor) -> te.Tensor:
+        def element(row: Any, i: Any, j: Any) -> Any:
+            k = te.reduce_axis((0, a.shape[2]), "k")
+            expert = routes(row).astype("int64") % weights.shape[0]
+            weight = weights(expert, k, j) if swap is None else weights(expert, j, k)
+            return te.sum(a(row, i, k).astype(wide) * weight.astype(wide), k)
+
+        return te.compute([*a.shape[:2], weights.shape[2 if swap is None else 1]], element)
+
+    product = rewrite.blocks.emit_te(kernel, a, weights, routes, primfunc_name_hint="routed")
+    return rewrite.cast(product, dtype_of(call))
 
 
 @LAYERS.on("matmul")

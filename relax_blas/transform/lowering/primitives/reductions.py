@@ -20,6 +20,7 @@ from .scalars import like
 _SHORT = 512
 # A GPU's threads share a row, so that each adds only some of its terms.
 _SHORT_ON_GPU = 16384
+_FEW = 16
 # The elements that one thread of a GPU compares.
 _RIVALS = 64
 
@@ -54,6 +55,25 @@ def _trivial(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
     value = {"max": -math.inf, "min": math.inf}.get(name, math.nan)
     return rewrite.broadcast(relax.const(value, dtype), shape_of(call))
+
+
+@rule("sum")
+def _few_terms(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """Spelled out, it fuses with what is before and after it, as the sum over experts must."""
+    (x,), axes, dtype = call.args, _axes(call), dtype_of(call)
+    count = _count(x, axes)
+    if dtype not in FLOAT or len(axes) != 1 or not isinstance(count, int) or not 1 < count <= _FEW:
+        return None
+    view = rewrite.producer(x, "memory.view")  # See `summable`.
+    if view is not None and isinstance(view.args[3], relax.Tuple) and view.args[0].ty == x.ty:
+        x = view.args[0]
+
+    def element(index: list[Any], x: te.Tensor) -> Any:
+        before, after = index[: axes[0]], index[axes[0] + bool(call.attrs.keepdims) :]
+        terms = (x(*before, as_index(i), *after).astype(widened(dtype)) for i in range(count))
+        return reduce(tirx.Add, terms).astype(dtype)
+
+    return rewrite.compute("terms", shape_of(call), element, x)
 
 
 @rule("sum", "mean", "variance", "std")

@@ -1,0 +1,6 @@
+"""Brings narrow weights, once, to the layout that kernels read."""
+
+from .passes import keep_packed, repack_constants, with_preparations
+from .preparations import Evaluator
+
+__all__ = ["Evaluator", "keep_packed", "repack_constants", "with_preparations"]

@@ -1,0 +1,75 @@
+"""Puts prepared weights in place of the given ones.
+
+A weight in another layout is replaced by the result of a `Preparation`, and so is a scale or a zero
+point that would otherwise be computed on each call. What the function computes does not change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import partial
+
+import tvm
+from tvm import relax
+
+from ...ops.builder import Builder
+from ...ops.expressions import op_name
+from ..rules import Rewrite, Rules, is_taken
+from .planner import Planner, Replacements, bindings_of
+from .preparations import Evaluator, Preparation
+
+
+def with_preparations(
+    mod: tvm.IRModule, name: str, weights: Collection[relax.Var]
+) -> tuple[tvm.IRModule, list[Preparation]]:
+    """The function takes the result of each preparation after its own parameters."""
+    planner = Planner(mod, mod[name], weights)
+    mod = _replaced(mod, planner.replacements)
+    if preparations := list(planner.preparations.values()):
+        function = mod[name]
+        parameters = [*function.params, *(each.result for each in preparations)]
+        mod[name] = relax.Function(
+            parameters, function.body, function.ret_ty, function.is_pure, function.attrs
+        )
+    return mod, preparations
+
+
+def repack_constants(mod: tvm.IRModule) -> tuple[tvm.IRModule, set[relax.Expr]]:
+    """Also gives the constants that then hold codes."""
+    evaluator, codes = Evaluator(), set()
+    for function in list(mod.functions.values()):
+        if isinstance(function, relax.Function) and not is_taken(function):
+            planner = Planner(mod, function, (), evaluator)
+            mod = _replaced(mod, planner.replacements)
+            codes |= planner.constant_codes
+    return mod, codes
+
+
+def keep_packed(mod: tvm.IRModule, codes: set[relax.Expr]) -> tvm.IRModule:
+    """Where TVM widens them, it would do so as it compiles. It folds nothing through a view."""
+
+    def viewed(x: relax.Expr, builder: Builder) -> relax.Expr:
+        return builder.emit(relax.op.memory.view(x, x.ty.shape))
+
+    readers: Replacements = {}
+    for function in mod.functions.values() if codes else ():
+        if isinstance(function, relax.Function) and not is_taken(function):
+            for binding in bindings_of(function):
+                if read := codes.intersection(getattr(binding.value, "args", ())):
+                    readers[binding.var] = {x: partial(viewed, x) for x in read}
+    return _replaced(mod, readers)
+
+
+def _replaced(mod: tvm.IRModule, replacements: Replacements) -> tvm.IRModule:
+    def replace(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+        if not (own := replacements.get(rewrite.var)):
+            return None
+        arguments = [own[x](rewrite) if x in own else x for x in call.args]
+        return relax.Call(call.op, arguments, call.attrs, call.ty_args)
+
+    if not replacements:
+        return mod
+    rules, functions = Rules(), mod.functions.values()
+    bindings = (b for f in functions if isinstance(f, relax.Function) for b in bindings_of(f))
+    rules.on(*{op_name(b.value) or "" for b in bindings if b.var in replacements} - {""})(replace)
+    return rules.apply(mod, tvm.target.Target("llvm"))

@@ -1,0 +1,48 @@
+"""What is computed from weights alone, and so only once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from ...ops.expressions import is_constant
+from ...target_libs import stock_pipeline
+from ..lowering import lower
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """`main` of `module` computes the parameter `result` from these weights and constants."""
+
+    result: relax.Var
+    sources: tuple[relax.Expr, ...]
+    module: tvm.IRModule
+
+
+class Evaluator:
+    """Runs preparations on the CPU. Identical layers share a build."""
+
+    def __init__(self) -> None:
+        self._built: dict[int, Callable[..., tvm.runtime.Tensor]] = {}
+
+    def __call__(
+        self, preparation: Preparation, given: Mapping[relax.Var, np.ndarray] | None = None
+    ) -> tvm.runtime.Tensor:
+        if (key := tvm_ffi.structural_hash(preparation.module)) not in self._built:
+            with tvm.target.Target("llvm") as target:
+                pipeline = stock_pipeline(target)
+                built = tvm.compile(
+                    lower(preparation.module, target), target, relax_pipeline=pipeline
+                )
+            self._built[key] = relax.VirtualMachine(built, tvm.cpu(), "naive")["main"]
+        return self._built[key](
+            *(
+                x.value if is_constant(x) else tvm.runtime.tensor((given or {})[x])
+                for x in preparation.sources
+            )
+        )
