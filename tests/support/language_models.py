@@ -17,6 +17,7 @@ _LONGROPE = {
     "long_factor": [9.0] * 4,
     "original_max_position_embeddings": 64,
 }
+_ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
@@ -28,7 +29,16 @@ FAMILIES = {
     "phi3": {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 64},
     "mistral": {"sliding_window": 6},
     "gpt2": {},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 8, "norm_topk_prob": True, **_ROUTED},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, **_WINDOWED},
+    "deepseek_v3": {
+        **{"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0},
+        **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16},
+        **{"v_head_dim": 16, "num_key_value_heads": 4, **_ROUTED},
+    },
 }
+MIXTURES = ("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3")
 
 
 def build(family, dtype=torch.float32, **changes):

@@ -65,8 +65,9 @@ def concatenate(
 
 
 def arange(builder: Builder, start: Any, step: Any, length: Dimension, dtype: str) -> relax.Expr:
-    if _are_static(start, step, length) and dtype == "int64":
-        return builder.emit(relax.op.arange(start, start + length * step, step, dtype))
+    if _are_static(start, step, length) and not is_float(dtype):
+        steps = relax.op.arange(start, start + length * step, step, "int64")
+        return builder.cast(builder.emit(steps), dtype)
     if _are_static(start, step) and (start, step, dtype) == (0, 1, "int64"):
         if isinstance(length, tirx.Var):
             return builder.emit(relax.op.arange(0, length, 1, dtype))

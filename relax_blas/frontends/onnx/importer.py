@@ -8,8 +8,14 @@ from typing import Any
 
 import tvm
 
-from ...weights import save_weights
-from ..common.entry_points import Held, in_order_of_import, takes_weights, with_held, with_main_as
+from ..common.entry_points import (
+    Held,
+    in_order_of_import,
+    takes_weights,
+    with_held,
+    with_main_as,
+    with_saved,
+)
 from ..errors import ModelError, first_line, require
 
 
@@ -50,9 +56,10 @@ def from_onnx(
         raise
     except Exception as error:
         raise ModelError(f"cannot import the ONNX model: {first_line(error)}") from error
-    if weights_file is not None:
-        save_weights(shared.arrays if shared else {}, weights_file)
-    return with_held(mod, shared.listed if shared else [], used)
+    held, arrays = (shared.listed, shared.arrays) if shared else ([], {})
+    if weights_file is None:
+        return with_held(mod, held, used)
+    return with_saved(mod, held, used, arrays, weights_file)
 
 
 def _read(source: Any, shared: Any) -> tuple[Any, dict[str, Held]]:
@@ -60,12 +67,14 @@ def _read(source: Any, shared: Any) -> tuple[Any, dict[str, Held]]:
     import onnx
 
     from .files import external_tensors, load_model
+    from .nibbles import holds_nibbles, with_nibbles_as_bytes
     from .weights import is_weight
 
     if isinstance(source, onnx.ModelProto):
         if external_tensors(source):
             raise ModelError("the model's external weights are not loaded; pass its path instead")
-        model, path = source if shared else copy.deepcopy(source), None
+        is_kept = shared and not any(map(holds_nibbles, source.graph.initializer))
+        model, path = source if is_kept else copy.deepcopy(source), None
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
         model = load_model(path, is_weight) if shared else load_model(path)
@@ -73,4 +82,5 @@ def _read(source: Any, shared: Any) -> tuple[Any, dict[str, Held]]:
         raise TypeError(f"expected a path or an onnx.ModelProto, got {type(source)}")
     if not model.graph.output:
         raise ModelError("the ONNX model has no outputs")
+    with_nibbles_as_bytes(model)
     return shared.take(model, path) if shared else (model, {})

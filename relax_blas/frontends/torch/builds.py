@@ -20,7 +20,10 @@ logger = logging.getLogger("relax_blas")
 
 
 def library_for(
-    mod: tvm.IRModule, target: tvm.target.Target, options: Mapping[str, Any]
+    mod: tvm.IRModule,
+    target: tvm.target.Target,
+    options: Mapping[str, Any],
+    is_reported: bool = True,
 ) -> tuple[str, tvm_ffi.Module]:
     """The library of a module, and the name under which it is kept."""
     content = build_key(target, options) + tvm.ir.save_json(mod)
@@ -30,7 +33,7 @@ def library_for(
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "graph.so")
         report = build_library(mod, target, options, path)
-        entry = pickle.dumps((report, path.read_bytes()))
+        entry = pickle.dumps((report if is_reported else None, path.read_bytes()))
     try:
         publish(_path(name), sealed(entry))
     except OSError as error:  # The graph still runs, as on a machine whose home is read-only.
@@ -49,5 +52,6 @@ def _path(name: str) -> Path:
 
 def _load(entry: bytes) -> tvm_ffi.Module:
     report, binary = pickle.loads(entry)
-    logger.info("%s", report)
+    if report:
+        logger.info("%s", report)
     return load_binary(binary)

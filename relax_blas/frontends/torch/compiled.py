@@ -15,8 +15,10 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from ...host.devices import best_target
 from ..errors import ModelError, first_line
 from .aten import Translator, memory_order
+from .aten.ordering import is_faster_in_torch
 from .aten.sizes import expression
 from .builds import kept_library, library_for
+from .prepared import PreparedWeights
 from .replay import Replayer
 from .runner import Runner
 from .views import Outputs
@@ -98,6 +100,8 @@ class CompiledGraph:
     ) -> None:
         """An output in `updates` is written to its input, and is then that very tensor."""
         self._device = device_of([node.meta.get("val") for node in graph.graph.nodes if node.users])
+        if slow := next(filter(is_faster_in_torch, graph.graph.nodes), None):
+            raise ModelError(f"torch's own {slow.target} is faster at this size")
         self._outputs, self._replays = Outputs(graph.graph), settings.replays
         given = list(graph.graph.find_nodes(op="placeholder"))
         updates = {old: new for old, new in updates.items() if new in self._outputs.computed}
@@ -128,12 +132,16 @@ class CompiledGraph:
         ]
         self._writes = bool(updates)
         mod = translator.translate(results, [*map(_order, results)], updates)
+        staying = [i for i, x in enumerate(tensors) if x.meta.get(STAYS) and x not in updates]
+        self._prepared = PreparedWeights()
+        mod = self._prepared.take_from(mod, staying, target_for(self._device))
         self._name, library = library_for(mod, target_for(self._device), settings.options)
         self._start(library)
 
     def _start(self, library: tvm_ffi.Module) -> None:
         with unset_fake_temporarily():
             self._runner = Runner(library, self._device)
+            self._prepared.start(self._device)
         replays = self._replays and self._device.type == "cuda"
         self._replayer = Replayer(self._runner, self._device, self._copied) if replays else None
 
@@ -159,10 +167,13 @@ class CompiledGraph:
                 raise ModelError("an integer argument is negative")
             tensors, addresses = self._dense(arguments)
             passed = tensors + [tvm_ffi.Shape([size]) for size in sizes]
+            prepared = self._prepared(tensors, lambda index: arguments[self._tensors[index]])
+            passed += prepared
             may_have_written = self._writes
             if self._replayer:
                 for index in self._copied:
                     addresses[index] = 0
+                addresses += map(torch.Tensor.data_ptr, prepared)
                 values = tensors + self._replayer(passed, (*addresses, *sizes))
             else:
                 values = tensors + self._runner(passed)

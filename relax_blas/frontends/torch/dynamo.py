@@ -29,6 +29,7 @@ from .compiled import STAYS, CompiledGraph, Settings, cause_of, target_for
 from .constants import fix_floats, release_floats
 from .fallback import warn, with_fallback
 from .pieces import in_pieces
+from .routing import route_rows
 from .updates import updates_of
 
 # Gathering them takes longer than compiling a small graph.
@@ -100,6 +101,7 @@ def _compile_aten(graph: fx.GraphModule, settings: Settings) -> Callable[[Sequen
     staying = set(TracingContext.get().fw_metadata.static_input_indices)
     for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
         node.meta[STAYS] = position in staying
+    route_rows(graph)
     whole = fx.GraphModule(graph, copy.deepcopy(graph.graph))
     try:
         return CompiledGraph(whole, updates_of(whole.graph), settings)

@@ -9,8 +9,13 @@ from typing import Any
 
 import tvm
 
-from ...weights import save_weights
-from ..common.entry_points import in_order_of_import, takes_weights, with_held, with_main_as
+from ..common.entry_points import (
+    in_order_of_import,
+    takes_weights,
+    with_held,
+    with_main_as,
+    with_saved,
+)
 from ..errors import ModelError, first_line, require
 
 
@@ -77,19 +82,22 @@ def import_programs(
     """`sizes` fixes some named `Dim`s of a function, so that one program can serve several."""
     from .aten import to_numpy
     from .held import HeldTensors
+    from .routing import route_rows
 
     with _as_model_error("cannot import the model"):
         held, mod, used = HeldTensors(list(programs.values()), as_parameters), None, {}
         for name, program in programs.items():
             fixed = (sizes or {}).get(name, {})
             names = {symbol: fixed.get(dim, dim) for symbol, dim in _dim_names(program).items()}
+            route_rows(program.graph_module)
             mod, used[name] = _translate(program, names, held, mod)
             mod = with_main_as(mod, name)
-    if weights_file is not None:
-        if any(tensor.is_meta for tensor in held.tensors.values()):
-            raise ModelError("the model's weights hold no data, so they cannot be saved")
-        save_weights({name: to_numpy(x) for name, x in held.tensors.items()}, weights_file)
-    return with_held(mod, held.listed, used)
+    if weights_file is None:
+        return with_held(mod, held.listed, used)
+    if any(tensor.is_meta for tensor in held.tensors.values()):
+        raise ModelError("the model's weights hold no data, so they cannot be saved")
+    arrays = {name: to_numpy(x) for name, x in held.tensors.items()}
+    return with_saved(mod, held.listed, used, arrays, weights_file)
 
 
 def _entries(model: Any, example_args: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:

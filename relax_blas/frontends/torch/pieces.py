@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..errors import ModelError
 from .aten import Translator
+from .aten.ordering import is_faster_in_torch
 from .aten.sizes import expression
 from .aten.translator import REDUNDANT, dtype_name
 from .compiled import CompiledGraph, Settings, cause_of
@@ -34,7 +35,9 @@ def in_pieces(
     lacking = [
         node
         for node in graph.nodes
-        if _reads_values(node) or (_computes(node) and refusals.refuses(node))
+        if _reads_values(node)
+        or is_faster_in_torch(node)
+        or (_computes(node) and refusals.refuses(node))
     ]
     if not lacking:
         return None

@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     layers,
     microsoft_attention,
     microsoft_layers,
+    quantised,
     reductions,
     rotary,
 )

@@ -6,6 +6,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ....descriptions.dtypes import FP8
+from ....ops.builder import Builder
 from ....ops.expressions import dtype_of, is_float, shape_of, widened
 from ....ops.fp8_codes import saturate
 from ....ops.shapes import same_size
@@ -95,6 +96,11 @@ def _quantise(node: OnnxNode) -> relax.Expr:
         levels = levels + origin
     if dtype not in FP8:
         node.attrs.get("saturate")
+    return saturated(builder, levels, dtype)
+
+
+def saturated(builder: Builder, levels: relax.Expr, dtype: str) -> relax.Expr:
+    if dtype not in FP8:
         levels = op.clip(levels, np.iinfo(dtype).min, np.iinfo(dtype).max)
     return builder.cast(builder.emit(levels), dtype)
 

@@ -9,10 +9,13 @@ from . import (
     attention,
     convolution,
     elementwise,
+    experts,
     indexing,
     layout,
     linear,
     normalisation,
+    ordering,
+    quantised,
     reduction,
 )
 from .decompositions import decompositions
@@ -24,11 +27,14 @@ __all__ = [
     "convolution",
     "decompositions",
     "elementwise",
+    "experts",
     "indexing",
     "layout",
     "linear",
     "memory_order",
     "normalisation",
+    "ordering",
+    "quantised",
     "reduction",
     "to_numpy",
 ]

@@ -205,6 +205,8 @@ def _pad(site: Site, x: relax.Expr, padding: list[Dimension], value: float) -> r
         inside = [tirx.all(i >= 0, i < size) for i, size in zip(source, x.shape, strict=True)]
         return tirx.if_then_else(tirx.all(*inside), x(*source), fill())
 
+    if all(same_size(width, 0) for width in padding):
+        return x
     # The widths come in pairs, starting from the last axis.
     before = [*[0] * (x.ty.ndim - len(padding) // 2), *reversed(padding[::2])]
     return site.compute("pad", site.shape, element, x, site.tensor(value, dtype_of(x)), before)

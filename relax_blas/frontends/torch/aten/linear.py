@@ -8,6 +8,7 @@ from tvm import relax
 from .... import ops
 from ....descriptions.dtypes import E8M0
 from ....ops.expressions import dtype_of, shape_of
+from ....ops.integer_products import integer_product
 from ....ops.shapes import is_single
 from ...errors import ModelError
 from .registry import Site, lowers
@@ -22,7 +23,7 @@ def _matmul(site: Site, a: relax.Expr, b: relax.Expr, _out_dtype: Any = None) ->
 
 @lowers("_int_mm")
 def _integer_matmul(site: Site, a: relax.Expr, b: relax.Expr) -> relax.Expr:
-    return site.emit(relax.op.matmul(a, b, out_dtype="int32"))
+    return integer_product(site, a, b)
 
 
 @lowers("linear")

@@ -1,0 +1,100 @@
+"""Matmuls with quantised operands."""
+
+import math
+
+from tvm import relax
+from tvm.relax import op
+
+from ....descriptions.dtypes import E2M1
+from ....ops.expressions import dtype_of, is_float, shape_of
+from ....ops.gathering import gather
+from ....ops.integer_products import integer_product
+from ....ops.quantised import decode_fp4, dequantize_weight, unpack_nibbles
+from ....ops.shapes import ceil_div, is_single
+from ...common.slicing import window
+from ...errors import ModelError
+from ..nibbles import DOMAIN, UNPACK
+from .casts import saturated
+from .registry import OnnxNode, converts
+
+
+@converts(f"{DOMAIN}.{UNPACK}")
+def _unpack(node: OnnxNode) -> relax.Expr:
+    builder, code, shape = node.builder, node.attrs["code"].decode(), node.attrs.get("shape", [])
+    nibbles = builder.emit(unpack_nibbles(node.x, signed=code == "int4"))
+    nibbles = builder.reshape(window(builder, nibbles, 1, 0, math.prod(shape), 1), list(shape))
+    return builder.emit(decode_fp4(nibbles)) if code == E2M1 else nibbles
+
+
+@converts("com.microsoft.MatMulNBits")
+def _matmul_n_bits(node: OnnxNode) -> relax.Expr:
+    builder, attrs, (a, codes, scale, zero, groups, bias) = (
+        node.builder,
+        node.attrs,
+        (node.inputs[index] for index in range(6)),
+    )
+    n, k, bits, block = attrs["N"], attrs["K"], attrs.get("bits", 4), attrs["block_size"]
+    attrs.get("accuracy_level")  # It allows less precision than we use.
+    if bits not in (4, 8):
+        raise ModelError(f"bits={bits} is not supported")
+    blocks = ceil_div(k, block)
+
+    def by_row(x: relax.Expr, columns: int, name: str) -> relax.Expr:
+        if math.prod(shape_of(x)) != n * columns:
+            raise ModelError(f"{name} has the shape {shape_of(x)}, but must have {[n, columns]}")
+        return builder.reshape(x, [n, columns])
+
+    def unpacked(x: relax.Expr, count: int) -> relax.Expr:
+        return window(builder, builder.emit(unpack_nibbles(x)) if bits == 4 else x, 1, 0, count, 1)
+
+    codes, scale = by_row(codes, blocks * block * bits // 8, "B"), by_row(scale, blocks, "scales")
+    if zero is None:
+        zero = 2 ** (bits - 1)
+    elif is_float(dtype_of(zero)):
+        zero = by_row(zero, blocks, "zero_points")
+    else:
+        zero = unpacked(by_row(zero, ceil_div(blocks * bits, 8), "zero_points"), blocks)
+    if groups is not None:  # Each column names its group.
+        scale, zero = (
+            x
+            if isinstance(x, int)
+            else gather(builder, x, groups, [n, k], lambda i, at: [i[0], at(i[1])], wrap=False)
+            for x in (scale, zero)
+        )
+    size = block if groups is None else 1
+    weight = dequantize_weight(unpacked(codes, k), scale, zero, group_size=size, dtype=node.dtype)
+    product = builder.matmul(a, builder.transpose(builder.emit(weight)), bias)
+    return builder.cast(product, node.dtype)
+
+
+def _along(node: OnnxNode, parameter: relax.Expr | None, is_left: bool) -> relax.Expr | None:
+    """A vector of scales or zero points has one for each row of A, or for each column of B."""
+    if parameter is None or parameter.ty.ndim != 1:
+        return parameter
+    (size,) = shape = shape_of(parameter)
+    return node.builder.reshape(parameter, [] if is_single(shape) else [size, 1][: 1 + is_left])
+
+
+def _product(node: OnnxNode, *operands: relax.Expr | None) -> relax.Expr:
+    a, b, a_zero, b_zero = operands
+    if not {dtype_of(a), dtype_of(b)} <= {"int8", "uint8"}:
+        raise ModelError("its operands must be int8 or uint8")
+    zeros = _along(node, a_zero, True), _along(node, b_zero, False)
+    return integer_product(node.builder, a, b, *zeros)
+
+
+@converts("MatMulInteger")
+def _matmul_integer(node: OnnxNode) -> relax.Expr:
+    return _product(node, *(node.inputs[index] for index in range(4)))
+
+
+@converts("QLinearMatMul")
+def _quantised_matmul(node: OnnxNode) -> relax.Expr:
+    builder, (a, a_scale, a_zero, b, b_scale, b_zero, scale, zero) = node.builder, node.inputs
+    scales = _along(node, a_scale, True), _along(node, b_scale, False), _along(node, scale, True)
+    left, right, result = (builder.cast(x, "float32") for x in scales)
+    product = builder.cast(_product(node, a, b, a_zero, b_zero), "float32")
+    levels = op.round(product * (left * right / result))
+    return saturated(
+        builder, levels + builder.cast(_along(node, zero, True), "float32"), dtype_of(zero)
+    )

@@ -1,0 +1,123 @@
+"""Sorting, counting, and sums at positions held in a tensor."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+from tvm import relax, te, tirx
+from tvm.relax import op
+
+from ....ops.expressions import dtype_of, is_float, shape_of
+from ....ops.gathering import gather
+from ...common.slicing import arange, replaced, window
+from ...errors import ModelError
+from .registry import Site, lowers
+
+aten = torch.ops.aten
+# These kernels compare each element with a whole axis, which pays up to so many comparisons.
+_MOST_COMPARISONS, _LONGEST_ROW = 1 << 27, 2048
+
+
+def is_faster_in_torch(node: fx.Node) -> bool:
+    def sizes(each: fx.Node) -> list[int]:
+        return [n if isinstance(n, int) else n.node.hint or 1 for n in each.meta["val"].shape] or [
+            1
+        ]
+
+    if node.target in (aten.topk.default, aten.sort.default, aten.sort.stable):
+        position = 2 if node.target is aten.topk.default else 1
+        axis = node.args[position] if len(node.args) > position else node.kwargs.get("dim", -1)
+        return sizes(node.args[0])[axis] > _LONGEST_ROW
+    if node.target is aten.histc.default:
+        return math.prod(sizes(node.args[0])) * sizes(node)[0] > _MOST_COMPARISONS
+    if node.target in (aten.scatter_add.default, aten.index_add.default):
+        return math.prod(sizes(node)) * sizes(node.args[3])[node.args[1]] > _MOST_COMPARISONS
+    return False
+
+
+def _sortable(site: Site, x: relax.Expr) -> relax.Expr:
+    """TVM sorts only these dtypes on the CPU."""
+    x = site.reshape(x, shape_of(x) or [1])
+    is_narrow = not is_float(dtype_of(x)) and dtype_of(x) != "int64"
+    return site.cast(x, "int32") if is_narrow else site.widen(x)
+
+
+@lowers("topk")
+def _top(site: Site, x: relax.Expr, count: Any, axis: int, largest: bool, _sorted: bool) -> Any:
+    if not isinstance(count, int) or count == 0:
+        return [window(site, y, axis, 0, count, 1) for y in _sort(site, x, axis, largest)]
+    both = site.blocks.emit(op.topk(_sortable(site, x), count, axis, "both", largest, "int64"))
+    return [site.reshape(site.emit(both[index]), site.shape) for index in (0, 1)]
+
+
+@lowers("sort")
+def _sort(site: Site, x: relax.Expr, axis: int, descending: bool) -> Any:
+    shape, x = shape_of(x), _sortable(site, x)
+    order = site.emit(op.argsort(x, axis, descending, "int64"))
+    values = gather(
+        site, x, order, shape_of(x), lambda i, at: replaced(i, axis, at(*i)), wrap=False
+    )
+    return [site.reshape(y, shape) for y in (values, order)]
+
+
+lowers("sort.stable")(lambda site, x, _stable, *rest: _sort(site, x, *rest))
+
+
+@lowers("histc")
+def _histogram(site: Site, x: relax.Expr, bins: int, low: float, high: float) -> relax.Expr:
+    if not low < high:
+        raise ModelError("min and max must be given")
+    x = site.reshape(x, [math.prod(shape_of(x))])
+    x = site.widen(x) if is_float(dtype_of(x)) else site.cast(x, "int64")
+    first, last, count = (site.tensor(n, dtype_of(x)) for n in (low, high, bins))
+    inside = op.logical_and(op.greater_equal(x, first), op.less_equal(x, last))
+    place = op.divide((op.where(inside, x, first) - first) * count, last - first)
+    place = op.minimum(op.astype(place, "int32"), relax.const(bins - 1, "int32"))
+    places = site.emit(op.where(inside, place, relax.const(-1, "int32")))
+
+    def counts(places: te.Tensor) -> te.Tensor:
+        i = te.reduce_axis((0, places.shape[0]), "i")
+        return te.compute(
+            [bins], lambda b: te.sum(tirx.EQ(places(i), b.astype("int32")).astype("int32"), i)
+        )
+
+    return site.blocks.emit_te(counts, places, primfunc_name_hint="histogram")
+
+
+def _added_at(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> Any:
+    """`ids` has the rank of `x`. Each element sums its own terms, so no order is left to chance."""
+    every = arange(site, 0, 1, shape_of(x)[axis], "int64")
+    ids = gather(site, every, ids, shape_of(ids), lambda i, ids: [ids(*i)], wrap=False)
+    x, values = (
+        site.cast(y, "int32") if site.dtype == "bool" else site.widen(y) for y in (x, values)
+    )
+
+    def sums(x: te.Tensor, ids: te.Tensor, values: te.Tensor) -> te.Tensor:
+        def element(*index: Any) -> Any:
+            j = te.reduce_axis((0, ids.shape[axis]), "j")
+            at, zero = replaced(index, axis, j), tirx.const(0, values.dtype)
+            term = tirx.Select(tirx.EQ(ids(*at), index[axis].astype("int64")), values(*at), zero)
+            inside = (
+                i < n for a, (i, n) in enumerate(zip(at, ids.shape, strict=True)) if a != axis
+            )
+            return te.sum(tirx.if_then_else(tirx.all(j >= 0, *inside), term, zero), j)
+
+        return te.compute(x.shape, element, name="added")
+
+    return site.emit(x + site.blocks.emit_te(sums, x, ids, values, primfunc_name_hint="added"))
+
+
+@lowers("scatter_add")
+def _scatter_add(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> Any:
+    if 0 in [n for n in shape_of(ids) if isinstance(n, int)]:
+        return x
+    x, ids, values = (site.reshape(y, shape_of(y) or [1]) for y in (x, ids, values))
+    return site.reshape(_added_at(site, x, axis % x.ty.ndim, ids, values), site.shape)
+
+
+@lowers("index_add")
+def _index_add(site: Site, x: Any, axis: int, ids: Any, values: Any, alpha: float) -> relax.Expr:
+    shape = shape_of(values) or [1]
+    ids = site.broadcast(site.reshape(ids, replaced([1] * len(shape), axis, shape[axis])), shape)
+    return _scatter_add(site, x, axis, ids, site.scale(site.widen(values), alpha))

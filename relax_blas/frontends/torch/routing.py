@@ -1,0 +1,269 @@
+"""Rewrites layers of experts so that each row names its expert, which is what the kernels take.
+
+A model sorts its rows by expert for `_grouped_mm`, and restores their order afterwards. If all that
+it does in between treats the rows alike, both steps are dropped. Or it gathers a weight for each
+row, and then that copy is dropped.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .aten.translator import REDUNDANT
+
+aten, ours = torch.ops.aten, torch.ops.relax_blas
+_GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+_COPIES = (aten.clone.default, aten.alias.default)
+_RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default}
+_RESHAPES |= {aten.squeeze.dims, aten.squeeze.dim}
+_SLICES = {aten.slice.Tensor: 1, aten.split_with_sizes.default: 2}
+
+
+def route_rows(module: fx.GraphModule) -> None:
+    graph, before = module.graph, set(module.graph.nodes)
+    for sort in [x for x in graph.nodes if x.target in (aten.sort.default, aten.sort.stable)]:
+        _drop_sort(sort)
+    for product in graph.find_nodes(op="call_function", target=aten.bmm.default):
+        _drop_gather(product)
+    if before == set(graph.nodes):
+        return
+    for node in list(graph.nodes):
+        if str(node.target) in REDUNDANT:
+            graph.erase_node(node)
+        elif (simpler := _simplified(node)) is not None:
+            node.replace_all_uses_with(simpler)
+    graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _call(before: fx.Node, target: Any, *arguments: Any) -> fx.Node:
+    values = fx.node.map_arg(arguments, lambda x: x.meta["val"])
+    with before.graph.inserting_before(before), detect_fake_mode([values, before.meta["val"]]):
+        node = before.graph.call_function(target, arguments)
+        node.meta["val"] = target(*values)
+    return node
+
+
+def _shape(node: fx.Node) -> torch.Size:
+    return node.meta["val"].shape
+
+
+def _same(a: Any, b: Any) -> bool:
+    return statically_known_true(a == b)
+
+
+def _row_index(node: fx.Node) -> fx.Node | None:
+    """`ids`, if the node is `x[ids]` for a vector of them."""
+    ids = node.args[1] if node.target in (aten.index.Tensor, aten.index_put.default) else []
+    if len(ids) != 1 or ids[0] is None or len(_shape(ids[0])) != 1:
+        return None
+    return ids[0] if ids[0].meta["val"].dtype in (torch.int32, torch.int64) else None
+
+
+def _is_count_up(node: Any) -> bool:
+    if getattr(node, "target", None) is not aten.arange.start_step:
+        return False
+    return bool(node.args[0] == 0 and node.args[2:] in ((), (1,)))
+
+
+def _drop_sort(sort: fx.Node) -> None:
+    routes, results = sort.args[0], {user.args[1]: user for user in sort.users}
+    is_plain = not any((*sort.args[2:], sort.kwargs.get("descending")))
+    if len(results) != 2 or len(sort.users) != 2 or not is_plain or len(_shape(routes)) != 1:
+        return
+    region = _Region(results[0], results[1])
+    if routes.meta["val"].is_floating_point() or not region.is_closed() or not region.products:
+        return
+    for product in region.products:
+        product.replace_all_uses_with(
+            _call(product, ours.routed_mm.default, *product.args[:2], routes)
+        )
+        product.graph.erase_node(product)
+    for node, position in region.restored.items():
+        node.replace_all_uses_with(node.args[position])
+    size = _call(sort, aten.sym_size.int, routes, 0)
+    count_up = _call(sort, aten.arange.start_step, 0, size)
+    results[0].replace_all_uses_with(routes)
+    results[1].replace_all_uses_with(count_up)
+
+
+class _Region:
+    """The tensors whose rows are in the order of one sort."""
+
+    def __init__(self, routes: fx.Node, order: fx.Node) -> None:
+        self._routes, self._order, self._rows = routes, order, _shape(order)[0]
+        self._sorted, self._inverses = {routes, order}, set[fx.Node]()
+        self.products: list[fx.Node] = []
+        # The nodes that restore the order, each with the position of the argument that it restores.
+        self.restored: dict[fx.Node, int] = {}
+
+    def is_closed(self) -> bool:
+        """Whether nothing else can tell the order."""
+        for node in self._order.graph.nodes:
+            inputs = set(node.all_input_nodes)
+            if inputs.isdisjoint(self._sorted | self._inverses) or self._ignores_order(node):
+                continue
+            if position := self._restores(node):
+                self.restored[node] = position - 1
+            elif not inputs.isdisjoint(self._inverses):
+                return False
+            elif self._is_inverse(node):
+                self._inverses.add(node)
+            elif self._keeps_rows(node):
+                self._sorted.add(node)
+            else:
+                return False
+        return True
+
+    def _ignores_order(self, node: fx.Node) -> bool:
+        likes = (aten.empty_like.default, aten.full_like.default, aten.sym_size.int)
+        return node.target in (aten.histc.default, *likes) or str(node.target) in REDUNDANT
+
+    def _restores(self, node: fx.Node) -> int:
+        """One more than the position of the restored argument, or 0."""
+        if node.target is aten.index.Tensor and _row_index(node) in self._inverses:
+            return int(node.args[0] in self._sorted)
+        position = 0
+        if node.target is aten.index_copy.default and node.args[1:3] == (0, self._order):
+            position = 3
+        elif node.target is aten.index_put.default and _row_index(node) is self._order:
+            position = 0 if any(node.args[3:]) else 2
+        if not position or node.args[position] not in self._sorted:
+            return 0
+        shapes = _shape(node), _shape(node.args[position])
+        return (position + 1) * (len(shapes[0]) == len(shapes[1]) and all(map(_same, *shapes)))
+
+    def _is_inverse(self, node: fx.Node) -> bool:
+        if node.target is not aten.index_put.default or _row_index(node) is not self._order:
+            return False
+        sizes = (_shape(each)[0] for each in (node, node.args[2]))
+        is_whole = len(_shape(node)) == 1 and not any(node.args[3:]) and _is_count_up(node.args[2])
+        return is_whole and all(_same(size, self._rows) for size in sizes)
+
+    def _keeps_rows(self, node: fx.Node) -> bool:
+        target = node.target
+        if str(target) in _GROUPED:
+            return self._is_product(node)
+        if target is aten.index.Tensor:
+            return _row_index(node) in self._sorted and node.args[0] not in self._sorted
+        if target is operator.getitem:
+            return True
+        if target in _SLICES:
+            axis = node.args[_SLICES[target]] if len(node.args) > _SLICES[target] else 0
+            return bool(axis % len(_shape(node.args[0])))
+        if not isinstance(node.meta.get("val"), torch.Tensor) or not _shape(node):
+            return False
+        if target in _RESHAPES:
+            return _same(_shape(node)[0], self._rows)
+        is_pointwise = torch.Tag.pointwise in getattr(target, "tags", ())
+        if not is_pointwise and target not in (aten._to_copy.default, aten.copy.default, *_COPIES):
+            return False
+        rank = len(_shape(node))
+        tensors = (x for x in node.all_input_nodes if isinstance(x.meta["val"], torch.Tensor))
+        return all(
+            len(_shape(x)) == rank
+            if x in self._sorted
+            else len(_shape(x)) < rank or _same(_shape(x)[0], 1)
+            for x in tensors
+        )
+
+    def _is_product(self, node: fx.Node) -> bool:
+        """Whether its groups end where the sorted routes change."""
+        given = [*node.args, *node.kwargs.values(), None]
+        rows, weights, ends, *rest = given
+        if rows not in self._sorted or weights in self._sorted or not ends or any(rest):
+            return False
+        counts = _uncast(ends).args[0] if _uncast(ends).target is aten.cumsum.default else None
+        if counts is None or _uncast(counts).target is not aten.histc.default:
+            return False
+        (counted, *bins), experts = _uncast(counts).args, _shape(weights)[0]
+        # torch gives each whole number its own bin, in both of these ranges.
+        is_by_expert = bins in ([experts, 0, experts - 1], [experts, 0, experts]) and experts > 1
+        sources = self._routes, self._routes.args[0].args[0]
+        if not is_by_expert or _uncast(counted) not in sources or len(_shape(weights)) != 3:
+            return False
+        self.products.append(node)
+        return len(_shape(rows)) == 2
+
+
+def _uncast(node: fx.Node) -> fx.Node:
+    """Before any casts that keep a count."""
+    wide = (torch.int32, torch.int64, torch.float32, torch.float64)
+    is_cast = node.target is aten._to_copy.default and node.meta["val"].dtype in wide
+    return _uncast(node.args[0]) if is_cast else node
+
+
+def _drop_gather(product: fx.Node) -> None:
+    """`bmm(x[:, None], w[routes])`, or `bmm(w[routes], x[:, :, None])`."""
+    for side in (1, 0):
+        gathered, x = product.args[side], product.args[1 - side]
+        while gathered.target in (aten.expand.default, aten.view.default):
+            if tuple(map(str, _shape(gathered))) != tuple(map(str, _shape(gathered.args[0]))):
+                break
+            gathered = gathered.args[0]
+        routes = _row_index(gathered) if gathered.target is aten.index.Tensor else None
+        if routes is None or not _same(_shape(x)[2 - side], 1):
+            continue
+        weights, experts = gathered.args[0], _shape(gathered.args[0])[0]
+        if not isinstance(experts, int):
+            continue
+        if not _is_below(routes, experts):  # An index out of range stays an error.
+            every = _call(product, aten.arange.start_step, 0, experts)
+            routes = _call(product, aten.index.Tensor, every, [routes])
+        weights = weights if side else _call(product, aten.permute.default, weights, [0, 2, 1])
+        rows = _call(product, aten.squeeze.dims, x, [2 - side])
+        result = _call(product, ours.routed_mm.default, rows, weights, routes)
+        product.replace_all_uses_with(_call(product, aten.unsqueeze.default, result, 2 - side))
+        return
+
+
+def _is_below(node: fx.Node, limit: Any) -> bool:
+    """Whether every value is known to be from 0 up to, and without, `limit`."""
+    if node.target in (*_RESHAPES, *_COPIES):
+        return _is_below(node.args[0], limit)
+    if node.target is aten.clamp.default and all(isinstance(x, int) for x in node.args[1:]):
+        return len(node.args) == 3 and 0 <= node.args[1] <= node.args[2] < limit
+    if node.target is not operator.getitem or node.args[0].target is not aten.topk.default:
+        return False
+    scores, axis = node.args[0].args[0], [*node.args[0].args, -1][2]
+    return node.args[1] == 1 and statically_known_true(_shape(scores)[axis] <= limit)
+
+
+def _is_never(mask: fx.Node) -> bool:
+    if mask.target in _RESHAPES:
+        return _is_never(mask.args[0])
+    return mask.target is aten.ge.Scalar and _is_below(*mask.args)
+
+
+def _simplified(node: fx.Node) -> fx.Node | None:
+    """Drops the guards against routes that no expert has, and the gathers that only repeat."""
+    if node.target is aten.where.self and _is_never(node.args[0]):
+        forms = ((str(_shape(x)), x.meta["val"].dtype) for x in (node, node.args[2]))
+        return node.args[2] if len(set(forms)) == 1 else None
+    if node.target is aten.clamp.default and len(node.args) == 3 and node.args[1] in (None, 0):
+        is_idle = isinstance(node.args[2], int) and _is_below(node.args[0], node.args[2] + 1)
+        return node.args[0] if is_idle else None
+    if node.target is not aten.index.Tensor or (ids := _row_index(node)) is None:
+        return None
+    x, count = node.args[0], _shape(node.args[0])[0]
+    is_route = any(user.target is ours.routed_mm.default for user in ids.users)
+    if is_route and isinstance(count, int) and _is_below(ids, count):
+        return _call(node, ours.by_route.default, x, ids)
+    places, repeats = ids, 1
+    if ids.target is aten.div.Tensor_mode and ids.kwargs["rounding_mode"]:
+        places, repeats = ids.args
+    if not _is_count_up(places) or not isinstance(repeats, int):
+        return None
+    if not _same(count * repeats, _shape(ids)[0]) or (repeats > 1 and len(_shape(x)) != 2):
+        return None
+    if repeats == 1:
+        return x
+    spread = _call(
+        node, aten.expand.default, _call(node, aten.unsqueeze.default, x, 1), [-1, repeats, -1]
+    )
+    copied = _call(node, aten.clone.default, spread)
+    return _call(node, aten.view.default, copied, [-1, _call(node, aten.sym_size.int, x, 1)])

@@ -1,0 +1,167 @@
+"""Mixtures of experts, and the operators that route their rows."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.export import Dim
+
+import relax_blas
+from support import language_models as lm
+from support.models import FirstOutput, Function, compile_module, device_of
+
+pytestmark = [
+    pytest.mark.usefixtures("fresh_dynamo"),
+    pytest.mark.filterwarnings("error:relax_blas leaves"),
+]
+NAN, INF = float("nan"), float("inf")
+_SAMPLE = {("qwen3_moe", "compile"), ("gpt_oss", "import"), ("deepseek_v3", "import")}
+
+
+def routed_launches(report):
+    assert not [
+        each.reason for each in report.operations if each.kind == "gemm" and not each.backend
+    ]
+    return [each for each in report.operations if "routes" in each.fused]
+
+
+@pytest.mark.parametrize(
+    ("family", "route"),
+    [
+        pytest.param(*each, marks=[] if each in _SAMPLE else pytest.mark.exhaustive)
+        for each in [(x, y) for x in lm.MIXTURES for y in ("compile", "import")]
+    ],
+)
+def test_a_layer_of_transformers(target, reports, family, route):
+    layer = lm.build(family, torch.bfloat16).model.layers[0].mlp.to(device_of(target))
+    model = Function(lambda x: torch.utils._pytree.tree_leaves(layer(x))[0])
+    model.layer, precise = layer, copy.deepcopy(layer).float()
+    x, longer = (torch.randn(2, n, 32, device=device_of(target)).bfloat16() for n in (5, 70))
+    if route == "compile":
+        run = torch.compile(model, backend="relax_blas", dynamic=True, fullgraph=True)
+        results = [run(each).float().cpu().numpy() for each in (x, longer)]
+        (report,) = reports()
+    else:
+        mod = relax_blas.from_torch(model, (x,), (({1: Dim("n")},),))
+        run, report = compile_module(mod, target), relax_blas.explain(mod, target)
+        results = [run(each)[0].float().numpy() for each in (x, longer)]
+        assert "sort" not in mod.script()
+    first, second = routed_launches(report)
+    assert "gate" in first.fused or family == "gpt_oss"
+    assert ("bias" in second.fused) == (family == "gpt_oss")
+    for each, result in zip((x, longer), results, strict=True):
+        own, exact = (
+            torch.utils._pytree.tree_leaves(f(y))[0].float().cpu().numpy()
+            for f, y in ((layer, each), (precise, each.float()))
+        )
+        # A rounded score may change a token's experts, in torch as well.
+        errors = [np.abs(y.astype(float) - exact).max(-1) for y in (result, own)]
+        assert np.quantile(errors[0], 0.8) <= 2 * np.quantile(errors[1], 0.8)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=pytest.mark.exhaustive) for x in lm.MIXTURES]
+)
+def test_a_whole_model_in_float32(target, reports, family):
+    model = FirstOutput(lm.build(family), use_cache=False).to(device_of(target))
+    ids = torch.randint(lm.VOCABULARY, (2, 9), device=device_of(target))
+    actual = torch.compile(model, backend="relax_blas", fullgraph=True)(ids)
+    torch.testing.assert_close(actual, model(ids), rtol=1e-4, atol=1e-4)
+    assert len(reports()) == 1
+
+
+def sorted_layer(x, weights, routes):
+    ordered, order = routes.flatten().sort(stable=True)
+    ends = torch.histc(ordered.float(), len(weights), 0, len(weights) - 1).cumsum(0).int()
+    y = torch._grouped_mm(x[order // routes.shape[1]], weights.mT, ends)
+    return y, torch.empty_like(y).index_copy(0, order, y)
+
+
+def small_integers(*shape, device):
+    return torch.randint(-2, 3, shape, device=device).bfloat16()
+
+
+@pytest.mark.parametrize("shows_order", [False, True])
+def test_a_sort_is_dropped_only_if_nothing_can_tell(target, shows_order):
+    device = device_of(target)
+    x, weights = small_integers(9, 16, device=device), small_integers(4, 24, 16, device=device)
+    model = Function(lambda *given: sorted_layer(*given)[not shows_order :])
+    routes = torch.randint(4, (9, 2), device=device)
+    mod = relax_blas.from_torch(model, (x, weights, routes))
+    assert ("argsort" in mod.script()) == shows_order
+    assert len(routed_launches(relax_blas.explain(mod, target))) == 1
+    run = compile_module(mod, target)
+    for each in routes, torch.full_like(routes, 2), routes[:, :1].repeat(1, 2):
+        exact = torch.einsum("tk,trnk->trn", x.double(), weights.double()[each]).flatten(0, 1)
+        expected = [exact[each.flatten().argsort(stable=True)], exact][not shows_order :]
+        for actual, wanted in zip(run(x, weights, each), expected, strict=True):
+            np.testing.assert_array_equal(actual.double(), wanted.cpu())
+
+
+def test_scaled_groups(target):
+    device = device_of(target)
+    x, weights = (small_integers(*shape, device=device) for shape in ((20, 32), (3, 16, 32)))
+    scales = [2.0 ** torch.randint(-1, 2, shape, device=device) for shape in ((20,), (3, 16))]
+    ends = torch.tensor([7, 7, 20], dtype=torch.int32, device=device)
+    model = Function(
+        lambda a, b, *rest: torch._scaled_grouped_mm(a, b.mT, *rest, out_dtype=torch.bfloat16)
+    )
+    given = (x.to(torch.float8_e4m3fn), weights.to(torch.float8_e4m3fn), *scales, ends)
+    mod = relax_blas.from_torch(model, given)
+    (launch,) = routed_launches(relax_blas.explain(mod, target))
+    assert "scale" in launch.fused
+    routes = [0] * 7 + [2] * 13
+    exact = torch.einsum("tk,tnk->tn", x.double(), weights.double()[routes])
+    exact *= scales[0][:, None] * scales[1][routes]
+    np.testing.assert_array_equal(compile_module(mod, target)(*given)[0].double(), exact.cpu())
+
+
+def test_sorting_and_counting(target):
+    """Ties keep their order, and NaN is the greatest."""
+    x = torch.tensor([[1, NAN, -0.0, 0, INF, 1, -INF, -NAN], [3, 3, 3, 2, 2, 7.5, 0, -1]])
+    ids = torch.tensor([[2, 0, 2, 2], [7, 1, 1, 0]])
+
+    def ordered(x, ids):
+        return [
+            *x.sort(dim=1, stable=True),
+            *x.half().sort(dim=0, descending=True, stable=True),
+            *ids.sort(dim=1, stable=True),
+            x.topk(3, largest=False).values,
+            torch.histc(x[1], 4, 0, 3),
+            x[:, :4].new_ones(2, 8).scatter_add(1, ids, x[1:].expand(2, 8)),
+            x[1].index_add(0, ids[0], x[1, :4], alpha=2),
+        ]
+
+    model = Function(lambda x, ids: [*ordered(x, ids), x.topk(5).indices])
+    given = x.to(device_of(target)), ids.to(device_of(target))
+    actual = compile_module(relax_blas.from_torch(model, given), target)(*given)
+    expected = [*ordered(x, ids), x.sort(dim=1, descending=True, stable=True).indices[:, :5]]
+    for result, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted.numpy(), strict=True)
+
+
+def test_a_long_sort_stays_with_torch(reports):
+    x, weight = torch.randn(2, 8), torch.randn(8, 5000)
+    with pytest.warns(UserWarning, match="aten.topk"):
+        actual = torch.compile(lambda x: (x @ weight).topk(3).indices, backend="relax_blas")(x)
+    assert torch.equal(actual, (x @ weight).topk(3).indices)
+    assert [each.backend for report in reports() for each in report.entries] == ["cblas"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 5, 300])
+def test_a_captured_graph_follows_new_routes(tokens):
+    x, weights = small_integers(tokens, 64, device="cuda"), small_integers(8, 72, 64, device="cuda")
+    routes = torch.zeros(tokens, 2, dtype=torch.int64, device="cuda")
+    run = torch.compile(
+        lambda *given: sorted_layer(*given)[1], backend="relax_blas", fullgraph=True
+    )
+    run(x, weights, routes)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = run(x, weights, routes)
+    for _ in range(3):
+        routes.random_(8)
+        graph.replay()
+        exact = torch.einsum("tk,trnk->trn", x.double(), weights.double()[routes])
+        assert torch.equal(y.double(), exact.flatten(0, 1))
