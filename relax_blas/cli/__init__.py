@@ -44,6 +44,11 @@ def _parser() -> argparse.ArgumentParser:
         choices=["float32", "float16", "bfloat16"],
         help="of a language model's weights (default: the checkpoint's)",
     )
+    language.add_argument(
+        "--quantize",
+        choices=["int4", "int8", "fp8"],
+        help="round the weights of a language model's layers to this",
+    )
 
     parser = argparse.ArgumentParser(
         prog="relax-blas", description="Compile models with their matmuls offloaded."

@@ -151,16 +151,17 @@ def compile_model(options: argparse.Namespace) -> None:
         raise ValueError("--size needs an ONNX model; a language model takes --max-length")
     from ..generation.compiling import compile_checkpoint
 
-    target, settings = parse_target(options.target), (options.max_length, options.dtype)
-    report = compile_checkpoint(options.model, options.output, *settings, target, options.tune)
+    settings = options.max_length, options.dtype, parse_target(options.target), options.tune
+    report = compile_checkpoint(options.model, options.output, *settings, options.quantize)
     tally = Counter((each.kind, each.backend or "declined") for each in report.operations)
     print(", ".join(f"{kind}: {count} {where}" for (kind, where), count in tally.items()))
     print(f"Wrote {options.output}")
 
 
 def _compile_file(options: argparse.Namespace) -> None:
-    if options.max_length is not None or options.dtype:
-        raise ValueError("--max-length and --dtype need a language model's folder or name")
+    if options.max_length is not None or options.dtype or options.quantize:
+        flags = "--max-length, --dtype and --quantize"
+        raise ValueError(f"{flags} need a language model's folder or name")
     output: Path = options.output
     if output.suffix != ".so" or output.is_dir():
         raise ValueError(f"the output must be a file whose name ends in .so, not {output}")

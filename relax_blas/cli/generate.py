@@ -10,7 +10,7 @@ from ..generation.generator import TextGenerator
 def generate(options: argparse.Namespace) -> None:
     building: dict[str, Any] = {
         name: value
-        for name in ("max_length", "dtype", "target", "tune")
+        for name in ("max_length", "dtype", "quantize", "target", "tune")
         if (value := getattr(options, name)) is not None and value is not False
     }
     if "target" in building:

@@ -62,20 +62,22 @@ def _json(path: Path) -> Any:
         return json.loads(path.read_bytes())
 
 
-def _check_shards(folder: Path) -> None:
+def _shards(folder: Path) -> list[Path]:
     import safetensors
 
     names = {"model.safetensors"}
     if (folder / _INDEX).exists() and not (folder / "model.safetensors").exists():
         names = set(_json(folder / _INDEX)["weight_map"].values())
-    for path in (folder / name for name in sorted(names)):
+    paths = [folder / name for name in sorted(names)]
+    for path in paths:
         if not path.is_file():
             raise ModelError(f"the weights in {path} are missing")
         with _reading(str(path)), safetensors.safe_open(path, "numpy"):
             pass
+    return paths
 
 
-def load_model(folder: Path, dtype: str | None) -> Any:
+def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> Any:
     transformers = require("transformers", "transformers")
     settings = _json(folder / "config.json")
     kind = settings.get("model_type")
@@ -83,25 +85,30 @@ def load_model(folder: Path, dtype: str | None) -> Any:
         why = "needs the checkpoint's own code, which is never run"
         why = why if "auto_map" in settings else "is not a causal language model of transformers"
         raise ModelError(f"the model type {kind} is not supported: it {why}")
-    if quantised := settings.get("quantization_config"):
-        raise ModelError(f"quantised weights ({quantised.get('quant_method')}) are not supported")
+    quantised = settings.get("quantization_config")
+    if quantised and quantize:
+        raise ValueError(f"{folder} is already quantised, so it takes no --quantize")
     with _reading(f"the model in {folder}"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if not model_class._can_compile_fullgraph or config.is_encoder_decoder:
             raise ModelError(f"the model type {kind} is not supported: it has no static cache")
-        _check_shards(folder)
+        shards = _shards(folder)
         # sdpa has no soft cap, and transformers would leave it out in silence.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype or "auto",
-            attn_implementation="eager" if is_capped or not model_class._supports_sdpa else "sdpa",
-            trust_remote_code=False,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+        attention = "eager" if is_capped or not model_class._supports_sdpa else "sdpa"
+        options = {"attn_implementation": attention, "trust_remote_code": False}
+        if quantised:
+            model, loading = _load_quantised(config, quantised, shards, dtype, options)
+        else:
+            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=dtype or "auto",
+                use_safetensors=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **options,
+            )
         # It would ignore this file if it could not read it, and miss the end of a reply.
         if (path := folder / "generation_config.json").exists():
             model.generation_config.eos_token_id = _json(path).get("eos_token_id")
@@ -112,7 +119,30 @@ def load_model(folder: Path, dtype: str | None) -> Any:
         raise ModelError(
             f"{folder} has a weight that does not fit its config.json: {misfits[0][0]}"
         )
+    if quantize:
+        from .quantised.rounding import quantise
+
+        quantise(model, quantize)
     return model.eval()
+
+
+def _load_quantised(
+    config: Any, settings: Any, shards: list[Path], dtype: str | None, options: dict[str, Any]
+) -> tuple[Any, dict[str, list[str]]]:
+    """transformers would need each format's own library, and those bring their own kernels."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from .quantised.formats import reader_for
+    from .quantised.loading import Checkpoint, without_weights
+
+    checkpoint = Checkpoint(shards, reader_for(settings))
+    del config.quantization_config
+    wanted = getattr(torch, dtype) if dtype else config.dtype or torch.bfloat16
+    model = without_weights(
+        lambda: AutoModelForCausalLM.from_config(config, dtype=wanted, **options)
+    )
+    return model, {"missing_keys": checkpoint.fill(model), "mismatched_keys": []}
 
 
 def load_tokenizer(folder: Path) -> Any:

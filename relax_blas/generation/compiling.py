@@ -18,6 +18,7 @@ from .checkpoints import load_model, load_tokenizer, locate
 from .folder import LIBRARY, TOKENIZER, WEIGHTS, Manifest, is_compiled, replacing, write_manifest
 
 DTYPES = ("float32", "float16", "bfloat16")
+ROUNDINGS = ("int4", "int8", "fp8")
 _DEFAULT_LENGTH = 4096
 
 
@@ -28,7 +29,10 @@ def compile_checkpoint(
     dtype: str | None = None,
     target: Any = None,
     tune: bool = False,
+    quantize: str | None = None,
 ) -> Report:
+    if quantize not in (None, *ROUNDINGS):
+        raise ValueError(f"quantize must be one of {', '.join(ROUNDINGS)}, not {quantize}")
     if dtype not in (None, *DTYPES):
         raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype}")
     with replacing(output) as folder, warnings.catch_warnings():
@@ -36,7 +40,8 @@ def compile_checkpoint(
         checkpoint = locate(source)
         with stage("Reading the checkpoint"):
             require("torch", "transformers")
-            model, tokenizer = load_model(checkpoint, dtype), load_tokenizer(checkpoint)
+            model = load_model(checkpoint, dtype, quantize)
+            tokenizer = load_tokenizer(checkpoint)
         return compile_model(model, tokenizer, folder, max_length, _target(target), tune)
 
 

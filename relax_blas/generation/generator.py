@@ -47,7 +47,8 @@ class TextGenerator:
     """Generates text with a causal language model, for one thread and one call at a time.
 
     `model` is a folder that `relax-blas compile` wrote. Anything else that command takes is first
-    compiled into the cache, with the `options` `max_length`, `dtype`, `target` and `tune`.
+    compiled into the cache, with the `options` `max_length`, `dtype`, `quantize`, `target` and
+    `tune`.
     """
 
     def __init__(self, model: str | os.PathLike[str], device: int = 0, **options: Any) -> None:

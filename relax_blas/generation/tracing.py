@@ -99,6 +99,15 @@ def _fix_frequencies(model: Any) -> None:
             module.rope_type = fixed(kind)
 
 
+def _prepare_experts(model: Any) -> None:
+    """Kernels read weights along K. And of transformers' ways, only one traces in every dtype."""
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            if weight.ndim == 3 and getattr(module, "is_transposed", False):
+                weight.data = weight.data.mT.contiguous().mT
+    model.config.get_text_config()._experts_implementation = "batched_mm"
+
+
 def trace(
     model: Any, length: int, weights_file: Path | None
 ) -> tuple[tvm.IRModule, list[tuple[str, int, int]], int]:
@@ -108,6 +117,7 @@ def trace(
     if others := sorted(set(kinds) - _CACHED_LAYERS):
         raise ModelError(f"{refusal}: it has layers of the kind {others[0]}")
     _fix_frequencies(model)
+    _prepare_experts(model)
     steps = _Step(model, length)
 
     def integers(*shape: int) -> torch.Tensor:

@@ -1,0 +1,131 @@
+"""A quantised weight in the one form that every format is brought to, and its place in a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import ModelError
+from ...frontends.torch.aten import quantised  # noqa: F401  (defines the operator)
+
+_TENSORS = ("codes", "scale", "zero", "tensor_scale")
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """The arguments of `ops.dequantize_weight`, for a weight [..., N, K]."""
+
+    codes: torch.Tensor
+    code: str | None
+    scale: torch.Tensor
+    # The rows and the columns that share a scale and a zero point.
+    block: tuple[int, int]
+    zero: torch.Tensor | None = None
+    # A zero point that all share.
+    origin: int = 0
+    tensor_scale: torch.Tensor | None = None
+    # The column of the input that each of the weight's meets, if they are not in order.
+    columns: torch.Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * (2 if self.code else 1))
+
+    def check(self, name: str) -> Quantised:
+        *outer, n, k = self.shape
+        wanted = (*outer, -(-n // self.block[0]), -(-k // self.block[1]))
+        if any(x is not None and x.shape != wanted for x in (self.scale, self.zero)):
+            raise ModelError(
+                f"the scales or zero points of {name} do not fit its shape {self.shape}"
+            )
+        return self
+
+
+def of_integers(
+    codes: torch.Tensor, bits: int, scale: torch.Tensor, zero: torch.Tensor | int, group: int
+) -> Quantised:
+    """From unsigned codes and zero points, one in each element."""
+    if isinstance(zero, torch.Tensor) and zero.min() == zero.max():
+        zero = int(zero.max())
+    codes = codes.to(torch.uint8)
+    if bits == 4:
+        if codes.shape[-1] % 2:
+            raise ModelError("a weight of 4 bits needs an even number of columns")
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+    weight = Quantised(
+        codes.contiguous(), "uint4" if bits == 4 else None, scale.contiguous(), (1, group)
+    )
+    if isinstance(zero, int):
+        return replace(weight, origin=zero)
+    return replace(weight, zero=zero.to(torch.int8 if bits == 4 else torch.uint8).contiguous())
+
+
+def of_experts(experts: Sequence[Sequence[Quantised]]) -> Quantised:
+    """[E, N, K], where each expert's N is that of its parts in turn."""
+    parts = [part for expert in experts for part in expert]
+    first = parts[0]
+    if any(part.columns is not None for part in parts):
+        raise ModelError("experts whose columns are reordered (desc_act) are not supported")
+    if len({(x.code, x.codes.dtype, x.scale.dtype, x.block[1], x.shape) for x in parts}) > 1:
+        raise ModelError("the experts of a layer are not quantised alike")
+    n = first.shape[0]
+    rows = first.block[0] if all(x.block == first.block for x in parts) else 1
+    rows = rows if n % rows == 0 else 1
+    has_zeros = any(x.zero is not None or x.origin != first.origin for x in parts)
+
+    def tensors(x: Quantised) -> list[torch.Tensor | None]:
+        zero = x.zero
+        if has_zeros and zero is None:
+            zero = torch.full(x.scale.shape, x.origin, dtype=torch.int8 if x.code else torch.uint8)
+        spread = (
+            y if y is None else y.repeat_interleave(x.block[0] // rows, 0)[: n // rows]
+            for y in (x.scale, zero)
+        )
+        return [x.codes, *spread, None if x.tensor_scale is None else x.tensor_scale.expand(n)]
+
+    joined = {
+        name: None if each[0] is None else torch.cat(each).unflatten(0, (len(experts), -1))
+        for name, each in zip(_TENSORS, zip(*map(tensors, parts), strict=True), strict=True)
+    }
+    origin = 0 if has_zeros else first.origin
+    return replace(first, block=(rows, first.block[1]), origin=origin, **joined)
+
+
+def install(module: nn.Module, name: str, weight: Quantised, is_transposed: bool) -> None:
+    """Makes a parameter a property that dequantises. The module's own code then runs as it is."""
+    old, shape = getattr(module, name), weight.shape
+    if tuple(old.shape) != ((*shape[:-2], *shape[:-3:-1]) if is_transposed else shape):
+        raise ModelError(f"a weight of shape {shape} does not fit the model's {tuple(old.shape)}")
+    delattr(module, name)
+    for part in _TENSORS:
+        module.register_buffer(f"{name}_{part}", getattr(weight, part))
+    setattr(
+        module, f"{name}_form", (weight.origin, weight.code, weight.block, old.dtype, is_transposed)
+    )
+    module.__class__ = _with_property(module.__class__, name)
+    if weight.columns is not None:
+        module.register_buffer("columns", weight.columns)
+        module.register_forward_pre_hook(lambda own, given: given[0].index_select(-1, own.columns))
+
+
+@cache
+def _with_property(kind: type, name: str) -> type:
+    def dequantised(module: Any) -> torch.Tensor:
+        codes, scale, zero, whole = (getattr(module, f"{name}_{part}") for part in _TENSORS)
+        origin, code, block, dtype, is_transposed = getattr(module, f"{name}_form")
+        weight = torch.ops.relax_blas.dequantize(
+            codes, scale, zero, origin, whole, code, block, dtype
+        )
+        return weight.mT if is_transposed else weight
+
+    return type(kind.__name__, (kind,), {name: property(dequantised)})
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether it keeps its weights as [K, N], as GPT-2's layers and gpt-oss's experts do."""
+    return type(module).__name__ == "Conv1D" or bool(getattr(module, "is_transposed", False))
