@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -33,6 +34,7 @@ struct SmallFloat {
 
   Bits bits;
 
+  SmallFloat() = default;
   explicit SmallFloat(float value) {
     const uint32_t magnitude = BitCast<uint32_t>(std::fabs(value));
     const uint32_t tie_to_even = (1u << (kShift - 1)) - 1 + (magnitude >> kShift & 1);
@@ -106,19 +108,41 @@ void WithElements(DType dtype, void* data, Visit visit) {
   }
 }
 
+// Both values of each byte.
+template <typename T>
+struct NibblePairs {
+  explicit NibblePairs(DType dtype) {
+    constexpr float kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    const int sign = dtype == DType::kInt4 ? 8 : 0;
+    for (int i = 0; i < 512; ++i) {
+      const int code = i / 2 >> i % 2 * 4 & 15;
+      of[i / 2][i % 2] = static_cast<T>(dtype == DType::kE2M1 ? kE2M1[code] : (code ^ sign) - sign);
+    }
+  }
+
+  T of[256][2];
+};
+
 template <typename T>
 void LoadNibbles(DType dtype, const uint8_t* bytes, int64_t count, T* values) {
-  auto decode = [&](auto value_of) {
-    for (int64_t i = 0; i < count / 2; ++i) {
-      values[2 * i] = value_of(bytes[i] & 15), values[2 * i + 1] = value_of(bytes[i] >> 4);
-    }
-    if (count % 2) values[count - 1] = value_of(bytes[count / 2] & 15);
-  };
-  static constexpr float kE2M1[] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
-                                    -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-  if (dtype == DType::kE2M1) return decode([](int code) { return kE2M1[code]; });
-  const int sign = dtype == DType::kInt4 ? 8 : 0;
-  decode([sign](int code) { return static_cast<T>((code ^ sign) - sign); });
+  static const NibblePairs<T> kTables[] = {
+      NibblePairs<T>(DType::kUInt4), NibblePairs<T>(DType::kInt4), NibblePairs<T>(DType::kE2M1)};
+  const auto& pairs = kTables[static_cast<int>(dtype) - static_cast<int>(DType::kUInt4)].of;
+  for (int64_t i = 0; i < count / 2; ++i)
+    std::memcpy(values + 2 * i, pairs[bytes[i]], 2 * sizeof(T));
+  if (count % 2) values[count - 1] = pairs[bytes[count / 2]][0];
+}
+
+// The value of each code of an 8-bit float, which is quicker to look up than to compute.
+template <typename Element>
+const std::array<float, 256>& ValuesOf() {
+  static const auto values = [] {
+    std::array<float, 256> each;
+    for (int code = 0; code < 256; ++code)
+      each[code] = BitCast<Element>(static_cast<uint8_t>(code));
+    return each;
+  }();
+  return values;
 }
 
 // Nibbles start at a whole byte, and have a stride of 1.
@@ -128,7 +152,13 @@ void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count
     return LoadNibbles(dtype, static_cast<uint8_t*>(data) + offset / 2, count, values);
   }
   WithElements(dtype, data, [&](auto* elements) {
-    for (int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(elements[offset + i * stride]);
+    using Element = std::remove_pointer_t<decltype(elements)>;
+    if constexpr (sizeof(Element) == 1 && std::is_class_v<Element>) {
+      const auto& table = ValuesOf<Element>();
+      for (int64_t i = 0; i < count; ++i) values[i] = table[elements[offset + i * stride].bits];
+    } else {
+      for (int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(elements[offset + i * stride]);
+    }
   });
 }
 

@@ -18,6 +18,9 @@ constexpr int64_t kPanel = 1024;
 // OpenBLAS takes sizes as ints.
 constexpr int64_t kLongestSide = 1 << 30;
 
+// As a type of its own, it lets the compiler vectorise.
+using UnitStride = std::integral_constant<int64_t, 1>;
+
 template <typename T>
 struct Panel {
   const T* data;
@@ -158,36 +161,49 @@ class Multiplier {
       const int64_t start = k_major ? RowOf(matrix, rows.start + line) * leading + inner.start
                                     : first + line * leading;
       Load(operand.dtype, source, start, 1, length, panel + line * length);
+      // At once, while the row is in the nearest cache.
+      if (k_major)
+        Dequantise(matrix, rows.start + line, inner, panel + line * length, UnitStride());
     }
-    auto adjust = [&](const std::optional<BlockScale>& blocks, auto combine) {
-      for (int64_t row = 0; blocks && row < rows.count; ++row) {
-        ByBlock(*blocks, RowOf(matrix, rows.start + row), inner,
-                panel + (k_major ? row * length : row), k_major ? 1 : length, combine);
-      }
-    };
-    const T origin = matrix.origin;
-    for (int64_t i = 0; origin != 0 && i < lines * length; ++i) panel[i] -= origin;
-    adjust(matrix.zero, std::minus<T>());
-    adjust(matrix.scale, std::multiplies<T>());
-    adjust(matrix.shift, std::plus<T>());
+    for (int64_t row = 0; !k_major && row < rows.count; ++row) {
+      Dequantise(matrix, rows.start + row, inner, panel + row, length);
+    }
     return {panel, length, k_major};
   }
 
+  template <typename Stride>
+  void Dequantise(const Matrix& matrix, int64_t place, Range inner, T* values, Stride stride) {
+    const T origin = matrix.origin;
+    const int64_t row = RowOf(matrix, place);
+    for (int64_t i = 0; origin != 0 && i < inner.count; ++i) values[i * stride] -= origin;
+    if (matrix.zero) ByBlock(*matrix.zero, row, inner, values, stride, std::minus<T>());
+    if (matrix.scale) ByBlock(*matrix.scale, row, inner, values, stride, std::multiplies<T>());
+    if (matrix.shift) ByBlock(*matrix.shift, row, inner, values, stride, std::plus<T>());
+  }
+
   // Combines each value of a row with that of its block.
-  template <typename Combine>
-  void ByBlock(const BlockScale& scale, int64_t row, Range inner, T* values, int64_t stride,
+  template <typename Stride, typename Combine>
+  void ByBlock(const BlockScale& scale, int64_t row, Range inner, T* values, Stride stride,
                Combine combine) {
     const int64_t row_stride = call_(scale.operand.row_stride());
     const int64_t k_stride = call_(scale.operand.column_stride());
     char* source = loop_.Address(scale.operand, batch_);
-    for (int64_t i = 0; i < inner.count;) {
-      const int64_t block = (inner.start + i) / scale.columns;
-      const int64_t offset = scale.swizzled ? row / 128 * row_stride + block / 4 * k_stride +
-                                                  row % 32 * 16 + row % 128 / 32 * 4 + block % 4
-                                            : row / scale.rows * row_stride + block * k_stride;
-      T factor = 0;
-      Load(scale.operand.dtype, source, offset, 0, 1, &factor);
-      const int64_t end = std::min(inner.count, (block + 1) * scale.columns - inner.start);
+    const int64_t first = inner.start / scale.columns;
+    const int64_t count = (inner.start + inner.count - 1) / scale.columns + 1 - first;
+    T* factors = Scratch(kOperand, count);
+    if (scale.swizzled) {
+      for (int64_t block = first; block < first + count; ++block) {
+        const int64_t offset = row / 128 * row_stride + block / 4 * k_stride + row % 32 * 16 +
+                               row % 128 / 32 * 4 + block % 4;
+        Load(scale.operand.dtype, source, offset, 0, 1, factors + block - first);
+      }
+    } else {
+      Load(scale.operand.dtype, source, row / scale.rows * row_stride + first * k_stride, k_stride,
+           count, factors);
+    }
+    for (int64_t block = 0, i = 0; block < count; ++block) {
+      const int64_t end = std::min(inner.count, (first + block + 1) * scale.columns - inner.start);
+      const T factor = factors[block];
       for (; i < end; ++i) values[i * stride] = combine(values[i * stride], factor);
     }
   }

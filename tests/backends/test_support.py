@@ -14,6 +14,7 @@ from relax_blas.descriptions.dtypes import FNUZ_FP8
 from relax_blas.descriptions.gemm import FEATURES
 from relax_blas.host.devices import device_of
 from support.cases.fp8 import FP8_CASES, mx, scaled
+from support.cases.narrow import draw_routes, routed, weight
 from support.graphs import module_of
 from support.platforms import cuda_target, gemms_in
 from support.processes import ROOT
@@ -38,6 +39,10 @@ def blocks_of_64(g):
     return a.reshape(32, 128) @ b.reshape(48, 128).T
 
 
+def narrow(g, code):
+    return g.tensor([32, 64], "float16") @ weight(g, [48, 64], "float16", code).T
+
+
 EXAMPLES = {
     "f16": plain("float16"),
     "bf16": plain("bfloat16"),
@@ -51,6 +56,16 @@ EXAMPLES = {
     "block scales": partial(scaled, mode="block", m=32, n=256, k=256),
     "MXFP8": partial(mx, m=32, n=32, k=128),
     "other block scales": blocks_of_64,
+    "4-bit weights": partial(narrow, code="uint4"),
+    "8-bit weights": partial(narrow, code="int8"),
+    "experts": lambda g: routed(
+        g.tensor([8, 64], "float16"), g.tensor([4, 48, 64], "float16"), draw_routes(g, [8], 4)
+    ),
+}
+# TVM does these for a backend that cannot, and then offers it the rest.
+FUSED_AS = {
+    **dict.fromkeys(["block scales", "MXFP8", "other block scales"], "block_scale"),
+    **dict.fromkeys(["4-bit weights", "8-bit weights"], "dequantize"),
 }
 
 
@@ -92,9 +107,7 @@ def test_a_named_backend_has_what_it_lists_and_says_what_it_lacks(feature):
         gemms = backend.implementations.get("gemm")
         for architecture, support in gemms.support.items() if gemms else ():
             entry = entry_for(mod, architecture, [name])
-            # TVM applies the block scales that a backend cannot, and then offers it the rest.
-            whole = feature not in ("block scales", "MXFP8", "other block scales")
-            taken = entry.backend == name and (whole or "block_scale" in entry.fused)
+            taken = entry.backend == name and FUSED_AS.get(feature) in (None, *entry.fused)
             assert taken == (feature in support.features), (architecture, entry)
             if not taken:
                 why = entry.reason or entry.note
@@ -113,7 +126,8 @@ def test_what_is_chosen_is_generated(architecture, generated):
         entry = entry_for(mod, architecture)
         offloaded = relax_blas.Offload(target_for(architecture))(mod)
         assert len(offloaded.attrs.get("external_mods", ())) == bool(entry.backend), entry
-        assert ("R.matmul(" in offloaded["main"].script()) == bool(entry.reason), entry
+        is_left = any(call in offloaded["main"].script() for call in ("R.matmul(", "routed"))
+        assert is_left == bool(entry.reason), entry
         chosen.add(entry.backend)
     assert "cublas" in chosen
     assert generated == ({architecture} if "cutlass" in chosen else set())

@@ -181,9 +181,10 @@ class _Region:
         if counts is None or _uncast(counts).target is not aten.histc.default:
             return False
         (counted, *bins), experts = _uncast(counts).args, _shape(weights)[0]
-        # torch gives each whole number its own bin, in both of these ranges.
-        is_by_expert = bins in ([experts, 0, experts - 1], [experts, 0, experts]) and experts > 1
         sources = self._routes, self._routes.args[0].args[0]
+        # Either range gives each expert a bin. The second also counts one beyond them.
+        tops = [experts - 1, *[experts] * _is_below(sources[1], experts)]
+        is_by_expert = experts > 1 and any(bins == [experts, 0, top] for top in tops)
         if not is_by_expert or _uncast(counted) not in sources or len(_shape(weights)) != 3:
             return False
         self.products.append(node)

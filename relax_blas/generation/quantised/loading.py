@@ -19,6 +19,8 @@ _EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
     "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
 }
+# These would change what a layer computes.
+_UNREAD = (".act.scales", ".pre_quant_scale")
 
 
 def without_weights(make: Any) -> Any:
@@ -39,6 +41,8 @@ class Checkpoint:
             for key, tensor in safetensors.torch.load_file(path).items():
                 layer, _, name = key.replace(".block_sparse_moe.", ".mlp.").rpartition(".")
                 self._layers[layer][name] = tensor
+                if key.endswith(_UNREAD):
+                    raise ModelError(f"scales for activations, as {key}, are not supported")
 
     def fill(self, model: Any) -> list[str]:
         """Returns the names of the parameters that it lacks."""
@@ -79,6 +83,8 @@ class Checkpoint:
         elif (new := layer.get(name) if new is None else new) is not None:
             if new.shape != old.shape:
                 raise ModelError(f"its {name} does not fit config.json")
+            if old.is_floating_point() and (new.itemsize == 1 or not new.is_floating_point()):
+                raise ModelError(f"config.json does not explain its {name} in {new.dtype}")
             new = new.to(old.dtype)
             setattr(module, name, nn.Parameter(new, False) if name in module._parameters else new)
 

@@ -78,7 +78,7 @@ def sorted_layer(x, weights, routes):
     return y, torch.empty_like(y).index_copy(0, order, y)
 
 
-def small_integers(*shape, device):
+def small_integers(*shape, device="cpu"):
     return torch.randint(-2, 3, shape, device=device).bfloat16()
 
 
@@ -97,6 +97,27 @@ def test_a_sort_is_dropped_only_if_nothing_can_tell(target, shows_order):
         expected = [exact[each.flatten().argsort(stable=True)], exact][not shows_order :]
         for actual, wanted in zip(run(x, weights, each), expected, strict=True):
             np.testing.assert_array_equal(actual.double(), wanted.cpu())
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda y, order: y.cumsum(0),
+        lambda y, order: y + torch.arange(len(y))[:, None],
+        lambda y, order: y[:, :12] + y[:, 0],
+        lambda y, order: y.T[:12],
+        lambda y, order: y[order],
+    ],
+)
+def test_a_step_that_mixes_the_rows_keeps_the_sort(between):
+    def layer(x, weights, routes):
+        order = routes.flatten().sort(stable=True)
+        ends = torch.histc(order.values.float(), 4, 0, 3).cumsum(0).int()
+        y = between(torch._grouped_mm(x[order.indices // 2], weights.mT, ends), order.indices)
+        return torch.empty_like(y).index_copy(0, order.indices, y)
+
+    given = small_integers(6, 16), small_integers(4, 24, 16), torch.randint(4, (6, 2))
+    assert "argsort" in relax_blas.from_torch(Function(layer), given).script()
 
 
 def test_scaled_groups(target):

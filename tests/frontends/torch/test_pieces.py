@@ -25,7 +25,7 @@ halved.register_fake(torch.empty_like)
 
 
 def two_operators(x, w):
-    values, places = (x @ w).relu().sort(dim=-1, stable=True)
+    values, places = (x @ w).relu().cummax(-1)
     return (values @ w).kthvalue(2).values, places, values[1:]
 
 
@@ -59,7 +59,7 @@ def with_a_number(x, w):
 
 NAMES = {
     with_a_number: "aten._local_scalar_dense",
-    two_operators: "aten.kthvalue.default, aten.sort.stable",
+    two_operators: "aten.cummax.default, aten.kthvalue.default",
     custom: "relax_blas_test.halved.default",
     refused_for_its_arguments: "aten.index_put.default",
     complex_numbers: "aten.view_as_complex.default",
@@ -101,9 +101,9 @@ def test_the_matmuls_around_it_are_offloaded(target, reports, function, dynamic)
 @pytest.mark.parametrize("torch_reads_it", [False, True])
 def test_a_cache_beside_it(target, reports, torch_reads_it):
     def function(cache, position, x):
-        before = (cache if torch_reads_it else x).sort(0).values[-1]
+        before = (cache if torch_reads_it else x).cummax(0).values[-1]
         cache[position] = x @ x.T @ x
-        return (cache[:4] @ x.T).sort().values, before
+        return (cache[:4] @ x.T).cummax(-1).values, before
 
     device, fast = device_of(target), torch.compile(function, backend="relax_blas")
     caches = [torch.zeros(4096, 8, device=device) for _ in range(2)]

@@ -183,6 +183,7 @@ NARROW_TACTICS = {
         "portable 16x32/4",
         "pingpong 64x128",
         "cooperative 256x128 cluster 1x2",
+        "cooperative 256x128 split 3",
     ],
     narrow_qkv: ["portable 8x32/4", "portable 32x32/8", "cooperative 128x64 split 4"],
     narrow_residual: ["portable 64x32/4", "pingpong 128x128 cluster 1x2"],

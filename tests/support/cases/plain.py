@@ -285,7 +285,7 @@ def _merged_weights():
         return selected(y, 3, 0).activate("silu") * (selected(y, 3, 1) + 1)
 
     def interleaved_along_n(g):
-        y = g.linear("m", 100, 64, "float16", transposed=False).reshape("m", 50, 2)
+        y = g.linear("m", 96, 64, "float16", transposed=False).reshape("m", 48, 2)
         return selected(y, 2, 0) * selected(y, 2, 1)
 
     def qkv(g):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import ceil, sqrt
 from types import ModuleType
 
 from ....descriptions.dtypes import NIBBLES, itemsize
@@ -80,9 +81,10 @@ class GemmGenerator(Generator[Gemm]):
     def tactics(
         self, gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int
     ) -> list[str]:
-        if gemm.routing:  # The experts that have rows, and how many most have at most.
-            batch = min(batch, m)
-            m = 1 if m * m <= gemm.batch[0].factor else round(m / batch + (m / batch) ** 0.5)
+        if gemm.routing:  # The experts that have rows, and how many those have.
+            batch, each = min(batch, m), m / batch
+            # One more tile for an expert costs most where it has few.
+            m = ceil(each + sqrt(each)) if each < 64 else round(each)
         family = None if _own_refusal(gemm, architecture) else _family(architecture)
         own = family.tactics(gemm, architecture, m, batch, sm_count) if family else []
         if portable.check(gemm) or (own and m > portable.MOST_ROWS):

@@ -11,8 +11,8 @@ from ....descriptions.gemm import Gemm
 from ....descriptions.sizes import ceil_div
 from .hopper_tactics import HopperTactic, fitting, is_promoted
 
-# Cycles to widen a line of narrow weights, by the count of its instructions.
-_WIDENING = 2.6
+# The cycles to widen a k-block of narrow weights on an H100, and more for each of its lines.
+_WIDENING, _WIDENING_LINE = 330, 3.6
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def cycles(
     n_tiles = sum(ceil_div(p.n.factor, output_n) for p in gemm.products if p.output)
     units = ceil_div(m, tactic.tile_m * tactic.cluster_m) * ceil_div(n_tiles, tactic.cluster_n)
     blocks = batch * units * pair * tactic.split_k
-    # A cluster stays within a group of 16 or 18 SMs, so those of four leave some SMs idle.
-    waves = ceil_div(blocks, sm_count * 10 // 11 if tactic.split_k == 4 else sm_count)
+    # A cluster stays within a group of 16 or 18 SMs, so larger ones leave some SMs idle.
+    waves = ceil_div(blocks, sm_count * 10 // 11 if tactic.split_k > 2 else sm_count)
     busy = blocks / waves / sm_count
     k_bytes = gemm.k.factor * itemsize(gemm.a.dtype)
     k_blocks = ceil_div(ceil_div(k_bytes, 128), tactic.split_k)
@@ -76,8 +76,8 @@ def cycles(
     lines = min(tactic.tile_m, m) + tactic.tile_n * (costs.multicast if tactic.cluster_m > 1 else 1)
     weight_share = bits(gemm.products[0].b.dtype) / bits(gemm.a.dtype)
     if gemm.has_narrow_weights:
-        mma = slowest(mma, _WIDENING * tactic.tile_n)
-        lines = min(tactic.tile_m, m) / tactic.cluster_n + tactic.tile_n * weight_share
+        mma = max(mma, _WIDENING + _WIDENING_LINE * tactic.tile_n)
+        lines = min(tactic.tile_m, m) / 2 + tactic.tile_n * weight_share
     loads = lines * (costs.line_loaded + costs.line_contended * busy)
     main = k_blocks * slowest(mma, loads, costs.block / groups)
 

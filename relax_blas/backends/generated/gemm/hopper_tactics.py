@@ -112,7 +112,12 @@ def _all_tactics(gemm: Gemm, m: int) -> Iterator[HopperTactic]:
         for tile, cluster in product(tiles, ((1, 1), (2, 1), (1, 2))):
             if (cluster[0] == 1 or m > tile[0]) and tile[0] <= max(2 * m - 1, 64):
                 yield HopperTactic(schedule, *tile, *cluster)
-    if m <= 512 and (m > _STREAMING_ROWS or gemm.has_narrow_weights):
+    if m <= 512 and gemm.has_narrow_weights:
+        for tile, split_k in product(
+            [(128, 64), (128, 128), (256, 128)][: 2 + (m > 128)], (2, 3, 4)
+        ):
+            yield HopperTactic("cooperative", *tile, split_k=split_k)
+    elif _STREAMING_ROWS < m <= 512:
         for columns, split_k in product((64, 128), (2, 4)):
             yield HopperTactic("cooperative", 128, columns, split_k=split_k)
 

@@ -84,6 +84,7 @@ def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
     # Sixteen warps have an SM to themselves, so a launch that starts early cannot crowd a few SMs.
     k = gemm.k.factor
     warps = 16 if k >= (2048 if blocks <= sm_count else 4096) else 8 if k > 512 else 4
+    warps = min(warps, 4 if k <= 2048 else 8) if gemm.routing else warps
     shapes = [(16, warps), (16, 8), (16, 16), (16, 4), (32, 8), *[(8, 8)] * (not gemm.is_gated)]
     return [f"portable 16x{columns}/{warps}" for columns, warps in dict.fromkeys(shapes)]
 
@@ -94,7 +95,7 @@ def _narrow_tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
         return [f"portable {32 if m <= 32 else 64}x32/4", "portable 32x32/8"]
     weights, k = batch * sum(product.n.factor for product in gemm.products), gemm.k.factor
     columns = 32 if weights >= (64 if m <= 8 else 24) * sm_count else 16
-    warps = 4 if k <= 1024 or weights >= 8 * columns * sm_count else 8
+    warps = 4 if k <= 1024 or weights >= 4 * columns * sm_count else 8
     shapes = [(columns, warps), (32, 8), (16, 8), (32, 4), (16, 16), (16, 4)]
     return [f"portable {8 if m <= 8 else 16}x{c}/{w}" for c, w in dict.fromkeys(shapes)]
 

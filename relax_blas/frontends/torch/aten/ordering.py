@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from tvm import relax, te, tirx
+from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import dtype_of, is_float, shape_of
+from ....ops.expressions import dtype_of, is_empty, is_float, shape_of, widened
 from ....ops.gathering import gather
 from ...common.slicing import arange, replaced, window
 from ...errors import ModelError
 from .registry import Site, lowers
 
 aten = torch.ops.aten
-# These kernels compare each element with a whole axis, which pays up to so many comparisons.
+# On a GPU these kernels compare each element with a whole axis, which pays only up to here.
 _MOST_COMPARISONS, _LONGEST_ROW = 1 << 27, 2048
 
 
@@ -74,46 +74,23 @@ def _histogram(site: Site, x: relax.Expr, bins: int, low: float, high: float) ->
     inside = op.logical_and(op.greater_equal(x, first), op.less_equal(x, last))
     place = op.divide((op.where(inside, x, first) - first) * count, last - first)
     place = op.minimum(op.astype(place, "int32"), relax.const(bins - 1, "int32"))
-    places = site.emit(op.where(inside, place, relax.const(-1, "int32")))
-
-    def counts(places: te.Tensor) -> te.Tensor:
-        i = te.reduce_axis((0, places.shape[0]), "i")
-        return te.compute(
-            [bins], lambda b: te.sum(tirx.EQ(places(i), b.astype("int32")).astype("int32"), i)
-        )
-
-    return site.blocks.emit_te(counts, places, primfunc_name_hint="histogram")
-
-
-def _added_at(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> Any:
-    """`ids` has the rank of `x`. Each element sums its own terms, so no order is left to chance."""
-    every = arange(site, 0, 1, shape_of(x)[axis], "int64")
-    ids = gather(site, every, ids, shape_of(ids), lambda i, ids: [ids(*i)], wrap=False)
-    x, values = (
-        site.cast(y, "int32") if site.dtype == "bool" else site.widen(y) for y in (x, values)
-    )
-
-    def sums(x: te.Tensor, ids: te.Tensor, values: te.Tensor) -> te.Tensor:
-        def element(*index: Any) -> Any:
-            j = te.reduce_axis((0, ids.shape[axis]), "j")
-            at, zero = replaced(index, axis, j), tirx.const(0, values.dtype)
-            term = tirx.Select(tirx.EQ(ids(*at), index[axis].astype("int64")), values(*at), zero)
-            inside = (
-                i < n for a, (i, n) in enumerate(zip(at, ids.shape, strict=True)) if a != axis
-            )
-            return te.sum(tirx.if_then_else(tirx.all(j >= 0, *inside), term, zero), j)
-
-        return te.compute(x.shape, element, name="added")
-
-    return site.emit(x + site.blocks.emit_te(sums, x, ids, values, primfunc_name_hint="added"))
+    zeros = site.broadcast(relax.const(0, "int32"), [bins])
+    return site.emit(op.scatter_elements(zeros, place, op.astype(inside, "int32"), 0, "add"))
 
 
 @lowers("scatter_add")
 def _scatter_add(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> Any:
-    if 0 in [n for n in shape_of(ids) if isinstance(n, int)]:
+    if is_empty(shape_of(ids)):
         return x
     x, ids, values = (site.reshape(y, shape_of(y) or [1]) for y in (x, ids, values))
-    return site.reshape(_added_at(site, x, axis % x.ty.ndim, ids, values), site.shape)
+    for each, size in enumerate(shape_of(ids)):
+        values = window(site, values, each, 0, size, 1)
+    # TVM's kernel would write wherever an index says.
+    every = arange(site, 0, 1, shape_of(x)[axis], "int64")
+    ids = gather(site, every, ids, shape_of(ids), lambda i, ids: [ids(*i)], wrap=False)
+    dtype = "int32" if site.dtype == "bool" else widened(site.dtype)
+    sums = op.scatter_elements(site.cast(x, dtype), ids, site.cast(values, dtype), axis, "add")
+    return site.reshape(site.emit(sums), site.shape)
 
 
 @lowers("index_add")

@@ -1,19 +1,25 @@
 """What the rules share: their table, and the kernel that replaces an elementwise operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
+from tvm.script.ir_builder import tirx as T
 
-from ....ops.builder import ERROR_ATTRIBUTE, read_broadcast
-from ....ops.expressions import has_shape, is_constant, is_tensor, op_name, shape_of
+from ....ops.builder import ERROR_ATTRIBUTE, OPAQUE, read_broadcast
+from ....ops.expressions import as_index, has_shape, is_constant, is_tensor, op_name, shape_of
+from ....ops.shapes import ceil_div
 from ...rules import Rewrite, Rule, Rules
 from .scalars import Scalars
 from .usage import usage_in
 
 PRIMITIVES = Rules()
+# The attributes of a GPU's kernel that binds its own threads.
+SCHEDULED = {"op_pattern": OPAQUE, "tirx.is_scheduled": True}
+_THREADS = 128
 
 
 def rule(*operators: str) -> Callable[[Rule], Rule]:
@@ -58,6 +64,18 @@ def mapped(
 
     name = f"tir_{op_name(call)}".replace(".", "_")
     return rewrite.compute(name, shape_of(call), element, *operands, error=error)
+
+
+@contextmanager
+def each_thread(count: Any) -> Iterator[Any]:
+    """Within an `IRBuilder`: statements for so many threads, given the number of each."""
+    with (
+        T.thread_binding(tirx.max(ceil_div(count, _THREADS), 1), thread="blockIdx.x") as block,
+        T.thread_binding(as_index(_THREADS), thread="threadIdx.x") as thread,
+        T.If(block * _THREADS + thread < count),
+        T.Then(),
+    ):
+        yield block * _THREADS + thread
 
 
 def origin(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:

@@ -59,10 +59,11 @@ def _trivial(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 @rule("sum")
 def _few_terms(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """Spelled out, it fuses with what is before and after it, as the sum over experts must."""
+    """A sum of a few rows, as over experts. Spelled out, it fuses with what is around it."""
     (x,), axes, dtype = call.args, _axes(call), dtype_of(call)
     count = _count(x, axes)
-    if dtype not in FLOAT or len(axes) != 1 or not isinstance(count, int) or not 1 < count <= _FEW:
+    is_outer = len(axes) == 1 and axes[0] < x.ty.ndim - 1
+    if dtype not in FLOAT or not is_outer or not isinstance(count, int) or not 1 < count <= _FEW:
         return None
     view = rewrite.producer(x, "memory.view")  # See `summable`.
     if view is not None and isinstance(view.args[3], relax.Tuple) and view.args[0].ty == x.ty:

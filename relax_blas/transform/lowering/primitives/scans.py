@@ -14,15 +14,14 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ....descriptions.dtypes import FLOAT
-from ....ops.builder import OPAQUE
 from ....ops.expressions import as_index, dtype_of, is_empty, is_integer, op_name, shape_of, widened
 from ....ops.shapes import ceil_div
 from ...rules import Rewrite
-from .kernels import rule
+from .kernels import SCHEDULED, each_thread, rule
 from .reductions import accumulator, copied
 
-# The elements that one thread scans, and the threads of a block.
-_RUN, _THREADS = 64, 128
+# The elements that one thread scans.
+_RUN = 64
 # The last level of a symbolic length is a single run, however long.
 _SYMBOLIC_LEVELS = 3
 _COMBINE = {"cumsum": (operator.add, 0), "cumprod": (operator.mul, 1)}
@@ -73,9 +72,8 @@ def _on_gpu(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Expr:
         def kernel(source: te.Tensor, length: Any) -> te.Tensor:
             return _scanned_runs(source, read, combine, length, is_last, wide)
 
-        attributes = {"op_pattern": OPAQUE, "tirx.is_scheduled": True}
         runs = rewrite.blocks.emit_te(
-            kernel, source, as_index(length), primfunc_name_hint="scan", primfunc_attrs=attributes
+            kernel, source, as_index(length), primfunc_name_hint="scan", primfunc_attrs=SCHEDULED
         )
         if is_last:
             return runs
@@ -94,26 +92,18 @@ def _scanned_runs(
     """Each thread scans a run of the `length` terms, or the whole, and shares nothing."""
     outers, _, inners = source.shape
     run, runs = (length, 1) if is_whole else (_RUN, ceil_div(length, _RUN))
-    count = outers * runs * inners
-    blocks = tirx.max(ceil_div(count, _THREADS), 1)
 
     def body(inputs: list[Any], outputs: list[Any]) -> Any:
         (terms,), (result,) = inputs, outputs
-        with (
-            IRBuilder() as statements,
-            T.thread_binding(blocks, thread="blockIdx.x") as block,
-            T.thread_binding(as_index(_THREADS), thread="threadIdx.x") as thread,
-        ):
-            number = block * _THREADS + thread
+        with IRBuilder() as statements, each_thread(outers * runs * inners) as number:
             outer, inner = number // inners // runs, number % inners
             first = number // inners % runs * run
-            with T.If(number < count), T.Then():
-                total = T.alloc_local([1], dtype)
-                with T.serial(tirx.min(run, length - first)) as step:
-                    value = read(terms, outer, first + step, inner).astype(dtype)
-                    so_far = tirx.if_then_else(step > 0, combine(total[0], value), value)
-                    T.buffer_store(total, so_far, [0])
-                    T.buffer_store(result, total[0], [outer, first + step, inner])
+            total = T.alloc_local([1], dtype)
+            with T.serial(tirx.min(run, length - first)) as step:
+                value = read(terms, outer, first + step, inner).astype(dtype)
+                so_far = tirx.if_then_else(step > 0, combine(total[0], value), value)
+                T.buffer_store(total, so_far, [0])
+                T.buffer_store(result, total[0], [outer, first + step, inner])
         return statements.get()
 
     return te.extern([outers, length, inners], [source], body, dtype=dtype, name="scan")

@@ -8,7 +8,6 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ....descriptions.dtypes import FLOAT, itemsize
-from ....ops.builder import OPAQUE
 from ....ops.expressions import (
     as_index,
     dtype_of,
@@ -19,11 +18,8 @@ from ....ops.expressions import (
     shape_of,
 )
 from ....ops.gathering import gather
-from ....ops.shapes import ceil_div
 from ...rules import Rewrite
-from .kernels import PRIMITIVES
-
-_THREADS = 128
+from .kernels import PRIMITIVES, SCHEDULED, each_thread
 
 
 @PRIMITIVES.on("topk", "argsort")
@@ -79,44 +75,31 @@ def _on_gpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: 
 
     def kernel(x: te.Tensor, count: Any) -> Any:
         outers, length, inners = x.shape
-        total = outers * length * inners
 
         def body(inputs: list[Any], outputs: list[Any]) -> Any:
             (source,), (values, places) = inputs, outputs
-            with (
-                IRBuilder() as statements,
-                T.thread_binding(
-                    tirx.max(ceil_div(total, _THREADS), 1), thread="blockIdx.x"
-                ) as block,
-                T.thread_binding(as_index(_THREADS), thread="threadIdx.x") as thread,
-            ):
-                number = block * _THREADS + thread
-                outer, own, inner = (
-                    number // inners // length,
-                    number // inners % length,
-                    number % inners,
-                )
-                with T.If(number < total), T.Then():
-                    mine = _key(source[outer, own, inner])
-                    key, rank = T.alloc_local([1], dtype_of(mine)), T.alloc_local([1], "int32")
-                    T.buffer_store(key, mine, [0])
-                    T.buffer_store(rank, 0, [0])
-                    with T.serial(length) as other:
-                        theirs = _key(source[outer, other, inner])
-                        wins = theirs > key[0] if descends else theirs < key[0]
-                        is_before = tirx.any(wins, tirx.all(tirx.EQ(theirs, key[0]), other < own))
-                        T.buffer_store(rank, rank[0] + is_before.astype("int32"), [0])
-                    at = [outer, rank[0].astype("int64"), inner]
-                    with T.If(at[1] < count), T.Then():
-                        T.buffer_store(values, source[outer, own, inner], at)
-                        T.buffer_store(places, own.astype(dtype), at)
+            with IRBuilder() as statements, each_thread(outers * length * inners) as number:
+                outer, own = number // inners // length, number // inners % length
+                inner = number % inners
+                mine = _key(source[outer, own, inner])
+                key, rank = T.alloc_local([1], dtype_of(mine)), T.alloc_local([1], "int32")
+                T.buffer_store(key, mine, [0])
+                T.buffer_store(rank, 0, [0])
+                with T.serial(length) as other:
+                    theirs = _key(source[outer, other, inner])
+                    wins = theirs > key[0] if descends else theirs < key[0]
+                    is_before = tirx.any(wins, tirx.all(tirx.EQ(theirs, key[0]), other < own))
+                    T.buffer_store(rank, rank[0] + is_before.astype("int32"), [0])
+                at = [outer, rank[0].astype("int64"), inner]
+                with T.If(at[1] < count), T.Then():
+                    T.buffer_store(values, source[outer, own, inner], at)
+                    T.buffer_store(places, own.astype(dtype), at)
             return statements.get()
 
         shape = [outers, count, inners]
         return te.extern([shape, shape], [x], body, dtype=[x.dtype, dtype], name="rank")
 
-    attributes = {"op_pattern": OPAQUE, "tirx.is_scheduled": True}
     both = rewrite.blocks.emit_te(
-        kernel, x, as_index(count), primfunc_name_hint="rank", primfunc_attrs=attributes
+        kernel, x, as_index(count), primfunc_name_hint="rank", primfunc_attrs=SCHEDULED
     )
     return [rewrite.blocks.emit(relax.TupleGetItem(both, index)) for index in (0, 1)]
