@@ -202,7 +202,7 @@ def _models(rows: list[dict]) -> str:
 
 def _overheads(rows: list[dict]) -> str:
     return _table(
-        ["Measure", "Result"], ([r["measure"], f"{r['value']:g} {r['unit']}"] for r in rows)
+        ["Measure", "Result"], ([r["measure"], f"{r['value']:g} {r['unit']}".strip()] for r in rows)
     )
 
 

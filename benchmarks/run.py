@@ -16,6 +16,7 @@ import tvm
 
 import gemms
 import overheads
+import quality
 import race
 import report
 import serving
@@ -29,7 +30,9 @@ _OTHERS = {
     "models": transformers_suite.rows,
     "gpu-overheads": overheads.gpu_rows,
     "cpu": overheads.cpu_rows,
+    "perplexity": quality.perplexity_rows,
 }
+_ON_THE_CPU = ["cpu", "perplexity"]
 
 
 def _rows(
@@ -54,7 +57,7 @@ def _with_row(suite: str, rows: list[dict], row: dict) -> list[dict]:
 
 def _machine(suite: str) -> str:
     cpu = f"{len(os.sched_getaffinity(0))} cores ({tvm.target.codegen.llvm_get_system_cpu()})"
-    if suite == "cpu":
+    if suite in _ON_THE_CPU:
         return f"{cpu}, {BACKENDS['cblas'].version()}"
     used = ("cublas", "cudnn", "cutlass") if suite in PROGRAM_SUITES else ("cublas", "cutlass")
     libraries = ", ".join(BACKENDS[name].version() for name in used)
@@ -94,7 +97,7 @@ def main(arguments: list[str] | None = None) -> None:
     names = [*SUITES, *_OTHERS]
     parser = _parser(names)
     options = parser.parse_args(arguments)
-    runnable = names if torch.cuda.is_available() else ["cpu"]
+    runnable = names if torch.cuda.is_available() else _ON_THE_CPU
     suites = runnable if options.suites is None else options.suites
     if missing := [suite for suite in suites if suite not in runnable]:
         parser.error(f"{', '.join(missing)} need an NVIDIA GPU and a CUDA build of torch")

@@ -66,9 +66,12 @@ class Term:
         return offset == ZERO or (offset * Size(itemsize(self.dtype))).multiple_of(16)
 
     def viewed(self, change: Callable[[View], View | None]) -> Term | None:
-        view = change(self.view)
-        moved = {each: new for each in self.parameters if (new := each.viewed(change))}
-        if view is None or len(moved) != len(set(self.parameters)):
+        if (view := change(self.view)) is None:
+            return None
+        if not (parameters := self.parameters):
+            return replace(self, view=view)
+        moved = {each: new for each in parameters if (new := each.viewed(change))}
+        if len(moved) != len(set(parameters)):
             return None
         zero, shift = (each and moved[each] for each in (self.zero, self.shift))
         factors = tuple(moved[factor] for factor in self.factors)

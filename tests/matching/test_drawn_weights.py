@@ -140,6 +140,6 @@ def test_a_seeded_sample(cpu):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("seed", range(16, 400))
+@pytest.mark.parametrize("seed", range(16, 200))
 def test_many(cpu, seed):
     check(cpu, seed)

@@ -118,6 +118,8 @@ def _cache_tag(graph: fx.GraphModule, settings: Settings) -> str:
     targets = map(target_for, sorted(devices, key=str) or [torch.device("cpu")])
     keys = [build_key(target, settings.options) for target in targets]
     dtypes = torch.get_default_dtype(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
+    # The layout of torch's packed weights depends on the CPU's capability.
+    keys.append(torch.backends.cpu.get_cpu_capability())
     own = "relax_blas", keys, dtypes, settings.replays, cache_folder("graphs")
     return repr((torch.compiler.config.cache_key_tag, *own))
 

@@ -19,6 +19,8 @@ from .runner import Runner
 class _Result:
     # For each source, what tells that it is another tensor or has been written to.
     states: list[Any]
+    # While these live, no other storage can have the address of a source's.
+    storages: list[StorageWeakRef]
     tensor: torch.Tensor
 
 
@@ -77,8 +79,9 @@ class PreparedWeights:
         (result,) = self._runners[step.library](sources)
         with torch.inference_mode():  # It may have been made in that mode.
             result = kept.tensor.copy_(result) if kept else result
-        live = (x for x in step.results.items() if not any(s[0].expired() for s in x[1].states))
-        step.results = {**dict(live), key: _Result(states, result)}
+        live = (x for x in step.results.items() if not any(s.expired() for s in x[1].storages))
+        storages = [StorageWeakRef(x.untyped_storage()) for x in weights]
+        step.results = {**dict(live), key: _Result(states, storages, result)}
         return result
 
     def _on_device(self, constant: np.ndarray) -> torch.Tensor:
@@ -86,7 +89,7 @@ class PreparedWeights:
         return data.view(getattr(torch, constant.dtype.name)).reshape(constant.shape)
 
 
-def _state(weight: torch.Tensor) -> tuple[StorageWeakRef, object]:
+def _state(weight: torch.Tensor) -> tuple[int, object]:
     """torch counts no writes to a tensor that was made in inference mode."""
     version = object() if weight.is_inference() else weight._version
-    return StorageWeakRef(weight.untyped_storage()), version
+    return weight.untyped_storage()._cdata, version

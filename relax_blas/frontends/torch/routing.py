@@ -40,12 +40,16 @@ def route_rows(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _call(before: fx.Node, target: Any, *arguments: Any) -> fx.Node:
+def _call(before: fx.Node, target: Any, *arguments: Any, **options: Any) -> fx.Node:
     values = fx.node.map_arg(arguments, lambda x: x.meta["val"])
     with before.graph.inserting_before(before), detect_fake_mode([values, before.meta["val"]]):
-        node = before.graph.call_function(target, arguments)
-        node.meta["val"] = target(*values)
+        node = before.graph.call_function(target, arguments, options)
+        node.meta["val"] = target(*values, **options)
     return node
+
+
+def _count_up(before: fx.Node, count: Any, like: fx.Node) -> fx.Node:
+    return _call(before, aten.arange.start_step, 0, count, device=like.meta["val"].device)
 
 
 def _shape(node: fx.Node) -> torch.Size:
@@ -85,8 +89,7 @@ def _drop_sort(sort: fx.Node) -> None:
         product.graph.erase_node(product)
     for node, position in region.restored.items():
         node.replace_all_uses_with(node.args[position])
-    size = _call(sort, aten.sym_size.int, routes, 0)
-    count_up = _call(sort, aten.arange.start_step, 0, size)
+    count_up = _count_up(sort, _call(sort, aten.sym_size.int, routes, 0), routes)
     results[0].replace_all_uses_with(routes)
     results[1].replace_all_uses_with(count_up)
 
@@ -213,7 +216,7 @@ def _drop_gather(product: fx.Node) -> None:
         if not isinstance(experts, int):
             continue
         if not _is_below(routes, experts):  # An index out of range stays an error.
-            every = _call(product, aten.arange.start_step, 0, experts)
+            every = _count_up(product, experts, routes)
             routes = _call(product, aten.index.Tensor, every, [routes])
         weights = weights if side else _call(product, aten.permute.default, weights, [0, 2, 1])
         rows = _call(product, aten.squeeze.dims, x, [2 - side])

@@ -120,6 +120,20 @@ def test_a_step_that_mixes_the_rows_keeps_the_sort(between):
     assert "argsort" in relax_blas.from_torch(Function(layer), given).script()
 
 
+def test_a_weight_gathered_for_each_row_is_not_copied(target):
+    device = device_of(target)
+    x, weights = small_integers(5, 16, device=device), small_integers(3, 8, 16, device=device)
+    model = Function(lambda x, weights, routes: torch.bmm(weights[routes], x[..., None]))
+    routes = torch.tensor([2, -1, 0, -3, 1], device=device)
+    mod = relax_blas.from_torch(model, (x, weights, routes))
+    assert len(routed_launches(relax_blas.explain(mod, target))) == 1
+    run = compile_module(mod, target)
+    assert torch.equal(run(x, weights, routes)[0], model(x, weights, routes).cpu())
+    if device == "cpu":
+        with pytest.raises(IndexError):
+            run(x, weights, routes + 1)
+
+
 def test_scaled_groups(target):
     device = device_of(target)
     x, weights = (small_integers(*shape, device=device) for shape in ((20, 32), (3, 16, 32)))

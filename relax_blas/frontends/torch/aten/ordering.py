@@ -68,13 +68,15 @@ lowers("sort.stable")(lambda site, x, _stable, *rest: _sort(site, x, *rest))
 def _histogram(site: Site, x: relax.Expr, bins: int, low: float, high: float) -> relax.Expr:
     if not low < high:
         raise ModelError("min and max must be given")
+    zeros = site.broadcast(relax.const(0, "int32"), [bins])
+    if is_empty(shape_of(x)):
+        return zeros
     x = site.reshape(x, [math.prod(shape_of(x))])
     x = site.widen(x) if is_float(dtype_of(x)) else site.cast(x, "int64")
     first, last, count = (site.tensor(n, dtype_of(x)) for n in (low, high, bins))
     inside = op.logical_and(op.greater_equal(x, first), op.less_equal(x, last))
     place = op.divide((op.where(inside, x, first) - first) * count, last - first)
     place = op.minimum(op.astype(place, "int32"), relax.const(bins - 1, "int32"))
-    zeros = site.broadcast(relax.const(0, "int32"), [bins])
     return site.emit(op.scatter_elements(zeros, place, op.astype(inside, "int32"), 0, "add"))
 
 

@@ -4,7 +4,17 @@ Each rule replaces one operator by a kernel of the same kind, so TVM fuses it as
 fused the operator. No rule answers for what the rules emit, so a second pass changes nothing.
 """
 
-from . import casts, floats, indexing, integers, reductions, scans, sorts
+from . import casts, floats, indexing, integers, reductions, scans, scatters, sorts
 from .kernels import PRIMITIVES
 
-__all__ = ["PRIMITIVES", "casts", "floats", "indexing", "integers", "reductions", "scans", "sorts"]
+__all__ = [
+    "PRIMITIVES",
+    "casts",
+    "floats",
+    "indexing",
+    "integers",
+    "reductions",
+    "scans",
+    "scatters",
+    "sorts",
+]

@@ -1,18 +1,15 @@
 """Reads at positions held in a tensor: one out of range is never read, and on the CPU it raises."""
 
-import math
 from typing import Any
 
-from tvm import relax, te, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
+from tvm import relax
 
 from ....descriptions.dtypes import FLOAT
 from ....ops.builder import read_broadcast
-from ....ops.expressions import dtype_of, has_shape, is_empty, is_integer, is_tensor, shape_of
+from ....ops.expressions import dtype_of, has_shape, is_integer, is_tensor, shape_of
 from ....ops.gathering import Locate, gather
 from ...rules import Rewrite
-from .kernels import SCHEDULED, each_thread, raise_on_cpu, rule
+from .kernels import raise_on_cpu, rule
 
 
 def _checked(
@@ -71,40 +68,6 @@ def _index_tensor(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return [*(read_broadcast(ids, i[:rank]) for ids in indices), *i[rank:]]
 
     return _checked(rewrite, call, x, indices, locate)
-
-
-@rule("scatter_elements")
-def _scatter_add(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """On a GPU each element adds its own terms, so that no order is left to chance."""
-    dtype, axis = dtype_of(call), int(call.attrs.axis) % call.ty.ndim
-    if call.attrs.reduction != "add" or rewrite.target.kind.name not in ("cuda", "rocm"):
-        return None
-    if dtype not in ("float32", "float64") and not is_integer(dtype):
-        return None
-    if any(is_empty(shape_of(x)) for x in call.args):
-        return call.args[0]
-
-    def body(inputs: list[Any], outputs: list[Any]) -> Any:
-        (x, ids, values), (result,) = inputs, outputs
-        with IRBuilder() as statements, each_thread(math.prod(x.shape)) as number:
-            index = [number // math.prod(x.shape[i + 1 :]) % n for i, n in enumerate(x.shape)]
-            total = T.alloc_local([1], dtype)
-            T.buffer_store(total, x[tuple(index)], [0])
-            with T.serial(ids.shape[axis]) as j:
-                at = (*index[:axis], j, *index[axis + 1 :])
-                with T.If(tirx.all(*(i < n for i, n in zip(at, ids.shape, strict=True)))), T.Then():
-                    named = ids[at].astype("int64")
-                    wanted = tirx.Select(named < 0, named + x.shape[axis], named)
-                    with T.If(tirx.EQ(wanted, index[axis])), T.Then():
-                        T.buffer_store(total, total[0] + values[at], [0])
-            T.buffer_store(result, total[0], index)
-        return statements.get()
-
-    def kernel(*tensors: te.Tensor) -> te.Tensor:
-        return te.extern(tensors[0].shape, list(tensors), body, dtype=dtype, name="added")
-
-    options = {"primfunc_name_hint": "added", "primfunc_attrs": SCHEDULED}
-    return rewrite.blocks.emit_te(kernel, *call.args, **options)
 
 
 @rule("arange")

@@ -17,7 +17,7 @@ from .scalars import Scalars
 from .usage import usage_in
 
 PRIMITIVES = Rules()
-# The attributes of a GPU's kernel that binds its own threads.
+# The attributes of a kernel that has its own loops and threads.
 SCHEDULED = {"op_pattern": OPAQUE, "tirx.is_scheduled": True}
 _THREADS = 128
 

@@ -1,0 +1,68 @@
+"""`scatter_elements` that adds: each element takes its terms in order, on any device."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tvm import relax, te, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from ....ops.expressions import dtype_of, is_empty, is_integer, shape_of
+from ...rules import Rewrite
+from .kernels import SCHEDULED, each_thread, rule
+
+
+@rule("scatter_elements")
+def _scatter_add(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    dtype, axis = dtype_of(call), int(call.attrs.axis) % call.ty.ndim
+    if call.attrs.reduction != "add" or not (dtype in ("float32", "float64") or is_integer(dtype)):
+        return None
+    if any(is_empty(shape_of(x)) for x in call.args):
+        return call.args[0]
+    body = partial(_by_term if rewrite.target.kind.name == "llvm" else _by_element, axis)
+
+    def kernel(*tensors: te.Tensor) -> te.Tensor:
+        return te.extern(tensors[0].shape, list(tensors), body, dtype=dtype, name="added")
+
+    options = {"primfunc_name_hint": "added", "primfunc_attrs": SCHEDULED}
+    return rewrite.blocks.emit_te(kernel, *call.args, **options)
+
+
+def _index(number: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(number // math.prod(shape[i + 1 :]) % size for i, size in enumerate(shape))
+
+
+def _place(named: Any, size: Any) -> Any:
+    named = named.astype("int64")
+    return tirx.Select(named < 0, named + size, named)
+
+
+def _by_term(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
+    (x, ids, values), (result,) = inputs, outputs
+    with IRBuilder() as statements, T.serial(1):
+        with T.serial(math.prod(x.shape)) as number:
+            T.buffer_store(result, x[_index(number, x.shape)], _index(number, x.shape))
+        with T.serial(math.prod(ids.shape)) as number:
+            at = _index(number, ids.shape)
+            index = (*at[:axis], _place(ids[at], x.shape[axis]), *at[axis + 1 :])
+            with T.If(tirx.all(index[axis] >= 0, index[axis] < x.shape[axis])), T.Then():
+                T.buffer_store(result, result[index] + values[at], index)
+    return statements.get()
+
+
+def _by_element(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
+    """Each of a GPU's threads looks through a whole axis for its own terms."""
+    (x, ids, values), (result,) = inputs, outputs
+    with IRBuilder() as statements, each_thread(math.prod(x.shape)) as number:
+        index, total = _index(number, x.shape), T.alloc_local([1], str(x.dtype))
+        T.buffer_store(total, x[index], [0])
+        with T.serial(ids.shape[axis]) as j:
+            at = (*index[:axis], j, *index[axis + 1 :])
+            exists = tirx.all(*(i < n for i, n in zip(at, ids.shape, strict=True)))
+            is_own = tirx.EQ(_place(ids[at], x.shape[axis]), index[axis])
+            with T.If(exists), T.Then(), T.If(is_own), T.Then():
+                T.buffer_store(total, total[0] + values[at], [0])
+        T.buffer_store(result, total[0], index)
+    return statements.get()
