@@ -88,9 +88,8 @@ def test_no_fault_is_found(cutlass, family, tool):
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Told to leave out cuBLASLt's kernels, racecheck crashes in them.
     options += [] if family == "helpers" else ["--kernel-name", "kns=relax_blas"]
-    done = run_python(
-        "from backends.generated import test_sanitizer; test_sanitizer.run_family(sys.argv[1])",
-        family,
-        under=[sanitizer, *options],
-    )
+    code = "from backends.generated import test_sanitizer; test_sanitizer.run_family(sys.argv[1])"
+    # Fills the cache, so that no compiler runs under the tool and holds a lock that others need.
+    run_python(code, family)
+    done = run_python(code, family, under=[sanitizer, *options])
     assert re.search(r"SUMMARY: 0 (errors|hazards)", done.stdout), done.stdout
