@@ -143,6 +143,10 @@ def test_the_readme_has_the_recorded_headline(run):
         assert f"{run.report.mean(rows, mode):.2f}x" in readme
     attention = run.report.mean_lead("attention", RECORDED["attention"]["rows"], "tuned")
     assert f"{attention:.2f}x as fast as cuDNN" in readme
+    models = run.report.mean_lead("forward", RECORDED["forward"]["rows"])
+    assert f"Llama) run {models:.2f}x" in readme
+    one, many = (run.report.lead(row, "untuned") for row in RECORDED["decode"]["rows"])
+    assert f"{one:.2f}x as fast as the best of those at batch 1, and {many:.2f}x" in readme
 
 
 def test_fitting_finds_the_constants_behind_the_times(run):
