@@ -54,6 +54,10 @@ inline hipDataType ToDataType(DType dtype) {
     case DType::kE8M0:  // Scales are described by their mode, not by a type.
     case DType::kInt64:
     case DType::kBool:
+    case DType::kUInt8:
+    case DType::kUInt4:
+    case DType::kInt4:
+    case DType::kE2M1:
       break;
   }
   return HIPBLASLT_DATATYPE_INVALID;
