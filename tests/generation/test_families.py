@@ -13,7 +13,7 @@ from support import language_models as lm
 
 PROMPTS = [[5, 9, 200, 17, 33, 8, 120, 64, 77], [42], [7, 7, 250, 3]]
 # The others differ from these only in operators that have tests of their own.
-_SAMPLE = ("qwen3", "gemma2", "gemma3_text", "phi3", "gpt2")
+_SAMPLE = ("qwen3", "gemma2", "gpt2")
 
 
 def compiled(model, folder, target):

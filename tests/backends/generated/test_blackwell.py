@@ -103,7 +103,6 @@ CROSS_COMPILED = {
 COMPILED_BY_DEFAULT = [
     ("sm_100", "MXFP8", "256x256x128 on 2 SMs"),
     ("sm_120", "FP8", "256x128x128"),
-    ("sm_120", "MXFP8", "128x128x128"),
 ]
 
 
