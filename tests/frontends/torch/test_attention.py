@@ -153,11 +153,12 @@ MODELS = {
         for dynamic in (False, True)
     ],
 )
-def test_a_models_mask_is_not_stored(device, reports, monkeypatch, name, dynamic):
+def test_a_models_mask_is_not_stored(device, reports, monkeypatch, tmp_path, name, dynamic):
     kind, sizes, implementation, fused = MODELS[name]
     model = kind(kind.config_class(**sizes, attn_implementation=implementation))
     options = {"use_cache": False} if "head_dim" in sizes else {}
     model = FirstOutput(model, **options).eval().to(device, torch.bfloat16)
+    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))  # A kept graph would skip the finder.
     described, describe = [], finder.describe
     monkeypatch.setattr(
         finder, "describe", lambda *x: described.append(describe(*x)) or described[-1]
