@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ..frontends.errors import first_line
+from ..generation import ROUNDINGS
 from ..host.progress import stage
 
 
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     language.add_argument(
         "--quantize",
-        choices=["int4", "int8", "fp8"],
+        choices=ROUNDINGS,
         help="round the weights of a language model's layers to this",
     )
 

@@ -14,11 +14,11 @@ from ..host.devices import best_target
 from ..host.progress import stage
 from ..transform.building import build_key, build_library
 from ..transform.report import Report
+from . import ROUNDINGS
 from .checkpoints import load_model, load_tokenizer, locate
 from .folder import LIBRARY, TOKENIZER, WEIGHTS, Manifest, is_compiled, replacing, write_manifest
 
 DTYPES = ("float32", "float16", "bfloat16")
-ROUNDINGS = ("int4", "int8", "fp8")
 _DEFAULT_LENGTH = 4096
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import ml_dtypes
 import numpy as np
 from tvm import relax
 
@@ -54,8 +55,8 @@ def range_of(graph: Graph, expr: relax.Expr, depth: int = _MAX_DEPTH) -> Range:
 
 
 def limits_of(dtype: str) -> Range:
-    bits = int(dtype.rpartition("t")[2])
-    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    limits = ml_dtypes.iinfo(dtype)
+    return int(limits.min), int(limits.max)
 
 
 def is_within(inner: Range, outer: Range) -> bool:

@@ -8,6 +8,7 @@ from tvm.relax import Expr, op
 
 from ..descriptions.dtypes import E2M1, FLOAT, FP8, NIBBLES
 from .casts import as_float32
+from .expressions import widened
 from .shapes import Dimension, ceil_div, is_single, leading, reshaped, same_shape, type_of
 
 Block = int | tuple[int, int] | None
@@ -65,8 +66,8 @@ def mm_quantized(
     own = type_of(weight, "codes")[1]
     if len(own) != 2 or not same_shape(shape[-1:], own[-1:]):
         raise ValueError(f"a {shape} must be [..., K] and the weight {own} must be [N, K]")
-    product = op.matmul(a, op.permute_dims(weight), "float64" if dtype == "float64" else "float32")
-    return product if dtype in ("float32", "float64") else op.astype(product, dtype)
+    product = op.matmul(a, op.permute_dims(weight), widened(dtype))
+    return product if dtype == widened(dtype) else op.astype(product, dtype)
 
 
 def unpack_nibbles(packed: Expr, signed: bool = False) -> Expr:

@@ -20,6 +20,8 @@ _GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.defaul
 _COPIES = (aten.clone.default, aten.alias.default)
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default}
 _RESHAPES |= {aten.squeeze.dims, aten.squeeze.dim}
+# The operators that can restore an order, each with the position of the rows among its arguments.
+_RESTORED = {aten.index.Tensor: 0, aten.index_put.default: 2, aten.index_copy.default: 3}
 _SLICES = {aten.slice.Tensor: 1, aten.split_with_sizes.default: 2}
 
 
@@ -87,8 +89,8 @@ def _drop_sort(sort: fx.Node) -> None:
             _call(product, ours.routed_mm.default, *product.args[:2], routes)
         )
         product.graph.erase_node(product)
-    for node, position in region.restored.items():
-        node.replace_all_uses_with(node.args[position])
+    for node in region.restored:
+        node.replace_all_uses_with(node.args[_RESTORED[node.target]])
     count_up = _count_up(sort, _call(sort, aten.sym_size.int, routes, 0), routes)
     results[0].replace_all_uses_with(routes)
     results[1].replace_all_uses_with(count_up)
@@ -101,8 +103,7 @@ class _Region:
         self._routes, self._order, self._rows = routes, order, _shape(order)[0]
         self._sorted, self._inverses = {routes, order}, set[fx.Node]()
         self.products: list[fx.Node] = []
-        # The nodes that restore the order, each with the position of the argument that it restores.
-        self.restored: dict[fx.Node, int] = {}
+        self.restored: list[fx.Node] = []
 
     def is_closed(self) -> bool:
         """Whether nothing else can tell the order."""
@@ -110,8 +111,8 @@ class _Region:
             inputs = set(node.all_input_nodes)
             if inputs.isdisjoint(self._sorted | self._inverses) or self._ignores_order(node):
                 continue
-            if position := self._restores(node):
-                self.restored[node] = position - 1
+            if self._restores(node):
+                self.restored.append(node)
             elif not inputs.isdisjoint(self._inverses):
                 return False
             elif self._is_inverse(node):
@@ -126,19 +127,17 @@ class _Region:
         likes = (aten.empty_like.default, aten.full_like.default, aten.sym_size.int)
         return node.target in (aten.histc.default, *likes) or str(node.target) in REDUNDANT
 
-    def _restores(self, node: fx.Node) -> int:
-        """One more than the position of the restored argument, or 0."""
-        if node.target is aten.index.Tensor and _row_index(node) in self._inverses:
-            return int(node.args[0] in self._sorted)
-        position = 0
-        if node.target is aten.index_copy.default and node.args[1:3] == (0, self._order):
-            position = 3
-        elif node.target is aten.index_put.default and _row_index(node) is self._order:
-            position = 0 if any(node.args[3:]) else 2
-        if not position or node.args[position] not in self._sorted:
-            return 0
-        shapes = _shape(node), _shape(node.args[position])
-        return (position + 1) * (len(shapes[0]) == len(shapes[1]) and all(map(_same, *shapes)))
+    def _restores(self, node: fx.Node) -> bool:
+        if node.target not in _RESTORED or node.args[_RESTORED[node.target]] not in self._sorted:
+            return False
+        if node.target is aten.index.Tensor:
+            return _row_index(node) in self._inverses
+        if node.target is aten.index_copy.default:
+            is_by_order = node.args[1:3] == (0, self._order)
+        else:
+            is_by_order = _row_index(node) is self._order and not any(node.args[3:])
+        shapes = _shape(node), _shape(node.args[_RESTORED[node.target]])
+        return is_by_order and len(shapes[0]) == len(shapes[1]) and all(map(_same, *shapes))
 
     def _is_inverse(self, node: fx.Node) -> bool:
         if node.target is not aten.index_put.default or _row_index(node) is not self._order:

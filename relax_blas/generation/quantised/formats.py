@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...descriptions.dtypes import E2M1
+from ...descriptions.sizes import ceil_div
 from ...errors import ModelError
 from .weights import Quantised, of_integers
 
@@ -73,7 +74,7 @@ def _group_sizes(settings: list[Any]) -> list[tuple[int, int]]:
 def _block(known: list[tuple[int, int]], scale: torch.Tensor, n: int, k: int) -> tuple[int, int]:
     """Of those that the settings name, the one that these scales have."""
     for rows, columns in [(1, k), (n, k), *known]:
-        if scale.shape == (-(-n // rows), -(-k // columns)):
+        if scale.shape == (ceil_div(n, rows), ceil_div(k, columns)):
             return rows, columns
     raise ModelError(f"scales of shape {tuple(scale.shape)} do not fit a weight of {n} x {k}")
 
@@ -88,7 +89,7 @@ def _unpacked(words: torch.Tensor, bits: int) -> torch.Tensor:
 
 def _bits(words: int, count: int) -> int:
     for bits in 4, 8:
-        if words == -(-count * bits // 32):
+        if words == ceil_div(count * bits, 32):
             return bits
     raise ModelError(f"{words} words do not hold {count} codes of 4 or 8 bits")
 

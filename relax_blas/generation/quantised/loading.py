@@ -11,14 +11,8 @@ from torch import nn
 
 from ...errors import ModelError
 from .formats import Reader
-from .weights import Quantised, install, is_transposed, of_experts
+from .weights import EXPERT_PARTS, Quantised, install, is_transposed, of_experts
 
-# For each weight of a module of experts, the names under which checkpoints keep an expert's parts.
-_EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
-    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
-    "up_proj": [("up_proj",)],
-    "down_proj": [("down_proj",), ("w2",)],
-}
 # These would change what a layer computes.
 _UNREAD = (".act.scales", ".pre_quant_scale")
 
@@ -67,7 +61,7 @@ class Checkpoint:
 
     def _fill(self, module: nn.Module, name: str, old: torch.Tensor, path: str) -> None:
         layer, new = self._layers.get(path, {}), None
-        if old.ndim > 1 and (name == "weight" or name in _EXPERT_PARTS):
+        if old.ndim > 1 and (name == "weight" or name in EXPERT_PARTS):
             n, k = (old.mT if is_transposed(module) else old).shape[-2:]
             if name == "weight":
                 new = self._read(layer, n, k)
@@ -90,7 +84,7 @@ class Checkpoint:
 
     def _experts(self, path: str, name: str, count: int, n: int, k: int) -> Any:
         """A checkpoint has each expert as linear layers of its own."""
-        spellings = (x for x in _EXPERT_PARTS[name] if f"{path}.0.{x[0]}" in self._layers)
+        spellings = (x for x in EXPERT_PARTS[name] if f"{path}.0.{x[0]}" in self._layers)
         if not (parts := next(spellings, None)):
             return None
         layers = [[self._layers[f"{path}.{index}.{x}"] for x in parts] for index in range(count)]

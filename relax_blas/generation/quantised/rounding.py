@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .weights import Quantised, install, is_transposed, of_experts, of_integers
+from .weights import EXPERT_PARTS, Quantised, install, is_transposed, of_experts, of_integers
 
 _GROUPS = (128, 64, 32)
-_EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def _int4(weight: torch.Tensor) -> Quantised:
@@ -34,7 +33,7 @@ def _nonzero(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return scale.clamp(min=torch.finfo(dtype).tiny).to(dtype)
 
 
-ROUNDINGS: dict[str, Callable[[torch.Tensor], Quantised]] = {
+_ROUND: dict[str, Callable[[torch.Tensor], Quantised]] = {
     "int4": _int4,
     "int8": lambda weight: _by_row(weight, torch.int8, 127),
     "fp8": lambda weight: _by_row(weight, torch.float8_e4m3fn, 448),
@@ -44,11 +43,13 @@ ROUNDINGS: dict[str, Callable[[torch.Tensor], Quantised]] = {
 @torch.no_grad()
 def quantise(model: Any, kind: str) -> None:
     """The embeddings, the last layer and the routers keep their weights."""
-    rounded, last = ROUNDINGS[kind], model.get_output_embeddings()
+    rounded, last = _ROUND[kind], model.get_output_embeddings()
     for module in list(model.modules()):
-        is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+        is_linear = isinstance(module, nn.Linear) or (
+            is_transposed(module) and hasattr(module, "weight")
+        )
         names = ["weight"] if is_linear and module is not last else []
-        names += [name for name in _EXPERT_WEIGHTS if name in module._parameters]
+        names += [name for name in EXPERT_PARTS if name in module._parameters]
         for name in names:
             weight = getattr(module, name)
             weight = weight.mT if is_transposed(module) else weight

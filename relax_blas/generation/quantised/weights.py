@@ -10,10 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...descriptions.sizes import ceil_div
 from ...errors import ModelError
 from ...frontends.torch.aten import quantised  # noqa: F401  (defines the operator)
 
 _TENSORS = ("codes", "scale", "zero", "tensor_scale")
+# For each weight of a module of experts, the names under which checkpoints keep an expert's parts.
+EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
+    "up_proj": [("up_proj",)],
+    "down_proj": [("down_proj",), ("w2",)],
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Quantised:
 
     def check(self, name: str) -> Quantised:
         *outer, n, k = self.shape
-        wanted = (*outer, -(-n // self.block[0]), -(-k // self.block[1]))
+        wanted = (*outer, ceil_div(n, self.block[0]), ceil_div(k, self.block[1]))
         if any(x is not None and x.shape != wanted for x in (self.scale, self.zero)):
             raise ModelError(
                 f"the scales or zero points of {name} do not fit its shape {self.shape}"
