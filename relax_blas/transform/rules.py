@@ -28,12 +28,15 @@ class _Scope:
         self.replaced: dict[relax.Var, relax.Expr] = {}
 
     @cached_property
-    def users(self) -> dict[relax.Var, list[relax.Expr]]:
+    def users(self) -> dict[relax.Var, list[tuple[relax.Var | None, relax.Expr]]]:
+        """The bindings that read each variable. The sequence's result has no variable."""
         users = defaultdict(list)
-        values = [binding.value for block in self.sequence.blocks for binding in block.bindings]
-        for value in [*values, self.sequence.body]:
+        bound = [
+            (each.var, each.value) for block in self.sequence.blocks for each in block.bindings
+        ]
+        for user, value in [*bound, (None, self.sequence.body)]:
             for var in relax.analysis.free_vars(value):
-                users[var].append(value)
+                users[var].append((user, value))
         return users
 
 
@@ -62,14 +65,22 @@ class Rewrite(Builder):
 
     def producer(self, expr: relax.Expr | None, *operators: str) -> relax.Call | None:
         """The call that computes `expr`, if it is to one of these operators."""
+        value = self.value_of(expr)
+        return value if op_name(value) in operators else None
+
+    def value_of(self, expr: relax.Expr | None) -> relax.Expr | None:
         while isinstance(expr, relax.Var):
             expr = self.blocks.lookup_binding(expr)
-        return expr if op_name(expr) in operators else None
+        return expr
+
+    def users(self, var: relax.Expr) -> list[tuple[relax.Var | None, relax.Expr]]:
+        """The variable and the value of each binding that read `var` before this pass."""
+        return self.blocks.visiting.users.get(var, [])
 
     def sole_user(self, var: relax.Expr) -> relax.Expr | None:
         """The one value that read `var` before this pass, if there was only one."""
-        users = self.blocks.visiting.users.get(var, [])
-        return users[0] if len(users) == 1 else None
+        users = self.users(var)
+        return users[0][1] if len(users) == 1 else None
 
     def was_replaced(self, var: relax.Expr) -> bool:
         return var in self.blocks.visiting.replaced
@@ -109,6 +120,12 @@ class Rules:
 def is_taken(function: relax.Function) -> bool:
     """Whether a partitioner or TVM's fusion has already decided how it is compiled."""
     return any(key in function.attrs for key in ("Codegen", "Composite", "Primitive"))
+
+
+def open_functions(mod: tvm.IRModule) -> dict[relax.GlobalVar, relax.Function]:
+    """Those that are not taken."""
+    functions = mod.functions_items()
+    return {var: f for var, f in functions if isinstance(f, relax.Function) and not is_taken(f)}
 
 
 class _Walk:
@@ -152,7 +169,7 @@ class _Walk:
             if replacement:
                 scope.replaced[binding.var] = binding.value
             for each in replacement or [binding]:
-                if _may_write(each.value):
+                if may_write(each.value):
                     scope.values.clear()
                 else:
                     scope.values[each.var] = each.value
@@ -183,7 +200,7 @@ class _Walk:
 
 def _is_pure_call(binding: relax.Binding) -> bool:
     value = binding.value if isinstance(binding, relax.VarBinding) else None
-    return isinstance(value, relax.Call) and not _may_write(value)
+    return isinstance(value, relax.Call) and not may_write(value)
 
 
 def _typed_as(original: relax.Expr, expr: relax.Expr) -> relax.Expr:
@@ -191,7 +208,7 @@ def _typed_as(original: relax.Expr, expr: relax.Expr) -> relax.Expr:
     return expr
 
 
-def _may_write(value: relax.Expr) -> bool:
+def may_write(value: relax.Expr) -> bool:
     if not isinstance(value, relax.Call):
         return isinstance(value, relax.If)
     name = op_name(value)
@@ -211,7 +228,7 @@ def _without_orphans(scope: _Scope, blocks: list[list[relax.Binding]]) -> list[r
             var, value = binding.var, binding.value
             counted = var in original and var not in scope.replaced
             orphan = not readers[var] and (var in scope.users or var not in original)
-            if orphan and isinstance(binding, relax.VarBinding) and not _may_write(value):
+            if orphan and isinstance(binding, relax.VarBinding) and not may_write(value):
                 readers.subtract(relax.analysis.free_vars(value) if counted else ())
             else:
                 readers.update(() if counted else relax.analysis.free_vars(value))

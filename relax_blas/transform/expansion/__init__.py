@@ -5,8 +5,11 @@ What it leaves is right under TVM's own pipeline, without the lowering that foll
 
 from tvm import relax
 
-from ...ops.expressions import dtype_of
+from ...matching.effects import RESHAPES
+from ...ops.expressions import dtype_of, op_name
 from ..lowering.layers.norms import lower_norm
+from ..lowering.layers.softmax import lower_softmax
+from ..lowering.routers import is_short_top
 from ..rules import Rewrite
 from . import attention, convolution, einsum, permutes
 from .table import EXPANSIONS
@@ -18,3 +21,22 @@ __all__ = ["EXPANSIONS", "attention", "convolution", "einsum", "permutes"]
 def _float64_norm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """The canonical pass makes these too, and TVM refuses them or rounds them to float32."""
     return lower_norm(rewrite, call) if dtype_of(call) == "float64" else None
+
+
+@EXPANSIONS.on("nn.softmax")
+def _softmax_of_router(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """On a GPU it shares the launch of the `topk` beside it, so no backend should take it."""
+    if rewrite.target.kind.name == "llvm":
+        return None
+    before = call.args[0]
+    while (step := rewrite.value_of(before)) is not None and _is_move(step):
+        before = step.tuple_value if isinstance(step, relax.TupleGetItem) else step.args[0]
+    after = [rewrite.var]
+    for var in after:
+        after += [user for user, value in rewrite.users(var) if _is_move(value)]
+    beside = [step, *(value for var in after for _, value in rewrite.users(var))]
+    return lower_softmax(rewrite, call) if any(map(is_short_top, beside)) else None
+
+
+def _is_move(value: relax.Expr) -> bool:
+    return isinstance(value, relax.TupleGetItem) or op_name(value) in ("astype", *RESHAPES)

@@ -7,8 +7,8 @@ from tvm import relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from ....descriptions.dtypes import FLOAT, itemsize
-from ....ops.expressions import (
+from ...descriptions.dtypes import FLOAT, itemsize
+from ...ops.expressions import (
     as_index,
     dtype_of,
     has_shape,
@@ -17,19 +17,22 @@ from ....ops.expressions import (
     op_name,
     shape_of,
 )
-from ....ops.gathering import gather
-from ...rules import Rewrite
-from .kernels import PRIMITIVES, SCHEDULED, each_thread
+from ...ops.gathering import gather
+from ..rules import Rewrite, Rules
+from .primitives.kernels import SCHEDULED, each_thread
+
+SORTS = Rules()
 
 
-@PRIMITIVES.on("topk", "argsort")
+def is_sortable(x: relax.Expr) -> bool:
+    is_number = dtype_of(x) in FLOAT or is_integer(dtype_of(x))
+    return has_shape(x) and is_number and not is_empty(shape_of(x))
+
+
+@SORTS.on("topk", "argsort")
 def _sorted(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     (x,), attrs, is_top = call.args, call.attrs, op_name(call) == "topk"
-    if (
-        not has_shape(x)
-        or is_empty(shape_of(x))
-        or not (dtype_of(x) in FLOAT or is_integer(dtype_of(x)))
-    ):
+    if not is_sortable(x):
         return None
     shape, axis = shape_of(x), int(attrs.axis) % x.ty.ndim
     count = int(attrs.k) if is_top and attrs.k > 0 else shape[axis]
@@ -56,6 +59,37 @@ def _key(x: Any) -> Any:
     infinity = tirx.const(0x7FF << 52 if width == 64 else 0xFF << 23, dtype)
     size, zero = bits & tirx.const(2 ** (width - 1) - 1, dtype), tirx.const(0, dtype)
     return tirx.Select(size > infinity, infinity + 1, tirx.Select(bits < zero, zero - size, size))
+
+
+def _count_before(theirs: Any, own: Any, is_earlier: Any, descends: bool) -> Any:
+    """1 if the element with the key `theirs` is sorted before that with `own`, and otherwise 0."""
+    wins = theirs > own if descends else theirs < own
+    return tirx.any(wins, tirx.all(tirx.EQ(theirs, own), is_earlier)).astype("int32")
+
+
+def top_by_ranks(x: te.Tensor, attrs: Any) -> list[te.Tensor]:
+    """`topk` in plain loops, for a kernel that keeps a row in shared memory."""
+    axis = int(attrs.axis) % len(x.shape)
+    shape = [*x.shape[:axis], as_index(int(attrs.k)), *x.shape[axis + 1 :]]
+    other, each = (te.reduce_axis((as_index(0), x.shape[axis]), name) for name in "jk")
+
+    def at(tensor: te.Tensor, index: Any, place: Any) -> Any:
+        return tensor(*index[:axis], place, *index[axis + 1 :])
+
+    def rank(*i: Any) -> Any:
+        before = _count_before(at(keys, i, other), keys(*i), other < i[axis], bool(attrs.largest))
+        return te.sum(before, other)
+
+    def place(*i: Any) -> Any:
+        is_here = tirx.EQ(at(ranks, i, each), i[axis].astype("int32"))
+        return te.sum(is_here.astype("int32") * each.var.astype("int32"), each)
+
+    keys = te.compute(x.shape, lambda *i: _key(x(*i)), name="keys")
+    ranks, name = te.compute(x.shape, rank, name="ranks"), str(attrs.ret_type)
+    places = te.compute(shape, place, name="places")
+    values = te.compute(shape, lambda *i: at(x, i, places(*i).astype("int64")), name="values")
+    indices = te.compute(shape, lambda *i: places(*i).astype(str(attrs.dtype)), name="indices")
+    return {"both": [values, indices], "values": [values], "indices": [indices]}[name]
 
 
 def _on_cpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: str) -> list[Any]:
@@ -87,9 +121,8 @@ def _on_gpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: 
                 T.buffer_store(rank, 0, [0])
                 with T.serial(length) as other:
                     theirs = _key(source[outer, other, inner])
-                    wins = theirs > key[0] if descends else theirs < key[0]
-                    is_before = tirx.any(wins, tirx.all(tirx.EQ(theirs, key[0]), other < own))
-                    T.buffer_store(rank, rank[0] + is_before.astype("int32"), [0])
+                    before = _count_before(theirs, key[0], other < own, descends)
+                    T.buffer_store(rank, rank[0] + before, [0])
                 at = [outer, rank[0].astype("int64"), inner]
                 with T.If(at[1] < count), T.Then():
                     T.buffer_store(values, source[outer, own, inner], at)

@@ -14,8 +14,8 @@ from tvm import relax
 
 from ...ops.builder import Builder
 from ...ops.expressions import op_name
-from ..rules import Rewrite, Rules, is_taken
-from .planner import Planner, Replacements, bindings_of
+from ..rules import Rewrite, Rules, open_functions
+from .planner import RepackingPlan, Replacements, bindings_of
 from .preparations import Evaluator, Preparation
 
 
@@ -23,9 +23,9 @@ def with_preparations(
     mod: tvm.IRModule, name: str, weights: Collection[relax.Var]
 ) -> tuple[tvm.IRModule, list[Preparation]]:
     """The function takes the result of each preparation after its own parameters."""
-    planner = Planner(mod, mod[name], weights)
-    mod = _replaced(mod, planner.replacements)
-    if preparations := list(planner.preparations.values()):
+    plan = RepackingPlan(mod, mod[name], weights)
+    mod = _replaced(mod, plan.replacements)
+    if preparations := list(plan.preparations.values()):
         function = mod[name]
         parameters = [*function.params, *(each.result for each in preparations)]
         mod[name] = relax.Function(
@@ -37,11 +37,10 @@ def with_preparations(
 def repack_constants(mod: tvm.IRModule) -> tuple[tvm.IRModule, set[relax.Expr]]:
     """Also gives the constants that then hold codes."""
     evaluator, codes = Evaluator(), set()
-    for function in list(mod.functions.values()):
-        if isinstance(function, relax.Function) and not is_taken(function):
-            planner = Planner(mod, function, (), evaluator)
-            mod = _replaced(mod, planner.replacements)
-            codes |= planner.constant_codes
+    for function in open_functions(mod).values():
+        plan = RepackingPlan(mod, function, (), evaluator)
+        mod = _replaced(mod, plan.replacements)
+        codes |= plan.constant_codes
     return mod, codes
 
 
@@ -52,11 +51,10 @@ def keep_packed(mod: tvm.IRModule, codes: set[relax.Expr]) -> tvm.IRModule:
         return builder.emit(relax.op.memory.view(x, x.ty.shape))
 
     readers: Replacements = {}
-    for function in mod.functions.values() if codes else ():
-        if isinstance(function, relax.Function) and not is_taken(function):
-            for binding in bindings_of(function):
-                if read := codes.intersection(getattr(binding.value, "args", ())):
-                    readers[binding.var] = {x: partial(viewed, x) for x in read}
+    for function in open_functions(mod).values() if codes else ():
+        for binding in bindings_of(function):
+            if read := codes.intersection(getattr(binding.value, "args", ())):
+                readers[binding.var] = {x: partial(viewed, x) for x in read}
     return _replaced(mod, readers)
 
 

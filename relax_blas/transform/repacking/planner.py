@@ -29,7 +29,7 @@ def bindings_of(function: relax.Function) -> list[relax.Binding]:
     return [binding for block in function.body.blocks for binding in block.bindings]
 
 
-class Planner:
+class RepackingPlan:
     """With an `evaluator`, what is prepared becomes a constant."""
 
     def __init__(

@@ -111,7 +111,7 @@ def _guarded(rewrite: Rewrite, guard: relax.Expr | None, softmax: relax.Call) ->
 
 
 @LAYERS.on("nn.softmax", "nn.log_softmax")
-def _softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+def lower_softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if not has_rows(call.args[0]) or _guarded(rewrite, rewrite.sole_user(rewrite.var), call):
         return None
     return _lowered(rewrite, call, zero_hidden_rows=False)

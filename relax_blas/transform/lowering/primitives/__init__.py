@@ -4,7 +4,7 @@ Each rule replaces one operator by a kernel of the same kind, so TVM fuses it as
 fused the operator. No rule answers for what the rules emit, so a second pass changes nothing.
 """
 
-from . import casts, floats, indexing, integers, reductions, scans, scatters, sorts
+from . import casts, floats, indexing, integers, reductions, scans, scatters
 from .kernels import PRIMITIVES
 
 __all__ = [
@@ -16,5 +16,4 @@ __all__ = [
     "reductions",
     "scans",
     "scatters",
-    "sorts",
 ]
