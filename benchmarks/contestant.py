@@ -6,6 +6,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from logging.handlers import BufferingHandler
 from unittest import mock
@@ -46,6 +47,13 @@ def _once_loaded(benchmark: Callable, kernel: Callable, *arguments, **options) -
     return benchmark(kernel, *arguments, **options)
 
 
+@dataclass
+class _Uncaptured:
+    """What no CUDA graph can hold. Only its kernels' times count, and not the gaps between them."""
+
+    replay: Callable[[], None]
+
+
 class Contestant:
     """`lock` is held for all work on the GPU that would spoil another process's autotuning."""
 
@@ -53,11 +61,15 @@ class Contestant:
 
     def __init__(self, program: Program, names: tuple[str, ...], lock: str) -> None:
         self._program, self._lock = program, FileLock(lock)
-        self._graphs: dict[str, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[str, torch.cuda.CUDAGraph | _Uncaptured] = {}
         self._results: dict[str, object] = {}
         self._facts: dict[str, dict] = {}
         warnings.filterwarnings("error", "relax_blas leaves")
         benchmarker.benchmark_gpu = partial(_once_loaded, self._alone(benchmarker.benchmark_gpu))
+        if self.device == "cuda":
+            from triton import testing
+
+            testing.do_bench = partial(_once_loaded, self._alone(testing.do_bench))
         stopwatch.microseconds = self._alone(stopwatch.microseconds)
         # Many processes compile at once, and each would start a worker for every core.
         config.compile_threads = 4
@@ -112,7 +124,8 @@ class Contestant:
             # All are kept, so that each is written to other memory.
             self._results[name] = [function(*inputs) for inputs in self._sets]
 
-        self._graphs[name] = capture(cycle)
+        waits = getattr(function, "waits_for_the_gpu", False)
+        self._graphs[name] = _Uncaptured(cycle) if waits else capture(cycle)
         torch.cuda.empty_cache()
 
     def facts(self, name: str) -> dict:
@@ -139,6 +152,8 @@ class Contestant:
 
     def microseconds(self, name: str) -> float:
         _rewind(self._function)
+        if isinstance(self._graphs[name], _Uncaptured):
+            return sum(time for _, time in self.kernels(name).values())
         return replay_microseconds(self._graphs[name]) / len(self._sets)
 
     def kernels(self, name: str) -> dict[str, list[float]]:

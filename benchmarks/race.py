@@ -79,6 +79,8 @@ class Remote:
 def check(measured: dict[str, tuple[float, float]]) -> None:
     """Ours may have twice the typical error of torch's worst, and three times its largest."""
     peers = [pair for name, pair in measured.items() if name not in OURS]
+    if not np.max(peers, axis=0)[0] < 0.5:
+        raise Failure(f"a peer computes something else: the errors are {measured}")
     # A GPU's fast exp and tanh are a few bits short of float32.
     allowed = np.maximum(np.max(peers, axis=0) * (2, 3), (1e-5, 1e-4))
     for name in OURS:

@@ -138,24 +138,6 @@ def _whole_models(suite: str, rows: list[dict]) -> str:
     )
 
 
-def _attention(rows: list[dict]) -> str:
-    cells = [
-        [
-            row["workload"],
-            row["size"],
-            *_peer_cells(row, ["cuDNN"]),
-            *(_relative(row, mode) for mode in OURS),
-            "; ".join(row["operations"].get("tuned", ())).replace("attention: ", ""),
-        ]
-        for row in rows
-    ]
-    cells.append(
-        ["**Geometric mean**", "", "", *(_mean_cell("attention", rows, mode) for mode in OURS), ""]
-    )
-    size = "Batch, heads/KV heads, queries x keys, size"
-    return _table(["Attention, µs", size, "cuDNN", "Untuned", "Tuned", "Choice"], cells)
-
-
 def bandwidth_share(row: dict) -> float:
     return row["moved_bytes"] / row["microseconds"]["untuned"] / row["bytes_per_microsecond"]
 
@@ -176,9 +158,32 @@ def _row_kernels(rows: list[dict]) -> str:
     return _table(["Rows, µs", "Shape", "MB moved", *peers, "Untuned", "Bandwidth"], cells)
 
 
+def _kernels(suite: str, titles: list[str], rows: list[dict]) -> str:
+    peers = [name for name in PROGRAM_SUITES[suite][0].contenders if name not in OURS]
+    cells = [
+        [
+            row["workload"],
+            row["size"],
+            *_peer_cells(row, peers),
+            *(_relative(row, mode) for mode in OURS),
+            "; ".join(x.split(": ")[1] for x in row["operations"].get("tuned", ())),
+        ]
+        for row in rows
+    ]
+    means = (_mean_cell(suite, rows, mode) for mode in OURS)
+    cells.append(["**Geometric mean**", *[""] * (len(peers) + 1), *means, ""])
+    return _table([*titles, *peers, "Untuned", "Tuned", "Choice"], cells)
+
+
+_MODEL_SUITES = ("forward", "decode", "other-models", "expert-models")
+_KERNEL_TITLES = {
+    "attention": ["Attention, µs", "Batch, heads/KV heads, queries x keys, size"],
+    "experts": ["Hidden, inner, experts, top; µs", "Tokens"],
+    "int4": ["Weights, µs", "M, N, K"],
+}
 _LAYOUTS = {
-    **{name: partial(_whole_models, name) for name in ("forward", "decode", "other-models")},
-    "attention": _attention,
+    **{name: partial(_whole_models, name) for name in _MODEL_SUITES},
+    **{name: partial(_kernels, name, titles) for name, titles in _KERNEL_TITLES.items()},
     "rows": _row_kernels,
 }
 

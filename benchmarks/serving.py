@@ -18,6 +18,7 @@ from forward import FORWARD, LLAMA_1B
 from overheads import measure_row
 from relax_blas import TextGenerator
 from relax_blas.generation.compiling import compile_model
+from relax_blas.generation.quantised.rounding import quantise
 from relax_blas.host.devices import best_target
 from timing import take_turns, timed
 
@@ -26,20 +27,26 @@ LANGUAGE_MODELS = {
     "Llama-3.2-1B": LLAMA_1B,
     "Llama-3-8B": LLAMA_1B | _LLAMA_8B | {"tie_word_embeddings": False},
 }
+GENERATED = [("Llama-3.2-1B", None), ("Llama-3-8B", None), ("Llama-3-8B", "int4")]
 _PROMPT, _NEW_TOKENS, _SLOTS = 128, 256, 4096
 
 
 class Generating:
     """A model's shapes with random weights, compiled as the command does. No token ends a text."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, rounding: str | None) -> None:
         config = transformers.LlamaConfig(**LANGUAGE_MODELS[name], eos_token_id=None)
         with torch.device("cuda"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        self._name, words = name, {f"w{i}": i for i in range(config.vocab_size)}
+        if rounding:
+            quantise(model, rounding)
+        self._name, words = (
+            f"{name} in {rounding or 'bf16'}",
+            {f"w{i}": i for i in range(config.vocab_size)},
+        )
         # A step reads one row of an embedding that is not also the last layer.
         unread = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-        self._bytes = sum(weight.nbytes for weight in model.parameters()) - unread
+        self._bytes = sum(x.nbytes for x in (*model.parameters(), *model.buffers())) - unread
         self._prompt = torch.randint(config.vocab_size, (_PROMPT,)).tolist()
         with torch.no_grad():
             logits = model.eval()(torch.tensor([self._prompt], device="cuda")).logits[0, -1].float()
@@ -96,7 +103,7 @@ class Calling:
 
 
 def generation_rows() -> Iterator[dict]:
-    remotes = [race.Remote(Generating, name) for name in LANGUAGE_MODELS]
+    remotes = [race.Remote(Generating, *each) for each in GENERATED]
     for remote in remotes:
         remote.answer()
     for remote in remotes:

@@ -1,15 +1,20 @@
 """The suites whose rows are listed, and so can be selected and resumed."""
 
 from decode import DECODE
+from experts import EXPERT_MODELS, EXPERTS
 from forward import FORWARD
 from layers import ATTENTION, ROWS
 from other_models import OTHER_MODELS
+from quantised import QUANTISED
 from workloads import GEMM_SUITES
 
 PROGRAM_SUITES = {
     "forward": FORWARD,
     "decode": DECODE,
     "other-models": OTHER_MODELS,
+    "expert-models": EXPERT_MODELS,
+    "experts": EXPERTS,
+    "int4": QUANTISED,
     "attention": ATTENTION,
     "rows": ROWS,
 }
