@@ -9,8 +9,7 @@ namespace relax_blas::gemm {
 template <typename Params>
 const char* EnqueueGrouped(const abi::Call& call, const abi::Grid& grid, Params& params) {
   constexpr char kName[] = "relax_blas_gemm";
-  if (params.groups.tiles) {
-    params.groups.is_first_launch = true;
+  if (params.groups.is_first_launch) {
     const abi::Grid one_block{dim3(1), grid.threads, grid.shared_bytes};
     if (const char* error = abi::Enqueue(call, kName, one_block, params)) return error;
     params.groups.is_first_launch = false;

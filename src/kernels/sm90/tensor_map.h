@@ -22,13 +22,15 @@ inline bool EncodeAxes(CUtensorMap& map, void* data, int element_bytes, int rank
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const int line_bytes = box[0] * element_bytes;
   return encode &&
-         encode(
-             &map,
-             element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-             rank, data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box[0] * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+         encode(&map,
+                element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                rank, data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                line_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                   : CU_TENSOR_MAP_SWIZZLE_32B,
+                promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 // A tensor map has no stride of zero, so a shared matrix has one batch and `batched` is 0.

@@ -44,6 +44,6 @@ def test_families_compile_and_map_their_operands(tmp_path):
 
 
 def test_the_loaders_of_routed_rows_and_narrow_weights_compile():
-    with with_tactic("pingpong 64x128"):
+    with with_tactic("transposed 16x128/2"):
         offloaded = relax_blas.Offload(cuda_target(), ["cutlass"])(module_of(experts_in_int4, m=1))
     assert len(offloaded.attrs["external_mods"]) == 1

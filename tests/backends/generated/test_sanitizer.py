@@ -27,7 +27,9 @@ HELPERS = [
 PORTABLE_FAMILIES = {"portable 16x16/8": bias_gelu_residual, "portable 32x32/4": qkv}
 NARROW_FAMILIES = {
     "narrow, portable": (narrow.merged_gate, "portable 8x16/8"),
-    "narrow, Hopper": (narrow.narrow_qkv, "pingpong 64x128"),
+    "narrow, Hopper": (narrow.narrow_qkv, "transposed 128x128/2"),
+    "narrow, transposed": (narrow.merged_gate, "transposed 64x128/2 split 2"),
+    "routed, transposed": (narrow.experts_in_int4, "transposed 16x128/2"),
     "routed, portable": (narrow.experts_in_mxfp4, "portable 16x32/4"),
     "routed, Hopper": (narrow.experts_swiglu, "pingpong 64x128"),
 }

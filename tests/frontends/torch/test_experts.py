@@ -200,3 +200,20 @@ def test_a_captured_graph_follows_new_routes(tokens):
         graph.replay()
         exact = torch.einsum("tk,trnk->trn", x.double(), weights.double()[routes])
         assert torch.equal(y.double(), exact.flatten(0, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 1000])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_a_layer_is_at_most_six_launches(cutlass, family, tokens):
+    layer = lm.build(family, torch.bfloat16).model.layers[0].mlp.cuda()
+    model = Function(lambda x: torch.utils._pytree.tree_leaves(layer(x))[0])
+    run = torch.compile(model, backend="relax_blas", fullgraph=True)
+    x = torch.randn(1, tokens, 32, device="cuda").bfloat16()
+    first = run(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        again = run(x)
+        torch.cuda.synchronize()
+    kernels = [x.name for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+    assert 4 <= len(kernels) <= 6, kernels
+    assert torch.equal(first, again)

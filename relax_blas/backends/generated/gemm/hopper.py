@@ -1,4 +1,4 @@
-"""What the Hopper kernel accepts, and the source that configures it for one `Gemm`."""
+"""What the Hopper kernels accept, and the source that configures one for one `Gemm`."""
 
 from __future__ import annotations
 
@@ -7,23 +7,24 @@ from ....descriptions.gemm import Gemm
 from ...base import Support, Verified
 from ..compiler import Source
 from ..text import ELEMENTS, constant_members
-from . import epilogue, loading
-from .hopper_model import beats_library, tactics
+from . import epilogue, hopper_model, loading, transposed
+from .hopper_model import beats_library
 from .hopper_tactics import HopperTactic, has_aligned_rows, is_promoted, tile_operand
+from .transposed import TransposedTactic
 
 __all__ = ["SUPPORT", "beats_library", "check", "source", "tactics"]
 
 _FEATURES = ("f16", "bf16", "e4m3", "e5m2", "block scales", *loading.FEATURES)
 SUPPORT = {"sm_90": Support(_FEATURES, Verified.HARDWARE)}
 
-_SCHEDULES = {"pingpong": "kPingPong", "cooperative": "kCooperative", "streaming": "kStreaming"}
 _LARGEST_SIZE = 2**31 - 1024
 
 _TEMPLATE = """\
 #ifdef __CUDACC__
-#include "kernels/gemm/hopper/kernel.cuh"
+#include "kernels/gemm/{folder}/kernel.cuh"
 #else
 #include "kernels/gemm/hopper/launch.h"
+#include "kernels/gemm/{folder}/layout.h"
 #endif
 
 using namespace relax_blas;
@@ -42,16 +43,15 @@ struct Config {{
 
 {apply}#endif
 }};
+using L = {folder}::Layout<Config>;
 
 #ifdef __CUDACC__
-extern "C" __global__ void __launch_bounds__(Layout<Config>::kThreads, 1)
-    relax_blas_gemm(const __grid_constant__ Params<Layout<Config>> params) {{
-  Run(params);
+extern "C" __global__ void __launch_bounds__(L::kThreads, L::kBlocksPerSm)
+    relax_blas_gemm(const __grid_constant__ Params<L> params) {{
+  {folder}::Run(params);
 }}
 #else
-RELAX_BLAS_ENTRY(const abi::Call& call) {{
-  return gemm::ForEachProblem(call, Launch<Layout<Config>>);
-}}
+RELAX_BLAS_ENTRY(const abi::Call& call) {{ return gemm::ForEachProblem(call, Launch<L>); }}
 #endif
 """
 
@@ -70,6 +70,8 @@ def check(gemm: Gemm, architecture: str) -> str | None:
         return "its M, N and K must be below 2^31"
     if gemm.is_fp8 and not all(matrix.k_major for matrix in gemm.matrices):
         return "FP8 operands must be K-major: store the right one as [N, K] and transpose it"
+    if gemm.has_narrow_weights and not a.k_major:
+        return "with narrow weights the left operand must be K-major"
     if not all(matrix.operand.strides_aligned(16) for matrix in gemm.matrices):
         return "the operands' strides must be multiples of 16 bytes"
     if not all(product.n.multiple_of(2) for product in gemm.products):
@@ -85,22 +87,23 @@ def check(gemm: Gemm, architecture: str) -> str | None:
     return loading.check(gemm) or epilogue.check(gemm)
 
 
+def tactics(gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int) -> list[str]:
+    """Those that fit, fastest first by the kernel's model."""
+    kernel = transposed if gemm.has_narrow_weights else hopper_model
+    return [str(tactic) for tactic in kernel.ranked(gemm, m, batch, sm_count)]
+
+
 def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
-    chosen = HopperTactic.parse(tactic)
+    chosen = (TransposedTactic if gemm.has_narrow_weights else HopperTactic).parse(tactic)
     a, b, operands = gemm.a, gemm.products[0].b, epilogue.inputs(gemm)
-    tile = tile_operand(gemm) if chosen.loads_tiles() else None
+    tile = tile_operand(gemm) if isinstance(chosen, HopperTactic) and chosen.loads_tiles() else None
     inputs = [
         f"{{Access::k{'Tile' if operand is tile else epilogue.access(operand)}, "
         f"Element::k{ELEMENTS[operand.dtype]}}}"
         for operand in operands
     ]
     constants = {
-        "kSchedule": f"Schedule::{_SCHEDULES[chosen.schedule]}",
-        "kTileM": chosen.tile_m,
-        "kTileN": chosen.tile_n,
-        "kClusterM": chosen.cluster_m,
-        "kClusterN": chosen.cluster_n,
-        "kSplitK": chosen.split_k,
+        **chosen.constants(gemm),
         "kOperandBytes": itemsize(a.dtype),
         "kAKMajor": a.k_major,
         "kBKMajor": b.k_major,
@@ -108,23 +111,15 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         "kBlockScaled": gemm.is_fp8 and gemm.scaling == "block",
         **loading.constants(gemm),
         **epilogue.constants(gemm),
-        "kAlignedOutput": not gemm.routing and all(map(has_aligned_rows, gemm.products)),
+        "kAlignedOutput": all(map(has_aligned_rows, gemm.products)),
     }
     text = _TEMPLATE.format(
+        folder="transposed" if gemm.has_narrow_weights else "hopper",
         tactic=chosen,
         constants=constant_members(constants),
         inputs="".join(f"    if (index == {i}) return {x};\n" for i, x in enumerate(inputs)),
         blocks=loading.function(gemm),
-        mma=_mma(gemm, chosen.tile_n),
+        mma=chosen.mma(gemm),
         apply=epilogue.function(gemm),
     )
     return Source(text, architecture, embeds_cubin=True)
-
-
-def _mma(gemm: Gemm, n: int) -> str:
-    a, b = gemm.a, gemm.products[0].b
-    types = f"F32{ELEMENTS[a.dtype]}{ELEMENTS[b.dtype if gemm.is_fp8 else a.dtype]}"
-    if gemm.is_fp8:
-        return f"MMA_64x{n}x32_{types}_SS_TN<>"
-    majors = (f"cute::SM90::GMMA::Major::{'K' if matrix.k_major else 'MN'}" for matrix in (a, b))
-    return f"MMA_64x{n}x16_{types}_SS<{', '.join(majors)}>"

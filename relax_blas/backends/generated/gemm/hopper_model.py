@@ -6,13 +6,10 @@ import math
 from dataclasses import dataclass
 
 from ....descriptions.activations import ACTIVATIONS
-from ....descriptions.dtypes import bits, itemsize
+from ....descriptions.dtypes import itemsize
 from ....descriptions.gemm import Gemm
 from ....descriptions.sizes import ceil_div
 from .hopper_tactics import HopperTactic, fitting, is_promoted
-
-# The cycles to widen a k-block of narrow weights on an H100, and more for each of its lines.
-_WIDENING, _WIDENING_LINE = 330, 3.6
 
 
 @dataclass(frozen=True)
@@ -74,10 +71,6 @@ def cycles(
         promotion = row_blocks * (costs.promotion + costs.promotion_column * tactic.tile_n)
         mma = slowest(mma, (mma + promotion) / groups)
     lines = min(tactic.tile_m, m) + tactic.tile_n * (costs.multicast if tactic.cluster_m > 1 else 1)
-    weight_share = bits(gemm.products[0].b.dtype) / bits(gemm.a.dtype)
-    if gemm.has_narrow_weights:
-        mma = max(mma, _WIDENING + _WIDENING_LINE * tactic.tile_n)
-        lines = min(tactic.tile_m, m) / 2 + tactic.tile_n * weight_share
     loads = lines * (costs.line_loaded + costs.line_contended * busy)
     main = k_blocks * slowest(mma, loads, costs.block / groups)
 
@@ -93,15 +86,13 @@ def cycles(
         compute = waves * (main + epilogue)
 
     columns = sum(product.n.factor for product in gemm.products)
-    traffic = batch * ((m + columns * weight_share) * k_bytes + m * columns * 2 * (1 + matrices))
+    traffic = batch * ((m + columns) * k_bytes + m * columns * 2 * (1 + matrices))
     start = costs.launch + costs.cluster * (pair > 1) - costs.overlap * (streaming and waves == 1)
     return start + slowest(compute, traffic / costs.dram_bytes_per_cycle)
 
 
-def tactics(gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int) -> list[str]:
-    """Those that fit, fastest first by the model."""
-    ranked = sorted(fitting(gemm, m), key=lambda tactic: cycles(gemm, tactic, m, batch, sm_count))
-    return [str(tactic) for tactic in ranked]
+def ranked(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[HopperTactic]:
+    return sorted(fitting(gemm, m), key=lambda tactic: cycles(gemm, tactic, m, batch, sm_count))
 
 
 def beats_library(gemm: Gemm) -> bool:

@@ -11,11 +11,13 @@ from ....descriptions.dtypes import HALF, itemsize
 from ....descriptions.gemm import Gemm, Product
 from ....descriptions.operands import Operand
 from ....descriptions.sizes import ONE, ceil_div
+from ..text import ELEMENTS
 
 _TILES = {
     "pingpong": ((128, 128), (192, 128), (128, 192), (64, 256), (64, 128), (128, 64), (64, 64)),
     "cooperative": ((128, 256), (256, 128), (256, 192), (128, 192), (128, 128), (128, 64)),
 }
+_SCHEDULES = {"pingpong": "kPingPong", "cooperative": "kCooperative", "streaming": "kStreaming"}
 _TACTIC = re.compile(
     r"(pingpong|cooperative|streaming) (\d+)x(\d+)(?: cluster (\d)x(\d))?(?: split (\d))?"
 )
@@ -51,6 +53,24 @@ class HopperTactic:
 
     def output_n(self, gemm: Gemm) -> int:
         return self.tile_n // 2 if gemm.is_gated else self.tile_n
+
+    def constants(self, _gemm: Gemm) -> dict[str, object]:
+        return {
+            "kSchedule": f"Schedule::{_SCHEDULES[self.schedule]}",
+            "kTileM": self.tile_m,
+            "kTileN": self.tile_n,
+            "kClusterM": self.cluster_m,
+            "kClusterN": self.cluster_n,
+            "kSplitK": self.split_k,
+        }
+
+    def mma(self, gemm: Gemm) -> str:
+        a, b = gemm.a, gemm.products[0].b
+        types = f"F32{ELEMENTS[a.dtype]}{ELEMENTS[b.dtype if gemm.is_fp8 else a.dtype]}"
+        if gemm.is_fp8:
+            return f"MMA_64x{self.tile_n}x32_{types}_SS_TN<>"
+        majors = (f"cute::SM90::GMMA::Major::{'K' if x.k_major else 'MN'}" for x in (a, b))
+        return f"MMA_64x{self.tile_n}x16_{types}_SS<{', '.join(majors)}>"
 
 
 def is_promoted(gemm: Gemm) -> bool:
@@ -94,13 +114,12 @@ def _fits(gemm: Gemm, tactic: HopperTactic) -> bool:
 
 def _fits_loaders(gemm: Gemm, tactic: HopperTactic, row_blocks: int) -> bool:
     """Threads that load an operand themselves take registers from those that sum."""
-    if not gemm.routing and not gemm.has_narrow_weights:
+    if not gemm.routing:
         return True
-    if tactic.schedule == "streaming" or tactic.cluster_m > 1 or row_blocks * tactic.tile_n > 256:
+    is_alone = tactic.cluster_m * tactic.cluster_n * tactic.split_k == 1
+    if tactic.schedule == "streaming" or not is_alone or row_blocks * tactic.tile_n > 256:
         return False
-    if gemm.routing and (tactic.tile_m > 128 or tactic.cluster_n * tactic.split_k > 1):
-        return False
-    return tactic.tile_n <= (128 if gemm.has_narrow_weights or gemm.is_fp8 else 256)
+    return tactic.tile_m <= 128 and tactic.tile_n <= (128 if gemm.is_fp8 else 256)
 
 
 def _all_tactics(gemm: Gemm, m: int) -> Iterator[HopperTactic]:
@@ -112,12 +131,7 @@ def _all_tactics(gemm: Gemm, m: int) -> Iterator[HopperTactic]:
         for tile, cluster in product(tiles, ((1, 1), (2, 1), (1, 2))):
             if (cluster[0] == 1 or m > tile[0]) and tile[0] <= max(2 * m - 1, 64):
                 yield HopperTactic(schedule, *tile, *cluster)
-    if m <= 512 and gemm.has_narrow_weights:
-        for tile, split_k in product(
-            [(128, 64), (128, 128), (256, 128)][: 2 + (m > 128)], (2, 3, 4)
-        ):
-            yield HopperTactic("cooperative", *tile, split_k=split_k)
-    elif _STREAMING_ROWS < m <= 512:
+    if _STREAMING_ROWS < m <= 512:
         for columns, split_k in product((64, 128), (2, 4)):
             yield HopperTactic("cooperative", 128, columns, split_k=split_k)
 

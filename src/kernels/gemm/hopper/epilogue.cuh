@@ -21,6 +21,18 @@ __device__ inline uint32_t Fetch(Element element, const gemm::Operand& operand, 
   return static_cast<const uint16_t*>(operand.data)[offset];
 }
 
+template <Element kElement>
+__device__ void StorePair(void* output, int64_t offset, float2 pair) {
+  void* data = static_cast<char*>(output) + offset * SizeOf(kElement);
+  if constexpr (kElement == Element::kF32) {
+    *static_cast<float2*>(data) = pair;
+  } else if constexpr (SizeOf(kElement) == 2) {
+    *static_cast<uint32_t*>(data) = Pack<kElement>(pair.x, pair.y);
+  } else {
+    *static_cast<uint16_t*>(data) = Pack<kElement>(pair.x, pair.y);
+  }
+}
+
 // One warp's state from tile to tile.
 struct StoreState {
   uint32_t buffer = 0, phase = 0;
@@ -40,7 +52,7 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < kFetched; ++i) {
       const int place = min(row_ + i / 2 * 64 + i % 2 * 8, tile.end_row - 1);
-      rows_[i] = L::kIsRouted ? params.groups.order[place] : place;
+      rows_[i] = L::kIsRouted ? tile.order[place] : place;
     }
 #pragma unroll
     for (int input = 0; input < L::kInputs; ++input) {
@@ -70,6 +82,8 @@ class Epilogue {
       }
       if constexpr (L::kTmaStore) {
         StoreByTma(sums, chunk);
+      } else if constexpr (L::kStoresUnits) {
+        StoreUnits(sums, chunk);
       } else {
         StoreDirectly(sums, chunk);
       }
@@ -83,7 +97,7 @@ class Epilogue {
   static __device__ int Warp() { return threadIdx.x / 32; }
   static __device__ int Lane() { return threadIdx.x % 32; }
 
-  __device__ Barrier& TileLoaded() const { return Pipeline<L>{shared_}.tile_loaded(Warp()); }
+  __device__ Barrier& TileLoaded() const { return Pipeline<L>{shared_}.extra(Warp()); }
 
   __device__ char* Buffer(int index) const {
     return shared_ + L::kBufferOffset + (Warp() * L::kBuffers + index) * L::kChunkBytes;
@@ -217,6 +231,37 @@ class Epilogue {
     __syncwarp();
   }
 
+  // A quad's threads exchange pairs until each has eight neighbours.
+  __device__ void StoreUnits(const Sums<L>& sums, int chunk) const {
+    const int block = chunk / kChunksPerRow;
+    const gemm::Operand& target = output_.operand;
+#pragma unroll
+    for (int each = 0; each < L::kChunkN / 16; ++each) {
+      const int lower = each % 2, group = chunk % kChunksPerRow * L::kChunkN / 8 + each / 2 * 4;
+      uint32_t bits[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = Compute(sums, block, group + i, lower, 0);
+        bits[i] = Pack<L::kOutput>(pair.x, pair.y);
+      }
+#pragma unroll
+      for (int swap = 0; swap < 4; ++swap) {
+        const int apart = 1 + swap / 2, first = swap % 2 * (3 - apart);
+        const bool is_second = Lane() & apart;
+        const uint32_t theirs =
+            __shfl_xor_sync(~0u, is_second ? bits[first] : bits[first + apart], apart);
+        bits[first] = is_second ? theirs : bits[first];
+        bits[first + apart] = is_second ? bits[first + apart] : theirs;
+      }
+      const int column = tile_.column + (group + Lane() % 4) * 8;
+      const int64_t start = Offset(target, tile_.batch, rows_[2 * block + lower], 0);
+      if (row_ + block * 64 + lower * 8 < tile_.end_row && column < output_.n) {
+        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(target.data) + start + column) = {
+            bits[0], bits[1], bits[2], bits[3]};
+      }
+    }
+  }
+
   // N is even, so a pair is aligned, and inside or outside as a whole.
   __device__ void StoreDirectly(const Sums<L>& sums, int chunk) const {
     const int block = chunk / kChunksPerRow;
@@ -231,15 +276,7 @@ class Epilogue {
         const int group = chunk % kChunksPerRow * L::kChunkN / 8 + i;
         const int column = tile_.column + group * 8 + Lane() % 4 * 2;
         const float2 pair = Compute(sums, block, group, lower, 0);
-        if (column >= output_.n) continue;
-        void* data = static_cast<char*>(target.data) + (start + column) * SizeOf(L::kOutput);
-        if constexpr (L::kOutput == Element::kF32) {
-          *static_cast<float2*>(data) = pair;
-        } else if constexpr (SizeOf(L::kOutput) == 2) {
-          *static_cast<uint32_t*>(data) = Pack<L::kOutput>(pair.x, pair.y);
-        } else {
-          *static_cast<uint16_t*>(data) = Pack<L::kOutput>(pair.x, pair.y);
-        }
+        if (column < output_.n) StorePair<L::kOutput>(target.data, start + column, pair);
       }
     }
   }

@@ -1,7 +1,7 @@
 // A persistent, warp-specialised GEMM for sm_90a.
 //
 // For each batch and product it stores epilogue(a @ b.T), with sums in float32. One thread feeds a
-// ring of stages by TMA, helped by its warpgroup for routed rows and narrow weights, and one or two
+// ring of stages by TMA, helped by its warpgroup for routed rows, and one or two
 // warpgroups multiply them and run the epilogue. Any M, N and K are right, as TMA fills the edges
 // with zeros. No global memory is touched before the stream's previous kernel has finished, and the
 // order of each sum is fixed.
@@ -9,6 +9,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "kernels/gemm/grouping.cuh"
 #include "kernels/gemm/hopper/epilogue.cuh"
 #include "kernels/gemm/hopper/loaders.cuh"
 #include "kernels/sm80/overlap.cuh"
@@ -70,17 +71,30 @@ __device__ void Consume(const Params<L>& params, char* shared, int rank, int gro
   if (L::kTmaStore && threadIdx.x % 32 == 0) cute::tma_store_wait<0>();
 }
 
+// For the whole block, before its stages are in use.
+template <typename L>
+__device__ void GroupOwnRows(const Params<L>& params, char* shared) {
+  using Tally = gemm::Tally<L::kExperts, L::kThreads / 32, L::kBufferOffset>;
+  AwaitPreviousKernel();
+  gemm::FillGroups<L::kExperts, L::kTileM>(
+      params.groups, *reinterpret_cast<Tally*>(shared), [&](bool* is_wanted) {
+        if (threadIdx.x >= 32) return;
+        const int units = CountUnits(params);
+        for (int first = blockIdx.x; first < units; first += 32 * gridDim.x) {
+          const int unit = first + threadIdx.x * gridDim.x;
+          const int expert = unit < units ? Locate(params, unit, 0).batch : -1;
+          const bool is_first = !gemm::CountLowerLanes(__match_any_sync(~0u, expert));
+          if (expert >= 0 && is_first) is_wanted[expert] = true;
+          __syncwarp();
+        }
+      });
+  cutlass::arch::fence_view_async_shared();
+}
+
 template <typename L>
 __device__ void Run(const Params<L>& params) {
   extern __shared__ __align__(1024) char shared[];
-  if constexpr (L::kIsRouted) {
-    if (params.groups.is_first_launch) {
-      AwaitPreviousKernel();
-      AdmitNextKernel();
-      return gemm::FillGroups<L::kExperts, L::kTileM>(params.groups,
-                                                      reinterpret_cast<int*>(shared));
-    }
-  }
+  if constexpr (L::kIsRouted) GroupOwnRows(params, shared);
   const int rank = L::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
   // The shuffle tells the compiler that a warp agrees on it.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -94,7 +108,7 @@ __device__ void Run(const Params<L>& params) {
       pipeline.full(threadIdx.x).init(L::kArrivals);
       pipeline.empty(threadIdx.x).init(4 * L::kGroupsPerTile * L::kPair);
     }
-    if (threadIdx.x < L::kConsumers / 32) pipeline.tile_loaded(threadIdx.x).init(1);
+    if (threadIdx.x < L::kConsumers / 32) pipeline.extra(threadIdx.x).init(1);
     cutlass::arch::fence_view_async_shared();
     cutlass::arch::fence_barrier_init();
   }
@@ -107,9 +121,10 @@ __device__ void Run(const Params<L>& params) {
   // A block must not exit while another may reach into its shared memory.
   if (warp >= L::kConsumers / 32) {
     if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_dealloc<L::kLoaderRegisters>();
-    if constexpr (L::kThreadsLoad) {
+    if constexpr (L::kIsRouted) {
       Produce(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
-        LoadByThreads(params, tile, rank, pipeline);
+        LoadRouted(params, tile, pipeline,
+                   [&](int block) { LoadBoxes(params, tile, rank, pipeline, block); });
       });
       asm volatile("cp.async.wait_all;" ::: "memory");
     } else if (is_producer && cute::elect_one_sync()) {

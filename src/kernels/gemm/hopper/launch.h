@@ -1,4 +1,4 @@
-// The host side of the Hopper kernel.
+// The host side of the Hopper kernel and of the transposed one.
 //
 // `Launch` encodes the tensor maps of one problem and enqueues one grid, which may start while the
 // stream's previous kernel ends. It never waits, so it can be captured.
@@ -14,12 +14,13 @@ using abi::CeilDiv;
 template <typename L>
 bool FillParams(const gemm::Problem& problem, Params<L>& params) {
   bool encoded = true;
+  constexpr int kLineK = kLineBytes / L::kOperandBytes;
   auto matrix = [&](Map& map, const gemm::Operand& operand, bool k_major, int64_t rows, int box) {
     encoded &=
         k_major ? Encode(map, operand.data, L::kOperandBytes, problem.batch, operand.batch_stride,
-                         rows, problem.k, operand.row_stride, box, L::kBlockK)
+                         rows, problem.k, operand.row_stride, box, kLineK)
                 : Encode(map, operand.data, L::kOperandBytes, problem.batch, operand.batch_stride,
-                         problem.k, rows, operand.column_stride, L::kBlockK, box);
+                         problem.k, rows, operand.column_stride, kLineK, box);
   };
   if (!L::kIsRouted) matrix(params.a, problem.a, L::kAKMajor, problem.m, L::kABox);
   params.gathered = problem.a, params.a_scale = problem.a_scale;
@@ -27,9 +28,9 @@ bool FillParams(const gemm::Problem& problem, Params<L>& params) {
   for (int i = 0; i < L::kProducts; ++i) {
     const gemm::Product& product = problem.products[i];
     const gemm::Operand& b = product.b.values;
-    if constexpr (L::kIsNarrow) {  // This map serves only to prefetch.
+    if constexpr (L::kIsNarrow) {
       encoded &= Encode(params.b[i], b.data, 1, problem.batch, b.batch_stride, product.n,
-                        problem.k >> IsNibble(L::kCode), b.row_stride, L::kOutputN, kLineBytes);
+                        problem.k >> IsNibble(L::kCode), b.row_stride, L::kOutputN, L::kCodeBytes);
     } else {
       matrix(params.b[i], b, L::kBKMajor, product.n, L::kBBox);
     }
@@ -55,7 +56,7 @@ bool FillParams(const gemm::Problem& problem, Params<L>& params) {
   int64_t m_units = CeilDiv(problem.m, L::kTileM * L::kClusterM), batch = problem.batch;
   params.weights_read_once = m_units == 1 && (batch == 1 || params.b[0].batched);
   if constexpr (L::kIsRouted) {
-    params.groups = gemm::PlanGroups(problem, L::kTileM, L::kHasWideRoutes, /*sorts=*/true);
+    params.groups = gemm::PlanGroups(problem, L::kTileM, L::kHasWideRoutes, L::kIsPersistent);
     params.weights_read_once = 2 * m_units <= batch;
     m_units = params.groups.most_tiles, batch = 1;
   }
@@ -73,9 +74,8 @@ const char* Launch(const gemm::Problem& problem) {
   Params<L> params{};
   if (!FillParams(problem, params)) return "a size or stride is beyond what TMA can address";
 
-  const bool persistent = !L::kStreaming && L::kSplitK == 1;
   const int resident = problem.call->sm_count / L::kCluster;
-  const int clusters = persistent && params.units > resident ? resident : params.units;
+  const int clusters = L::kIsPersistent && params.units > resident ? resident : params.units;
   const abi::Grid grid{dim3(clusters * L::kCluster), L::kThreads, L::kUsedBytes, L::kCluster};
   return gemm::EnqueueGrouped(*problem.call, grid, params);
 }

@@ -51,14 +51,16 @@ struct Layout : Config {
   // One more warp loads the operands, and another their block scales.
   static constexpr int kThreads = kConsumers + (!kStreaming ? 128 : C::kBlockScaled ? 64 : 32);
   static constexpr bool kIsRouted = C::kExperts > 0;
-  // Then the third warpgroup's threads load an operand themselves, and need more registers.
-  static constexpr bool kThreadsLoad = kIsRouted || C::kIsNarrow;
-  static constexpr int kLoaderRegisters = C::kIsNarrow ? 104 : kIsRouted ? 56 : 40;
+  // Then the third warpgroup's threads load `a` themselves, and need more registers.
+  static constexpr int kLoaderRegisters = kIsRouted ? 56 : 40;
   static constexpr int kConsumerRegisters = 252 - kLoaderRegisters / 2;
-  // What makes a stage full: TMA's thread, each thread that copies, and each warp that widens.
-  static constexpr int kArrivals = 1 + (kIsRouted ? 128 : 32 * C::kBlockScaled) + 4 * C::kIsNarrow;
+  // What makes a stage full: TMA's thread, and each thread that copies.
+  static constexpr int kArrivals = 1 + (kIsRouted ? 128 : 32 * C::kBlockScaled);
   static constexpr int kPair = C::kClusterM * C::kClusterN;
   static constexpr int kCluster = kPair * C::kSplitK;
+
+  static constexpr bool kIsPersistent = !kStreaming && C::kSplitK == 1;
+  static constexpr int kLoaders = 128, kBlocksPerSm = 1;
 
   static constexpr int kBlockK = kLineBytes / C::kOperandBytes;
   // MMAs of 64 rows for each warpgroup. A streaming tile may be shorter than its MMA.
@@ -72,8 +74,9 @@ struct Layout : Config {
   static constexpr int kABox = C::kAKMajor ? C::kTileM / C::kClusterN : 64;
   static constexpr int kBBox = !C::kBKMajor ? 64 : C::kGated ? kOutputN : C::kTileN / C::kClusterM;
 
-  // Each warp stores its rows by TMA in chunks of 16 x kChunkN.
-  static constexpr bool kTmaStore = C::kAlignedOutput && SizeOf(C::kOutput) == 2 && !kStreaming;
+  // Each warp stores its rows in chunks of 16 x kChunkN: by TMA, or if routed in units of 16 bytes.
+  static constexpr bool kStoresUnits = C::kAlignedOutput && SizeOf(C::kOutput) == 2 && !kStreaming;
+  static constexpr bool kTmaStore = kStoresUnits && !kIsRouted;
   static constexpr int kChunkN = kOutputN % 64 == 0 ? 64 : kOutputN % 32 == 0 ? 32 : 16;
   static constexpr int kChunkBytes = 16 * kChunkN * 2;
   static constexpr int kChunks = kRowBlocks * kOutputN / kChunkN;
@@ -116,11 +119,9 @@ struct Layout : Config {
   static_assert(kABox % 8 == 0 && C::kTileM % kABox == 0 && kBBox % 8 == 0 &&
                 kOutputN % kBBox == 0);
   static_assert(kPair <= 2 && (C::kSplitK == 1 || (kPair == 1 && !kPingPong && !kHasTile)));
-  static_assert(!kThreadsLoad || (!kStreaming && C::kTileN % 64 == 0));
-  static_assert(!kIsRouted || (kCluster == 1 && !kTmaStore));
-  static_assert(!C::kIsNarrow || C::kClusterM == 1);
+  static_assert(!kIsRouted || (!kStreaming && C::kTileN % 64 == 0 && kCluster == 1));
   static_assert(!kHasTile || kTmaStore);
-  static_assert(!kTmaStore || kChunkN >= 32);
+  static_assert(!kStoresUnits || kChunkN >= 32);
 };
 
 template <typename L>

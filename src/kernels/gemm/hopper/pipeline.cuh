@@ -37,7 +37,7 @@ struct Pipeline {
   }
   __device__ Barrier& full(int index) const { return barriers()[index]; }
   __device__ Barrier& empty(int index) const { return barriers()[L::kStages + index]; }
-  __device__ Barrier& tile_loaded(int warp) const { return barriers()[2 * L::kStages + warp]; }
+  __device__ Barrier& extra(int index) const { return barriers()[2 * L::kStages + index]; }
   __device__ char* a() const { return shared + stage * L::kABytes; }
   __device__ char* b() const { return shared + L::kBOffset + stage * L::kBBytes; }
   __device__ float* scales() const {
@@ -51,11 +51,8 @@ struct Pipeline {
     }
   }
 
-  // For a consumer. Rows that threads have copied must be made visible to wgmma.
-  __device__ void AwaitFull() const {
-    full(stage).wait(phase);
-    if constexpr (L::kIsRouted) cutlass::arch::fence_view_async_shared();
-  }
+  // Rows that cp.async has copied need no proxy fence either. CUTLASS's kernels have none.
+  __device__ void AwaitFull() const { full(stage).wait(phase); }
 
   __device__ void Skip(uint32_t count) {
     phase ^= (stage + count) / L::kStages & 1;
@@ -94,7 +91,7 @@ __device__ void LoadBoxes(const Params<L>& params, const Tile& tile, int rank,
   const auto hint = params.weights_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
   const int k = block * L::kBlockK;
   Barrier& full = pipeline.full(pipeline.stage);
-  full.arrive_and_expect_tx(!L::kIsRouted * L::kABytes + !L::kIsNarrow * L::kBBytes);
+  full.arrive_and_expect_tx(!L::kIsRouted * L::kABytes + L::kBBytes);
 #pragma unroll
   for (int row = 0; row < !L::kIsRouted * L::kTileM; row += L::kABox) {
     if (L::kClusterN > 1 && row / L::kABox % 2 != rank) continue;
@@ -102,7 +99,7 @@ __device__ void LoadBoxes(const Params<L>& params, const Tile& tile, int rank,
                                        tile.row + row, k);
   }
 #pragma unroll
-  for (int row = 0; row < !L::kIsNarrow * L::kTileN; row += L::kBBox) {
+  for (int row = 0; row < L::kTileN; row += L::kBBox) {
     if (L::kClusterM > 1 && row / L::kBBox % 2 != rank) continue;
     LoadBox<L::kBKMajor, L::kClusterM>(params.b[L::kGated ? row / L::kOutputN : tile.output], full,
                                        pipeline.b() + row * kLineBytes, tile.batch,

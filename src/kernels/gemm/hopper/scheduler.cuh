@@ -3,7 +3,7 @@
 // A unit is the work of one cluster: a tile for each block, or one tile's K in parts. Units are
 // numbered by batch, then by band of rows, then along N through all outputs. Every role of a block
 // calls `Locate` with the same units, and so agrees on the tiles without exchanging them.
-// The tiles of a routed GEMM are those of its `Groups`, which the stream's previous kernel fills.
+// The tiles of a routed GEMM are those of its `Groups`.
 #pragma once
 
 #include "kernels/gemm/hopper/layout.h"
@@ -14,20 +14,30 @@ namespace relax_blas::hopper {
 struct Tile {
   int batch, row, column, output;
   int first_k, end_k;
-  // If the GEMM is routed, `row` and this are places in the order of its groups.
+  // If the GEMM is routed, `row` and this are places in `order`.
   int end_row;
+  const int* order;
+
+  __device__ void Take(const gemm::Group& group, const int* rows) {
+    batch = group.expert, row = group.start, end_row = group.start + group.count, order = rows;
+  }
 };
 
 template <typename L>
+__device__ bool HasGroupTables(const Params<L>& params) {
+  return L::kIsRouted && (L::kIsPersistent || params.groups.tiles);
+}
+
+template <typename L>
 __device__ int CountUnits(const Params<L>& params) {
-  return L::kIsRouted ? *params.groups.tile_count * params.n_units : params.units;
+  return HasGroupTables(params) ? *params.groups.tile_count * params.n_units : params.units;
 }
 
 template <typename L>
 __device__ Tile Locate(const Params<L>& params, uint32_t unit, int rank) {
   // A band of rows stays in L2 while the weights pass by, there and back again.
   constexpr uint32_t kBand = 2048 / (L::kTileM * L::kClusterM);
-  const uint32_t m_units = L::kIsRouted ? *params.groups.tile_count : params.m_units;
+  const uint32_t m_units = HasGroupTables(params) ? *params.groups.tile_count : params.m_units;
   const uint32_t n_units = params.n_units;
   Tile tile;
   tile.batch = unit / (m_units * n_units);
@@ -39,10 +49,7 @@ __device__ Tile Locate(const Params<L>& params, uint32_t unit, int rank) {
   const int n = band % 2 ? n_units - 1 - rest / rows : rest / rows;
   tile.row = (m * L::kClusterM + (L::kClusterM > 1 ? rank : 0)) * L::kTileM;
   tile.end_row = min(params.m, tile.row + L::kTileM);
-  if constexpr (L::kIsRouted) {
-    const gemm::Group group = params.groups.tiles[m];
-    tile.batch = group.expert, tile.row = group.start, tile.end_row = group.start + group.count;
-  }
+  if (HasGroupTables(params)) tile.Take(params.groups.tiles[m], params.groups.order);
   const int n_tile = n * L::kClusterN + (L::kClusterN > 1 ? rank : 0);
   int first_tile = 0;
   tile.output = 0;

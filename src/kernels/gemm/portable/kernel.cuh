@@ -18,11 +18,12 @@ __device__ __forceinline__ void Run(const Params<C>& params) {
   AwaitPreviousKernel();
   AdmitNextKernel();
   if constexpr (C::kExperts > 0) {
-    __shared__ int counts[C::kExperts];
+    __shared__ Tally<C::kExperts, C::kWarps, 4096> tally;
+    __shared__ FoundGroup<C::kExperts, C::kRows> found;
     if (params.groups.is_first_launch) {
-      return FillGroups<C::kExperts, C::kRows>(params.groups, counts);
+      return FillAllGroups<C::kExperts, C::kRows>(params.groups, tally);
     }
-    tile.Route();
+    tile.Route(found);
     if (tile.rows() == 0) return;
   }
   tile.LoadInputs();

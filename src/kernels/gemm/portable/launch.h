@@ -29,9 +29,7 @@ const char* Launch(const Problem& problem) {
   int64_t rows = abi::CeilDiv(problem.m, C::kRows);
   if (problem.m >= 1 << 30) return "it has more tiles than a grid can hold";
   if constexpr (C::kExperts > 0) {
-    // So few rows seldom share an expert, and sorting them would only cost a launch.
-    const bool sorts = problem.m * problem.m > C::kExperts;
-    params.groups = PlanGroups(problem, C::kRows, C::kHasWideRoutes, sorts);
+    params.groups = PlanGroups(problem, C::kRows, C::kHasWideRoutes, /*is_persistent=*/false);
     rows = params.groups.most_tiles;
   }
   const int64_t blocks = (C::kExperts ? 1 : problem.batch) * rows * columns;

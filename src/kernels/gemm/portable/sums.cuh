@@ -83,6 +83,8 @@ __device__ __forceinline__ void SumNarrow(const Tile<C>& tile, Parts<C>& parts) 
   constexpr int kRowGroups = C::kRows / 8, kColumnGroups = C::kColumns / 8;
   constexpr int kEights = Piece<C>::kCodes / 8, kStep = C::kWarps * 4 * Piece<C>::kCodes;
   constexpr int kDepth = kColumnGroups > 2 ? 2 : 3;
+  constexpr bool kInterleaves = Codes<C>::kIsIntegerNibble && kRowGroups < kColumnGroups;
+  constexpr Pairing kPairing = kInterleaves ? Pairing::kInterleaved : Pairing::kPlain;
   constexpr bool kLoadsRowsAhead = kRowGroups == 1;
   const int line = threadIdx.x % 32 / 4, rows = tile.rows() - line;
   NarrowRow<C> weights[kColumnGroups];
@@ -94,7 +96,7 @@ __device__ __forceinline__ void SumNarrow(const Tile<C>& tile, Parts<C>& parts) 
 #pragma unroll
   for (int i = 0; i < kRowGroups; ++i) a[i] = tile.RowOfA(8 * i + line);
 
-  Piece<C> w[kDepth][kColumnGroups];
+  Piece<C, kPairing> w[kDepth][kColumnGroups];
   uint4 x[kLoadsRowsAhead ? kDepth : 1][kRowGroups][kEights];
   const int own = threadIdx.x % 4 * Piece<C>::kCodes;
   auto load_rows = [&](int slot, int k) {
@@ -108,7 +110,7 @@ __device__ __forceinline__ void SumNarrow(const Tile<C>& tile, Parts<C>& parts) 
   auto load = [&](int slot, int k) {
 #pragma unroll
     for (int j = 0; j < kColumnGroups; ++j) {
-      w[slot][j].template Load<true>(weights[j], k, k < tile.k());
+      w[slot][j].Load(weights[j], k, k < tile.k());
     }
     if constexpr (kLoadsRowsAhead) load_rows(slot, k);
   };
@@ -130,7 +132,8 @@ __device__ __forceinline__ void SumNarrow(const Tile<C>& tile, Parts<C>& parts) 
         const uint4 upper = w[slot][2 * j].Eight(eight), lower = w[slot][2 * j + 1].Eight(eight);
 #pragma unroll
         for (int i = 0; i < kRowGroups; ++i) {
-          MultiplyEight<C::kElement>(upper, lower, x[kLoadsRowsAhead ? slot : 0][i][eight],
+          const uint4& rows = x[kLoadsRowsAhead ? slot : 0][i][eight];
+          MultiplyEight<C::kElement>(upper, lower, kInterleaves ? Interleave(rows) : rows,
                                      sums[i][j]);
         }
       }
@@ -142,7 +145,8 @@ __device__ __forceinline__ void SumNarrow(const Tile<C>& tile, Parts<C>& parts) 
 #pragma unroll
     for (int j = 0; j < kColumnGroups; ++j) {
       const int row = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      parts[threadIdx.x / 32][row][8 * j + line] = sums[i / 2][j / 2][j % 2 * 2 + i % 2];
+      parts[threadIdx.x / 32][row][8 * j + line] =
+          sums[i / 2][j / 2][j % 2 * 2 + i % 2] / Scaling<C, kPairing>::kUnit;
     }
   }
 }

@@ -1,6 +1,7 @@
 // Which rows and columns a block of the portable GEMM computes, and its epilogue.
 #pragma once
 
+#include "kernels/gemm/grouping.cuh"
 #include "kernels/gemm/portable/layout.h"
 #include "kernels/math/activations.h"
 #include "kernels/math/conversions.cuh"
@@ -27,10 +28,11 @@ class Tile {
   }
 
   // Takes the tile's expert and rows from memory. It may have none.
-  __device__ __forceinline__ void Route() {
+  __device__ __forceinline__ void Route(FoundGroup<C::kExperts, C::kRows>& found) {
     const Groups& groups = params_.groups;
-    const Group group =
-        groups.tiles ? groups.tiles[row_] : Group{ExpertOf<C::kExperts>(groups, row_), row_, 1};
+    if (!groups.tiles) FindGroup<C::kExperts>(groups, row_, found);
+    const Group group = groups.tiles ? groups.tiles[row_] : found.group;
+    order_ = groups.tiles ? groups.order : found.order;
     batch_ = group.expert, row_ = group.start, rows_ = group.count;
   }
 
@@ -109,12 +111,13 @@ class Tile {
   // Those beyond the output repeat the last.
   __device__ __forceinline__ int Row(int index) const {
     const int place = row_ + min(index, rows_ - 1);
-    return C::kExperts && params_.groups.tiles ? params_.groups.order[place] : place;
+    return C::kExperts ? order_[place] : place;
   }
 
   const Params<C>& params_;
   const Part<C>& part_;
   int batch_, row_, rows_, column_;
+  const int* order_;
   uint32_t inputs_[kOwn][C::kInputs + !C::kInputs];
 };
 

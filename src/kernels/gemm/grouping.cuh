@@ -1,0 +1,164 @@
+// Finds and fills the `Groups` of a routed GEMM. A whole block calls each function.
+#pragma once
+
+#include "kernels/gemm/groups.h"
+
+namespace relax_blas::gemm {
+
+// Those of 32 * kCount rows from `first` on, of which each lane takes every 32nd. They are all
+// loaded before one is waited for. Beyond `end` the expert is -1.
+template <int kExperts, int kCount>
+__device__ __forceinline__ void LoadExperts(const Groups& groups, int first, int end,
+                                            int (&experts)[kCount]) {
+  int64_t routes[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int row = min(first + 32 * i + int(threadIdx.x % 32), end - 1);
+    const char* at = groups.routes + row * groups.route_bytes;
+    routes[i] =
+        groups.is_wide ? *reinterpret_cast<const int64_t*>(at) : *reinterpret_cast<const int*>(at);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int rest = routes[i] % kExperts;
+    experts[i] = first + 32 * i + threadIdx.x % 32 >= end ? -1 : rest < 0 ? rest + kExperts : rest;
+  }
+}
+
+__device__ __forceinline__ int CountLowerLanes(uint32_t lanes) {
+  return __popc(lanes & ((1u << threadIdx.x % 32) - 1));
+}
+
+template <int kExperts, int kTileRows>
+struct FoundGroup {
+  Group group;
+  int order[kTileRows];
+  uint8_t counts[kExperts];
+};
+
+// The `index`th tile, in the order of their first rows. It may be empty. `found` is shared memory.
+template <int kExperts, int kTileRows>
+__device__ __forceinline__ void FindGroup(const Groups& groups, int index,
+                                          FoundGroup<kExperts, kTileRows>& found) {
+  if (threadIdx.x < 32) {
+    int experts[kFewRoutes / 32], leader = kFewRoutes, expert = 0, count = 0;
+    LoadExperts<kExperts>(groups, 0, groups.rows, experts);
+    for (int each = threadIdx.x; each < kExperts; each += 32) found.counts[each] = 0;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kFewRoutes / 32 && 32 * i < groups.rows; ++i) {
+      if (index >= 0) {
+        const uint32_t same = __match_any_sync(~0u, experts[i]);
+        const int lower = CountLowerLanes(same), before = found.counts[max(experts[i], 0)];
+        const bool leads = experts[i] >= 0 && (before + lower) % kTileRows == 0;
+        const uint32_t leaders = __ballot_sync(~0u, leads);
+        const uint32_t chosen = __ballot_sync(~0u, leads && CountLowerLanes(leaders) == index);
+        __syncwarp();
+        if (experts[i] >= 0 && lower == 0) found.counts[experts[i]] = before + __popc(same);
+        __syncwarp();
+        index -= __popc(leaders);
+        if (!chosen) continue;
+        leader = 32 * i + __ffs(chosen) - 1, expert = __shfl_sync(~0u, experts[i], leader % 32);
+      }
+      const int row = 32 * i + threadIdx.x;
+      const bool follows = experts[i] == expert && row >= leader;
+      const uint32_t followers = __ballot_sync(~0u, follows);
+      const int place = count + CountLowerLanes(followers);
+      if (follows && place < kTileRows) found.order[place] = row;
+      count += __popc(followers);
+    }
+    if (threadIdx.x == 0) found.group = {expert, 0, min(count, kTileRows)};
+  }
+  __syncthreads();
+}
+
+// Shared memory for a counting sort, in which each of the first warps has a stretch of the rows.
+template <int kExperts, int kMostWarps, int kMostBytes>
+struct Tally {
+  static constexpr int kWarps = std::clamp(kMostBytes / (4 * kExperts) - 2, 1, kMostWarps);
+  int before[kWarps][kExperts];  // The expert's rows before the warp's next one.
+  int starts[kExperts];
+  bool is_wanted[kExperts];
+};
+
+// Fills the tiles, and then the order of those experts that `choose(is_wanted)` marks. Blocks that
+// do so at the same time write the same values.
+template <int kExperts, int kTileRows, typename Tally, typename Choose>
+__device__ void FillGroups(const Groups& groups, Tally& tally, Choose choose) {
+  constexpr int kWarps = Tally::kWarps, kAtOnce = 8;
+  const int warp = threadIdx.x / 32, stretch = (groups.rows + 32 * kWarps - 1) / (32 * kWarps) * 32;
+  auto for_each_expert = [&](auto visit) {
+    for (int expert = threadIdx.x; expert < kExperts; expert += blockDim.x) visit(expert);
+    __syncthreads();
+  };
+  auto for_each_row = [&](auto visit) {
+    const int end = min(groups.rows, (warp + 1) * stretch);
+    for (int first = warp * stretch; warp < kWarps && first < end; first += 32 * kAtOnce) {
+      int experts[kAtOnce];
+      LoadExperts<kExperts>(groups, first, end, experts);
+#pragma unroll
+      for (int i = 0; i < kAtOnce && first + 32 * i < end; ++i) {
+        visit(first + 32 * i + threadIdx.x % 32, experts[i]);
+      }
+    }
+    __syncthreads();
+  };
+
+  for_each_expert([&](int expert) {
+    for (auto& counts : tally.before) counts[expert] = 0;
+    tally.is_wanted[expert] = false;
+  });
+  for_each_row([&](int, int expert) {
+    if (expert >= 0) atomicAdd(&tally.before[warp][expert], 1);
+  });
+  for_each_expert([&](int expert) {
+    int total = 0;
+    for (auto& counts : tally.before)
+      total += counts[expert], counts[expert] = total - counts[expert];
+    tally.starts[expert] = total;
+  });
+  if (warp == 0) {
+    int rows_before = 0, tiles_before = 0;
+    for (int first = 0; first < kExperts; first += 32) {
+      const int expert = first + threadIdx.x, count = expert < kExperts ? tally.starts[expert] : 0;
+      const int own_tiles = (count + kTileRows - 1) / kTileRows;
+      int rows = count, tiles = own_tiles;
+      for (int step = 1; step < 32; step *= 2) {
+        const int more_rows = __shfl_up_sync(~0u, rows, step);
+        const int more_tiles = __shfl_up_sync(~0u, tiles, step);
+        if (threadIdx.x >= step) rows += more_rows, tiles += more_tiles;
+      }
+      const int start = rows_before + rows - count;
+      if (expert < kExperts) tally.starts[expert] = start;
+      for (int i = 0; i < own_tiles; ++i) {
+        groups.tiles[tiles_before + tiles - own_tiles + i] = {
+            expert, start + i * kTileRows, min(kTileRows, count - i * kTileRows)};
+      }
+      rows_before += __shfl_sync(~0u, rows, 31), tiles_before += __shfl_sync(~0u, tiles, 31);
+    }
+    for (int i = tiles_before + threadIdx.x; i < groups.most_tiles; i += 32) groups.tiles[i] = {};
+    if (threadIdx.x == 0) *groups.tile_count = tiles_before;
+  }
+  __syncthreads();
+  choose(tally.is_wanted);
+  __syncthreads();
+  for_each_row([&](int row, int expert) {
+    const bool is_wanted = expert >= 0 && tally.is_wanted[expert];
+    const uint32_t same = __match_any_sync(~0u, is_wanted ? expert : -1);
+    const int lower = CountLowerLanes(same), before = is_wanted ? tally.before[warp][expert] : 0;
+    __syncwarp();
+    if (is_wanted) groups.order[tally.starts[expert] + before + lower] = row;
+    if (is_wanted && lower == 0) tally.before[warp][expert] = before + __popc(same);
+    __syncwarp();
+  });
+}
+
+template <int kExperts, int kTileRows, typename Tally>
+__device__ void FillAllGroups(const Groups& groups, Tally& tally) {
+  FillGroups<kExperts, kTileRows>(groups, tally, [](bool* is_wanted) {
+    for (int expert = threadIdx.x; expert < kExperts; expert += blockDim.x)
+      is_wanted[expert] = true;
+  });
+}
+
+}  // namespace relax_blas::gemm
