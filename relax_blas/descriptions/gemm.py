@@ -131,8 +131,11 @@ class Gemm(Description):
     routing: Routing | None = None
 
     @property
-    def rows_per_step(self) -> int:
-        return max(1, self.batch[0].factor // 4) if self.routing else 1
+    def row_steps(self) -> tuple[int, ...]:
+        steps = super().row_steps
+        if self.routing:  # The experts share the rows out.
+            return tuple(m * max(1, self.batch[0].factor // 4) for m in steps)
+        return (8, *steps) if self.has_narrow_weights else steps
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

@@ -17,7 +17,7 @@ from ..generator import Generator, Parameters
 from . import blackwell, hopper, portable
 
 # Up to so many rows, the portable kernel is also the faster one on Hopper.
-_PORTABLE_FIRST = 16
+_PORTABLE_FIRST, _FEW_ROUTES = 16, 32
 # Below this a GEMM is over too soon to be worth the seconds that its kernel takes to compile.
 _LEAST_WEIGHTS = 1 << 18
 
@@ -81,6 +81,9 @@ class GemmGenerator(Generator[Gemm]):
     def tactics(
         self, gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int
     ) -> list[str]:
+        is_few = m <= (
+            _FEW_ROUTES if gemm.routing else 8 if gemm.has_narrow_weights else _PORTABLE_FIRST
+        )
         if gemm.routing:  # The experts that have rows, and how many those have.
             batch, each = min(batch, m), m / batch
             # One more tile for an expert costs most where it has few.
@@ -90,7 +93,7 @@ class GemmGenerator(Generator[Gemm]):
         if portable.check(gemm) or (own and m > portable.MOST_ROWS):
             return own
         others = portable.tactics(gemm, m, batch, sm_count)
-        first, second = (others, own) if m <= _PORTABLE_FIRST or not own else (own, others)
+        first, second = (others, own) if is_few or not own else (own, others)
         # The tuner times only the first few, among which both kernels should be.
         return [*first[:3], *second[:2], *first[3:], *second[2:]]
 

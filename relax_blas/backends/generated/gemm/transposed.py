@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from itertools import product
 
-from ....descriptions.dtypes import NIBBLES
+from ....descriptions.dtypes import bits
 from ....descriptions.gemm import Gemm
+from ....descriptions.sizes import ceil_div
 from ..text import ELEMENTS
 
-_TACTIC = re.compile(r"transposed (\d+)x(\d+)/(\d)(?: split (\d))?(?: o(\d))?")
+_TACTIC = re.compile(r"transposed (\d+)x(\d+)/(\d)(?: split (\d))?")
+# For each height of a tile, its widths with their warpgroups.
+_TILES = {
+    **dict.fromkeys((8, 16, 32), ((64, 1), (128, 2), (192, 3), (256, 4))),
+    64: ((128, 2), (192, 3), (256, 4)),
+    128: ((128, 2), (192, 3), (256, 2)),
+    256: ((128, 2),),
+}
+# Clusters of 4, 7 or 8 blocks leave many SMs idle.
+_SPLITS = (1, 2, 3, 5, 6)
 
 
 @dataclass(frozen=True)
@@ -20,7 +31,6 @@ class TransposedTactic:
     tile_n: int
     warpgroups: int
     split_k: int = 1
-    o: int = 0
 
     def __str__(self) -> str:
         text = f"transposed {self.tile_m}x{self.tile_n}/{self.warpgroups}"
@@ -30,13 +40,9 @@ class TransposedTactic:
     def parse(text: str) -> TransposedTactic:
         if not (found := _TACTIC.fullmatch(text)):
             raise ValueError(f'"{text}" is not a tactic of the transposed kernel')
-        return TransposedTactic(
-            *(int(number or 0) for number in found.groups()[:3]),
-            int(found[4] or 1),
-            int(found[5] or 0),
-        )
+        return TransposedTactic(*(int(number or 1) for number in found.groups()))
 
-    def constants(self, gemm: Gemm) -> dict[str, object]:
+    def constants(self, _gemm: Gemm) -> dict[str, object]:
         return {
             "kTileM": self.tile_m,
             "kTileN": self.tile_n,
@@ -44,7 +50,6 @@ class TransposedTactic:
             "kClusterM": 1,
             "kClusterN": 1,
             "kSplitK": self.split_k,
-            "kOrders": self.o != 1 and self.tile_m <= 64 and gemm.products[0].b.dtype in NIBBLES,
         }
 
     def mma(self, gemm: Gemm) -> str:
@@ -52,6 +57,64 @@ class TransposedTactic:
         return f"MMA_64x{self.tile_m}x16_F32{element}{element}_RS<{major}, {major}>"
 
 
+@dataclass(frozen=True)
+class Costs:
+    """In nanoseconds, fitted to an H100's times with weights of 4 bits."""
+
+    # An MMA of 64 weights takes the longer of its widening and its rows, softly.
+    widening: float = 16
+    row: float = 0.34
+    launch: float = 4000
+    # A launch that leaves room starts early, but then some SMs get two of its blocks.
+    overlap: float = 490
+    crowding: float = 1.5
+    # Each element of a tile, more if its parts are added, and each further part.
+    element: float = 0.023
+    split_element: float = 0.11
+    part: float = 560
+    bytes_per_nanosecond: float = 2400
+
+
+def nanoseconds(
+    gemm: Gemm, tactic: TransposedTactic, m: int, batch: int, sm_count: int, costs: Costs = Costs()
+) -> float:
+    def slowest(*times: float) -> float:
+        return sum(time**4 for time in times) ** 0.25
+
+    output_n = tactic.tile_n // 2 if gemm.is_gated else tactic.tile_n
+    n_tiles = sum(ceil_div(p.n.factor, output_n) for p in gemm.products if p.output)
+    blocks = batch * ceil_div(m, tactic.tile_m) * n_tiles * tactic.split_k
+    has_room = tactic.tile_n <= 128 and tactic.tile_m <= 64
+    # Large clusters do not fill an SM's group, and are packed onto as few SMs as can hold them.
+    is_packed = tactic.split_k > 2
+    usable = sm_count * 7 // 8 if is_packed else sm_count
+    together = 1 if not has_room else 2 if is_packed or blocks > usable else costs.crowding
+    waves = ceil_div(blocks, usable * (1 + has_room))
+
+    mma = (costs.widening**2 + (costs.row * tactic.tile_m) ** 2) ** 0.5
+    step = mma * tactic.tile_n / 64 * together
+    area = min(m, tactic.tile_m) * tactic.tile_n
+    finish = area * (costs.element + costs.split_element * (tactic.split_k > 1))
+    finish += costs.part * (tactic.split_k - 1)
+    compute = waves * (gemm.k.factor / 16 / tactic.split_k * step + finish)
+    weights = batch * sum(p.n.factor * gemm.k.factor * bits(p.b.dtype) / 8 for p in gemm.products)
+    return (
+        costs.launch
+        - costs.overlap * has_room
+        + slowest(compute, weights / costs.bytes_per_nanosecond)
+    )
+
+
 def ranked(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[TransposedTactic]:
-    rows = next((n for n in (8, 16, 32, 64, 128) if n >= m), 128 if gemm.routing else 256)
-    return [TransposedTactic(rows, 128, 2)]
+    # A loader keeps the address of each routed row that it copies.
+    tallest = 128 if gemm.routing else 256
+    least = next((rows for rows in _TILES if rows >= m), tallest)
+    heights = {min(least, tallest), *(rows for rows in (64, 128) if rows < m)}
+    fitting = [
+        TransposedTactic(rows, *tile, split_k)
+        for rows in sorted(heights)
+        for tile, split_k in product(_TILES[rows], _SPLITS)
+        if 256 * (split_k - 1) < gemm.k.factor
+        and not (gemm.routing and rows > 64 and tile[0] < 256)
+    ]
+    return sorted(fitting, key=lambda tactic: nanoseconds(gemm, tactic, m, batch, sm_count))

@@ -120,7 +120,6 @@ __device__ void Run(const Params<L>& params) {
     const Pipeline<L> pipeline{shared};
     pipeline.full(threadIdx.x).init(1 + L::kIsRouted * L::kLoaders);
     pipeline.empty(threadIdx.x).init(L::kConsumers / 32);
-    if constexpr (L::kOrderers > 0) pipeline.extra(threadIdx.x).init(L::kOrderers);
     cutlass::arch::fence_view_async_shared();
     cutlass::arch::fence_barrier_init();
   }
@@ -133,11 +132,7 @@ __device__ void Run(const Params<L>& params) {
 
   if (warp >= L::kConsumers / 32) {
     if constexpr (L::kIsLarge) cutlass::arch::warpgroup_reg_dealloc<56>();
-    if (L::kOrderers > 0 && !is_producer) {
-      if constexpr (L::kOrderers > 0) OrderRows<L>(tile, shared, warp - L::kConsumers / 32 - 1);
-    } else if (L::kIsRouted || (is_producer && cute::elect_one_sync())) {
-      Produce(params, tile, shared);
-    }
+    if (L::kIsRouted || (is_producer && cute::elect_one_sync())) Produce(params, tile, shared);
     if constexpr (L::kSplitK > 1)
       __syncwarp(), cute::cluster_arrive_relaxed(), cute::cluster_wait();
   } else {

@@ -18,9 +18,7 @@ struct Layout : Config {
   // Then the loaders are a whole warpgroup, which can give its registers away.
   static constexpr bool kIsLarge = kRowBlocks * kAccumulators > 64;
   static constexpr int kConsumers = 128 * C::kWarpgroups, kLoaders = kIsLarge ? 128 : 32;
-  // With few rows it pays to put `a` in the order of the codes, which three more warps do.
-  static constexpr int kOrderers = C::kOrders ? 3 : 0;
-  static constexpr int kThreads = kConsumers + kLoaders + 32 * kOrderers;
+  static constexpr int kThreads = kConsumers + kLoaders;
   // With two, one block's start and end hide behind the other's loop, or the previous launch's.
   static constexpr int kBlocksPerSm = C::kTileN <= 128 && C::kTileM <= 64 ? 2 : 1;
   static constexpr int kOutputN = C::kGated ? C::kTileN / 2 : C::kTileN;
@@ -43,10 +41,9 @@ struct Layout : Config {
   static constexpr int kBOffset = kStages * kABytes;
   static constexpr int kBarrierOffset =
       std::max(kBOffset + kStages * kBBytes, C::kTileM * kSumsStride * 4);
-  static constexpr int kFoundOffset = kBarrierOffset + 3 * kMaxStages * 8;
+  static constexpr int kFoundOffset = kBarrierOffset + 2 * kMaxStages * 8;
   static constexpr int kUsedBytes = kBarrierOffset + kTailBytes;
 
-  static_assert(!kOrderers || (IsNibble(C::kCode) && C::kTileM <= 64));
   static_assert(kStages >= 2 && kBarrierOffset <= kFreeBytes, "the tile does not fit");
   static_assert(kRowBlocks * 64 * C::kWarpgroups == C::kTileN &&
                 (!kIsLarge || C::kWarpgroups == 2));

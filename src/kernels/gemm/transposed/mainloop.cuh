@@ -1,10 +1,13 @@
 // Widens a tile's weights into registers, which wgmma takes as its first operand.
 //
-// One batch is widened while the one before is multiplied.
+// Of each eight codes of a row, a thread needs the two at twice its place in the quad. So the quad
+// reads the same 16 bytes, and each thread picks its own. That is as fast as to reorder `a`. One
+// batch is widened while the one before is multiplied.
 #pragma once
 
+#include "kernels/gemm/hopper/pipeline.cuh"
 #include "kernels/gemm/narrow.cuh"
-#include "kernels/gemm/transposed/batches.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace relax_blas::hopper::transposed {
 
@@ -12,6 +15,60 @@ namespace relax_blas::hopper::transposed {
 // and the same two with its second.
 template <typename L>
 using Sums = float[L::kRowBlocks][L::kAccumulators];
+
+// The tile's line for each of a thread's weights. It has two for each block of 64.
+template <typename L>
+__device__ int WeightLine(int index) {
+  return (threadIdx.x / 128 * L::kRowBlocks + index / 2) * 64 + ThreadRow() + index % 2 * 8;
+}
+
+// The codes of 32 along K for each of a thread's weights.
+template <typename L>
+class Batch {
+  using Codes = gemm::Codes<L>;
+  static constexpr int kUnits = IsNibble(L::kCode) ? 1 : 2;
+
+ public:
+  static constexpr auto kPairing =
+      Codes::kIsIntegerNibble ? gemm::Pairing::kUneven : gemm::Pairing::kPlain;
+
+  __device__ Batch()
+      : own_(WeightLine<L>(0) * L::kCodeBytes + ThreadRow() % 8 * L::kCodeBytes / kLineBytes * 16) {
+    asm volatile("" : "+r"(own_));  // Or it would be computed again for each stage.
+  }
+
+  __device__ void Load(const Pipeline<L>& pipeline, int batch) {
+    const uint32_t first = own_ + pipeline.stage * L::kBBytes;
+#pragma unroll
+    for (int each = 0; each < 2 * L::kRowBlocks * kUnits; ++each) {
+      const int i = each / kUnits, unit = batch * kUnits + each % kUnits;
+      const char* lines = pipeline.shared + L::kBOffset + (i / 2 * 64 + i % 2 * 8) * L::kCodeBytes;
+      units_[i][each % kUnits] = *reinterpret_cast<const uint4*>(lines + (first ^ unit * 16));
+    }
+  }
+
+  // Of one weight, two for each step.
+  __device__ void Pairs(int i, uint32_t* pairs) const {
+    const uint32_t place = threadIdx.x % 4;
+    auto pick = [](const uint4& x, uint32_t bytes) {
+      return __byte_perm(__byte_perm(x.x, x.y, bytes), __byte_perm(x.z, x.w, bytes), 0x5410);
+    };
+    if constexpr (!IsNibble(L::kCode)) {
+      Codes::FromBytes(pick(units_[i][0], 0x10 + place * 0x22), pairs);
+      Codes::FromBytes(pick(units_[i][1], 0x10 + place * 0x22), pairs + 2);
+    } else if constexpr (Codes::kIsInteger) {
+      const uint32_t words[] = {units_[i][0].x, units_[i][0].y, units_[i][0].z, units_[i][0].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) pairs[j] = Codes::Uneven(words[j], place);
+    } else {
+      Codes::FromNibbles(pick(units_[i][0], 0x40 + place * 0x11), pairs);
+    }
+  }
+
+ private:
+  uint32_t own_;  // Where the swizzle has the first unit of the first weight, in a stage.
+  uint4 units_[2 * L::kRowBlocks][kUnits];
+};
 
 template <typename L>
 using Scaling = gemm::Scaling<L, Batch<L>::kPairing>;
@@ -44,9 +101,7 @@ class Scalings {
 
   // Goes on to `k` within a k-block, which is a multiple of 16.
   __device__ void Reach(int k) {
-    // In 32 reordered codes, the first half of a quad has the first 16 at both steps.
-    constexpr bool kIsHalved = L::kOrderers > 0 && kStretch == 16;
-    if (k % (kStretch << kIsHalved)) return;
+    if (k % kStretch) return;
     if (turn_ == 0) {
 #pragma unroll
       for (int i = 0; i < kWeights; ++i) held_[i] = {bits_[i][0], bits_[i][1], bits_[i][2]};
@@ -54,9 +109,9 @@ class Scalings {
     }
 #pragma unroll
     for (int i = 0; i < kWeights; ++i) {
-      current[i] = held_[i].OfQuad(turn_ + kIsHalved * (threadIdx.x % 4 / 2));
+      current[i] = held_[i].OfQuad(turn_);
     }
-    turn_ = (turn_ + 1 + kIsHalved) & 3;
+    turn_ = (turn_ + 1) & 3;
   }
 
   Scaling<L> current[kWeights];
@@ -77,13 +132,14 @@ class Scalings {
   const int& end_;
   Row rows_[kWeights];
   uint32_t bits_[kWeights][3];
-  Scaling<L> held_[kWeights];
+  // ptxas 13.0 loses a constant in these if they start undefined.
+  Scaling<L> held_[kWeights]{};
 };
 
 // For a whole warpgroup. The sums are those of `Scaling`'s weights, and no MMA is left in flight.
 template <typename L>
 __device__ void Accumulate(const Params<L>& params, const Tile& tile, char* shared, Sums<L>& sums) {
-  constexpr int kSteps = Batch<L>::kSteps, kBatches = L::kBlockK / 16 / kSteps;
+  constexpr int kSteps = 2, kBatches = L::kBlockK / 16 / kSteps;
   Pipeline<L> pipeline{shared};
   Scalings<L> scalings(params, tile);
   Batch<L> codes;
@@ -99,7 +155,6 @@ __device__ void Accumulate(const Params<L>& params, const Tile& tile, char* shar
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
     pipeline.AwaitFull();
     codes.Load(pipeline, 0);
-    if constexpr (L::kOrderers > 0) Ordered(pipeline).wait(pipeline.phase);
     const uint32_t a = cute::cast_smem_ptr_to_uint(pipeline.a());
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
@@ -114,7 +169,7 @@ __device__ void Accumulate(const Params<L>& params, const Tile& tile, char* shar
 #pragma unroll
         for (int each = 0; each < 4 * L::kRowBlocks; ++each) {
           const int i = each / 4 * 2 + each % 2, pair = 2 * step + each / 2 % 2;
-          own[step][each / 4][each % 4] = scalings.current[i].Apply(pairs[i][pair], pair % 4);
+          own[step][each / 4][each % 4] = scalings.current[i].Apply(pairs[i][pair], pair);
         }
 #pragma unroll
         for (auto& registers : own[step]) Fence(registers);
