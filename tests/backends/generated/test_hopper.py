@@ -33,6 +33,18 @@ def test_tail_tiles(cutlass, build, tactic):
         cutlass.verify(vm, graph, build(graph))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_symbolic_n_and_k(cutlass, transposed):
+    def build(g):
+        y = g.tensor(["m", "k"], BF16) @ g.operand(["k", "n"], BF16, transposed)
+        return y + g.tensor(["n"], BF16)
+
+    vm = cutlass.compile(build, m=70, n=3, k=5)
+    for n, k in (64, 128), (131, 77), (1, 1), (8, 0), (0, 8):
+        graph = Graph(m=70, n=n, k=k)
+        cutlass.verify(vm, graph, build(graph))
+
+
 def test_several_batch_axes(cutlass):
     """The kernel strides along the longest, and its host code loops over the others."""
     g = Graph()

@@ -35,6 +35,17 @@ def many_tiles(g):
     return g.tensor(["m", 8, 264], BF16) @ g.weight(264, 2056, BF16) + g.tensor([2056], BF16)
 
 
+def odd_columns(g):
+    y = g.linear("m", 333, 264, BF16) + g.tensor([333], BF16)
+    return y.activate("relu") + g.tensor(["m", 333], BF16)
+
+
+def odd_everything(g):
+    x = g.tensor(["m", 203], "float16")
+    gate, up = (x @ g.weight(203, 139, "float16", False) for _ in "gu")
+    return (gate.activate("silu") * up).astype("float32")
+
+
 FP8_VECTORS = partial(scaled, mode="vector", batch=(2,), k=528)
 FP8_BLOCKS = partial(scaled, mode="block", n=400, k=640)
 TACTICS = {
@@ -57,6 +68,8 @@ TACTICS = {
         "streaming 64x32 split 4",
     ],
     dense_operands_into_f32: ["pingpong 128x64", "cooperative 128x128 split 2", "streaming 16x32"],
+    odd_columns: ["pingpong 128x128 cluster 2x1", "cooperative 128x64 split 2", "streaming 16x32"],
+    odd_everything: ["pingpong 64x128", "cooperative 128x256"],
     many_tiles: [
         "pingpong 64x128 cluster 2x1",
         "pingpong 128x128",
@@ -83,6 +96,8 @@ FAMILIES = {
     "streaming": (FP8_VECTORS, "streaming 16x64"),
     "split K": (dense_operands_into_f32, "cooperative 128x128 split 2"),
     "streaming, split K": (qkv, "streaming 64x32 split 4"),
+    "odd columns": (odd_columns, "pingpong 128x128"),
+    "padded": (odd_everything, "pingpong 64x128"),
     "block scales": (FP8_BLOCKS, "cooperative 128x128 cluster 2x1"),
 }
 

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from ....descriptions.dtypes import HALF, OCP_FP8, itemsize
 from ....descriptions.gemm import Gemm
+from ....descriptions.sizes import ZERO
 from ...base import Support, Verified
 from ..compiler import Source
 from ..text import ELEMENTS, constant_members
 from . import epilogue, hopper_model, loading, transposed
 from .hopper_model import beats_library
-from .hopper_tactics import HopperTactic, has_aligned_rows, is_promoted, tile_operand
+from .hopper_tactics import (
+    HopperTactic,
+    has_aligned_rows,
+    has_even_rows,
+    is_promoted,
+    may_need_padding,
+    tile_operand,
+)
 from .transposed import TransposedTactic
 
 __all__ = ["SUPPORT", "beats_library", "check", "source", "tactics"]
@@ -63,8 +71,10 @@ def check(gemm: Gemm, architecture: str) -> str | None:
         return f"it cannot multiply {a.dtype} by {first.b.dtype} in {gemm.accumulator}"
     if gemm.scaling and not (gemm.is_fp8 or gemm.has_narrow_weights):
         return "its block scales are for FP8 only"
-    if not all(size.static for size in (gemm.k, *(product.n for product in gemm.products))):
-        return "it needs N and K that are constant and not zero"
+    if ZERO in (gemm.k, *(product.n for product in gemm.products)):
+        return "it needs N and K that are not zero"
+    if len(gemm.signature.written) > 1 and any(product.n.symbols for product in gemm.products):
+        return "outputs that share a launch need a constant N"
     sizes = (gemm.m, gemm.k, *(product.n for product in gemm.products))
     if any(size.factor > _LARGEST_SIZE for size in sizes):
         return "its M, N and K must be below 2^31"
@@ -72,15 +82,14 @@ def check(gemm: Gemm, architecture: str) -> str | None:
         return "FP8 operands must be K-major: store the right one as [N, K] and transpose it"
     if gemm.has_narrow_weights and not a.k_major:
         return "with narrow weights the left operand must be K-major"
-    if not all(matrix.operand.strides_aligned(16) for matrix in gemm.matrices):
-        return "the operands' strides must be multiples of 16 bytes"
-    if not all(product.n.multiple_of(2) for product in gemm.products):
-        return "it needs an even N"
+    is_plain = not (gemm.is_fp8 or gemm.has_narrow_weights or gemm.batch)
+    if may_need_padding(gemm) and not is_plain:
+        return "it needs a constant K, and operands whose strides are multiples of 16 bytes"
+    if gemm.has_narrow_weights and not (has_even_rows(gemm) and first.n.static):
+        return "with narrow weights N must be constant, and it and the outputs' strides even"
     outputs = [product.output for product in gemm.products if product.output]
     if not all(output.offset.multiple_of(16) for output in outputs):
         return "an output must start a multiple of 16 elements into its tensor"
-    if not all(stride.multiple_of(2) for output in outputs for stride in output.strides[:-1]):
-        return "the outputs' strides must be even"
     assert last.output
     if last.output.dtype not in (*HALF, "float32", *OCP_FP8):
         return f"it cannot write {last.output.dtype}"
@@ -111,6 +120,8 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         "kBlockScaled": gemm.is_fp8 and gemm.scaling == "block",
         **loading.constants(gemm),
         **epilogue.constants(gemm),
+        "kMayPad": may_need_padding(gemm),
+        "kEvenOutput": has_even_rows(gemm),
         "kAlignedOutput": all(map(has_aligned_rows, gemm.products)),
     }
     text = _TEMPLATE.format(

@@ -8,8 +8,14 @@ from dataclasses import dataclass
 from ....descriptions.activations import ACTIVATIONS
 from ....descriptions.dtypes import itemsize
 from ....descriptions.gemm import Gemm
-from ....descriptions.sizes import ceil_div
-from .hopper_tactics import HopperTactic, fitting, is_promoted
+from ....descriptions.sizes import Size, ceil_div
+from .hopper_tactics import HopperTactic, fitting, has_aligned_rows, is_promoted, may_need_padding
+
+_TYPICAL_SIZE = 2048
+
+
+def _typical(size: Size) -> int:
+    return max(size.factor, _TYPICAL_SIZE) if size.symbols else size.factor
 
 
 @dataclass(frozen=True)
@@ -55,13 +61,13 @@ def cycles(
     cooperative, streaming = tactic.schedule == "cooperative", tactic.schedule == "streaming"
     output_n = tactic.output_n(gemm)
     pair = tactic.cluster_m * tactic.cluster_n
-    n_tiles = sum(ceil_div(p.n.factor, output_n) for p in gemm.products if p.output)
+    n_tiles = sum(ceil_div(_typical(p.n), output_n) for p in gemm.products if p.output)
     units = ceil_div(m, tactic.tile_m * tactic.cluster_m) * ceil_div(n_tiles, tactic.cluster_n)
     blocks = batch * units * pair * tactic.split_k
     # A cluster stays within a group of 16 or 18 SMs, so larger ones leave some SMs idle.
     waves = ceil_div(blocks, sm_count * 10 // 11 if tactic.split_k > 2 else sm_count)
     busy = blocks / waves / sm_count
-    k_bytes = gemm.k.factor * itemsize(gemm.a.dtype)
+    k_bytes = _typical(gemm.k) * itemsize(gemm.a.dtype)
     k_blocks = ceil_div(ceil_div(k_bytes, 128), tactic.split_k)
     row_blocks = ceil_div(tactic.tile_m, 64)
     groups = 2 if cooperative or (streaming and waves > 1) else 1
@@ -75,7 +81,7 @@ def cycles(
     main = k_blocks * slowest(mma, loads, costs.block / groups)
 
     matrices = sum(step.name == "residual" for step in gemm.steps())
-    is_direct = streaming or bool(gemm.routing)
+    is_direct = streaming or bool(gemm.routing) or not has_aligned_rows(gemm.products[-1])
     column = costs.column + costs.matrix * matrices + costs.direct_store * is_direct
     column += costs.activation * any(step.op in ACTIVATIONS for step in gemm.steps())
     epilogue = costs.tile + row_blocks * output_n * column / (1.5 if cooperative else 1)
@@ -85,7 +91,7 @@ def cycles(
     else:
         compute = waves * (main + epilogue)
 
-    columns = sum(product.n.factor for product in gemm.products)
+    columns = sum(_typical(product.n) for product in gemm.products)
     traffic = batch * ((m + columns) * k_bytes + m * columns * 2 * (1 + matrices))
     start = costs.launch + costs.cluster * (pair > 1) - costs.overlap * (streaming and waves == 1)
     return start + slowest(compute, traffic / costs.dram_bytes_per_cycle)
@@ -99,6 +105,13 @@ def beats_library(gemm: Gemm) -> bool:
     """Whether the untuned kernel is faster than cuBLASLt even where both fuse the same."""
     m, weight = gemm.m.static, gemm.products[0]
     weight_bytes = weight.n.factor * gemm.k.factor * itemsize(weight.b.dtype)
+    if gemm.k.symbols or weight.n.symbols:
+        return False
+    # cuBLASLt has only slow kernels for these. Padding pays where the operands are read often.
+    if may_need_padding(gemm):
+        return (m or 0) >= 256 and weight_bytes >= 1 << 20
+    if not gemm.is_fp8 and not has_aligned_rows(gemm.products[-1]) and weight_bytes >= 1 << 20:
+        return True
     if m is not None and m <= (256 if gemm.scaling else 32) and weight_bytes >= 4 << 20:
         return True
     if gemm.scaling:  # cuBLASLt takes block scales one batch at a time.

@@ -84,6 +84,17 @@ def has_aligned_rows(product: Product) -> bool:
     return all(size.multiple_of(8) for size in (product.n, *strides))
 
 
+def has_even_rows(gemm: Gemm) -> bool:
+    """Whether two neighbours of each output can be stored at once."""
+    outputs = [(x.n, *x.output.strides[:-1]) for x in gemm.products if x.output]
+    return all(size.multiple_of(2) for sizes in outputs for size in sizes)
+
+
+def may_need_padding(gemm: Gemm) -> bool:
+    """Whether TMA may be unable to read an operand in place, as also if K turns out to be zero."""
+    return bool(gemm.k.symbols) or not all(x.operand.strides_aligned(16) for x in gemm.matrices)
+
+
 def tile_operand(gemm: Gemm) -> Operand | None:
     """The residual that TMA can bring in through the output's buffers."""
     last = gemm.products[-1]

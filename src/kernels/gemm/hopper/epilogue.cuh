@@ -33,6 +33,16 @@ __device__ void StorePair(void* output, int64_t offset, float2 pair) {
   }
 }
 
+template <Element kElement>
+__device__ void StoreOne(void* output, int64_t offset, float x) {
+  if constexpr (kElement == Element::kF32) {
+    static_cast<float*>(output)[offset] = x;
+  } else {
+    using Bits = std::conditional_t<SizeOf(kElement) == 2, uint16_t, uint8_t>;
+    static_cast<Bits*>(output)[offset] = Pack<kElement>(x, 0);
+  }
+}
+
 // One warp's state from tile to tile.
 struct StoreState {
   uint32_t buffer = 0, phase = 0;
@@ -80,8 +90,8 @@ class Epilogue {
           state_.phase ^= 1;
         }
       }
-      if constexpr (L::kTmaStore) {
-        StoreByTma(sums, chunk);
+      if constexpr (L::kTmaStore || L::kStoresLines) {
+        StoreThroughBuffer(sums, chunk);
       } else if constexpr (L::kStoresUnits) {
         StoreUnits(sums, chunk);
       } else {
@@ -97,7 +107,7 @@ class Epilogue {
   static __device__ int Warp() { return threadIdx.x / 32; }
   static __device__ int Lane() { return threadIdx.x % 32; }
 
-  __device__ Barrier& TileLoaded() const { return Pipeline<L>{shared_}.extra(Warp()); }
+  __device__ Barrier& TileLoaded() const { return Pipeline<L>{shared_}.tile_loaded(Warp()); }
 
   __device__ char* Buffer(int index) const {
     return shared_ + L::kBufferOffset + (Warp() * L::kBuffers + index) * L::kChunkBytes;
@@ -188,7 +198,7 @@ class Epilogue {
     return {results[0], results[1]};
   }
 
-  __device__ void StoreByTma(const Sums<L>& sums, int chunk) {
+  __device__ void StoreThroughBuffer(const Sums<L>& sums, int chunk) {
     char* buffer = Buffer((L::kHasTile ? chunk : state_.buffer++) % L::kBuffers);
     // Each lane names one row of one of four 8x8 matrices, where TMA's swizzle has it.
     auto address = [&](int step) -> cute::uint128_t& {
@@ -213,7 +223,7 @@ class Epilogue {
       }
     }
     if constexpr (!L::kHasTile) {
-      if (Lane() == 0) cute::tma_store_wait<L::kBuffers - 1>();
+      if (L::kTmaStore && Lane() == 0) cute::tma_store_wait<L::kBuffers - 1>();
       __syncwarp();
     }
 #pragma unroll
@@ -221,6 +231,7 @@ class Epilogue {
       const auto& quad = bits[step];
       cute::SM90_U32x4_STSM_N::copy(quad[0], quad[1], quad[2], quad[3], address(step));
     }
+    if constexpr (L::kStoresLines) return StoreLines(buffer, chunk);
     cute::tma_store_fence();
     __syncwarp();
     if (Lane() == 0) {
@@ -229,6 +240,23 @@ class Epilogue {
       cute::tma_store_arrive();
     }
     __syncwarp();
+  }
+
+  __device__ void StoreLines(const char* buffer, int chunk) const {
+    __syncwarp();
+    const int first = ChunkRow(chunk) - Lane() / 4, column = ChunkColumn(chunk) + Lane();
+    auto* line = static_cast<uint16_t*>(output_.operand.data) +
+                 Offset(output_.operand, tile_.batch, first, 0) + column;
+#pragma unroll 8
+    for (int row = 0; row < 16; ++row, line += output_.operand.row_stride) {
+#pragma unroll
+      for (int i = 0; i < L::kChunkN; i += 32) {
+        const int swizzle = L::kChunkN == 64 ? row % 8 : row / 2 % 4;
+        const uint16_t bits = reinterpret_cast<const uint16_t*>(
+            buffer)[row * L::kChunkN + ((i + Lane()) ^ swizzle * 8)];
+        if (first + row < tile_.end_row && column + i < output_.n) line[i] = bits;
+      }
+    }
   }
 
   // A quad's threads exchange pairs until each has eight neighbours.
@@ -262,7 +290,6 @@ class Epilogue {
     }
   }
 
-  // N is even, so a pair is aligned, and inside or outside as a whole.
   __device__ void StoreDirectly(const Sums<L>& sums, int chunk) const {
     const int block = chunk / kChunksPerRow;
     const gemm::Operand& target = output_.operand;
@@ -276,7 +303,12 @@ class Epilogue {
         const int group = chunk % kChunksPerRow * L::kChunkN / 8 + i;
         const int column = tile_.column + group * 8 + Lane() % 4 * 2;
         const float2 pair = Compute(sums, block, group, lower, 0);
-        if (column < output_.n) StorePair<L::kOutput>(target.data, start + column, pair);
+        if constexpr (L::kEvenOutput) {
+          if (column < output_.n) StorePair<L::kOutput>(target.data, start + column, pair);
+        } else {
+          if (column < output_.n) StoreOne<L::kOutput>(target.data, start + column, pair.x);
+          if (column + 1 < output_.n) StoreOne<L::kOutput>(target.data, start + column + 1, pair.y);
+        }
       }
     }
   }

@@ -94,6 +94,9 @@ __device__ void GroupOwnRows(const Params<L>& params, char* shared) {
 template <typename L>
 __device__ void Run(const Params<L>& params) {
   extern __shared__ __align__(1024) char shared[];
+  if constexpr (L::kMayPad) {
+    if (params.padding.count) return AwaitPreviousKernel(), AdmitNextKernel(), Pad(params.padding);
+  }
   if constexpr (L::kIsRouted) GroupOwnRows(params, shared);
   const int rank = L::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
   // The shuffle tells the compiler that a warp agrees on it.
@@ -108,7 +111,7 @@ __device__ void Run(const Params<L>& params) {
       pipeline.full(threadIdx.x).init(L::kArrivals);
       pipeline.empty(threadIdx.x).init(4 * L::kGroupsPerTile * L::kPair);
     }
-    if (threadIdx.x < L::kConsumers / 32) pipeline.extra(threadIdx.x).init(1);
+    if (threadIdx.x < L::kConsumers / 32) pipeline.tile_loaded(threadIdx.x).init(1);
     cutlass::arch::fence_view_async_shared();
     cutlass::arch::fence_barrier_init();
   }
@@ -131,7 +134,7 @@ __device__ void Run(const Params<L>& params) {
       Produce(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
         LoadOperands(params, tile, rank, pipeline);
       });
-    } else if (L::kBlockScaled && warp == L::kConsumers / 32 + 1) {
+    } else if (L::kBlockScaled && !is_producer) {
       Produce(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
         LoadBlockScales(params, tile, pipeline);
       });

@@ -35,6 +35,7 @@ bool FillParams(const gemm::Problem& problem, Params<L>& params) {
       matrix(params.b[i], b, L::kBKMajor, product.n, L::kBBox);
     }
     params.weights[i] = product.b;
+    encoded &= std::max(problem.k, product.n) < (1u << 31) - 1024;
     if (L::kGated && i == 0) continue;
 
     auto& output = params.outputs[L::kGated ? 0 : i];
@@ -70,8 +71,18 @@ bool FillParams(const gemm::Problem& problem, Params<L>& params) {
 }
 
 template <typename L>
-const char* Launch(const gemm::Problem& problem) {
+const char* Launch(const gemm::Problem& given) {
+  gemm::Problem problem = given;
   Params<L> params{};
+  if constexpr (L::kMayPad) {
+    params.padding = PlanPadding<L>(problem);
+    const abi::Grid all{dim3(problem.call->sm_count), L::kThreads, L::kUsedBytes};
+    if (const char* error =
+            params.padding.count ? gemm::Enqueue(*problem.call, all, params) : nullptr) {
+      return error;
+    }
+    params.padding.count = 0;
+  }
   if (!FillParams(problem, params)) return "a size or stride is beyond what TMA can address";
 
   const int resident = problem.call->sm_count / L::kCluster;

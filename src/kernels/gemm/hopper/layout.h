@@ -7,8 +7,10 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/gemm/groups.h"
+#include "kernels/gemm/hopper/padding.h"
 #include "kernels/sm90/tensor_map.h"
 
 namespace relax_blas::hopper {
@@ -48,14 +50,15 @@ struct Layout : Config {
   static constexpr int kWarpgroups = kStreaming ? 1 : 2;
   static constexpr int kGroupsPerTile = kPingPong ? 1 : kWarpgroups;
   static constexpr int kConsumers = 128 * kWarpgroups;
-  // One more warp loads the operands, and another their block scales.
+  // One more warp loads the operands, and the others their block scales.
   static constexpr int kThreads = kConsumers + (!kStreaming ? 128 : C::kBlockScaled ? 64 : 32);
+  static constexpr int kScaleLoaders = kThreads - kConsumers - 32;
   static constexpr bool kIsRouted = C::kExperts > 0;
   // Then the third warpgroup's threads load `a` themselves, and need more registers.
   static constexpr int kLoaderRegisters = kIsRouted ? 56 : 40;
   static constexpr int kConsumerRegisters = 252 - kLoaderRegisters / 2;
   // What makes a stage full: TMA's thread, and each thread that copies.
-  static constexpr int kArrivals = 1 + (kIsRouted ? 128 : 32 * C::kBlockScaled);
+  static constexpr int kArrivals = 1 + (kIsRouted ? 128 : kScaleLoaders * C::kBlockScaled);
   static constexpr int kPair = C::kClusterM * C::kClusterN;
   static constexpr int kCluster = kPair * C::kSplitK;
 
@@ -77,6 +80,9 @@ struct Layout : Config {
   // Each warp stores its rows in chunks of 16 x kChunkN: by TMA, or if routed in units of 16 bytes.
   static constexpr bool kStoresUnits = C::kAlignedOutput && SizeOf(C::kOutput) == 2 && !kStreaming;
   static constexpr bool kTmaStore = kStoresUnits && !kIsRouted;
+  // Rows that start anywhere pass through a buffer too, so that a warp stores neighbours.
+  static constexpr bool kStoresLines =
+      !C::kAlignedOutput && SizeOf(C::kOutput) == 2 && !kStreaming && !kIsRouted;
   static constexpr int kChunkN = kOutputN % 64 == 0 ? 64 : kOutputN % 32 == 0 ? 32 : 16;
   static constexpr int kChunkBytes = 16 * kChunkN * 2;
   static constexpr int kChunks = kRowBlocks * kOutputN / kChunkN;
@@ -104,7 +110,7 @@ struct Layout : Config {
   // An input tile gets the buffers that four stages leave, and arrives in as many rounds as needed.
   static constexpr int kTileBuffers = (kFreeBytes - 4 * kStageBytes) / kBufferBytes;
   static constexpr int kBuffers =
-      !kTmaStore ? 0 : std::min(kChunks, kHasTile ? std::max(2, kTileBuffers) : 2);
+      !kTmaStore ? kStoresLines : std::min(kChunks, kHasTile ? std::max(2, kTileBuffers) : 2);
   static constexpr int kStages =
       std::min(kMaxStages, (kFreeBytes - kBuffers * kBufferBytes) / kStageBytes);
 
@@ -121,7 +127,7 @@ struct Layout : Config {
   static_assert(kPair <= 2 && (C::kSplitK == 1 || (kPair == 1 && !kPingPong && !kHasTile)));
   static_assert(!kIsRouted || (!kStreaming && C::kTileN % 64 == 0 && kCluster == 1));
   static_assert(!kHasTile || kTmaStore);
-  static_assert(!kStoresUnits || kChunkN >= 32);
+  static_assert(!(kStoresUnits || kStoresLines) || kChunkN >= 32);
 };
 
 template <typename L>
@@ -136,6 +142,7 @@ struct Params {
   gemm::Operand gathered, a_scale;  // The first is `a` where it is routed.
   gemm::Weight weights[L::kProducts];
   gemm::Groups groups;
+  std::conditional_t<L::kMayPad, Padding, char> padding;
   int m, k, k_blocks;
   // A unit is what one cluster computes at a time. Of a routed GEMM these are the most.
   int m_units, n_units, units;

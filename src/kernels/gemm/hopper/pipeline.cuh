@@ -37,7 +37,7 @@ struct Pipeline {
   }
   __device__ Barrier& full(int index) const { return barriers()[index]; }
   __device__ Barrier& empty(int index) const { return barriers()[L::kStages + index]; }
-  __device__ Barrier& extra(int index) const { return barriers()[2 * L::kStages + index]; }
+  __device__ Barrier& tile_loaded(int warp) const { return barriers()[2 * L::kStages + warp]; }
   __device__ char* a() const { return shared + stage * L::kABytes; }
   __device__ char* b() const { return shared + L::kBOffset + stage * L::kBBytes; }
   __device__ float* scales() const {
@@ -134,17 +134,18 @@ __device__ void CopyWeightScale(const Params<L>& params, const Tile& tile,
             min(tile.column, params.outputs[tile.output].n - 1) / 128, block);
 }
 
-// For one warp. Scales may have any strides, which TMA cannot follow.
+// For the loaders after the first warp. Scales may have any strides, which TMA cannot follow.
 template <typename L>
 __device__ void LoadBlockScales(const Params<L>& params, const Tile& tile, Pipeline<L>& pipeline) {
-  const int lane = threadIdx.x % 32;
+  const int own = threadIdx.x - L::kConsumers - 32, rows = tile.end_row - tile.row;
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
     pipeline.empty(pipeline.stage).wait(pipeline.phase ^ 1);
-#pragma unroll 1
-    for (int row = lane; row < tile.end_row - tile.row; row += 32) {
-      CopyScale(pipeline, row, params.a_scale, tile, tile.row + row, block);
+#pragma unroll
+    for (int first = 0; first < L::kTileM; first += L::kScaleLoaders) {
+      const int row = first + own;
+      if (row < rows) CopyScale(pipeline, row, params.a_scale, tile, tile.row + row, block);
     }
-    CopyWeightScale(params, tile, pipeline, lane, block);
+    CopyWeightScale(params, tile, pipeline, L::kScaleLoaders - 1 - own, block);
     cutlass::arch::cpasync_barrier_arrive_noinc(
         reinterpret_cast<uint64_t*>(&pipeline.full(pipeline.stage)));
   }
