@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ import tvm
 from ..backends.base import ANY_M, Backend, Job
 from ..backends.modules import create_module
 from ..descriptions.attention import Attention
+from ..descriptions.conv import Conv
 from ..descriptions.dtypes import E8M0, itemsize
 from ..descriptions.gemm import Gemm
 from ..descriptions.rows import Rows
@@ -21,6 +23,7 @@ from ..descriptions.signature import Description
 from ..host.devices import Device
 from . import stopwatch
 from .attention_reference import AttentionReference
+from .conv_reference import ConvReference
 from .gemm_reference import GemmReference
 from .reference import Reference
 from .rows_reference import RowsReference
@@ -29,6 +32,7 @@ REFERENCES: dict[str, type[Reference[Any]]] = {
     Gemm.kind: GemmReference,
     Attention.kind: AttentionReference,
     Rows.kind: RowsReference,
+    Conv.kind: ConvReference,
 }
 
 # A dtype, or "shape", and a shape.
@@ -95,20 +99,50 @@ def _copies(
     return [list(arguments) for arguments in zip(*columns, strict=True)]
 
 
-def _time(
-    functions: Sequence[Callable[..., object]], copies: list[list[object]], device: Device
-) -> list[float]:
-    def run(function: Callable[..., object]) -> None:
-        for arguments in copies:
-            function(*arguments)
+@dataclass(frozen=True)
+class Trial:
+    """A function, and the sets of arguments on which it runs in turn."""
 
-    totals = stopwatch.microseconds([partial(run, f) for f in functions], device)
-    return [total / len(copies) for total in totals]
+    function: Callable[..., object]
+    copies: list[list[object]]
+
+
+def take_turns(contenders: Sequence[Sequence[Trial]], device: Device) -> list[float]:
+    """The time of one call of each of a contender's functions, together."""
+    rounds = min((len(trial.copies) for each in contenders for trial in each), default=0)
+
+    def run(contender: Sequence[Trial]) -> None:
+        for index in range(rounds):
+            for trial in contender:
+                trial.function(*trial.copies[index])
+
+    totals = stopwatch.microseconds([partial(run, each) for each in contenders], device)
+    return [total / rounds for total in totals]
+
+
+def of_function(function: Callable[..., object], specs: Sequence[Spec], device: Device) -> Trial:
+    arrays = [_made_up(spec, 1, seed) for seed, spec in enumerate(specs)]
+    return Trial(function, _copies(specs, arrays, device))
+
+
+def of_tactic(
+    backend: Backend, description: Description, device: Device, symbols: list[int], tactic: str
+) -> Trial:
+    (module,) = _modules(backend, description, device, [tactic])
+    arrays, specs = made_up_arguments(description, symbols)
+    return Trial(module["trial"], _copies(specs, arrays, device))
 
 
 def time_function(function: Callable[..., object], specs: Sequence[Spec], device: Device) -> float:
-    arrays = [_made_up(spec, 1, seed) for seed, spec in enumerate(specs)]
-    return _time([function], _copies(specs, arrays, device), device)[0]
+    return take_turns([[of_function(function, specs, device)]], device)[0]
+
+
+def _modules(
+    backend: Backend, description: Description, device: Device, tactics: Sequence[str]
+) -> list[Any]:
+    jobs = [Job(description, device, ((ANY_M, tactic),)) for tactic in tactics]
+    lowered = backend.implementations[description.kind].lower(jobs)
+    return [create_module(backend, "trial", description, each) for each in lowered]
 
 
 def time_tactics(
@@ -119,11 +153,7 @@ def time_tactics(
     tactics: Sequence[str],
 ) -> dict[str, float]:
     """The time of each tactic that gives the right result."""
-    jobs = [Job(description, device, ((ANY_M, tactic),)) for tactic in tactics]
-    modules = [
-        create_module(backend, "trial", description, lowered)
-        for lowered in backend.implementations[description.kind].lower(jobs)
-    ]
+    modules = _modules(backend, description, device, tactics)
     arrays, specs = made_up_arguments(description, symbols)
     reference = REFERENCES[description.kind](description, symbols, arrays)
     copies = _copies(specs, arrays, device)
@@ -142,7 +172,9 @@ def time_tactics(
         else:
             message = f'{backend.name} "{tactic}" gave a wrong result for {description}'
             warnings.warn(message, stacklevel=2)
-    return dict(zip(right, _time(list(right.values()), copies, device), strict=True))
+    return dict(
+        zip(right, take_turns([[Trial(x, copies)] for x in right.values()], device), strict=True)
+    )
 
 
 def _is_written(result: np.ndarray) -> bool:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import statistics
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -26,6 +27,26 @@ from .sizes import TrialSizes
 
 _TACTICS_PER_SIZE = 8
 _LARGEST_TRIAL_ELEMENTS = 1 << 30
+_FINALISTS_WITHIN = 1.25
+
+
+@dataclass(eq=False)
+class _Entrant:
+    plan: Plan
+    timings: list[list[Timing]]
+    # What the plan leaves to TVM, and what that reads.
+    rest: Callable[..., object] | None
+    inputs: list[relax.Expr]
+    microseconds: float
+
+
+def _handicapped(microseconds: float, is_untuned: bool) -> float:
+    """The untuned choice stays unless another is faster by more than noise."""
+    return microseconds * (0.99 if is_untuned else 1)
+
+
+def _widest(plans: list[Plan]) -> Launch:
+    return max((plan[0] for plan in plans), key=lambda launch: len(launch.match.computed))
 
 
 class Tuner:
@@ -36,25 +57,30 @@ class Tuner:
         self._folder = records.Folder(Path(folder) if folder else cache_folder("tuning"))
         self._warned = False
 
+    def _key(self, plans: list[Plan]) -> dict[str, Any]:
+        backends = sorted((plan[0].backend for plan in plans), key=lambda backend: backend.name)
+        return {
+            "architecture": self._device.tuned_architecture,
+            "libraries": {backend.name: backend.version() for backend in backends},
+            **record_key(_widest(plans).match.description),
+        }
+
     def choose(self, graph: Graph, plans: list[Plan]) -> Plan:
-        widest = max(plans, key=lambda plan: len(plan[0].match.computed))
-        description = widest[0].match.description
+        description = _widest(plans).match.description
         written = (description.signature.passed[index] for index in description.signature.written)
         if any(volume(tensor.shape).factor == 0 for tensor in written):
             return plans[0]
-        backends = sorted((plan[0].backend for plan in plans), key=lambda backend: backend.name)
-        key = {
-            "architecture": self._device.tuned_architecture,
-            "libraries": {backend.name: backend.version() for backend in backends},
-            **record_key(description),
-        }
+        key = self._key(plans)
         gpu = self._device.info.name if self._device.info else None
         if gpu and not self._folder.find(key, gpu):
             with stopwatch.on_gpu(self._device.index):
-                results = self._measure(graph, plans, widest[0])
+                results = self._measure(graph, plans, _widest(plans))
             self._folder.write(Record(key, gpu, results))
-        if path := self._folder.find(key, gpu):
-            return self._recorded(path, plans)
+        # When a record was made, the generated kernels may not yet have taken the problem.
+        libraries = [plan for plan in plans if plan[0].backend.name != "cutlass"]
+        for known in plans, libraries:
+            if known and (path := self._folder.find(self._key(known), gpu)):
+                return self._recorded(path, plans)
         if not self._warned:
             self._warned = True
             warnings.warn(
@@ -89,36 +115,69 @@ class Tuner:
         ]
         all_sizes[1:] = [sizes for sizes in all_sizes[1:] if _is_affordable(widest, sizes)]
         region = {var for plan in plans for launch in plan for var in launch.match.computed}
-        results = []
+        entrants = []
         for plan in plans:
             launches = [[self._fastest(launch, sizes) for sizes in all_sizes] for launch in plan]
             if not all(map(all, launches)):
                 continue
             timings = [list(filter(None, each)) for each in launches]
             totals = [sum(t.microseconds for t in same) for same in zip(*timings, strict=True)]
+            rest, inputs = None, list[relax.Expr]()
             if left := region.difference(*(launch.match.computed for launch in plan)):
                 function, inputs = leftover_function(graph, left)
-                run = self._compile(function)
+                rest = self._compile(function)
                 for index, sizes in enumerate(all_sizes):
-                    totals[index] += trials.time_function(
-                        run, list(map(sizes.spec, inputs)), self._device
-                    )
-            mean = round(statistics.geometric_mean(totals), 2)
-            results.append(Result(plan[0].backend.name, timings, mean))
-        if not results:
+                    specs = list(map(sizes.spec, inputs))
+                    totals[index] += trials.time_function(rest, specs, self._device)
+            entrants.append(
+                _Entrant(plan, timings, rest, inputs, statistics.geometric_mean(totals))
+            )
+        if not entrants:
             raise RuntimeError(f"no candidate gave the right result for {widest.match.description}")
-        return sorted(results, key=lambda result: result.microseconds)
+        best = min(each.microseconds for each in entrants)
+        finalists = [each for each in entrants if each.microseconds <= _FINALISTS_WITHIN * best]
+        if len(finalists) > 1:
+            self._hold_final(finalists, all_sizes)
+        untuned = entrants[0]
+        entrants.sort(
+            key=lambda x: (x not in finalists, _handicapped(x.microseconds, x is untuned))
+        )
+        return [
+            Result(x.plan[0].backend.name, x.timings, round(x.microseconds, 2)) for x in entrants
+        ]
+
+    def _hold_final(self, finalists: list[_Entrant], all_sizes: list[TrialSizes]) -> None:
+        """Times them again, in turns. Until now each was timed at another heat of the GPU."""
+
+        def trials_of(entrant: _Entrant, index: int) -> Iterator[trials.Trial]:
+            sizes = all_sizes[index]
+            for launch, timings in zip(entrant.plan, entrant.timings, strict=True):
+                problem = launch.backend, launch.match.description, self._timed_device
+                yield trials.of_tactic(*problem, sizes.symbols(launch.match), timings[index].tactic)
+            if entrant.rest:
+                specs = list(map(sizes.spec, entrant.inputs))
+                yield trials.of_function(entrant.rest, specs, self._device)
+
+        by_size = [
+            trials.take_turns([list(trials_of(each, index)) for each in finalists], self._device)
+            for index in range(len(all_sizes))
+        ]
+        for entrant, times in zip(finalists, zip(*by_size, strict=True), strict=True):
+            entrant.microseconds = statistics.geometric_mean(times)
+
+    @property
+    def _timed_device(self) -> Device:
+        return replace(self._device, architectures=(self._device.tuned_architecture,))
 
     def _fastest(self, launch: Launch, sizes: TrialSizes) -> Timing | None:
         description, symbols = launch.match.description, sizes.symbols(launch.match)
-        device = replace(self._device, architectures=(self._device.tuned_architecture,))
+        device = self._timed_device
         m, batch = description.m.value(symbols), volume(description.batch).value(symbols)
         tactics = launch.implementation.candidates(description, device, m, batch)[
             :_TACTICS_PER_SIZE
         ]
         times = trials.time_tactics(launch.backend, description, device, symbols, tactics)
-        # The untuned choice comes first, and stays unless another is faster by more than noise.
-        best = min(times, key=lambda t: times[t] * (0.99 if t == tactics[0] else 1), default=None)
+        best = min(times, key=lambda t: _handicapped(times[t], t == tactics[0]), default=None)
         return Timing(m, best, round(times[best], 2)) if best else None
 
     def _compile(self, function: relax.Function) -> Callable[..., object]:

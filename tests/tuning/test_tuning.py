@@ -6,7 +6,7 @@ import pytest
 from tvm import relax
 
 import relax_blas
-from relax_blas.backends.generated.gemm import hopper
+from relax_blas.backends.generated.gemm import generator, hopper
 from relax_blas.host.devices import DeviceInfo
 from relax_blas.matching import graph as matching
 from relax_blas.matching.gemm.finder import GemmFinder
@@ -46,7 +46,13 @@ def made_up_gpu():
         fastest = 10 if backend.name == "cublas" else 12
         return {tactic: fastest + abs(index - 1) for index, tactic in enumerate(tactics)}
 
+    def of_tactic(backend, *_):
+        return 10 if backend.name == "cublas" else 12
+
     with (
+        mock.patch.object(trials, "of_tactic", side_effect=of_tactic),
+        mock.patch.object(trials, "of_function", return_value=5),
+        mock.patch.object(trials, "take_turns", side_effect=lambda all, _: list(map(sum, all))),
         mock.patch("relax_blas.host.devices.device_count", return_value=1),
         mock.patch(
             "relax_blas.host.devices.device_info", return_value=DeviceInfo("Test GPU", (9, 0), 132)
@@ -64,6 +70,24 @@ def record(made_up_gpu, tmp_path):
     _explain(_module(), tmp_path)
     (path,) = tmp_path.glob("*.json")
     return path
+
+
+@pytest.mark.parametrize(("library", "winner"), [(11, "cublas"), (11.95, "cutlass")])
+def test_the_finalists_take_turns_and_the_untuned_one_wins_a_tie(
+    made_up_gpu, tmp_path, library, winner
+):
+    assert relax_blas.explain(_module(), cuda_target()).entries[0].backend == "cutlass"
+    with mock.patch.object(trials, "take_turns", return_value=[12, library]) as final:
+        assert _explain(_module(), tmp_path).entries[0].backend == winner
+    assert final.call_args.args[0] == [[12], [10, 5]]
+
+
+def test_a_record_from_before_a_kernel_took_its_problem_is_used(made_up_gpu, tmp_path):
+    with mock.patch.object(generator.GemmGenerator, "check_description", return_value="not yet"):
+        tuned = _explain(_module(), tmp_path).entries[0]
+    with mock.patch("relax_blas.host.devices.device_count", return_value=0):
+        found = _explain(_module(), tmp_path).entries[0]
+    assert (found.backend, found.tactic) == ("cublas", tuned.tactic)
 
 
 def test_choice_counts_what_is_left_unfused(record):
