@@ -13,7 +13,8 @@ relax_blas_cuda_object(cudnn/attention_helpers
   "-gencode=arch=compute_80,code=[sm_80,sm_90,sm_100,sm_120,compute_80]")
 
 relax_blas_add_library(relax_blas_cudnn src/cudnn/attention_graph.cc src/cudnn/attention_kernel.cc
-  src/cudnn/entry.cc src/cudnn/graph.cc src/cudnn/library.cc attention_helpers.o)
+  src/cudnn/conv_kernel.cc src/cudnn/entry.cc src/cudnn/graph.cc src/cudnn/library.cc
+  attention_helpers.o)
 target_include_directories(relax_blas_cudnn SYSTEM PRIVATE "${CUDNN_INCLUDE}")
 target_link_libraries(relax_blas_cudnn PRIVATE relax_blas_cuda "${CUDART}" "${CUDNN}")
 set_property(TARGET relax_blas_cudnn APPEND PROPERTY

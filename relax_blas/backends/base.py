@@ -21,14 +21,13 @@ Kind = TypeVar("Kind", bound=Description)
 # (largest M, tactic) in rising order. The last also serves any larger M.
 Tactics = tuple[tuple[int, str], ...]
 ANY_M = 2**62
-_M_BUCKETS = (16, 64, 256, 1024, 4096)
 
 
 def m_buckets(description: Description) -> tuple[int, ...]:
     """The values of M at which tactics are chosen. Each serves those down to the one before."""
     if description.m.static is not None:
         return (max(description.m.factor, 1),)
-    steps = [m * description.rows_per_step for m in _M_BUCKETS]
+    steps = description.row_steps
     most = min(description.most_rows or ANY_M, steps[-1])
     buckets = (*(m for m in steps if m < most), most)
     return tuple(m for m in buckets if m >= description.m.factor) or (description.m.factor,)
@@ -116,7 +115,7 @@ class Implementation(ABC, Generic[Kind]):
         """Whether a tactic from a record can run this."""
         return any(
             tactic in self.candidates(description, device, m, 1)
-            for m in (*m_buckets(description), *_M_BUCKETS)
+            for m in (*m_buckets(description), *(2**power for power in range(13)))
         )
 
     @abstractmethod

@@ -77,9 +77,9 @@ class Description(ABC):
         return self.m.value(bounds) if all(bounds[i] for i in self.m.symbols) else None
 
     @property
-    def rows_per_step(self) -> int:
-        """By how much the ranges of `m` are stretched, where rows are shared out among parts."""
-        return 1
+    def row_steps(self) -> tuple[int, ...]:
+        """The values of a symbolic `m` at which tactics are chosen."""
+        return (16, 64, 256, 1024, 4096)
 
     @abstractmethod
     def roles(self) -> dict[int, str]:

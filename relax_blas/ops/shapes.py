@@ -73,3 +73,9 @@ def leading(x: relax.Expr, rank: int, rows: Dimension, columns: Dimension) -> re
     """The first `rows` and `columns` of the last two axes."""
     axes = [rank - 2, rank - 1]
     return relax.op.strided_slice(x, axes, [0, 0], [rows, columns], assume_inbound=True)
+
+
+def unflattened(number: Any, shape: Sequence[Any]) -> list[Any]:
+    """The index of the element with this number."""
+    quotients = (number // math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return [x % shape[axis] if axis else x for axis, x in enumerate(quotients)]

@@ -7,20 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..descriptions.activations import ACTIVATIONS
 from ..descriptions.dtypes import FP8, epsilon, largest
-from ..descriptions.gemm import Step
 from ..descriptions.operands import Operand
 from ..descriptions.rows import Branch, Rotation, Rows
-from .reference import Reference
+from .reference import ARITHMETIC_ERROR, Bounded, Reference, apply_steps
 
 _SAMPLES = 8
-# Allows for the sums and the GPU's fast functions.
-_ARITHMETIC_ERROR = 64 * epsilon("float32")
-_OPERATORS = {"add": np.add, "subtract": np.subtract, "max": np.maximum, "min": np.minimum}
-
-# Values, and the error that each may have.
-_Bounded = tuple[np.ndarray, np.ndarray]
 
 
 class RowsReference(Reference[Rows]):
@@ -51,12 +43,12 @@ class RowsReference(Reference[Rows]):
 
     def _evaluate(self, branch: Branch) -> None:
         x = self._read(branch.source)
-        x, error = self._apply(branch.before, x, np.zeros_like(x))
+        x, error = apply_steps(branch.before, self._read, x, np.zeros_like(x))
         if branch.rounding:
             error = error + np.abs(x) * epsilon(branch.rounding) / 2
         if branch.kept:
             self._expected.append((branch.kept, self._offsets(branch.kept), x, error))
-        x, error = self._apply(branch.after, *self._reduce(x, error))
+        x, error = apply_steps(branch.after, self._read, *self._reduce(x, error))
         if branch.rotation:
             x, error = self._rotate(branch.rotation, x, error)
         self._expected.append((branch.output, self._offsets(branch.output), x, error))
@@ -71,39 +63,26 @@ class RowsReference(Reference[Rows]):
     def _read(self, operand: Operand, nest: Sequence[int] = ()) -> np.ndarray:
         return self._inputs[operand.argument].ravel()[self._offsets(operand, nest)].astype(float)
 
-    def _apply(self, steps: Sequence[Step], x: np.ndarray, error: np.ndarray) -> _Bounded:
-        for step in steps:
-            y = (self._read(step.operand) if step.operand else np.zeros(())) + (step.constant or 0)
-            error = error + np.abs(x) * _ARITHMETIC_ERROR
-            if step.op in ACTIVATIONS:
-                x, error = ACTIVATIONS[step.op].reference(x), 1.2 * error + np.abs(x) * 2**-14
-            elif step.op in _OPERATORS:
-                x = _OPERATORS[step.op](x, y)
-            else:
-                factor = y if step.op == "multiply" else 1 / y
-                x, error = x * factor, error * np.abs(factor)
-        return x, error
-
-    def _reduce(self, x: np.ndarray, error: np.ndarray) -> _Bounded:
+    def _reduce(self, x: np.ndarray, error: np.ndarray) -> Bounded:
         reduction, worst = self._rows.reduction, error.max(-1, keepdims=True)
         if reduction is None:
             return x, error
         if reduction.endswith("softmax"):
             x = x - x.max(-1, keepdims=True)
             x = x - np.log(np.exp(x).sum(-1, keepdims=True))
-            error = 2 * worst + (1 - x) * _ARITHMETIC_ERROR
+            error = 2 * worst + (1 - x) * ARITHMETIC_ERROR
             return np.exp(x), np.exp(x) * np.expm1(error)
         x = x - x.mean(-1, keepdims=True) * (reduction == "layer_norm")
         factor = ((x * x).mean(-1, keepdims=True) + self._rows.epsilon) ** -0.5
-        return x * factor, (2 * worst * factor + _ARITHMETIC_ERROR) * (1 + np.abs(x * factor))
+        return x * factor, (2 * worst * factor + ARITHMETIC_ERROR) * (1 + np.abs(x * factor))
 
-    def _rotate(self, rotation: Rotation, x: np.ndarray, error: np.ndarray) -> _Bounded:
+    def _rotate(self, rotation: Rotation, x: np.ndarray, error: np.ndarray) -> Bounded:
         width, own = rotation.width, np.arange(rotation.width)
         nest = (width // 2, 2) if rotation.interleaved else (2, width // 2)
         partner = own ^ 1 if rotation.interleaved else (own + width // 2) % width
         cos, sin = (self._read(table, nest) for table in (rotation.cos, rotation.sin))
         sin = sin * np.where(partner > own, *rotation.signs)
-        x, error = x.copy(), error + np.abs(x) * _ARITHMETIC_ERROR
+        x, error = x.copy(), error + np.abs(x) * ARITHMETIC_ERROR
         x[:, own] = x[:, own] * cos + x[:, partner] * sin
         error[:, own] = error[:, own] * np.abs(cos) + error[:, partner] * np.abs(sin)
         return x, error

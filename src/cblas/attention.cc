@@ -9,39 +9,12 @@
 #include "cblas/convert.h"
 #include "cblas/kernels.h"
 #include "cblas/threads.h"
+#include "cblas/vectors.h"
 
 namespace relax_blas {
 namespace {
 
 constexpr int64_t kQueryBlock = 128, kKeyBlock = 512;
-
-// e^x within two roundings, for x of at most zero. The compiler vectorises this, but not std::exp.
-inline float DecayingExp(float x) {
-  constexpr float kRounder = 12582912, kLog2High = 0.693145752f, kLog2Low = 1.42860677e-6f;
-  const float shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
-  const float rest = x - whole * kLog2High - whole * kLog2Low;
-  float series = 1.f / 5040;
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
-    series = series * rest + term;
-  }
-  const float power = BitCast<float>((BitCast<uint32_t>(shifted) + 127) << 23);
-  return BitCast<float>(BitCast<uint32_t>(series * power) & -uint32_t{!(x < -87)});
-}
-
-// Folds in lanes, since the compiler may not reorder a sum of floats to vectorise it.
-template <typename Combine>
-float Fold(const float* values, int64_t count, float start, Combine combine) {
-  constexpr int kLanes = 16;
-  float lanes[kLanes];
-  std::fill_n(lanes, kLanes, start);
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = combine(lanes[lane], values[i + lane]);
-  }
-  for (; i < count; ++i) start = combine(start, values[i]);
-  for (float lane : lanes) start = combine(start, lane);
-  return start;
-}
 
 struct Memory {
   std::vector<float> queries, panel, scores, sums, tops, totals;
@@ -182,6 +155,13 @@ class QueryBlock {
     }
   }
 
+  RELAX_BLAS_FOR_EACH_CPU void Weigh(int64_t row, int64_t start, int64_t count, float* scores) {
+    Score(row, start, count, scores);
+    const float base = Raise(row, Largest(scores, count, -INFINITY));
+    for (int64_t i = 0; i < count; ++i) scores[i] = DecayingExp(scores[i] - base);
+    memory_.totals[row] += Fold(scores, count, 0.0f, std::plus(), [](float x) { return x; });
+  }
+
   void Gather(int64_t start, int64_t count) {
     const int depth = attention_.depth, width = attention_.value_depth;
     const int64_t shared_head = head_ / attention_.group;
@@ -191,12 +171,7 @@ class QueryBlock {
                       attention_.scale, memory_.queries.data(), depth, memory_.panel.data(), depth,
                       0, memory_.scores.data(), count);
     for (int64_t row = 0; row < rows_; ++row) {
-      float* scores = &memory_.scores[row * count];
-      Score(row, start, count, scores);
-      const float base = Raise(
-          row, Fold(scores, count, -INFINITY, [](float a, float b) { return a < b ? b : a; }));
-      for (int64_t i = 0; i < count; ++i) scores[i] = DecayingExp(scores[i] - base);
-      memory_.totals[row] += Fold(scores, count, 0, std::plus<float>());
+      Weigh(row, start, count, &memory_.scores[row * count]);
     }
     Matrix(attention_.value, shared_head, start, count, width, memory_.panel);
     scipy_cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, rows_, width, count, 1,

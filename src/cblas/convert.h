@@ -11,6 +11,14 @@
 
 #include "core/dtype.h"
 
+// Compiles a function, and all that it calls, for each width of vectors. The loader picks one.
+#if defined(__x86_64__) && __GNUC__ >= 12
+#define RELAX_BLAS_FOR_EACH_CPU \
+  __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default"), flatten))
+#else
+#define RELAX_BLAS_FOR_EACH_CPU
+#endif
+
 namespace relax_blas {
 
 template <typename To, typename From>
@@ -145,9 +153,20 @@ const std::array<float, 256>& ValuesOf() {
   return values;
 }
 
+template <typename From, typename To>
+RELAX_BLAS_FOR_EACH_CPU void Convert(const From* from, int64_t count, To* to) {
+  for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
+}
+
+// The conversions that are worth a copy for each CPU.
+template <typename T, typename Element>
+constexpr bool kIsCommon =
+    std::is_same_v<T, float> && sizeof(Element) <= 4 && !std::is_same_v<Element, int32_t>;
+
 // Nibbles start at a whole byte, and have a stride of 1.
 template <typename T>
-void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count, T* values) {
+[[gnu::noinline]] void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count,
+                            T* values) {
   if (IsNibble(dtype)) {
     return LoadNibbles(dtype, static_cast<uint8_t*>(data) + offset / 2, count, values);
   }
@@ -156,6 +175,8 @@ void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count
     if constexpr (sizeof(Element) == 1 && std::is_class_v<Element>) {
       const auto& table = ValuesOf<Element>();
       for (int64_t i = 0; i < count; ++i) values[i] = table[elements[offset + i * stride].bits];
+    } else if (kIsCommon<T, Element> && stride == 1) {
+      if constexpr (kIsCommon<T, Element>) Convert(elements + offset, count, values);
     } else {
       for (int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(elements[offset + i * stride]);
     }
@@ -163,16 +184,31 @@ void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count
 }
 
 template <typename T>
-void Store(DType dtype, void* data, int64_t offset, int64_t count, const T* values) {
+[[gnu::noinline]] void Store(DType dtype, void* data, int64_t offset, int64_t count,
+                             const T* values, int64_t stride = 1) {
   WithElements(dtype, data, [&](auto* elements) {
     using Element = std::remove_pointer_t<decltype(elements)>;
-    for (int64_t i = 0; i < count; ++i) {
-      if constexpr (std::is_integral_v<Element>) {  // Wraps, as integer accumulation does.
-        elements[offset + i] = static_cast<Element>(static_cast<int64_t>(values[i]));
-      } else if constexpr (!std::is_same_v<Element, PowerOfTwo>) {
-        elements[offset + i] = static_cast<Element>(values[i]);
+    elements += offset;
+    if constexpr (std::is_integral_v<Element>) {  // Wraps, as integer accumulation does.
+      for (int64_t i = 0; i < count; ++i) {
+        elements[i * stride] = static_cast<Element>(static_cast<int64_t>(values[i]));
       }
+    } else if constexpr (!std::is_same_v<Element, PowerOfTwo>) {
+      if constexpr (kIsCommon<T, Element> && sizeof(Element) > 1) {
+        if (stride == 1) return Convert(values, count, elements);
+      }
+      for (int64_t i = 0; i < count; ++i) elements[i * stride] = static_cast<Element>(values[i]);
     }
+  });
+}
+
+// `WithElements` for the floats of 16 and 32 bits.
+template <typename Visit>
+void WithFloats(DType dtype, void* data, Visit visit) {
+  WithElements(dtype, data, [&](auto* elements) {
+    using Element = std::remove_pointer_t<decltype(elements)>;
+    if constexpr (sizeof(Element) > 1 && sizeof(Element) < 8 && !std::is_integral_v<Element>)
+      visit(elements);
   });
 }
 

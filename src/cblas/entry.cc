@@ -10,6 +10,7 @@ relax_blas::Kernel* RelaxBlasCreateKernel(const relax_blas::Function& function) 
   static std::once_flag once;
   std::call_once(once, scipy_openblas_set_num_threads, 1);
   if (function.kind == "attention") return relax_blas::CreateCblasAttention(function);
+  if (function.kind == "conv") return relax_blas::CreateCblasConv(function);
   if (function.kind == "rows") return relax_blas::CreateCblasRows(function);
   return relax_blas::CreateCblasGemm(function);
 }

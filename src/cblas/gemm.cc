@@ -1,32 +1,26 @@
 // Every dtype and scaling mode on OpenBLAS, by widening panels to float or double.
 #include "core/gemm.h"
 
-#include <cblas.h>
-
 #include <climits>
 #include <functional>
 
 #include "cblas/convert.h"
 #include "cblas/groups.h"
 #include "cblas/kernels.h"
+#include "cblas/panels.h"
+#include "cblas/vectors.h"
 
 namespace relax_blas {
 namespace {
 
 // Large enough to hide the widening, small enough to bound the memory that it takes.
 constexpr int64_t kPanel = 1024;
+constexpr int64_t kLongestRow = 4096;
 // OpenBLAS takes sizes as ints.
 constexpr int64_t kLongestSide = 1 << 30;
 
 // As a type of its own, it lets the compiler vectorise.
 using UnitStride = std::integral_constant<int64_t, 1>;
-
-template <typename T>
-struct Panel {
-  const T* data;
-  int64_t leading;
-  bool k_major;
-};
 
 // T is the type that OpenBLAS computes in.
 template <typename T>
@@ -62,13 +56,7 @@ class Multiplier {
  private:
   static constexpr DType kDType = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
 
-  enum Slot { kA, kB, kResult, kHeld, kOperand, kSlots };
-
-  static T* Scratch(Slot slot, int64_t count) {
-    static thread_local std::vector<T> slots[kSlots];
-    if (static_cast<int64_t>(slots[slot].size()) < count) slots[slot].resize(count);
-    return slots[slot].data();
-  }
+  enum Slot { kA, kB, kResult, kHeld, kOperand };
 
   bool IsRouted(const Matrix& matrix) const { return order_ && &matrix == &gemm_.a; }
 
@@ -100,10 +88,10 @@ class Multiplier {
     batch_ = tile.batch;
     const int64_t leading = call_(product.output->row_stride()), area = rows.count * columns.count;
     char* output = loop_.Address(*product.output, batch_);
-    T* gate = held ? Scratch(kHeld, area) : nullptr;
+    T* gate = held ? Scratch<T>(kHeld, area) : nullptr;
     if (held) Compute(*held, rows, columns, gate, columns.count, nullptr);
     T* result = in_place ? reinterpret_cast<T*>(output) + rows.start * leading + columns.start
-                         : Scratch(kResult, area);
+                         : Scratch<T>(kResult, area);
     Compute(product, rows, columns, result, in_place ? leading : columns.count, gate);
     for (int64_t row = 0; !in_place && row < rows.count; ++row) {
       Store(product.output->dtype, output, Row(rows.start + row) * leading + columns.start,
@@ -115,13 +103,21 @@ class Multiplier {
                const T* gate) {
     const int64_t k = call_(gemm_.k);
     const int64_t step = IsNative(gemm_.a) && IsNative(product.b) ? INT_MAX : kPanel;
-    for (int64_t row = 0; k == 0 && row < rows.count; ++row) {
+    const bool has_few_rows = sizeof(T) == 4 && rows.count <= kFewRows && gemm_.a.k_major();
+    for (int64_t row = 0; (k == 0 || has_few_rows) && row < rows.count; ++row) {
       std::fill_n(result + row * leading, columns.count, T(0));
     }
-    for (int64_t start = 0; start < k; start += step) {
-      const Range inner{start, std::min(step, k - start)};
-      Multiply(Widen(gemm_.a, rows, inner, kA), Widen(product.b, columns, inner, kB), rows.count,
-               columns.count, inner.count, start ? 1 : 0, result, leading);
+    const int64_t depth = has_few_rows ? kLongestRow : step;
+    for (int64_t start = 0; start < k; start += depth) {
+      const Range inner{start, std::min(depth, k - start)};
+      const Panel<T> a = Widen(gemm_.a, rows, inner, kA);
+      if (has_few_rows) {
+        if constexpr (sizeof(T) == 4)
+          AddWithoutPacking(a, rows.count, product.b, columns, inner, result, leading);
+      } else {
+        Multiply(a, Widen(product.b, columns, inner, kB), rows.count, columns.count, inner.count,
+                 start > 0, result, leading);
+      }
     }
     for (int64_t row = 0; !product.epilogue.empty() && row < rows.count; ++row) {
       for (const Step& step : product.epilogue) {
@@ -131,18 +127,27 @@ class Multiplier {
     }
   }
 
-  static void Multiply(Panel<T> a, Panel<T> b, int m, int n, int k, T beta, T* c, int leading) {
-    const auto gemm = [] {
-      if constexpr (sizeof(T) == 4) {
-        return scipy_cblas_sgemm;
-      } else {
-        return scipy_cblas_dgemm;
-      }
-    }();
-    gemm(CblasRowMajor, a.k_major ? CblasNoTrans : CblasTrans,
-         b.k_major ? CblasTrans : CblasNoTrans, m, n, k, 1, a.data, a.leading, b.data, b.leading,
-         beta, c, leading);
+  // Floats are read as they are. Codes are widened a few rows at a time, which stay in the cache.
+  void AddWithoutPacking(Panel<T> a, int64_t m, const Matrix& b, Range columns, Range inner,
+                         T* result, int64_t leading) {
+    const Operand& operand = b.operand;
+    if (!b.scale && !b.zero && !b.shift && b.origin == 0 && IsWideFloat(operand.dtype)) {
+      const int64_t by_row = call_(operand.row_stride()), by_k = call_(operand.column_stride());
+      return WithFloats(operand.dtype, loop_.Address(operand, batch_), [&](const auto* elements) {
+        using Element = std::decay_t<decltype(*elements)>;
+        const Panel<Element> panel{elements + columns.start * by_row + inner.start * by_k,
+                                   b.k_major() ? by_row : by_k, b.k_major()};
+        AddFewRows(a, panel, m, columns.count, inner.count, result, leading);
+      });
+    }
+    const int64_t height = b.k_major() ? 4 : 64;
+    for (int64_t i = 0; i < columns.count; i += height) {
+      const Range few{columns.start + i, std::min(height, columns.count - i)};
+      AddFewRows(a, Widen(b, few, inner, kB), m, few.count, inner.count, result + i, leading);
+    }
   }
+
+  static bool IsWideFloat(DType dtype) { return dtype <= DType::kFloat32; }
 
   Panel<T> Widen(const Matrix& matrix, Range rows, Range inner, Slot slot) {
     const Operand& operand = matrix.operand;
@@ -156,7 +161,7 @@ class Multiplier {
 
     const int64_t lines = k_major ? rows.count : inner.count;
     const int64_t length = k_major ? inner.count : rows.count;
-    T* panel = Scratch(slot, lines * length);
+    T* panel = Scratch<T>(slot, lines * length);
     for (int64_t line = 0; line < lines; ++line) {
       const int64_t start = k_major ? RowOf(matrix, rows.start + line) * leading + inner.start
                                     : first + line * leading;
@@ -183,14 +188,14 @@ class Multiplier {
 
   // Combines each value of a row with that of its block.
   template <typename Stride, typename Combine>
-  void ByBlock(const BlockScale& scale, int64_t row, Range inner, T* values, Stride stride,
-               Combine combine) {
+  RELAX_BLAS_FOR_EACH_CPU void ByBlock(const BlockScale& scale, int64_t row, Range inner, T* values,
+                                       Stride stride, Combine combine) {
     const int64_t row_stride = call_(scale.operand.row_stride());
     const int64_t k_stride = call_(scale.operand.column_stride());
     char* source = loop_.Address(scale.operand, batch_);
     const int64_t first = inner.start / scale.columns;
     const int64_t count = (inner.start + inner.count - 1) / scale.columns + 1 - first;
-    T* factors = Scratch(kOperand, count);
+    T* factors = Scratch<T>(kOperand, count);
     if (scale.swizzled) {
       for (int64_t block = first; block < first + count; ++block) {
         const int64_t offset = row / 128 * row_stride + block / 4 * k_stride + row % 32 * 16 +
@@ -209,30 +214,16 @@ class Multiplier {
   }
 
   void Apply(const Step& step, int64_t row, Range columns, T* x, const T* gate) {
-    T* loaded = Scratch(kOperand, columns.count);
+    const T* y = step.op == Op::kGate ? gate : nullptr;
     if (const auto& operand = step.operand) {
+      T* loaded = Scratch<T>(kOperand, columns.count);
       const int64_t stride = call_(operand->column_stride());
       Load(operand->dtype, loop_.Address(*operand, batch_),
            row * call_(operand->row_stride()) + columns.start * stride, stride, columns.count,
            loaded);
-    } else {
-      std::fill_n(loaded, columns.count, static_cast<T>(step.constant));
+      y = loaded;
     }
-    const T* y = step.op == Op::kGate ? gate : loaded;
-    auto apply = [&](Op op) {
-      for (int64_t i = 0; i < columns.count; ++i) x[i] = ApplyStep(op, x[i], y[i]);
-    };
-    // Naming the cheap steps lets the compiler vectorise them.
-    switch (step.op) {
-      case Op::kAdd:
-        return apply(Op::kAdd);
-      case Op::kMultiply:
-        return apply(Op::kMultiply);
-      case Op::kRelu:
-        return apply(Op::kRelu);
-      default:
-        return apply(step.op);
-    }
+    ApplyToRow<T>(step.op, x, columns.count, y, step.constant);
   }
 
   const Gemm& gemm_;

@@ -1,11 +1,12 @@
 // Interprets a `Rows`, which relax_blas/descriptions/rows.py documents. Each row is widened to
 // float32, and its sums are taken in float64.
-#include <array>
+#include <functional>
 #include <utility>
 
 #include "cblas/convert.h"
 #include "cblas/kernels.h"
 #include "cblas/threads.h"
+#include "cblas/vectors.h"
 #include "core/gemm.h"
 
 namespace relax_blas {
@@ -31,16 +32,6 @@ struct Rotation {
   Operand cos, sin;
 };
 
-std::vector<Step> ParseSteps(const Json& json, const char* key) {
-  std::vector<Step> steps;
-  for (const ffi::Any& item : json.Get(key, ffi::json::Array())) {
-    Json step(item);
-    steps.push_back({ParseOp(step.Get<std::string>("op")), OptionalOperand(step, "operand"),
-                     step.Get("constant", 0.0)});
-  }
-  return steps;
-}
-
 struct Branch {
   explicit Branch(const Json& json)
       : rows(ParseSizes(json.List("rows"))),
@@ -61,36 +52,25 @@ struct Branch {
   std::optional<Rotation> rotation;
 };
 
-// In several lanes, which the compiler may then vectorise.
-template <typename Term>
-double Sum(const std::vector<float>& x, Term term) {
-  std::array<double, 8> lanes{};
-  size_t i = 0;
-  for (; i + lanes.size() <= x.size(); i += lanes.size()) {
-    for (size_t lane = 0; lane < lanes.size(); ++lane) lanes[lane] += term(x[i + lane]);
-  }
-  double total = 0;
-  for (; i < x.size(); ++i) total += term(x[i]);
-  for (double lane : lanes) total += lane;
-  return total;
-}
-
-void Normalise(std::vector<float>& x, bool centre, double epsilon) {
-  const auto identity = [](double value) { return value; };
-  const double mean = centre ? Sum(x, identity) / x.size() : 0;
-  const double squares = Sum(x, [&](double value) { return (value - mean) * (value - mean); });
-  const double factor = 1 / std::sqrt(squares / x.size() + epsilon);
+RELAX_BLAS_FOR_EACH_CPU void Normalise(std::vector<float>& x, bool centre, double epsilon) {
+  auto mean_of = [&](auto term) {
+    return Fold(x.data(), x.size(), 0.0, std::plus(), term) / x.size();
+  };
+  const double mean = centre ? mean_of([](double value) { return value; }) : 0;
+  const double variance = mean_of([&](double value) { return (value - mean) * (value - mean); });
+  const double factor = 1 / std::sqrt(variance + epsilon);
   for (float& value : x) value = (value - mean) * factor;
 }
 
-void Softmax(std::vector<float>& x, Reduction reduction) {
+RELAX_BLAS_FOR_EACH_CPU void Softmax(std::vector<float>& x, Reduction reduction) {
   const auto is_hidden = [](float value) { return value == -INFINITY; };
   if (reduction == Reduction::kSafeSoftmax && std::all_of(x.begin(), x.end(), is_hidden)) {
     return std::fill(x.begin(), x.end(), 0);
   }
-  const float top = *std::max_element(x.begin(), x.end());  // A NaN that it misses spoils the sum.
-  for (float& value : x) value = std::exp(value - top);
-  const float factor = 1 / Sum(x, [](float value) { return value; });
+  const float top = Largest(x.data(), x.size(), -INFINITY);  // A NaN that it misses spoils the sum.
+  for (float& value : x) value = DecayingExp(value - top);
+  const float factor =
+      1 / Fold(x.data(), x.size(), 0.0, std::plus(), [](double value) { return value; });
   for (float& value : x) value *= factor;
 }
 
@@ -155,18 +135,11 @@ class Pass {
 
   void Apply(const Step& step) {
     const float constant = step.constant;
-    if (!step.operand) std::fill(y_.begin(), y_.end(), constant);
     if (step.operand) Read(*step.operand, outer_, inner_, y_.data());
     if (step.operand && constant) {
       for (float& value : y_) value += constant;
     }
-    auto apply = [&](Op op) {
-      for (size_t i = 0; i < x_.size(); ++i) x_[i] = ApplyStep(op, x_[i], y_[i]);
-    };
-    // Naming the cheap steps lets the compiler vectorise them.
-    if (step.op == Op::kAdd) return apply(Op::kAdd);
-    if (step.op == Op::kMultiply) return apply(Op::kMultiply);
-    apply(step.op);
+    ApplyToRow(step.op, x_.data(), x_.size(), step.operand ? y_.data() : nullptr, constant);
   }
 
   void Rotate(const Rotation& rotation) {

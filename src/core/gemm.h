@@ -29,6 +29,9 @@ struct Step {
   double constant;
 };
 
+// None if the key is absent.
+RELAX_BLAS_EXPORT std::vector<Step> ParseSteps(const Json& json, const char* key);
+
 struct Product {
   Matrix b;
   Size n;

@@ -10,9 +10,9 @@
 namespace relax_blas {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kMostBlocks = 1 << 20;
 // Neighbouring columns per thread.
-constexpr int kEpilogueWidth = 4, kWidenWidth = 16;
+constexpr int kEpilogueWidth = 4, kUnitWidth = 8, kWidenWidth = 16;
 
 struct Position {
   int64_t batch, row, column;
@@ -24,7 +24,7 @@ __host__ __device__ int64_t GroupsPerRow(Extent extent, int width) {
 
 int Blocks(Extent extent, int width) {
   const int64_t groups = extent.batch * extent.rows * GroupsPerRow(extent, width);
-  return static_cast<int>(std::min<int64_t>((groups + kThreads - 1) / kThreads, 1 << 20));
+  return static_cast<int>(std::min<int64_t>((groups + kThreads - 1) / kThreads, kMostBlocks));
 }
 
 template <typename Visit>
@@ -92,6 +92,45 @@ __global__ void Epilogue(Extent extent, Strided source,
   });
 }
 
+// For operands of one 16-bit type that are read in units of 16 bytes, as a convolution's are.
+template <typename Half>
+__global__ void EpilogueInUnits(uint32_t units, uint32_t per_row, uint32_t rows, Strided source,
+                                const __grid_constant__ EpilogueProgram program,
+                                Strided destination) {
+  struct alignas(16) Unit {
+    Half values[kUnitWidth];
+  };
+  const uint32_t unit = kThreads * blockIdx.x + threadIdx.x, row = unit / per_row;
+  if (unit >= units) return;
+  auto at = [&](const Strided& x) -> Unit& {
+    const int64_t offset = Offset(x, {row / rows, row % rows, unit % per_row * kUnitWidth});
+    return *reinterpret_cast<Unit*>(reinterpret_cast<Half*>(x.data) + offset);
+  };
+  float x[kUnitWidth];
+  Unit bits = at(source);
+#pragma unroll
+  for (int i = 0; i < kUnitWidth; ++i) x[i] = bits.values[i];
+  for (int index = 0; index < program.count; ++index) {
+    const EpilogueProgram::Step& step = program.steps[index];
+    if (step.operand.data) bits = at(step.operand);
+    auto apply = [&](Op op) {
+#pragma unroll
+      for (int i = 0; i < kUnitWidth; ++i) {
+        x[i] = ApplyStep(op, x[i], step.operand.data ? float(bits.values[i]) : step.constant);
+      }
+    };
+    step.op == Op::kAdd ? apply(Op::kAdd) : apply(step.op);
+  }
+#pragma unroll
+  for (int i = 0; i < kUnitWidth; ++i) bits.values[i] = Half(x[i]);
+  at(destination) = bits;
+}
+
+bool IsInUnits(const Strided& x, DType dtype) {
+  const int64_t multiples = reinterpret_cast<uintptr_t>(x.data) / 2 | x.row_stride | x.batch_stride;
+  return x.dtype == dtype && x.column_stride == 1 && multiples % kUnitWidth == 0;
+}
+
 template <typename Fp8x4>
 __global__ void WidenMx(Extent extent, Strided values, Strided scales, __nv_bfloat16* destination) {
   ForEachGroup(extent, kWidenWidth, [&](Position at) {
@@ -130,6 +169,20 @@ cudaError_t Launch(void (*kernel)(Parameters...), int blocks, cudaStream_t strea
 
 cudaError_t LaunchEpilogue(Extent extent, Strided source, const EpilogueProgram& program,
                            Strided destination, cudaStream_t stream) {
+  const DType dtype = source.dtype;
+  const int64_t per_row = extent.columns / kUnitWidth, units = extent.batch * extent.rows * per_row;
+  auto fits = [&](const EpilogueProgram::Step& step) {
+    return !step.operand.data || IsInUnits(step.operand, dtype);
+  };
+  if (ItemSize(dtype) == 2 && extent.columns % kUnitWidth == 0 && 0 < units &&
+      units <= kThreads * kMostBlocks && IsInUnits(source, dtype) &&
+      IsInUnits(destination, dtype) &&
+      std::all_of(program.steps, program.steps + program.count, fits)) {
+    const auto kernel =
+        dtype == DType::kFloat16 ? EpilogueInUnits<__half> : EpilogueInUnits<__nv_bfloat16>;
+    return Launch(kernel, Blocks(extent, kUnitWidth), stream, uint32_t(units), uint32_t(per_row),
+                  uint32_t(extent.rows), source, program, destination);
+  }
   return Launch(Epilogue, Blocks(extent, kEpilogueWidth), stream, extent, source, program,
                 destination);
 }

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "core/epilogue.h"
+#include "core/export.h"
 #include "gpu/strided.h"
 
 namespace relax_blas {
@@ -24,8 +25,9 @@ struct EpilogueProgram {
 };
 
 // destination = program(source), in float32. An empty program copies.
-cudaError_t LaunchEpilogue(Extent extent, Strided source, const EpilogueProgram& program,
-                           Strided destination, cudaStream_t stream);
+RELAX_BLAS_EXPORT cudaError_t LaunchEpilogue(Extent extent, Strided source,
+                                             const EpilogueProgram& program, Strided destination,
+                                             cudaStream_t stream);
 
 // Multiplies K-major MXFP8 by its swizzled scales into dense bf16, which is exact.
 cudaError_t LaunchWidenMx(Extent extent, Strided values, Strided scales, char* destination,

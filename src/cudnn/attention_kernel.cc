@@ -21,11 +21,6 @@ constexpr int64_t kMaxGridExtent = 65535;
 constexpr double kHidingFill = -65504;
 constexpr int kBiasSlot = Scratch::kA, kLogSumsSlot = Scratch::kB;
 
-cudnnDataType_t ToCudnn(DType dtype) {
-  if (dtype == DType::kFloat32) return CUDNN_DATA_FLOAT;
-  return dtype == DType::kFloat16 ? CUDNN_DATA_HALF : CUDNN_DATA_BFLOAT16;
-}
-
 bool IsDiagonal(const Bound& bound) { return !bound.positions && !bound.key_positions; }
 
 // A box of the scores, in which query i sees at most the keys from i + first to i + last. All three

@@ -100,6 +100,9 @@ class Descriptor {
   static auto TypeOf(bool) { return CUDNN_TYPE_BOOLEAN; }
   static auto TypeOf(char) { return CUDNN_TYPE_CHAR; }
   static auto TypeOf(int64_t) { return CUDNN_TYPE_INT64; }
+  static auto TypeOf(float) { return CUDNN_TYPE_FLOAT; }
+  static auto TypeOf(cudnnConvolutionMode_t) { return CUDNN_TYPE_CONVOLUTION_MODE; }
+  static auto TypeOf(cudnnNanPropagation_t) { return CUDNN_TYPE_NAN_PROPOGATION; }
   static auto TypeOf(void*) { return CUDNN_TYPE_VOID_PTR; }
   static auto TypeOf(cudnnHandle_t) { return CUDNN_TYPE_HANDLE; }
   static auto TypeOf(cudnnDataType_t) { return CUDNN_TYPE_DATA_TYPE; }

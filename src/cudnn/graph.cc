@@ -2,12 +2,14 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <mutex>
+#include <optional>
 
 namespace relax_blas::cudnn {
 namespace {
 
-constexpr int kMaxSuggestions = 16;
+constexpr int kMaxSuggestions = 64;
 
 // cuDNN compiles its kernels with an NVRTC beside it or in a neighbouring wheel. Unless NVRTC's
 // second library is on the loader's path or already loaded, NVRTC does not find it.
@@ -24,6 +26,22 @@ void LoadCompilerBuiltins() {
       return;
     }
   }
+}
+
+bool IsAllowed(const Descriptor& configuration, const Choice& choice) {
+  if (!choice.is_exact) return true;
+  const Descriptor engine =
+      configuration.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
+  cudnnBackendNumericalNote_t notes[32];
+  int64_t count = 0;
+  CheckStatus(cudnnBackendGetAttribute(engine.get(), CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
+                                       CUDNN_TYPE_NUMERICAL_NOTE, std::size(notes), &count, notes),
+              "answer a query");
+  // The notes between these two are of rounded operands or sums, transforms and atomics.
+  return std::all_of(notes, notes + count, [&](cudnnBackendNumericalNote_t note) {
+    return note >= CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP ||
+           (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !choice.shuns_tensor_cores);
+  });
 }
 
 }  // namespace
@@ -56,8 +74,9 @@ Tensor Graph::Scalar(int port, cudnnDataType_t dtype, int rank) {
           ones};
 }
 
-Tensor Graph::Intermediate(const Extents& shape, cudnnDataType_t dtype) {
-  Descriptor tensor = Describe(++last_id_, dtype, shape, Contiguous(shape));
+Tensor Graph::Intermediate(const Extents& shape, cudnnDataType_t dtype, const Extents& strides) {
+  Descriptor tensor =
+      Describe(++last_id_, dtype, shape, strides.empty() ? Contiguous(shape) : strides);
   return {tensor.Set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, true).Finalize(), shape};
 }
 
@@ -70,6 +89,39 @@ Tensor Graph::Matmul(const Tensor& a, const Tensor& b, const Tensor& result) {
       .Set(CUDNN_ATTR_OPERATION_MATMUL_BDESC, b.descriptor)
       .Set(CUDNN_ATTR_OPERATION_MATMUL_CDESC, result.descriptor)
       .Finalize();
+  return result;
+}
+
+Tensor Graph::Convolve(const Tensor& x, const Tensor& weight, const Tensor& result,
+                       const Window& window, bool transposed) {
+  Descriptor convolution(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
+  convolution.Set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_DATA_FLOAT)
+      .Set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CROSS_CORRELATION)
+      .Set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, static_cast<int64_t>(window.strides.size()))
+      .Set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, window.strides)
+      .Set(CUDNN_ATTR_CONVOLUTION_DILATIONS, window.dilations)
+      .Set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, window.padding)
+      .Set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, window.padding)
+      .Finalize();
+  if (transposed) {
+    operations_.emplace_back(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC, convolution)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY, x.descriptor)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, weight.descriptor)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, result.descriptor)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA, 1.0f)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA, 0.0f)
+        .Finalize();
+  } else {
+    operations_.emplace_back(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, convolution)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, x.descriptor)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, weight.descriptor)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, result.descriptor)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, 1.0f)
+        .Set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, 0.0f)
+        .Finalize();
+  }
   return result;
 }
 
@@ -102,6 +154,8 @@ Tensor Graph::Pointwise(cudnnPointwiseMode_t op, const std::vector<Tensor>& oper
                         const Tensor& result, cudnnDataType_t arithmetic) {
   Descriptor pointwise(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
   pointwise.Set(CUDNN_ATTR_POINTWISE_MODE, op).Set(CUDNN_ATTR_POINTWISE_MATH_PREC, arithmetic);
+  if (op == CUDNN_POINTWISE_RELU_FWD)
+    pointwise.Set(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, CUDNN_PROPAGATE_NAN);
   return Apply(pointwise, operands, result);
 }
 
@@ -123,7 +177,6 @@ Plan Graph::Build(const Target& target) const {
   Descriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
   graph.Set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations_);
   if (target.handle) graph.Set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, target.handle);
-  graph.Finalize();
 
   std::string refusal;
   auto finalizes = [&](const Descriptor& descriptor) {
@@ -131,7 +184,11 @@ Plan Graph::Build(const Target& target) const {
     if (status != CUDNN_STATUS_SUCCESS && refusal.empty()) refusal = Explain(status);
     return status == CUDNN_STATUS_SUCCESS;
   };
+  const bool is_valid = finalizes(graph);
+  std::optional<Plan> chosen;
+  int rank = 0;
   for (cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    if (!is_valid || chosen) break;
     Descriptor heuristic(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
     heuristic.Set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
         .Set(CUDNN_ATTR_ENGINEHEUR_MODE, mode);
@@ -141,15 +198,20 @@ Plan Graph::Build(const Target& target) const {
              CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kMaxSuggestions)) {
       Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
       plan.Set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine);
-      if (finalizes(plan)) {
-        return {plan, ports_, plan.GetInteger(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)};
-      }
+      if (!IsAllowed(engine, choice) || !finalizes(plan)) continue;
+      chosen = {plan, ports_, plan.GetInteger(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE), ""};
+      if (rank++ == choice.rank) break;
     }
   }
+  return chosen ? *chosen
+                : Plan{{}, {}, 0, refusal.empty() ? Explain(CUDNN_STATUS_NOT_SUPPORTED) : refusal};
+}
+
+void Plan::Require() const {
+  if (refusal.empty()) return;
   TVM_FFI_THROW(RuntimeError) << "cuDNN has no kernel for this call on this GPU. Compile the model "
                                  "for this architecture, or without the cudnn backend. "
-                              << (refusal.empty() ? Explain(CUDNN_STATUS_NOT_SUPPORTED) : refusal);
-  TVM_FFI_UNREACHABLE();
+                              << refusal;
 }
 
 void Plan::Run(cudnnHandle_t handle, void* const* pointers, void* workspace) const {

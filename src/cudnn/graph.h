@@ -21,13 +21,30 @@ struct Target {
   Descriptor properties;
 };
 
+// By axis of the pixels. The padding is that of either end.
+struct Window {
+  Extents strides, dilations, padding;
+};
+
+// Which of cuDNN's suggestions to take.
+struct Choice {
+  // Among those that are allowed and build. If there are fewer, it is the last.
+  int rank = 0;
+  // Whether it must sum plain products in float32, in a fixed order.
+  bool is_exact = false;
+  bool shuns_tensor_cores = false;
+};
+
 struct Plan {
+  // Throws if it was refused.
+  void Require() const;
   // `pointers[port]` is the address of the tensor at that port.
   void Run(cudnnHandle_t handle, void* const* pointers, void* workspace) const;
 
   Descriptor descriptor;
   std::vector<int64_t> ports;
   int64_t workspace_bytes;
+  std::string refusal;  // Why there is no kernel.
 };
 
 // The caller numbers the tensors that it passes, from 1 to kMaxPort. These are their ports.
@@ -39,10 +56,13 @@ class Graph {
   Tensor Stored(int port, cudnnDataType_t dtype, const Extents& shape, const Extents& strides);
   // In host memory, and read at each run.
   Tensor Scalar(int port, cudnnDataType_t dtype, int rank);
-  Tensor Intermediate(const Extents& shape, cudnnDataType_t dtype = CUDNN_DATA_FLOAT);
+  Tensor Intermediate(const Extents& shape, cudnnDataType_t dtype = CUDNN_DATA_FLOAT,
+                      const Extents& strides = {});
 
   // Each computes in float32 unless told otherwise, and returns its `result`.
   Tensor Matmul(const Tensor& a, const Tensor& b, const Tensor& result);
+  Tensor Convolve(const Tensor& x, const Tensor& weight, const Tensor& result, const Window& window,
+                  bool transposed);
   Tensor Reduce(cudnnReduceTensorOp_t op, const Tensor& x, const Tensor& result);
   Tensor Pointwise(cudnnPointwiseMode_t op, const std::vector<Tensor>& operands,
                    const Tensor& result, cudnnDataType_t arithmetic = CUDNN_DATA_FLOAT);
@@ -51,9 +71,11 @@ class Graph {
   // The int32 index of each element of `x` along an axis.
   Tensor Index(const Tensor& x, int64_t axis);
 
-  // The first of cuDNN's suggestions that builds. It is for these sizes alone: with its kernel
+  // A plan is for these sizes alone: with its kernel
   // cache, cuDNN 9.19 reuses an attention kernel for sizes at which that is wrong.
   Plan Build(const Target& target) const;
+
+  Choice choice;
 
  private:
   Descriptor Describe(int64_t id, cudnnDataType_t dtype, const Extents& shape,

@@ -5,5 +5,6 @@
 namespace relax_blas::cudnn {
 
 Kernel* CreateAttentionKernel(const Function& function);
+Kernel* CreateConvKernel(const Function& function);
 
 }  // namespace relax_blas::cudnn

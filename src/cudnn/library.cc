@@ -38,15 +38,26 @@ std::shared_ptr<Plan> Library::GetPlan(const Problem& problem) {
 }
 
 void Library::Run(const GpuCall& call, const Problem& problem, void* const* pointers) {
+  Enqueue(call, problem, pointers)->Require();
+}
+
+bool Library::TryRun(const GpuCall& call, const Problem& problem, void* const* pointers) {
+  return Enqueue(call, problem, pointers)->refusal.empty();
+}
+
+std::shared_ptr<Plan> Library::Enqueue(const GpuCall& call, const Problem& problem,
+                                       void* const* pointers) {
   Arena& arena = call.scratch.arena();  // Always locked before the mutex.
   std::lock_guard lock(mutex_);
   CaptureExemption exemption;  // A plan loads its kernel when it is built, or when it first runs.
   const std::shared_ptr<Plan> plan = GetPlan(problem);
+  if (!plan->refusal.empty()) return plan;
   if (call.scratch.capturing()) arena.kept.insert(plan);
   const int64_t bytes = plan->workspace_bytes;
   CheckStatus(cudnnSetStream(handle_.get(), call.stream), "follow the stream");
   plan->Run(handle_.get(), pointers,
             bytes ? call.scratch.Get(Scratch::kWorkspace, bytes) : nullptr);
+  return plan;
 }
 
 }  // namespace relax_blas::cudnn

@@ -5,10 +5,16 @@
 #include <map>
 #include <mutex>
 
+#include "core/dtype.h"
 #include "cudnn/graph.h"
 #include "gpu/gpu_kernel.h"
 
 namespace relax_blas::cudnn {
+
+inline cudnnDataType_t ToCudnn(DType dtype) {
+  if (dtype == DType::kFloat32) return CUDNN_DATA_FLOAT;
+  return dtype == DType::kFloat16 ? CUDNN_DATA_HALF : CUDNN_DATA_BFLOAT16;
+}
 
 class Library {
  public:
@@ -17,10 +23,13 @@ class Library {
 
   // Enqueues a problem, whose `pointers` are by port.
   void Run(const GpuCall& call, const Problem& problem, void* const* pointers);
+  // The same, but false if cuDNN has no kernel for it.
+  bool TryRun(const GpuCall& call, const Problem& problem, void* const* pointers);
 
  private:
   using Key = std::vector<int64_t>;
 
+  std::shared_ptr<Plan> Enqueue(const GpuCall& call, const Problem& problem, void* const* pointers);
   std::shared_ptr<Plan> GetPlan(const Problem& problem);
 
   const Context context_;

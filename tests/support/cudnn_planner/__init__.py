@@ -59,6 +59,12 @@ def refusal(architecture, problem):
     return plan(_properties(architecture), (ctypes.c_int64 * len(fields))(*fields))
 
 
+def conv_refusal(architecture, has_silu):
+    plan = ctypes.CDLL("libplanner.so").PlanConv
+    plan.restype = ctypes.c_char_p
+    return plan(_properties(architecture), has_silu)
+
+
 def _properties(architecture):
     capability = arch.parse(architecture)[0]
     properties = {

@@ -2,13 +2,26 @@
 #include <cstring>
 
 #include "cudnn/attention_graph.cc"
+#include "cudnn/conv_graph.h"
 #include "cudnn/graph.cc"
 
 using namespace relax_blas::cudnn;
 
-// Returns null, or why there is no plan. `fields` are those of `Problem` in __init__.py.
-extern "C" const char* PlanAttention(const char* properties, const int64_t* fields) {
+// Returns null, or why there is no plan.
+const char* Refusal(const char* properties, const Problem& p) {
   static std::string failure;
+  try {
+    Descriptor gpu(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+    gpu.Set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, properties, std::strlen(properties));
+    p.MakeGraph().Build({nullptr, gpu.Finalize()}).Require();
+    return nullptr;
+  } catch (const tvm::ffi::Error& error) {
+    return (failure = error.message()).c_str();
+  }
+}
+
+// `fields` are those of `Problem` in __init__.py.
+extern "C" const char* PlanAttention(const char* properties, const int64_t* fields) {
   auto next = [&] { return *fields++; };
   AttentionProblem p;
   p.dtype = next() ? CUDNN_DATA_HALF : CUDNN_DATA_BFLOAT16;
@@ -28,12 +41,16 @@ extern "C" const char* PlanAttention(const char* properties, const int64_t* fiel
   p.key = strides(p.heads / p.group, p.keys, p.depth);
   p.value = strides(p.heads / p.group, p.keys, p.value_depth);
   p.output = strides(p.heads, p.queries, p.value_depth);
-  try {
-    Descriptor gpu(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
-    gpu.Set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, properties, std::strlen(properties));
-    p.MakeGraph().Build({nullptr, gpu.Finalize()});
-    return nullptr;
-  } catch (const tvm::ffi::Error& error) {
-    return (failure = error.message()).c_str();
-  }
+  return Refusal(properties, p);
+}
+
+// A padded 3 x 3 convolution in bf16, with a residual, a bias and this activation.
+extern "C" const char* PlanConv(const char* properties, int activation) {
+  ConvProblem p;
+  p.dtype = CUDNN_DATA_BFLOAT16;
+  p.source = {2, 16, 9, 7}, p.weight = {24, 16, 3, 3}, p.result = {2, 24, 9, 7};
+  p.window = {{1, 1}, {1, 1}, {1, 1}};
+  p.transposed = p.tf32 = false, p.rank = 0, p.has_bias = p.has_residual = true;
+  p.activation = activation ? CUDNN_POINTWISE_SWISH_FWD : CUDNN_POINTWISE_RELU_FWD;
+  return Refusal(properties, p);
 }

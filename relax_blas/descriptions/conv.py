@@ -1,0 +1,94 @@
+"""The description of a convolution with its epilogue.
+
+The strides of the source, the output and the epilogue's operands run over (image, channel, *pixel).
+The weight's run over (filter, channel of the group, *tap), or if it is transposed over (channel,
+filter of the group, *tap).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from .dtypes import SHORT_NAMES
+from .gemm import Step
+from .operands import Operand
+from .signature import Description, Precision
+from .sizes import ONE, ZERO, Size
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Place `o` of the output reads place `o * stride + tap * dilation - padding` of the source.
+
+    In a transposed convolution the two change roles. What lies outside the source is zero.
+    """
+
+    source: Size
+    output: Size
+    window: int
+    stride: int
+    dilation: int
+    padding: int
+    # What the graph pads at the far end, less any output padding. It only decides the sizes.
+    far_padding: int
+
+
+@dataclass(frozen=True)
+class Conv(Description):
+    """`m` counts the images, and `batch` is empty. Sums and steps are in float32 or wider."""
+
+    kind = "conv"
+
+    channels: int
+    filters: int
+    groups: int
+    axes: tuple[Axis, ...]
+    source: Operand
+    weight: Operand
+    output: Operand
+    epilogue: tuple[Step, ...]
+    transposed: bool = False
+    tf32: bool = False
+
+    @property
+    def source_shape(self) -> tuple[Size, ...]:
+        return (self.m, Size(self.channels), *(axis.source for axis in self.axes))
+
+    @property
+    def output_shape(self) -> tuple[Size, ...]:
+        return (self.m, Size(self.filters), *(axis.output for axis in self.axes))
+
+    @property
+    def weight_shape(self) -> tuple[Size, ...]:
+        outer, inner = (self.filters, self.channels)[:: -1 if self.transposed else 1]
+        return tuple(map(Size, (outer, inner // self.groups, *(x.window for x in self.axes))))
+
+    @property
+    def row_steps(self) -> tuple[int, ...]:
+        return (1, 8, 64)
+
+    def roles(self) -> dict[int, str]:
+        found = {
+            step.operand.argument: "a bias or residual" for step in self.epilogue if step.operand
+        }
+        named = {self.output: "the output", self.weight: "the weight", self.source: "the images"}
+        return found | {operand.argument: role for operand, role in named.items()}
+
+    def features(self) -> set[str]:
+        return {SHORT_NAMES.get(self.source.dtype, self.source.dtype)}
+
+    def with_precision(self, precision: Precision) -> Conv:
+        return replace(self, tf32=precision.tf32 and self.source.dtype == "float32")
+
+    def __str__(self) -> str:
+        window = "x".join(str(axis.window) for axis in self.axes)
+        return f"{window} conv of {'x'.join(map(str, self.source_shape))} to {self.filters}"
+
+
+def channels_last(shape: tuple[Size, ...]) -> tuple[Size, ...]:
+    """The strides of a dense tensor of this shape whose second axis is stored last."""
+    strides, stride = {}, ONE
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        strides[axis] = ZERO if shape[axis] == ONE else stride
+        stride *= shape[axis]
+    return tuple(strides[axis] for axis in range(len(shape)))

@@ -1,0 +1,165 @@
+"""Offers the ways to offload a convolution, with ever fewer of its consumers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from tvm import relax
+
+from ..descriptions.conv import Axis, Conv
+from ..descriptions.dtypes import FLOAT, itemsize
+from ..descriptions.gemm import Step
+from ..descriptions.operands import Operand
+from ..descriptions.sizes import ONE, ZERO, Size
+from ..ops.convolution import CONVOLUTIONS, logical_axes
+from ..ops.expressions import dtype_of, op_name, widened
+from .gemm.consumers import Link, PendingStep, follow, keeps_casts
+from .match import Finder, Match, Part
+from .producers import Term, trace
+from .signatures import Numbering, with_shape_argument
+from .view import Shape, View
+
+
+@dataclass(frozen=True)
+class _Site:
+    var: relax.Var
+    # The convolution, and then the permute that gives its result's order in memory.
+    stem: tuple[Link, ...]
+    frame: Shape
+    # The frame's axis for each of the output's.
+    order: list[int]
+
+
+class ConvFinder(Finder):
+    kind = Conv.kind
+    operators = CONVOLUTIONS
+
+    def alone(self, var: relax.Var) -> Iterator[list[Match]] | str:
+        graph, call = self.graph, self.graph.values[var]
+        shapes = [graph.shape(x) for x in (*call.args, var)]
+        if not all(shapes) or (orders := logical_axes(call)) is None:
+            return "its shapes are unknown, or its layouts are tiled"
+        if any(dtype_of(x) not in FLOAT for x in (*call.args, var)):
+            return "it is not of floats"
+        assert shapes[0] and shapes[1]
+        if not all(size.static for size in (*shapes[1], shapes[0][orders[0][1]])):
+            return "its channels and its window must be constant, and not empty"
+        return self._readings(self._site(var, orders[2]), orders)
+
+    def _site(self, var: relax.Var, order: list[int]) -> _Site:
+        graph, users, stem = self.graph, self.graph.users[var], [Link(var, (var,))]
+        after = graph.producer(users[0]) if len(users) == 1 and graph.is_internal(var) else None
+        if after is not None and op_name(after) == "permute_dims" and after.attrs.axes:
+            axes = [int(axis) % len(order) for axis in after.attrs.axes]
+            stem, order = [*stem, Link(users[0], (users[0],))], list(map(axes.index, order))
+        return _Site(var, tuple(stem), graph.shape(stem[-1].end) or (), order)
+
+    def _readings(self, site: _Site, orders: list[list[int]]) -> Iterator[list[Match]]:
+        graph, call = self.graph, self.graph.values[site.var]
+        accumulator = widened(dtype_of(site.var))
+        chain = [*site.stem, *follow(graph, site.stem[-1].end, site.frame, accumulator)[1:]]
+        chains = [chain[:length] for length in range(len(chain), len(site.stem) - 1, -1)]
+        chains = [x for x in chains if keeps_casts(graph, x) and dtype_of(x[-1].end) in FLOAT]
+        readings = (self._terms(x, order) for x, order in zip(call.args, orders, strict=False))
+        pairs = [(x, w) for x, w in product(*readings) if x.dtype == w.dtype]
+        # Narrow operands first, and then those whose channels are side by side.
+        pairs.sort(key=lambda pair: (itemsize(pair[0].dtype), sum(map(_is_scattered, pair))))
+        if not pairs:
+            yield []
+        for pair in pairs:
+            yield [match for each in chains if (match := self._match(site, *pair, each))]
+
+    def _terms(self, expr: relax.Expr, order: list[int]) -> list[Term]:
+        plain = (x for x in trace(self.graph, expr) if not x.is_scaled and x.dtype in FLOAT)
+        moved = (term.viewed(lambda view: view.permute(order)) for term in plain if term.is_aligned)
+        return [term for term in moved if term and term.view.strides()]
+
+    def _match(self, site: _Site, source: Term, weight: Term, chain: list[Link]) -> Match | None:
+        graph, end = self.graph, chain[-1].end
+        output = View.contiguous(site.frame).permute(site.order)
+        steps = [(x, _operand(x, site.order, output)) for link in chain for x in link.operations]
+        terms = [source, weight, *(term for _, term in steps if term)]
+        if any(term.dtype not in FLOAT for term in terms):
+            return None
+        computed = tuple(var for link in chain for var in link.bindings)
+        bindings = frozenset(computed).union(
+            *(link.constants for link in chain), *(term.bindings for term in terms)
+        )
+        read = list(dict.fromkeys(term.source for term in terms))
+        if not bindings.isdisjoint(read) or not graph.can_gather(bindings, end):
+            return None
+        if self._parameters is not None:
+            inputs = list(dict.fromkeys([*self._parameters, *read]))
+        else:
+            inputs = with_shape_argument(graph, read, bindings)
+        conv = self._describe(
+            site.var, inputs, source, weight, steps, Term(end, dtype_of(end), output)
+        )
+        fused = [_step_name(step) for step in conv.epilogue]
+        fused += ["cast"] * (dtype_of(end) != dtype_of(site.var))
+        part = Part(site.var, (), (source.dtype, weight.dtype, dtype_of(end)), tuple(fused))
+        return Match(conv, (part,), tuple(inputs), (end,), computed, bindings)
+
+    def _describe(
+        self,
+        var: relax.Var,
+        inputs: Sequence[relax.Expr],
+        source: Term,
+        weight: Term,
+        steps: Sequence[tuple[PendingStep, Term | None]],
+        output: Term,
+    ) -> Conv:
+        call, numbering = self.graph.values[var], Numbering(self.graph, inputs)
+        attrs, rank = call.attrs, len(call.attrs.strides)
+
+        def operand(term: Term) -> Operand:
+            strides, offset = numbering.sizes(term.view.strides() or ()), term.view.offset
+            position = numbering.position.get(term.source, len(inputs))
+            return Operand(position, term.dtype, strides, numbering.size(offset))
+
+        images, channels, *pixels = numbering.sizes(source.view.shape)
+        _, filters, *grid = numbering.sizes(output.view.shape)
+        extra = getattr(attrs, "output_padding", [0] * rank)
+        axes = tuple(
+            Axis(
+                pixels[i],
+                grid[i],
+                weight.view.shape[2 + i].factor,
+                int(attrs.strides[i]),
+                int(attrs.dilation[i]),
+                int(attrs.padding[i]),
+                int(attrs.padding[rank + i]) - int(extra[i]),
+            )
+            for i in range(rank)
+        )
+        operands = operand(source), operand(weight), operand(output)
+        epilogue = tuple(
+            Step(x.op, operand(term) if term else None, x.constant) for x, term in steps
+        )
+        sizes = channels.factor, filters.factor, int(attrs.groups)
+        is_transposed = str(op_name(call)).endswith("transpose")
+        signature = numbering.signature([output.source])
+        return Conv(signature, (), images, *sizes, axes, *operands, epilogue, is_transposed)
+
+
+def _is_scattered(term: Term) -> bool:
+    return (term.view.strides() or ())[1] not in (ZERO, ONE)
+
+
+def _operand(step: PendingStep, order: list[int], output: View) -> Term | None:
+    """The deepest reading that is the same for all pixels or laid out as the output, if any."""
+    terms = [moved for x in step.terms if (moved := x.viewed(lambda view: view.permute(order)))]
+    plain = (x for x in terms if x.view.axes == output.axes or _is_flat(x.view.strides() or ()))
+    return next(plain, terms[0] if terms else None)
+
+
+def _is_flat(strides: Sequence[Size]) -> bool:
+    return all(stride == ZERO for stride in strides[2:])
+
+
+def _step_name(step: Step) -> str:
+    if step.op == "add" and step.operand:
+        return "bias" if _is_flat(step.operand.strides) else "residual"
+    return "scale" if step.op in ("multiply", "divide") else step.name
