@@ -14,13 +14,15 @@ from ..target_libs import stock_pipeline
 from .lending import compile_borrowing
 from .passes import offload
 from .report import Report
+from .scheduling import schedule_large_kernels
 
 
 def build_library(
     mod: tvm.IRModule, target: tvm.target.Target, options: Mapping[str, Any], path: Path
 ) -> Report:
     offloaded, report = offload(mod, target, **options)
-    compile_borrowing(offloaded, target, stock_pipeline(target)).export_library(str(path))
+    scheduled = schedule_large_kernels(offloaded, target)
+    compile_borrowing(scheduled, target, stock_pipeline(target)).export_library(str(path))
     return report
 
 

@@ -14,6 +14,7 @@ from ..descriptions.signature import Precision
 from ..host.devices import device_of
 from .canonical import canonicalise
 from .expansion import EXPANSIONS
+from .folding import FOLDS
 from .lowering import lower
 from .planning import Planner
 from .repacking import keep_packed, repack_constants
@@ -75,7 +76,8 @@ class _Options:
 
             choose = Tuner(target, device, self.records).choose
         planner = Planner(backends, device, self.precision, choose)
-        mod, codes = repack_constants(EXPANSIONS.apply(canonicalise(mod, target), target))
+        mod = FOLDS.apply(canonicalise(mod, target), target)
+        mod, codes = repack_constants(EXPANSIONS.apply(mod, target))
         mod, report = Rewriter(planner).rewrite(mod)
         return keep_packed(mod, codes), report
 

@@ -6,6 +6,7 @@ import tvm
 
 from ..target_libs import stock_pipeline
 from .passes import Offload
+from .scheduling import schedule_large_kernels
 
 
 def blas_pipeline(target: tvm.target.Target | None = None, **options: Any) -> tvm.transform.Pass:
@@ -14,10 +15,11 @@ def blas_pipeline(target: tvm.target.Target | None = None, **options: Any) -> tv
     @tvm.transform.module_pass(opt_level=0, name="relax_blas.Pipeline")
     def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         mod = Offload(target, **options)(mod)
-        return stock_pipeline(tvm.target.Target(target or tvm.target.Target.current()))(mod)
+        chosen = tvm.target.Target(target or tvm.target.Target.current())
+        return stock_pipeline(chosen)(schedule_large_kernels(mod, chosen))
 
     return run
 
 
 def offload_libs(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    return Offload(target)(mod)
+    return schedule_large_kernels(Offload(target)(mod), target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 _COLUMNS = ("matmul", "batch x M x N x K", "dtypes", "backend", "fused", "tactic", "µs", "remarks")
@@ -66,15 +67,31 @@ class Report:
         columns = zip(_COLUMNS, *(entry.cells() for entry in self.entries), strict=True)
         return list(zip(*(column for column in columns if any(column[1:])), strict=True))
 
-    def _summary(self) -> str:
-        offloaded = sum(entry.backend is not None for entry in self.entries)
-        return f"{offloaded} of {len(self.entries)} matmuls offloaded"
+    def _summary(self) -> list[str]:
+        convolutions = [each for each in self.operations if each.kind == "conv"]
+        counted = {"matmuls": self.entries} | (
+            {"convolutions": convolutions} if convolutions else {}
+        )
+        counts = (
+            f"{sum(x.backend is not None for x in each)} of {len(each)} {name} offloaded"
+            for name, each in counted.items()
+        )
+        # A declined matmul has its row in the table.
+        left: dict[tuple[str, str | None], list[str]] = defaultdict(list)
+        for each in self.operations:
+            if each.kind != "gemm" and not each.backend:
+                left[each.kind, each.reason].append(f"{each.function}.{each.variables[0]}")
+        lines = (
+            f"Left to TVM: {first}{f' and {len(rest)} more' if rest else ''} ({kind}): {reason}"
+            for (kind, reason), (first, *rest) in left.items()
+        )
+        return [*lines, ", ".join(counts)]
 
     def __repr__(self) -> str:
         rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, self._summary()])
+        return "\n".join([*lines, *self._summary()])
 
     def _repr_html_(self) -> str:
         rows = [
@@ -83,4 +100,5 @@ class Report:
             for tag in ["td" if index else "th"]
         ]
         body = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<table><caption>{self._summary()}</caption>{body}</table>"
+        caption = "<br>".join(map(html.escape, self._summary()))
+        return f"<table><caption>{caption}</caption>{body}</table>"

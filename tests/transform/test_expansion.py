@@ -235,7 +235,7 @@ def test_a_stem_of_overlapping_convolutions(target, symbols):
     assert_near(run(mod, target, arrays), stem(in_numpy, **exactly(arrays)), 2)
 
 
-def test_other_convolutions_are_left():
+def test_other_convolutions_stay_convolutions():
     def build(x, point, window):
         return {
             "overlapping": op.nn.conv2d(x, window),
@@ -246,7 +246,7 @@ def test_other_convolutions_are_left():
     mod = function_of(
         build, normal("float32", x=(1, 4, 6, 6), point=(4, 4, 1, 1), window=(4, 4, 2, 2))
     )
-    tvm.ir.assert_structural_equal(relax_blas.Offload(CPU)(mod), mod)
+    assert [each.kind for each in relax_blas.explain(mod, CPU).operations] == ["conv"] * 3
 
 
 def test_attention_with_axes_of_one(target):

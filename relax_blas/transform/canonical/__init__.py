@@ -7,10 +7,10 @@ on a GPU the int8 matmul of two operands that are both dequantised.
 
 import tvm
 
-from . import attention, clipping, integers, normalisation
+from . import attention, batch_norm, clipping, integers, normalisation
 from .table import CANONICAL
 
-__all__ = ["attention", "canonicalise", "clipping", "integers", "normalisation"]
+__all__ = ["attention", "batch_norm", "canonicalise", "clipping", "integers", "normalisation"]
 
 
 def canonicalise(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:

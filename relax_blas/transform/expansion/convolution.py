@@ -30,7 +30,7 @@ def _is_stored_as(rewrite: Rewrite, x: relax.Expr, layout: str, wanted: str) -> 
     return [order[layout.index(name)] for name in wanted] == list(range(len(layout)))
 
 
-def _narrowed(rewrite: Rewrite, x: relax.Expr, weight: relax.Expr) -> list[relax.Expr]:
+def narrowed(rewrite: Rewrite, x: relax.Expr, weight: relax.Expr) -> list[relax.Expr]:
     """Also where an earlier convolution's permute has moved behind the cast."""
     if (permute := rewrite.producer(x, "permute_dims")) is not None:
         source, narrow = all_unwidened(rewrite, permute.args[0], weight)
@@ -92,15 +92,19 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if not same_size(sizes["I"], shape_of(x)[attrs.data_layout.index("C")]):
         return None
 
-    x, weight = _narrowed(rewrite, x, weight)
+    x, weight = narrowed(rewrite, x, weight)
     first, last = "NC" + spatial, "N" + spatial + "C"
+    pointwise = is_tiled and set(window) == {1}
+    is_moved_last = attrs.data_layout == first and _is_stored_as(rewrite, x, first, last)
+    is_on_gpu = rewrite.target.kind.name == "cuda" and not integers
+    if is_on_gpu and is_moved_last and len(window) > 1 and not pointwise:
+        return None  # cuDNN reads such windows in place.
     batch, features, *grid = (shape_of(call)[attrs.out_layout.index(name)] for name in first)
     # The sum runs in the weight's own order, so that the weight is not copied.
     summed = attrs.kernel_layout.replace("O", "")
     depth = sizes["I"] * math.prod(window)
     weight = _arranged(rewrite, weight, attrs.kernel_layout, "O" + summed)
     weight = rewrite.reshape(weight, [features, depth])
-    pointwise = is_tiled and set(window) == {1}
     if pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first):
         x = _patches(rewrite, _arranged(rewrite, x, attrs.data_layout, first), grid, window, attrs)
         pixels = rewrite.reshape(x, [batch, depth, math.prod(grid)])
@@ -109,6 +113,10 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     else:
         if pointwise and set(strides) == {1}:
             x = _arranged(rewrite, x, attrs.data_layout, last)
+        elif pointwise and is_on_gpu:  # Windows of one pixel, for which pooling has a fast kernel.
+            pool = getattr(relax.op.nn, f"max_pool{len(window)}d")
+            x = _arranged(rewrite, x, attrs.data_layout, last)
+            x = rewrite.emit(pool(x, window, strides, layout=last))
         else:
             x = _arranged(rewrite, x, attrs.data_layout, first)
             tiled = "NI" + "".join(name.lower() + name for name in spatial)

@@ -1,6 +1,7 @@
-"""Convolution and pooling."""
+"""Convolution, pooling and upsampling."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import relax
@@ -38,6 +39,25 @@ def _convolution(
     if bias is None:
         return result
     return site.emit(op.add(result, site.reshape(site.widen(bias), [site.shape[1], *[1] * rank])))
+
+
+def whole_factors(shape: Sequence[Any], sizes: Any, factors: Any) -> list[int] | None:
+    """By how much the last two axes are enlarged, if by constant integers."""
+    if sizes is not None:
+        if not all(isinstance(size, int) and size for size in (*sizes, *shape[-2:])):
+            return None
+        factors = [size / own for size, own in zip(sizes, shape[-2:], strict=True)]
+    is_whole = all(isinstance(x, int | float) and x in (1, 2, 3, 4, 8) for x in factors)
+    return list(map(int, factors)) if is_whole else None
+
+
+@lowers("upsample_nearest2d.vec")
+def _enlarge(site: Site, x: relax.Expr, sizes: Any, factors: Any) -> relax.Expr:
+    if not (counts := whole_factors(shape_of(x), sizes, factors)):
+        raise ModelError("the factors must be whole")
+    for axis, count in enumerate(counts, 2):
+        x = site.emit(op.repeat(x, count, axis))
+    return x
 
 
 def _pool(

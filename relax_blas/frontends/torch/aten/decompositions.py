@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from .convolution import whole_factors
 from .fused_layers import encoder_layer, multi_head_attention
 from .registry import LOWERINGS
 
@@ -27,9 +28,19 @@ _ALSO_DECOMPOSED = [
 ]
 
 
+def _unless_it_repeats(x: torch.Tensor, sizes: Any, factors: Any) -> Any:
+    """Whole factors are translated as they are."""
+    if whole_factors(x.shape, sizes, factors):
+        return NotImplemented
+    return get_decompositions([aten.upsample_nearest2d])[aten.upsample_nearest2d.vec](
+        x, sizes, factors
+    )
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
     table.update(get_decompositions(_ALSO_DECOMPOSED))
     table[aten._native_multi_head_attention.default] = multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = encoder_layer
-    return {op: rule for op, rule in table.items() if str(op) not in LOWERINGS}
+    table = {op: rule for op, rule in table.items() if str(op) not in LOWERINGS}
+    return table | {aten.upsample_nearest2d.vec: _unless_it_repeats}

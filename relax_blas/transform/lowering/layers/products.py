@@ -5,17 +5,12 @@ from typing import Any
 from tvm import relax, te
 
 from ....descriptions.dtypes import HALF
+from ....ops.convolution import CONVOLUTIONS, convolved
 from ....ops.expressions import dtype_of, shape_of, widened
 from ....ops.shapes import same_size
 from ...patterns import is_real, permutation
 from ...rules import Rewrite
 from .table import LAYERS
-
-_CONVOLUTIONS = [f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose")]
-_OPTIONS = (
-    *("strides", "padding", "output_padding", "dilation", "groups"),
-    *("data_layout", "kernel_layout", "out_layout"),
-)
 
 
 @LAYERS.on("matmul")
@@ -55,11 +50,9 @@ def _matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return rewrite.cast(rewrite.emit(relax.op.matmul(*call.args, "float32")), dtype_of(call))
 
 
-@LAYERS.on(*_CONVOLUTIONS)
+@LAYERS.on(*CONVOLUTIONS)
 def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if dtype_of(call) not in HALF:
         return None
-    convolve = getattr(relax.op.nn, call.op.name.rpartition(".")[2])
-    options = {key: getattr(call.attrs, key) for key in _OPTIONS if hasattr(call.attrs, key)}
-    wide = convolve(*map(rewrite.widen, call.args), **options, out_dtype="float32")
+    wide = convolved(call, *map(rewrite.widen, call.args), out_dtype="float32")
     return rewrite.cast(rewrite.emit(wide), dtype_of(call))

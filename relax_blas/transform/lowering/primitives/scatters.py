@@ -1,7 +1,6 @@
 """`scatter_elements` that adds: each element takes its terms in order, on any device."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ....ops.expressions import dtype_of, is_empty, is_integer, shape_of
+from ....ops.shapes import unflattened
 from ...rules import Rewrite
 from .kernels import SCHEDULED, each_thread, rule
 
@@ -30,10 +30,6 @@ def _scatter_add(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return rewrite.blocks.emit_te(kernel, *call.args, **options)
 
 
-def _index(number: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(number // math.prod(shape[i + 1 :]) % size for i, size in enumerate(shape))
-
-
 def _place(named: Any, size: Any) -> Any:
     named = named.astype("int64")
     return tirx.Select(named < 0, named + size, named)
@@ -43,9 +39,11 @@ def _by_term(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
     (x, ids, values), (result,) = inputs, outputs
     with IRBuilder() as statements, T.serial(1):
         with T.serial(math.prod(x.shape)) as number:
-            T.buffer_store(result, x[_index(number, x.shape)], _index(number, x.shape))
+            T.buffer_store(
+                result, x[tuple(unflattened(number, x.shape))], unflattened(number, x.shape)
+            )
         with T.serial(math.prod(ids.shape)) as number:
-            at = _index(number, ids.shape)
+            at = tuple(unflattened(number, ids.shape))
             index = (*at[:axis], _place(ids[at], x.shape[axis]), *at[axis + 1 :])
             with T.If(tirx.all(index[axis] >= 0, index[axis] < x.shape[axis])), T.Then():
                 T.buffer_store(result, result[index] + values[at], index)
@@ -56,7 +54,7 @@ def _by_element(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
     """Each of a GPU's threads looks through a whole axis for its own terms."""
     (x, ids, values), (result,) = inputs, outputs
     with IRBuilder() as statements, each_thread(math.prod(x.shape)) as number:
-        index, total = _index(number, x.shape), T.alloc_local([1], str(x.dtype))
+        index, total = tuple(unflattened(number, x.shape)), T.alloc_local([1], str(x.dtype))
         T.buffer_store(total, x[index], [0])
         with T.serial(ids.shape[axis]) as j:
             at = (*index[:axis], j, *index[axis + 1 :])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ....ops.expressions import as_index, shape_of
-from ....ops.shapes import Dimension, ceil_div
+from ....ops.shapes import Dimension, ceil_div, unflattened
 from ..primitives.kernels import SCHEDULED
 from .stages import Loop, Split, Stage, is_register, split, substituted
 
@@ -60,11 +59,6 @@ def emit_kernel(
     return blocks.call_te(kernel, inputs, shapes, symbols, **options)
 
 
-def _unflattened(number: Any, shape: Sequence[Any]) -> list[Any]:
-    quotients = (number // math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return [x % shape[axis] if axis else x for axis, x in enumerate(quotients)]
-
-
 class _Writer:
     def __init__(
         self, rows: Dimension, inputs: dict[relax.Expr, Any], symbols: dict[tirx.Var, Any]
@@ -87,7 +81,7 @@ class _Writer:
                     T.evaluate(T.tvm_storage_sync("shared"))
             for result, slot in outputs:
                 place = tirx.Var("place", "int64")
-                index = _unflattened(self._row * slot.width + place, list(result.shape))
+                index = unflattened(self._row * slot.width + place, list(result.shape))
                 store = tirx.BufferStore(result, self._shared[slot][place], index)
                 T.add_to_parent(self._shared_out(store, place, slot.width, rows))
         return statements.get()
@@ -107,7 +101,7 @@ class _Writer:
 
     def _loop(self, stage: Stage, slots: dict[tirx.Var, Slot], loop: Loop, rows: Any) -> tirx.Stmt:
         own, place = self._split(stage, loop.extents), tirx.Var("place", "int64")
-        repeat, *inner = _unflattened(place, [own.repeats, *own.rest])
+        repeat, *inner = unflattened(place, [own.repeats, *own.rest])
 
         def located(buffer: tirx.Var, indices: Sequence[Any]) -> tuple[Any, list[Any]]:
             if is_register(buffer):
@@ -130,7 +124,7 @@ class _Writer:
         accesses = [(tvm.ir.expr.TensorLoad, load), (tirx.BufferStore, store)]
         sizes = {var: substituted(size, self._symbols) for var, size in stage.sizes.items()}
         extents = [substituted(size, sizes) for size in loop.extents[: own.axes]]
-        leading = _unflattened(self._row * own.repeats + repeat, extents)
+        leading = unflattened(self._row * own.repeats + repeat, extents)
         values = sizes | dict(zip(loop.axes, [*leading, *inner], strict=True))
         body = substituted(tvm_ffi.structural_map(loop.body, accesses), values)
         return self._shared_out(body, place, own.width, rows)

@@ -162,7 +162,7 @@ def stage_of(mod: tvm.IRModule, call: relax.Expr) -> Stage | None:
 
 
 def _legalised(call: relax.Expr) -> tuple[tvm.IRModule, relax.Call] | None:
-    legalise = op_name(call) and call.op.get_attr("FLegalize")
+    legalise: Any = op_name(call) and call.op.get_attr("FLegalize")
     if not (legalise or op_name(call) == "topk") or not all(
         has_shape(x) for x in call.args if is_tensor(x)
     ):
@@ -180,7 +180,7 @@ def _legalised(call: relax.Expr) -> tuple[tvm.IRModule, relax.Call] | None:
 
 
 def _loop(nest: tirx.Stmt) -> Loop | None:
-    counters = []
+    counters: list[tirx.Var] = []
     while isinstance(nest, tirx.For) and nest.kind == tirx.ForKind.SERIAL:
         counters, nest = [*counters, nest.loop_var], nest.body
     if not isinstance(nest, s_tir.SBlockRealize) or not isinstance(nest.predicate, tirx.IntImm):

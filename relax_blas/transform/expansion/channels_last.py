@@ -1,0 +1,47 @@
+"""On an NVIDIA GPU a convolution reads and writes tensors whose channels are last.
+
+The call keeps its layouts, between permutes that its finder looks through. The last of them then
+moves down the graph, until it meets the first of the next convolution.
+"""
+
+from tvm import relax
+
+from ...descriptions.dtypes import HALF
+from ...ops.convolution import CONVOLUTIONS, convolved, logical_axes
+from ...ops.expressions import dtype_of, is_empty, op_name, shape_of
+from ..patterns import is_real
+from ..rules import Rewrite
+from .convolution import narrowed
+from .table import EXPANSIONS
+
+
+@EXPANSIONS.on(*CONVOLUTIONS)
+def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    if rewrite.target.kind.name != "cuda" or not is_real(call, *call.args):
+        return None
+    if (orders := logical_axes(call)) is None or any(is_empty(shape_of(x)) for x in call.args):
+        return None
+    if dtype_of(call) not in (*HALF, "float32"):
+        return None
+    stored = [[order[0], *order[2:], order[1]] for order in orders]
+    x, weight = map(rewrite.permute, narrowed(rewrite, *call.args), stored)
+    padding, rank = [int(count) for count in call.attrs.padding], len(call.attrs.strides)
+    if padding[:rank] != padding[rank:] and not str(op_name(call)).endswith("transpose"):
+        even = list(map(min, padding[:rank], padding[rank:]))
+        rest = (padding[end + i] - even[i] for i in range(rank) for end in (0, rank))
+        x, padding = rewrite.emit(relax.op.nn.pad(x, [0, 0, *rest, 0, 0])), even * 2
+    operands = (
+        rewrite.cast(_moved(rewrite, operand, _inverse(order)), dtype_of(given))
+        for operand, order, given in zip((x, weight), stored, call.args, strict=False)
+    )
+    result = _moved(rewrite, rewrite.emit(convolved(call, *operands, padding=padding)), stored[2])
+    return _moved(rewrite, result, _inverse(stored[2]))
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return list(map(order.index, range(len(order))))
+
+
+def _moved(rewrite: Rewrite, x: relax.Expr, order: list[int]) -> relax.Expr:
+    """A permute that is not merged with the one before."""
+    return x if order == sorted(order) else rewrite.emit(relax.op.permute_dims(x, order))

@@ -1,0 +1,124 @@
+"""Convolutional models, whose images stay channels-last on a GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.export import Dim
+from tvm import relax
+
+import relax_blas
+from relax_blas.target_libs import stock_pipeline
+from relax_blas.transform.lending import compile_borrowing
+from support.functions import operators
+from support.models import (
+    FirstOutput,
+    Function,
+    assert_as_accurate_as_torch,
+    compile_module,
+    device_of,
+)
+from support.platforms import cuda_target
+
+pytestmark = [
+    pytest.mark.usefixtures("fresh_dynamo"),
+    pytest.mark.filterwarnings("error:relax_blas leaves"),
+]
+
+
+def resnet():
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[2, 1])
+    return FirstOutput(transformers.ResNetModel(config))
+
+
+def convnext():
+    config = transformers.ConvNextConfig(
+        num_stages=2, hidden_sizes=[16, 32], depths=[2, 1], layer_scale_init_value=0.5
+    )
+    return FirstOutput(transformers.ConvNextModel(config))
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.down = nn.Conv2d(3, 64, 3, padding=1), nn.Conv2d(64, 16, 3, padding=1)
+        self.norm, self.last = nn.GroupNorm(8, 64), nn.ConvTranspose2d(80, 8, 2, 2)
+        self.batch_norm = nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        x = self.first(x)
+        low = F.hardswish(self.down(F.avg_pool2d(F.silu(self.norm(x)), 2)))
+        return self.batch_norm(self.last(torch.cat([x, F.interpolate(low, scale_factor=2)], 1)))
+
+
+def built(make, dtype, device="cpu"):
+    model = make().eval()
+    for norm in (x for x in model.modules() if isinstance(x, nn.BatchNorm2d)):
+        for each in norm.weight, norm.bias, norm.running_mean, norm.running_var:
+            each.uniform_(0.5, 1.5)
+    return model.to(device, dtype), torch.randn(2, 3, 32, 24).to(device, dtype)
+
+
+def assert_offloaded(report):
+    assert any(each.kind == "conv" for each in report.operations)
+    assert [each.reason for each in report.operations if not each.backend] == []
+
+
+@pytest.mark.parametrize("make", [resnet, convnext, UNet])
+def test_compiled(target, reports, make):
+    model, x = built(make, torch.bfloat16, device_of(target))
+    fast = torch.compile(model, backend="relax_blas", fullgraph=True)
+    assert_as_accurate_as_torch(fast(x), model, (x,))
+    for each in (*model.parameters(), *model.buffers()):  # torch does not count these writes.
+        each.data.copy_(each.flip(0) if each.ndim else each)
+    assert_as_accurate_as_torch(fast(x), model, (x,))
+    (report,) = reports()
+    assert_offloaded(report)
+
+
+@pytest.mark.parametrize("make", [resnet, UNet])
+def test_imported_with_a_symbolic_batch(target, make):
+    model, x = built(make, torch.float32)
+    mod = relax_blas.from_torch(model, (x,), (({0: Dim("batch")},)))
+    assert_offloaded(relax_blas.explain(mod, target))
+    x = torch.cat([x, x[:1] + 1])
+    assert_as_accurate_as_torch(compile_module(mod, target)(x)[0], model, (x,))
+
+
+@pytest.mark.parametrize(("make", "moves"), [(resnet, 2), (convnext, 2), (UNet, 4)])
+def test_images_are_permuted_only_at_the_edges_and_around_a_group_norm(make, moves):
+    model, x = built(make, torch.bfloat16)
+    offloaded = relax_blas.Offload(cuda_target(), ["cublas", "cudnn"])(
+        relax_blas.from_torch(model, (x,))
+    )
+    main = relax.transform.FoldConstant()(offloaded)["main"].script()
+    assert main.count("R.permute_dims") + main.count("move_channels") <= moves, main
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pools_and_repeats_of_images_whose_channels_are_last(target, dtype):
+    def steps(x):
+        x = x.permute(0, 3, 1, 2)
+        pooled = F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True, dilation=(1, 2))
+        averaged = F.avg_pool2d(x, 2, 1, 1), F.avg_pool2d(x, 2, 1, 1, count_include_pad=False)
+        return *pooled, *averaged, F.interpolate(x, scale_factor=(2, 3)), x.contiguous()
+
+    x = torch.randint(-9, 9, (2, 9, 11, 72)).to(dtype)
+    x[0, :3], x[1, 4, 5, 6] = -torch.inf, torch.nan
+    mod = relax_blas.from_torch(Function(steps), (x,), (({1: Dim.DYNAMIC},),))
+    for actual, expected in zip(compile_module(mod, target)(x), steps(x), strict=True):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    if target.kind.name == "llvm":
+        offloaded = relax_blas.Offload(cuda_target())(mod)
+        assert operators(offloaded).count("repeat") == 0
+        compile_borrowing(offloaded, cuda_target(), stock_pipeline(cuda_target()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_mean_of_images_whose_channels_are_last(target, dtype):
+    model = Function(lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1))
+    x = torch.randn(3, 7, 5, 96).to(dtype)
+    mod = relax_blas.from_torch(model, (x,), (({0: Dim("batch")},),))
+    assert "sum_of_pixels" in relax_blas.Offload(cuda_target())(mod).script()
+    assert_as_accurate_as_torch(compile_module(mod, target)(x)[0], model, (x,))

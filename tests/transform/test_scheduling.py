@@ -1,0 +1,45 @@
+"""Large elementwise kernels, of which a GPU's thread takes several elements."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+import relax_blas
+from relax_blas.transform.scheduling import schedule_large_kernels
+from support.functions import function_of, normal, run
+from support.platforms import cuda_target
+
+ARRAYS = normal("bfloat16", x=(733, 1, 801), y=(801, 733))
+
+
+def steps(x, y):
+    total = relax.op.astype(x, "float32") + relax.op.astype(
+        relax.op.reshape(y, x.ty.shape), "float32"
+    )
+    return {
+        "sum": total,
+        "moved": relax.op.permute_dims(y),
+        "signs": relax.op.concat([y, y], 1) > relax.const(0, "bfloat16"),
+        "rows": relax.op.max(y, 1),
+    }
+
+
+def test_they_are_scheduled_and_compile():
+    target = cuda_target()
+    mod = schedule_large_kernels(relax_blas.Offload(target)(function_of(steps, ARRAYS)), target)
+    assert mod.script().count("T.unroll(T.int64(8))") >= 6
+    tvm.compile(mod, target)
+
+
+@pytest.mark.gpu
+def test_values():
+    target = tvm.target.Target(
+        {**relax_blas.host.devices.best_target().export(), "libs": ["cublas"]}
+    )
+    x, y = (each.astype(float) for each in ARRAYS.values())
+    expected = (x + y.reshape(x.shape)).astype("float32"), y.T, np.hstack([y, y]) > 0, y.max(1)
+    for actual, wanted in zip(
+        run(function_of(steps, ARRAYS), target, ARRAYS), expected, strict=True
+    ):
+        np.testing.assert_array_equal(actual.astype(float), wanted)
