@@ -62,6 +62,7 @@ class Contestant:
     def __init__(self, program: Program, names: tuple[str, ...], lock: str) -> None:
         self._program, self._lock = program, FileLock(lock)
         self._graphs: dict[str, torch.cuda.CUDAGraph | _Uncaptured] = {}
+        self._cycles: list[Callable] = []
         self._results: dict[str, object] = {}
         self._facts: dict[str, dict] = {}
         warnings.filterwarnings("error", "relax_blas leaves")
@@ -125,6 +126,7 @@ class Contestant:
             self._results[name] = [function(*inputs) for inputs in self._sets]
 
         waits = getattr(function, "waits_for_the_gpu", False)
+        self._cycles.append(cycle)  # A graph does not keep what the function has prepared.
         self._graphs[name] = _Uncaptured(cycle) if waits else capture(cycle)
         torch.cuda.empty_cache()
 

@@ -12,10 +12,10 @@ _SLOTS = 2048
 class Decoder(nn.Module):
     """Its cache starts with random keys and values, which are buffers so that `to` finds them."""
 
-    def __init__(self, config, batch: int, filled: int) -> None:
+    def __init__(self, config, batch: int, filled: int, slots: int = _SLOTS) -> None:
         super().__init__()
         self.model, self.filled = transformers.LlamaForCausalLM(config), filled
-        self.cache = transformers.StaticCache(config, _SLOTS)
+        self.cache = transformers.StaticCache(config, slots)
         for index, layer in enumerate(self.cache.layers):
             token = torch.empty(batch, config.num_key_value_heads, 1, config.head_dim)
             layer.lazy_initialization(token, token)

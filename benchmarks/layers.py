@@ -13,11 +13,11 @@ _ROTATED_BYTES, _MOST_SETS = 256 << 20, 16
 _EPSILON = 1e-5
 
 
-def _random(*shape: int) -> torch.Tensor:
+def random_tensor(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
-def _sets(draw: Callable[[], Inputs]) -> list[Inputs]:
+def rotated(draw: Callable[[], Inputs]) -> list[Inputs]:
     first = draw()
     count = -(-_ROTATED_BYTES // sum(x.nbytes for x in first))
     return [first, *(draw() for _ in range(min(max(count, 2), _MOST_SETS) - 1))]
@@ -32,17 +32,17 @@ def _attention(batch, heads, key_heads, queries, keys, depth, causal):
         return result.transpose(1, 2).flatten(2)
 
     def projected(count: int, length: int) -> torch.Tensor:
-        return _random(batch, length, count, depth).transpose(1, 2)
+        return random_tensor(batch, length, count, depth).transpose(1, 2)
 
     def keys_or_values() -> torch.Tensor:
         """As a projection writes them or, for a few queries, as a cache holds them."""
         return (
             projected(key_heads, keys)
             if queries == keys
-            else _random(batch, key_heads, keys, depth)
+            else random_tensor(batch, key_heads, keys, depth)
         )
 
-    return attend, _sets(lambda: (projected(heads, queries), keys_or_values(), keys_or_values()))
+    return attend, rotated(lambda: (projected(heads, queries), keys_or_values(), keys_or_values()))
 
 
 def attention(batch, heads, key_heads, queries, keys, depth, causal=False) -> Program:
@@ -84,8 +84,8 @@ def group_norm(x, weight, bias):
 
 
 def _rows(function, shape, tensors, vectors):
-    weights = [_random(shape[1]) for _ in range(vectors)]
-    return function, _sets(lambda: (*(_random(*shape) for _ in range(tensors)), *weights))
+    weights = [random_tensor(shape[1]) for _ in range(vectors)]
+    return function, rotated(lambda: (*(random_tensor(*shape) for _ in range(tensors)), *weights))
 
 
 def rows(name: str, function: Callable, shape: tuple[int, ...], tensors=1, vectors=0) -> Program:

@@ -175,9 +175,20 @@ def _kernels(suite: str, titles: list[str], rows: list[dict]) -> str:
     return _table([*titles, *peers, "Untuned", "Tuned", "Choice"], cells)
 
 
-_MODEL_SUITES = ("forward", "decode", "other-models", "expert-models")
+def _cpu_models(rows: list[dict]) -> str:
+    def cells(row: dict) -> list[object]:
+        times = row["microseconds"]
+        ours = f"{times['untuned']:.1f} ({times['eager'] / times['untuned']:.2f}x)"
+        return [row["workload"], row["size"], *_peer_cells(row, ["onnxruntime", "eager"]), ours]
+
+    header = ["Model, µs", "Threads", "onnxruntime", "eager", "Ours, against eager"]
+    return _table(header, map(cells, rows))
+
+
+_MODEL_SUITES = ("forward", "decode", "other-models", "vision", "expert-models")
 _KERNEL_TITLES = {
     "attention": ["Attention, µs", "Batch, heads/KV heads, queries x keys, size"],
+    "convolutions": ["Convolution, µs", "Batch, in, out, size, window, stride"],
     "experts": ["Hidden, inner, experts, top; µs", "Tokens"],
     "int4": ["Weights, µs", "M, N, K"],
 }
@@ -185,6 +196,7 @@ _LAYOUTS = {
     **{name: partial(_whole_models, name) for name in _MODEL_SUITES},
     **{name: partial(_kernels, name, titles) for name, titles in _KERNEL_TITLES.items()},
     "rows": _row_kernels,
+    "cpu-models": _cpu_models,
 }
 
 

@@ -14,6 +14,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import torch
 import tvm
 
+import cpu_models
 import gemms
 import overheads
 import quality
@@ -29,10 +30,11 @@ _OTHERS = {
     "host": serving.host_rows,
     "models": transformers_suite.rows,
     "gpu-overheads": overheads.gpu_rows,
+    "cpu-models": cpu_models.rows,
     "cpu": overheads.cpu_rows,
     "perplexity": quality.perplexity_rows,
 }
-_ON_THE_CPU = ["cpu", "perplexity"]
+_ON_THE_CPU = ["cpu-models", "cpu", "perplexity"]
 
 
 def _rows(

@@ -31,6 +31,14 @@ GENERATED = [("Llama-3.2-1B", None), ("Llama-3-8B", None), ("Llama-3-8B", "int4"
 _PROMPT, _NEW_TOKENS, _SLOTS = 128, 256, 4096
 
 
+@torch.library.impl("relax_blas::dequantize", "default")
+def _widened(codes, scale, zero, origin: int, _, code: str, block: list[int], dtype):
+    """Lets torch run a model that was rounded to int4, for the reference."""
+    values = torch.stack([codes & 15, codes >> 4], -1).view(len(codes), -1, block[1]).float()
+    values -= origin if zero is None else zero[..., None]
+    return (values * scale[..., None]).flatten(1).to(dtype)
+
+
 class Generating:
     """A model's shapes with random weights, compiled as the command does. No token ends a text."""
 

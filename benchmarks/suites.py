@@ -6,16 +6,19 @@ from forward import FORWARD
 from layers import ATTENTION, ROWS
 from other_models import OTHER_MODELS
 from quantised import QUANTISED
+from vision import CONVOLUTIONS, VISION
 from workloads import GEMM_SUITES
 
 PROGRAM_SUITES = {
     "forward": FORWARD,
     "decode": DECODE,
     "other-models": OTHER_MODELS,
+    "vision": VISION,
     "expert-models": EXPERT_MODELS,
     "experts": EXPERTS,
     "int4": QUANTISED,
     "attention": ATTENTION,
+    "convolutions": CONVOLUTIONS,
     "rows": ROWS,
 }
 SUITES = {**PROGRAM_SUITES, **GEMM_SUITES}
