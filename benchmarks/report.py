@@ -223,6 +223,20 @@ def _overheads(rows: list[dict]) -> str:
     )
 
 
+def summary(results: dict) -> str:
+    """The table of whole models in the project's README."""
+    rows = (
+        (name, row)
+        for name in ("forward", "decode", "expert-models", "vision")
+        for row in results[name]["rows"]
+    )
+    cells = (
+        [row["workload"], row["size"], f"{lead(row):.2f}x" + " †" * bool(lacking(name, row))]
+        for name, row in rows
+    )
+    return _table(["Model", "Batch x size", "Our speed"], cells)
+
+
 def tables(results: dict) -> str:
     sections = ["# Benchmark results\n\n`benchmarks/run.py` writes this page."]
     for name, suite in results.items():

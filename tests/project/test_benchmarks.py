@@ -4,6 +4,7 @@ import importlib
 import json
 import shutil
 from dataclasses import replace
+from statistics import geometric_mean
 
 import numpy as np
 import pytest
@@ -145,8 +146,10 @@ def test_the_readme_has_the_recorded_headline(run):
     assert f"{attention:.2f}x as fast as cuDNN" in readme
     models = run.report.mean_lead("forward", RECORDED["forward"]["rows"])
     assert f"Llama) run {models:.2f}x" in readme
-    one, many = (run.report.lead(row, "untuned") for row in RECORDED["decode"]["rows"])
-    assert f"{one:.2f}x as fast as the best of those at batch 1, and {many:.2f}x" in readme
+    assert run.report.summary(RECORDED) in readme
+    int4 = [row["microseconds"] for row in RECORDED["int4"]["rows"]]
+    lead = geometric_mean(times["Humming"] / times["tuned"] for times in int4)
+    assert f"{lead:.2f}x as fast as Humming" in readme
 
 
 def test_fitting_finds_the_constants_behind_the_times(run):
