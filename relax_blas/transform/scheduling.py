@@ -17,7 +17,7 @@ from ..ops.builder import OPAQUE
 from ..ops.expressions import as_index, dtype_of, has_shape, op_name, shape_of
 from ..ops.shapes import ceil_div, unflattened
 from .lowering.primitives.kernels import SCHEDULED
-from .lowering.routers.stages import substituted
+from .lowering.routers.stages import plain_loop, substituted
 from .rules import open_functions
 
 # With fewer, every element has a thread at once.
@@ -58,12 +58,12 @@ def _scheduled(function: tirx.PrimFunc) -> tirx.PrimFunc:
     blocks = dlight.normalize_prim_func(schedule)
     if not blocks or not all(block.is_injective() for block in blocks):
         return function
-    blocks = dlight.try_inline(schedule, blocks)
-    block, inlined = schedule.get(blocks[0].block_rv), schedule.mod["main"]
-    if len(blocks) > 1 or not isinstance(store := block.body, tirx.BufferStore):
+    dlight.try_inline(schedule, blocks)
+    inlined = schedule.mod["main"]
+    loop = plain_loop(inlined.body.block.body)
+    if not loop or not isinstance(store := loop.body, tirx.BufferStore):
         return function
-    axes, extents = zip(*((each.var, each.dom.extent) for each in block.iter_vars), strict=True)
-    if not _is_large(list(extents)):
+    if not _is_large(extents := list(loop.extents)):
         return function
     count = math.prod(map(int, extents))
     with (
@@ -76,8 +76,8 @@ def _scheduled(function: tirx.PrimFunc) -> tirx.PrimFunc:
         for is_stored in False, True:
             with T.unroll(as_index(_EACH)) as i:
                 number = (group * _EACH + i) * _THREADS + thread
-                place = unflattened(tirx.min(number, count - 1), list(extents))
-                at = dict(zip(axes, place, strict=True))
+                place = unflattened(tirx.min(number, count - 1), extents)
+                at = dict(zip(loop.axes, place, strict=True))
                 if is_stored:
                     with T.If(number < count), T.Then():
                         T.buffer_store(store.buffer, values[i], substituted(store.indices, at))

@@ -157,7 +157,7 @@ def stage_of(mod: tvm.IRModule, call: relax.Expr) -> Stage | None:
     arguments = {own: x for own, x in zip(function.params, given, strict=False) if is_tensor(x)}
     root = function.body.block
     body = root.body if root.name_hint == "root" else function.body
-    loops = list(map(_loop, body.seq if isinstance(body, tirx.SeqStmt) else [body]))
+    loops = list(map(plain_loop, body.seq if isinstance(body, tirx.SeqStmt) else [body]))
     return Stage(list(filter(None, loops)), arguments, results, sizes) if all(loops) else None
 
 
@@ -179,7 +179,7 @@ def _legalised(call: relax.Expr) -> tuple[tvm.IRModule, relax.Call] | None:
     return (blocks.get(), result) if op_name(result) == "call_tir" and not emitted else None
 
 
-def _loop(nest: tirx.Stmt) -> Loop | None:
+def plain_loop(nest: tirx.Stmt) -> Loop | None:
     counters: list[tirx.Var] = []
     while isinstance(nest, tirx.For) and nest.kind == tirx.ForKind.SERIAL:
         counters, nest = [*counters, nest.loop_var], nest.body
