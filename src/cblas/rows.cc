@@ -128,9 +128,14 @@ class Pass {
     }
   }
 
-  // What is written has its columns side by side.
   void Write(const Operand& operand) const {
-    Store(operand.dtype, operand.Start(call_), RowOffset(operand), x_.size(), x_.data());
+    const int64_t start = RowOffset(operand), size = x_.size();
+    const int64_t step = call_(operand.row_stride()), stride = call_(operand.column_stride());
+    const int64_t run = stride != 1 ? 1 : step == inner_ ? size : inner_;
+    for (int64_t i = 0; i < size; i += run) {
+      const int64_t offset = start + i / inner_ * step + i % inner_ * stride;
+      Store(operand.dtype, operand.Start(call_), offset, run, &x_[i]);
+    }
   }
 
   void Apply(const Step& step) {

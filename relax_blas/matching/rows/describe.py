@@ -100,7 +100,7 @@ def _row_axes(draft: Draft) -> list[_Axis]:
     """In the order in which the source stores them, so that it is read from start to end."""
     frame, strides = draft.source.view.shape, _strides(draft.source.view)
     order = sorted(
-        range(len(frame) - draft.rank),
+        (axis for axis in range(len(frame)) if axis not in draft.column_axes),
         key=lambda axis: (-len(strides[axis].symbols), -strides[axis].factor),
     )
     return _merged(frame, order, [View.contiguous(frame), *(t.view for t in draft.terms())])
@@ -109,7 +109,7 @@ def _row_axes(draft: Draft) -> list[_Axis]:
 def _column_axes(draft: Draft) -> list[_Axis]:
     frame = draft.source.view.shape
     views = [step.term.view for step in draft.before + draft.after if step.term]
-    axes = _merged(frame, range(len(frame))[-draft.rank :], [draft.source.view, *views])
+    axes = _merged(frame, draft.column_axes, [draft.source.view, *views])
     return [_Axis(ONE, None)] * (2 - len(axes)) + axes
 
 

@@ -58,6 +58,13 @@ class Draft:
     shared: tuple[relax.Var, ...] = ()
     # Arguments of its operators that do not count, such as the bias of a norm without one.
     unread: tuple[relax.Expr, ...] = ()
+    # Whether the last axis but one counts rows all the same, as groups within a pixel do.
+    interleaved: bool = False
+
+    @property
+    def column_axes(self) -> list[int]:
+        *outer, last = range(len(self.source.view.shape))[-self.rank :]
+        return [*outer[: -1 if self.interleaved else None], last]
 
     @property
     def outputs(self) -> list[relax.Var]:

@@ -118,15 +118,19 @@ class RowsFinder(Finder):
     def _part(self, draft: Draft, branch: Branch) -> Part:
         operators = (op_name(self.graph.values[var]) or "" for var in draft.computed)
         reduction = [name.removeprefix("nn.") for name in operators if name in REDUCTIONS]
-        before, after = (list(map(_step_name, steps)) for steps in (branch.before, branch.after))
+        before, after = (
+            [_step_name(step, draft.interleaved) for step in steps]
+            for steps in (branch.before, branch.after)
+        )
         names = [*before, *reduction, *after, *["rotary"] * (branch.rotation is not None)]
         if branch.output.dtype != branch.source.dtype:
             names.append("quantize" if branch.output.dtype in FP8 else "cast")
         return Part(draft.anchor, (), (branch.source.dtype, dtype_of(draft.end)), tuple(names))
 
 
-def _step_name(step: Step) -> str:
+def _step_name(step: Step, is_interleaved: bool) -> str:
     if step.op == "add" and step.operand:
-        *rows, _, column = step.operand.strides
-        return "bias" if ZERO in (*rows, column) or not rows else "residual"
+        *rows, outer, column = step.operand.strides
+        is_repeated = ZERO in (*rows, column) or (is_interleaved and outer == ZERO)
+        return "bias" if is_repeated or not rows else "residual"
     return "scale" if step.op in ("multiply", "divide") else step.name

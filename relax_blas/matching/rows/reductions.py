@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tvm import relax
 
@@ -36,8 +37,14 @@ REDUCTIONS = {
 _ARITHMETIC = ("add", "multiply", "subtract", "divide")
 _MAX_LINKS_BEFORE = 6
 
-# The rows' shape, how many of its axes are a row, and what puts a weight into that shape.
-_Frame = tuple[Shape, int, Callable[[View], View | None]]
+
+class _Frame(NamedTuple):
+    """The fields of a `Draft`, and what puts a weight into the rows' shape."""
+
+    shape: Shape
+    rank: int
+    place: Callable[[View], View | None]
+    interleaved: bool = False
 
 
 def read_reduction(graph: Graph, var: relax.Var) -> list[Draft] | str:
@@ -51,11 +58,11 @@ def read_reduction(graph: Graph, var: relax.Var) -> list[Draft] | str:
         return f"it is computed in float32, which would not do for {dtype_of(var)}"
     if (framed := _frame(call, shape)) is None:
         return "it does not reduce the last axes"
-    frame, rank, place = framed
+    frame, rank, place, interleaved = framed
     source = best_reading(readings(graph, call.args[0]), partial(_in_one_piece, frame, rank))
     assert source
     reduction, epsilon = REDUCTIONS[op_name(call) or ""], getattr(call.attrs, "epsilon", 0.0)
-    bare = Draft(var, source, rank, var, (var,), reduction, float(epsilon))
+    bare = Draft(var, source, rank, var, (var,), reduction, float(epsilon), interleaved=interleaved)
     own = Link(var, (var,))
     if reduction == "softmax" and (guarded := _guarded(graph, var)):
         own, bare = guarded, replace(bare, reduction="safe_softmax")
@@ -87,18 +94,24 @@ def _frame(call: relax.Call, shape: Shape) -> _Frame | None:
     grouped = name in ("nn.group_norm", "nn.instance_norm")
     listed = attrs.axes if hasattr(attrs, "axes") else [attrs.axis]
     axes = [int(axis) % max(len(shape), 1) for axis in listed]
-    axes = [int(attrs.channel_axis) % len(shape), *sorted(axes)] if grouped else axes
+    channel = int(attrs.channel_axis) % len(shape) if grouped else None
+    axes = axes if channel is None else sorted([channel, *axes])
     if not axes or axes != list(range(len(shape)))[-len(axes) :]:
         return None
-    if not grouped:
-        return shape, len(axes), placing(shape, shape)
-    channels, pixels = shape[axes[0]], shape[axes[0] + 1 :]
+    if channel is None:
+        return _Frame(shape, len(axes), placing(shape, shape))
+    channels, pixels = shape[channel], shape[channel + 1 :]
     groups = Size(int(attrs.num_groups)) if name == "nn.group_norm" else channels
-    if (members := channels.divided_by(groups)) is None:
+    interleaved = channel != axes[0]
+    if (members := channels.divided_by(groups)) is None or (interleaved and pixels):
         return None
-    frame = (*shape[: axes[0]], groups, members, *pixels)
+    frame = (*shape[:channel], groups, members, *pixels)
     own = (groups, members, *[ONE] * len(pixels))
-    return frame, len(axes), lambda view: (split := view.reshape(own)) and split.broadcast(frame)
+
+    def place(view: View) -> View | None:
+        return (split := view.reshape(own)) and split.broadcast(frame)
+
+    return _Frame(frame, len(axes) + interleaved, place, interleaved)
 
 
 def _in_one_piece(frame: Shape, rank: int, view: View) -> View | None:

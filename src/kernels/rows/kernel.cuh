@@ -15,6 +15,7 @@ namespace relax_blas::rows {
 // One thread's work on its row.
 template <typename C, int kWidth>
 class Worker {
+ protected:
   using S = Slots<C>;
   using Column = uint32_t;
   static constexpr int kChunks = C::kElements / kWidth;
@@ -40,8 +41,7 @@ class Worker {
   }
 
   __device__ __forceinline__ void Run() {
-    const Column first = C::kLong ? part_ * params_.tiles_per_part : 0;
-    const Column last = C::kLong ? min((part_ + 1) * params_.tiles_per_part, params_.tiles) - 1 : 0;
+    const Column first = FirstTile(), last = LastTile();
     auto* measures = static_cast<Measure<C::kReduction>*>(params_.measures);
     Measure<C::kReduction> measure;
     static_assert(sizeof(measure) <= kMeasureBytes);
@@ -71,7 +71,7 @@ class Worker {
     }
     measure.Finish(inverse_length, C::kEpsilon);
     for (Column tile = last;; Read(--tile)) {
-      Write(measure);
+      Write([&](float x, int) { return measure.Apply(x); });
       if (tile == first) break;
     }
     if constexpr (C::kClusters) {
@@ -79,7 +79,7 @@ class Worker {
     }
   }
 
- private:
+ protected:
   static constexpr int RegistersAfter() {
     int bytes = 0;
     for (int index = S::kAfter; index < S::kKept; ++index) {
@@ -96,6 +96,14 @@ class Worker {
 
   __device__ __forceinline__ Phase phase() const {
     return C::kLong ? params_.phase : Phase::kWhole;
+  }
+
+  __device__ __forceinline__ Column FirstTile() const {
+    return C::kLong ? part_ * params_.tiles_per_part : 0;
+  }
+
+  __device__ __forceinline__ Column LastTile() const {
+    return C::kLong ? min((part_ + 1) * params_.tiles_per_part, params_.tiles) - 1 : 0;
   }
 
   __device__ __forceinline__ void Locate(uint64_t row) {
@@ -129,7 +137,7 @@ class Worker {
   __device__ __forceinline__ char* Address(int index, Column column) const {
     const Slot slot = C::GetSlot(index);
     const Tensor<C>& tensor = branch_.tensors[index];
-    const Column size = slot.nest == Nest::kPairs ? 2 : params_.inner;
+    const Column size = slot.nest == Nest::kPairs ? 2 : C::kInner ? C::kInner : params_.inner;
     const Column outer = slot.nest == Nest::kFlat     ? 0
                          : slot.nest == Nest::kHalves ? column >= size
                                                       : column / size;
@@ -153,7 +161,7 @@ class Worker {
     }
   }
 
-  // Sets each element to `change` of it and of the inputs in [kFirst, kEnd) at its column.
+  // Sets each element to `change` of it, its place in the chunk, and its inputs in [kFirst, kEnd).
   template <int kFirst, int kEnd, typename Change>
   __device__ __forceinline__ void Update(Change change) {
 #pragma unroll
@@ -163,7 +171,7 @@ class Worker {
         float in[S::kCount];
 #pragma unroll
         for (int index = kFirst; index < kEnd; ++index) in[index] = Input(index, i, j);
-        change(share_.x[i][j], in);
+        change(share_.x[i][j], j, in);
       }
     }
   }
@@ -178,14 +186,16 @@ class Worker {
     for (int i = 0; i < kChunks; ++i) share_.valid[i] = ColumnOf(i) < columns_;
     Load<0, S::kAfter>();
     if (kLoadsEarly && phase() != Phase::kMeasure) Load<S::kAfter, S::kKept>();
-    Update<0, S::kAfter>([](float& x, const float* in) { x = Round<C::kRounding>(C::Before(in)); });
+    Update<0, S::kAfter>(
+        [](float& x, int, const float* in) { x = Round<C::kRounding>(C::Before(in)); });
   }
 
-  __device__ __forceinline__ void Write(const Measure<C::kReduction>& measure) {
+  template <typename Normalise>
+  __device__ __forceinline__ void Write(Normalise normalise) {
     if constexpr (C::kKeeps) StoreShare<S::kKept>();
     if (!kLoadsEarly) Load<S::kAfter, S::kKept>();
     Update<S::kAfter, S::kTables>(
-        [&](float& x, const float* in) { x = C::After(measure.Apply(x), in); });
+        [&](float& x, int j, const float* in) { x = C::After(normalise(x, j), in); });
     if constexpr (C::kRotation != Rotation::kNone) Rotate();
     StoreShare<S::kOutput>();
   }

@@ -18,6 +18,8 @@ namespace relax_blas::rows {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxCluster = 8;
+// The block of interleaved.cuh, and how many of them an SM holds.
+constexpr int kSpanThreads = 256, kSpanBlocks = 2;
 
 enum class Reduction { kNone, kLayerNorm, kRmsNorm, kSoftmax, kSafeSoftmax };
 enum class Rotation { kNone, kHalves, kPairs };
@@ -64,7 +66,8 @@ template <typename C>
 struct Params {
   Branch<C> branches[C::kBranches];
   unsigned columns;
-  unsigned inner;  // The size of a row's inner axis, or half of a rotation's width.
+  // The size of a row's inner axis, or half of a rotation's width. `kInner` repeats it, unless 0.
+  unsigned inner;
   unsigned tiles, tiles_per_part;
   unsigned team, rows_per_block, parts;
   unsigned first_blocks;  // Those of the first branch.

@@ -119,6 +119,14 @@ struct Measure<Reduction::kLayerNorm> {
     squares += share.Sum([&](float x) { return (x - pivot) * (x - pivot); });
   }
 
+  __device__ void Merge(const Measure& other) {
+    if (count == 0) pivot = other.pivot;
+    const float shift = other.pivot - pivot;
+    count += other.count;
+    sum += other.sum + other.count * shift;
+    squares += other.squares + shift * (2 * other.sum + other.count * shift);
+  }
+
   __device__ void Join(const Team& team) {
     float totals[] = {count, count * pivot + sum};
     team.Sum<0>(totals);

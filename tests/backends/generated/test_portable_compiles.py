@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(bool(BACKENDS["cutlass"].missing_tool()), reason
 
 def assert_compiles(mod, architecture):
     offloaded = relax_blas.Offload(cuda_target(architecture), ["cutlass"])(mod)
-    assert [module.kind for module in offloaded.attrs["external_mods"]] == ["relax_blas"]
+    assert {module.kind for module in offloaded.attrs["external_mods"]} == {"relax_blas"}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,12 @@ def test_attention(family, architecture):
 
 @pytest.mark.parametrize(
     ("case", "architecture"),
-    [("qwen_rotary", "sm_80"), ("sum_used_again", "sm_100"), ("many_long_rows", "sm_90a")],
+    [
+        ("qwen_rotary", "sm_80"),
+        ("sum_used_again", "sm_100"),
+        ("many_long_rows", "sm_90a"),
+        ("channels_last", "sm_89"),
+    ],
 )
 def test_rows(case, architecture):
     build, _, sizes = CASES[case]

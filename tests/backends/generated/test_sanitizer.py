@@ -33,7 +33,13 @@ NARROW_FAMILIES = {
     "routed, portable": (narrow.experts_in_mxfp4, "portable 16x32/4"),
     "routed, Hopper": (narrow.experts_swiglu, "pingpong 64x128"),
 }
-ROWS_FAMILIES = ["sum_used_again", "awkward_lengths", "rows_for_clusters", "qwen_rotary"]
+ROWS_FAMILIES = [
+    "sum_used_again",
+    "awkward_lengths",
+    "rows_for_clusters",
+    "qwen_rotary",
+    "channels_last",
+]
 
 
 def run_sizes(platform, build, all_sizes):

@@ -67,6 +67,15 @@ def group_norm(x, weight, bias, groups):
     return _affine(x, expr, normalised, *by_channel)
 
 
+def group_norm_of_pixels(x, weight, bias, groups):
+    """The channels are last."""
+    expr = op.nn.group_norm(
+        x.expr, weight.expr, bias.expr, groups, -1, [*range(1, x.exact.ndim - 1)]
+    )
+    view = len(x.exact), -1, groups, x.exact.shape[-1] // groups
+    return _affine(x, expr, _normalised(x, (1, 3), True, view), weight, bias)
+
+
 def softmax(x):
     with np.errstate(invalid="ignore"):
         logs = x.exact - x.exact.max(-1, keepdims=True)
@@ -218,6 +227,23 @@ def rows_for_clusters(g):
 def group_norms(g):
     first = group_norm(g.tensor([2, 12, "h", "w"], F16), *vectors(g, 12, F16), groups=4)
     return first.activate("silu"), group_norm(g.tensor([2, 6, 49], F32), *vectors(g, 6, F32), 3)
+
+
+@case("group_norm scale bias silu", "residual group_norm scale bias", b=2, h=37)
+def channels_last(g):
+    x, y = g.tensor(["b", "h", 29, 320], F16), g.tensor(["b", 3, 5, 24], F16)
+    first = group_norm_of_pixels(x, *vectors(g, 320, F16), 32).activate("silu")
+    total = y + g.tensor(["b", 3, 5, 24], F16)
+    return first, group_norm_of_pixels(total, *vectors(g, 24, F16), 3), total
+
+
+@case(*["group_norm scale bias"] * 5, n=77)
+def awkward_groups_of_pixels(g):
+    """Single channels, one group, odd channels, groups too wide for a block, and a far mean."""
+    sizes = [(["n", 64], 64), ([9, 6], 1), ([5, 7, 21], 7), ([3, 4200], 2)]
+    tensors = [(g.tensor([3, *shape], F16), groups) for shape, groups in sizes]
+    tensors.append((_around(g, [1, 3000, 16], 1000, 0.01, F32), 4))
+    return [group_norm_of_pixels(x, *vectors(g, x.exact.shape[-1], x.dtype), n) for x, n in tensors]
 
 
 @case("residual layer_norm scale bias")

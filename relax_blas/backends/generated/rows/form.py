@@ -69,6 +69,8 @@ def chunk_width(rows: Rows) -> tuple[int, bool]:
                 multiples.append(rows.columns[1])
             if slot.access == "Adjacent":
                 multiples += [operand.offset, *operand.strides[: -2 if slot.nest == "Flat" else -1]]
+            if slot.access == "Strided" and operand is branch.output:
+                return 1, False
     width = _WIDEST_ACCESS_BYTES // itemsize(first.source.dtype)
     while not all(size.symbols or size.multiple_of(width) for size in multiples):
         width //= 2

@@ -15,6 +15,7 @@ from ..compiler import Source
 from ..generator import Generator, Parameters
 from ..text import ELEMENTS, constant_members
 from .form import chunk_width, form, inner_size, slots
+from .spans import as_spans
 
 _MAX_THREADS = 1024
 _MAX_TENSORS = 10
@@ -31,7 +32,7 @@ _STATEMENTS = {
 
 _TEMPLATE = """\
 #ifdef __CUDACC__
-#include "kernels/rows/kernel.cuh"
+#include "kernels/rows/interleaved.cuh"
 #else
 #include "kernels/rows/launch.h"
 #endif
@@ -59,9 +60,9 @@ struct Config {{
 }};
 
 #ifdef __CUDACC__
-extern "C" __global__ void __launch_bounds__(kMaxThreads)
+extern "C" __global__ void __launch_bounds__({bounds})
     relax_blas_rows(const __grid_constant__ Params<Config> params) {{
-  Run(params);
+  {run}(params);
 }}
 #else
 RELAX_BLAS_ENTRY(const abi::Call& call) {{ return Launch<Config>(call); }}
@@ -95,6 +96,10 @@ class RowsGenerator(Generator[Rows]):
     def tactics(
         self, rows: Rows, architecture: str, m: int, batch: int, sm_count: int
     ) -> list[str]:
+        if (spans := as_spans(rows)).members:
+            # Narrow chunks take as many registers for their addresses as wide ones.
+            ideal = (2 if spans.rows.branches[0].before else 4) * chunk_width(spans.rows)[0]
+            return sorted(_TACTICS, key=lambda name: abs(_TACTICS[name] - ideal))
         length, width = rows.length.static, chunk_width(rows)[0]
         multiple = width * (2 if rows.branches[0].rotation else 1)
         # More elements spread a thread's fixed work, which is greatest in a layer norm and in a
@@ -113,7 +118,9 @@ class RowsGenerator(Generator[Rows]):
         return sorted(usable, key=lambda name: cost(_TACTICS[name]))
 
     def source(self, rows: Rows, architecture: str, tactic: str) -> Source:
+        rows, members = as_spans(rows)
         branch, elements = rows.branches[0], _TACTICS[tactic]
+        is_nested = any(slot.nest == "Nested" for _, slot in slots(rows, branch))
         width, may_be_unaligned = chunk_width(rows)
         rotation, signs = "None", (0, 0)
         if branch.rotation:
@@ -135,8 +142,10 @@ class RowsGenerator(Generator[Rows]):
             "kElements": elements,
             "kWidth": width,
             "kMayBeUnaligned": may_be_unaligned,
-            "kLong": _is_long(rows, elements),
-            "kClusters": _is_long(rows, elements) and architecture == "sm_90",
+            "kLong": _is_long(rows, elements) or members > 0,
+            "kClusters": _is_long(rows, elements) and architecture == "sm_90" and not members,
+            "kInner": inner_size(rows).static or 0 if is_nested or members else 0,
+            "kMembers": members,
         }
         listed = (
             f"    if (index == {index}) return {{Element::k{ELEMENTS[slot.dtype]}, "
@@ -146,6 +155,8 @@ class RowsGenerator(Generator[Rows]):
         text = _TEMPLATE.format(
             constants=constant_members(constants),
             slots="".join(listed),
+            bounds="kSpanThreads, kSpanBlocks" if members else "kMaxThreads",
+            run="RunSpans" if members else "Run",
             before=_statements(branch.before, 1, "float32"),
             after=_statements(branch.after, inputs_before, branch.output.dtype),
         )
@@ -153,6 +164,7 @@ class RowsGenerator(Generator[Rows]):
 
     def parameters(self, rows: Rows) -> Parameters:
         """src/kernels/rows/launch.h specifies the order."""
+        rows = as_spans(rows).rows
         parameters = Parameters(sizes=[rows.length, inner_size(rows)])
         for branch in rows.branches:
             padding = _axis_count(rows) - len(branch.rows)
