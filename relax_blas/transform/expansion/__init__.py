@@ -11,10 +11,18 @@ from ..lowering.layers.norms import lower_norm
 from ..lowering.layers.softmax import lower_softmax
 from ..lowering.routers import is_short_top
 from ..rules import Rewrite
-from . import attention, channels_last, convolution, einsum, permutes
+from . import attention, channels_last, convolution, einsum, groups, permutes
 from .table import EXPANSIONS
 
-__all__ = ["EXPANSIONS", "attention", "channels_last", "convolution", "einsum", "permutes"]
+__all__ = [
+    "EXPANSIONS",
+    "attention",
+    "channels_last",
+    "convolution",
+    "einsum",
+    "groups",
+    "permutes",
+]
 
 
 @EXPANSIONS.on("nn.layer_norm", "nn.rms_norm")

@@ -4,6 +4,8 @@ There it no longer parts a matmul or a convolution from the steps that it could 
 meet its inverse.
 """
 
+from operator import attrgetter
+
 from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS
@@ -19,10 +21,25 @@ _STEPS = (
     *(f"nn.{name}" for name in ACTIVATIONS),
 )
 _POOLS = [f"nn.{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)]
-_POOL_OPTIONS = (
+_OPTIONS = (
     *("pool_size", "strides", "padding", "dilation"),
     *("ceil_mode", "count_include_pad", "output_size"),
+    *("method", "coordinate_transformation_mode", "rounding_method"),
+    *("cubic_alpha", "cubic_exclude", "extrapolation_value", "out_dtype"),
 )
+
+
+def _from_last(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def from_channels_last(rewrite: Rewrite, images: relax.Expr) -> relax.Expr:
+    return rewrite.permute(images, _from_last(images.ty.ndim))
+
+
+def images_before(rewrite: Rewrite, x: relax.Expr) -> relax.Expr | None:
+    """The same with the channels last, if `x` is their trailing permute."""
+    return _source(rewrite, x, _from_last(x.ty.ndim)) if x.ty.ndim > 2 else None
 
 
 def _trailing_permute(rewrite: Rewrite, x: relax.Expr) -> relax.Call | None:
@@ -30,7 +47,7 @@ def _trailing_permute(rewrite: Rewrite, x: relax.Expr) -> relax.Call | None:
     if (permute := rewrite.producer(x, "permute_dims")) is None:
         return None
     rank = permute.args[0].ty.ndim
-    is_from_last = rank > 3 and permutation(permute) == [0, rank - 1, *range(1, rank - 1)]
+    is_from_last = rank > 3 and permutation(permute) == _from_last(rank)
     is_own = is_from_last and rewrite.target.kind.name == "cuda"
     return permute if is_own or rewrite.was_replaced(x) else None
 
@@ -87,7 +104,7 @@ def _before(rewrite: Rewrite, x: relax.Expr, order: list[int]) -> relax.Expr:
     return rewrite.reshape(x, [shape[order.index(axis)] for axis in range(len(order))])
 
 
-@EXPANSIONS.on(*_POOLS, "repeat", "mean", "sum")
+@EXPANSIONS.on(*_POOLS, "image.resize2d", "repeat", "mean", "sum")
 def _sink_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if (permute := _trailing_permute(rewrite, call.args[0])) is None:
         return None
@@ -103,12 +120,41 @@ def _sink_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         narrow = unwidened(rewrite, x)
         repeated = rewrite.emit(relax.op.repeat(narrow, attrs.repeats, order[int(attrs.axis)]))
         return rewrite.permute(rewrite.cast(repeated, dtype_of(x)), order)
-    if attrs.layout != attrs.out_layout or not attrs.layout.isupper():
+    if attrs.layout != getattr(attrs, "out_layout", attrs.layout) or not attrs.layout.isupper():
         return None
     layout = "".join(attrs.layout[order.index(axis)] for axis in range(len(order)))
-    options = {key: getattr(attrs, key) for key in _POOL_OPTIONS if hasattr(attrs, key)}
-    pool = getattr(relax.op.nn, name.removeprefix("nn."))
-    return rewrite.permute(rewrite.emit(pool(x, **options, layout=layout)), order)
+    if name == "image.resize2d":
+        if layout not in ("NCHW", "NHWC") or "crop" in attrs.coordinate_transformation_mode:
+            return None
+    options = {key: getattr(attrs, key) for key in _OPTIONS if hasattr(attrs, key)}
+    result = attrgetter(name)(relax.op)(x, *call.args[1:], **options, layout=layout)
+    return rewrite.permute(rewrite.emit(result), order)
+
+
+@EXPANSIONS.on("nn.pad")
+def _sink_through_padding(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    permute = _trailing_permute(rewrite, call.args[0])
+    if permute is None or call.attrs.pad_mode != "constant":
+        return None
+    order, attrs = permutation(permute), call.attrs
+    ends = [2 * order.index(axis) + end for axis in range(len(order)) for end in (0, 1)]
+    widths = [attrs.pad_width[end] for end in ends]
+    padded = relax.op.nn.pad(permute.args[0], widths, attrs.pad_mode, attrs.pad_value)
+    return rewrite.permute(rewrite.emit(padded), order)
+
+
+@EXPANSIONS.on("nn.group_norm", "nn.instance_norm")
+def _sink_through_groups(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    if (images := images_before(rewrite, call.args[0])) is None:
+        return None
+    attrs, rank, channels = call.attrs, images.ty.ndim, shape_of(images)[-1]
+    axes = [int(axis) % rank for axis in (attrs.channel_axis, *attrs.axes)]
+    groups = getattr(attrs, "num_groups", channels)
+    if axes != [*range(1, rank)] or not isinstance(groups, int):
+        return None
+    options = [*range(1, rank - 1)], attrs.epsilon, attrs.center, attrs.scale
+    result = relax.op.nn.group_norm(images, *call.args[1:], groups, -1, *options)
+    return from_channels_last(rewrite, rewrite.emit(result))
 
 
 @EXPANSIONS.on("concat")

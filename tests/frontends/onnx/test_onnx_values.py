@@ -272,3 +272,20 @@ def test_the_types_and_sizes_of_results():
 def test_the_only_error_is_model_error(text, message):
     with pytest.raises(ModelError, match=message):
         relax_blas.from_onnx(model_of(text, {"x": np.ones((2, 2), "float32")}))
+
+
+def test_resizing_images_of_a_symbolic_size(target):
+    modes = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+    options = [f'mode = "linear", coordinate_transformation_mode = "{mode}"' for mode in modes]
+    options.append('nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"')
+    text = "_last = Transpose<perm = [0, 3, 1, 2]>(x)\n" + "\n".join(
+        f"from{source}_{i} = Resize<{each}>({source}, , factors)"
+        for i, each in enumerate(options)
+        for source in ("x", "_last")
+    )
+    x = np.random.default_rng(0).normal(size=(2, 6, 5, 8)).astype("float32")
+    model = model_of(text, {"x": x}, {"factors": np.float32([1, 1, 2, 3])})
+    expected = ReferenceEvaluator(model).run(None, {"x": x})
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "width"
+    for actual, reference in zip(build(model, target)(x), expected, strict=True):
+        assert_same(actual, reference, 0, 1e-5, "Resize")

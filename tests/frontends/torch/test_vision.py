@@ -1,5 +1,7 @@
 """Convolutional models, whose images stay channels-last on a GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +54,17 @@ class UNet(nn.Module):
         return self.batch_norm(self.last(torch.cat([x, F.interpolate(low, scale_factor=2)], 1)))
 
 
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(n, 16, 3) for n in (3, 16, 16))
+        self.groups = nn.GroupNorm(4, 16, affine=False)
+
+    def forward(self, x):
+        x = F.interpolate(self.groups(self.convs[0](x)), scale_factor=2, mode="bilinear")
+        return self.convs[2](F.pad(self.convs[1](x), (0, 1, 2, 0)))
+
+
 def built(make, dtype, device="cpu"):
     model = make().eval()
     for norm in (x for x in model.modules() if isinstance(x, nn.BatchNorm2d)):
@@ -65,7 +78,7 @@ def assert_offloaded(report):
     assert [each.reason for each in report.operations if not each.backend] == []
 
 
-@pytest.mark.parametrize("make", [resnet, convnext, UNet])
+@pytest.mark.parametrize("make", [resnet, convnext, UNet, Decoder])
 def test_compiled(target, reports, make):
     model, x = built(make, torch.bfloat16, device_of(target))
     fast = torch.compile(model, backend="relax_blas", fullgraph=True)
@@ -86,14 +99,12 @@ def test_imported_with_a_symbolic_batch(target, make):
     assert_as_accurate_as_torch(compile_module(mod, target)(x)[0], model, (x,))
 
 
-@pytest.mark.parametrize(("make", "moves"), [(resnet, 2), (convnext, 2), (UNet, 4)])
-def test_images_are_permuted_only_at_the_edges_and_around_a_group_norm(make, moves):
+@pytest.mark.parametrize("make", [resnet, convnext, UNet, Decoder])
+def test_images_are_permuted_only_at_the_edges(make):
     model, x = built(make, torch.bfloat16)
-    offloaded = relax_blas.Offload(cuda_target(), ["cublas", "cudnn"])(
-        relax_blas.from_torch(model, (x,))
-    )
-    main = relax.transform.FoldConstant()(offloaded)["main"].script()
-    assert main.count("R.permute_dims") + main.count("move_channels") <= moves, main
+    partitioned = relax_blas.Partition(cuda_target())(relax_blas.from_torch(model, (x,)))
+    main = relax.transform.FoldConstant()(partitioned)["main"].script()
+    assert main.count("R.permute_dims") <= 2, main
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -122,3 +133,28 @@ def test_the_mean_of_images_whose_channels_are_last(target, dtype):
     mod = relax_blas.from_torch(model, (x,), (({0: Dim("batch")},),))
     assert "sum_of_pixels" in relax_blas.Offload(cuda_target())(mod).script()
     assert_as_accurate_as_torch(compile_module(mod, target)(x)[0], model, (x,))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_interpolation_of_images_whose_channels_are_last(target, dtype):
+    def steps(x):
+        enlarge = partial(F.interpolate, x.permute(0, 3, 1, 2), mode="bilinear")
+        return torch.cat([enlarge(None, (2, 3), align_corners=each) for each in (False, True)])
+
+    model, x = Function(steps), torch.randn(2, 5, 7, 24).to(dtype)
+    mod = relax_blas.from_torch(model, (x,), (({0: Dim("batch")},),))
+    assert "image.resize2d" not in operators(relax_blas.Offload(cuda_target())(mod))
+    assert_as_accurate_as_torch(compile_module(mod, target)(x)[0], model, (x,))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_channels_are_moved(target, dtype):
+    def steps(*images):
+        return *(x.permute(0, 2, 3, 1) for x in images), *(x.permute(0, 3, 1, 2) for x in images)
+
+    shapes = [(2, 24, 5, 8), (5, 16, 3, 3), (2, 3, 8, 8), (2, 70, 9, 9)]
+    images = tuple(torch.randn(shape).to(dtype) for shape in shapes)
+    mod = relax_blas.from_torch(Function(steps), images)
+    assert relax_blas.Offload(cuda_target())(mod)["main"].script().count("move_channels") >= 6
+    for actual, expected in zip(compile_module(mod, target)(*images), steps(*images), strict=True):
+        assert torch.equal(actual, expected)

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import shape_of
+from ....ops.expressions import as_index, shape_of
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -58,6 +58,13 @@ def _enlarge(site: Site, x: relax.Expr, sizes: Any, factors: Any) -> relax.Expr:
     for axis, count in enumerate(counts, 2):
         x = site.emit(op.repeat(x, count, axis))
     return x
+
+
+@lowers("upsample_bilinear2d.vec")
+def _interpolate(site: Site, x: relax.Expr, _sizes: Any, corners: bool, _factors: Any) -> Any:
+    mode = "align_corners" if corners else "half_pixel"
+    size = relax.ShapeExpr([as_index(each) for each in site.shape[2:]])
+    return site.emit(op.image.resize2d(site.widen(x), size, coordinate_transformation_mode=mode))
 
 
 def _pool(

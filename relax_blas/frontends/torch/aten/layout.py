@@ -1,12 +1,13 @@
 """Operators that create tensors or rearrange them in a way that their shapes decide."""
 
+import math
 from itertools import accumulate
 from typing import Any
 
 from tvm import relax, tirx
 
-from ....descriptions.dtypes import itemsize
-from ....ops.expressions import as_index, dtype_of, shape_of
+from ....descriptions.dtypes import HALF, itemsize
+from ....ops.expressions import as_index, dtype_of, is_empty, shape_of
 from ....ops.fp8_codes import reinterpret
 from ....ops.gathering import gather
 from ....ops.shapes import Dimension, same_shape, same_size
@@ -209,4 +210,11 @@ def _pad(site: Site, x: relax.Expr, padding: list[Dimension], value: float) -> r
         return x
     # The widths come in pairs, starting from the last axis.
     before = [*[0] * (x.ty.ndim - len(padding) // 2), *reversed(padding[::2])]
+    after = [*[0] * (x.ty.ndim - len(padding) // 2), *reversed(padding[1::2])]
+    widths = [width for pair in zip(before, after, strict=True) for width in pair]
+    is_plain = value == 0 and all(isinstance(width, int) and width >= 0 for width in widths)
+    # Images keep the operator, through which their channels can stay last.
+    if is_plain and x.ty.ndim > 3 and dtype_of(x) in (*HALF, "float32"):
+        if math.copysign(1, value) > 0 and not is_empty(shape_of(x)):
+            return site.emit(relax.op.nn.pad(x, widths))
     return site.compute("pad", site.shape, element, x, site.tensor(value, dtype_of(x)), before)

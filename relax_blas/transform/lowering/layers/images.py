@@ -1,4 +1,4 @@
-"""A GPU's kernels for images whose channels are last, and for moving the channels there and back.
+"""A GPU's kernels for images whose channels are last.
 
 TVM would give each thread one element, which takes three times as long as the memory.
 """
@@ -7,31 +7,44 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ....descriptions.dtypes import HALF, itemsize
-from ....ops.expressions import as_index, dtype_of, is_constant, op_name, shape_of
-from ....ops.shapes import Dimension, ceil_div, unflattened
-from ...patterns import permutation, reduced_axes, unwidened
+from ....ops.expressions import as_index, dtype_of, op_name, shape_of
+from ....ops.shapes import ceil_div, unflattened
+from ...patterns import reduced_axes, unwidened
 from ...rules import Rewrite
-from ..primitives.kernels import SCHEDULED, each_thread
+from ..primitives.kernels import SCHEDULED, each_thread, vector_kernel
 from ..primitives.scalars import Scalars
 from .rows import has_rows, result_dtype
 from .table import LAYERS
 
-_LARGEST_WINDOW, _TILE, _TILE_ROWS = 27, 64, 4
+_LARGEST_WINDOW = 27
 # A block sums so many units of channels, with so many threads for each. Those take in turn up
 # to so many pixels, beyond which a sum in float32 would drift.
 _UNITS, _SHARERS, _MOST_PIXELS = 4, 32, 1 << 14
-# For the place of an output pixel: each pixel that it reads, with the condition that it exists.
-Taps = Callable[[list[Any], Sequence[Any]], list[tuple[list[Any], Any]]]
 
 
-def _images(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+class Tap(NamedTuple):
+    """A pixel that an output pixel reads. One outside the image reads the nearest inside."""
+
+    place: list[Any]
+    counts: Any = tirx.const(True, "bool")
+    weight: Any = 1
+
+    def inside(self, shape: Sequence[Any]) -> list[Any]:
+        return [tirx.max(tirx.min(i, n - 1), 0) for i, n in zip(self.place, shape, strict=False)]
+
+
+# From the place of an output pixel, and the shapes of the source and of the result.
+Taps = Callable[[list[Any], Sequence[Any], Sequence[Any]], list[Tap]]
+
+
+def vector_images(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """The operand before any widening, if its last axis is whole units of 16 bytes."""
     if rewrite.target.kind.name != "cuda" or not has_rows(call, call.args[0]):
         return None
@@ -41,20 +54,7 @@ def _images(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return x if is_whole and dtype_of(x) in (*HALF, "float32") else None
 
 
-def _extern(shape: Sequence[Any], x: te.Tensor, dtype: str, body: Callable[..., Any]) -> te.Tensor:
-    """The buffers start at no offset, or TVM could not prove a vector aligned."""
-    buffers = [[tirx.decl_buffer(*each)] for each in ((x.shape, x.dtype), (shape, dtype))]
-    return te.extern(
-        shape,
-        [x],
-        lambda i, o: body(*i, *o),
-        dtype=dtype,
-        in_buffers=buffers[0],
-        out_buffers=buffers[1],
-    )
-
-
-def _windows(
+def windows(
     rewrite: Rewrite,
     call: relax.Call,
     x: relax.Expr,
@@ -71,20 +71,19 @@ def _windows(
         units = [*result.shape[:-1], result.shape[-1] // lanes]
         with IRBuilder() as statements, each_thread(math.prod(units)) as number:
             *pixel, unit = unflattened(number, units)
-            read = taps(pixel, source.shape)
+            read = taps(pixel, source.shape, result.shape)
             # All are loaded before one is used, and so none can be left out.
             loaded = [T.alloc_local([lanes], dtype_of(x)) for _ in read]
             totals, narrow = T.alloc_local([lanes], "float32"), T.alloc_local([lanes], dtype)
-            for values, (place, _) in zip(loaded, read, strict=True):
-                inside = (tirx.max(tirx.min(i, n - 1), 0) for i, n in zip(place, source.shape))  # noqa: B905
+            for values, tap in zip(loaded, read, strict=True):
+                inside = tap.inside(source.shape)
                 with T.vectorized(as_index(lanes)) as i:
                     T.buffer_store(values, source[(*inside, unit * lanes + i)], [i])
             with T.unroll(lanes) as i:
                 T.buffer_store(totals, tirx.const(start, "float32"), [i])
-                for values, (_, exists) in zip(loaded, read, strict=True):
-                    value = tirx.Select(
-                        exists, values[i].astype("float32"), tirx.const(start, "float32")
-                    )
+                for values, tap in zip(loaded, read, strict=True):
+                    value = values[i].astype("float32") * tap.weight
+                    value = tirx.Select(tap.counts, value, tirx.const(start, "float32"))
                     T.buffer_store(totals, combine(totals[i], value), [i])
                 T.buffer_store(
                     narrow, (totals[i] * tirx.const(factor, "float32")).astype(dtype), [i]
@@ -94,10 +93,10 @@ def _windows(
         return statements.get()
 
     result = rewrite.blocks.emit_te(
-        lambda x, shape: _extern(shape, x, dtype, body),
+        lambda x, shape: vector_kernel(shape, x, dtype, body),
         x,
         [as_index(size) for size in shape_of(call)],
-        primfunc_name_hint=str(op_name(call)).removeprefix("nn."),
+        primfunc_name_hint=str(op_name(call)).rpartition(".")[2],
         primfunc_attrs=SCHEDULED,
     )
     return rewrite.cast(result, dtype_of(call))
@@ -109,33 +108,37 @@ def _pool(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     count = math.prod(map(int, attrs.pool_size))
     if not attrs.layout == attrs.out_layout == f"N{'DHW'[-rank:]}C" or count > _LARGEST_WINDOW:
         return None
-    if (x := _images(rewrite, call)) is None:
+    if (x := vector_images(rewrite, call)) is None:
         return None
 
-    def taps(pixel: list[Any], shape: Sequence[Any]) -> list[tuple[list[Any], Any]]:
+    def taps(pixel: list[Any], shape: Sequence[Any], _result: Sequence[Any]) -> list[Tap]:
         found = []
         for tap in itertools.product(*map(range, attrs.pool_size)):
             axes = zip(pixel[1:], tap, attrs.strides, attrs.dilation, attrs.padding, strict=False)
             place = [at * step + (i * gap - before) for at, i, step, gap, before in axes]
             inside = (tirx.all(at >= 0, at < n) for at, n in zip(place, shape[1:], strict=False))
-            found.append(([pixel[0], *place], tirx.all(*inside)))
+            found.append(Tap([pixel[0], *place], tirx.all(*inside)))
         return found
 
     if "max" in str(op_name(call)):
         larger = Scalars("cuda").extreme
-        return _windows(
+        return windows(
             rewrite, call, x, dtype_of(x), taps, -math.inf, lambda *y: larger("maximum", *y)
         )
     if attrs.ceil_mode or (any(attrs.padding) and not attrs.count_include_pad):
         return None
-    dtype = dtype_of(x) if result_dtype(rewrite) == dtype_of(x) else dtype_of(call)
-    return _windows(rewrite, call, x, dtype, taps, 0, tirx.Add, 1 / count)
+    return windows(rewrite, call, x, averaged_dtype(rewrite, call, x), taps, 0, tirx.Add, 1 / count)
+
+
+def averaged_dtype(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> str:
+    """That of the narrow operand, if the result is only cast back to it."""
+    return dtype_of(x) if result_dtype(rewrite) == dtype_of(x) else dtype_of(call)
 
 
 @LAYERS.on("mean", "sum")
 def _sum_of_pixels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if (
-        (x := _images(rewrite, call)) is None
+        (x := vector_images(rewrite, call)) is None
         or x.ty.ndim < 4
         or reduced_axes(call) != [*range(1, x.ty.ndim - 1)]
     ):
@@ -173,31 +176,13 @@ def _sum_of_pixels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return statements.get()
 
     def kernel(x: te.Tensor) -> te.Tensor:
-        return _extern([x.shape[0], channels], x, "float32", body)
+        return vector_kernel([x.shape[0], channels], x, "float32", body)
 
     options = {"primfunc_name_hint": "sum_of_pixels", "primfunc_attrs": SCHEDULED}
     sums = rewrite.blocks.emit_te(kernel, rewrite.reshape(x, [images, count, channels]), **options)
     if op_name(call) == "mean":
         sums = rewrite.emit(sums / relax.const(count, "float32"))
     return rewrite.reshape(rewrite.cast(sums, dtype_of(call)), shape_of(call))
-
-
-@LAYERS.on("repeat")
-def _enlarge(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """Repeats of the pixels along several axes are one kernel, at the last."""
-    if op_name(rewrite.sole_user(rewrite.var)) == "repeat" or call.ty.ndim < 4:
-        return None
-    first, counts, earlier = call, [1] * call.ty.ndim, call
-    while earlier is not None and earlier.attrs.axis is not None:
-        counts[int(earlier.attrs.axis)] *= int(earlier.attrs.repeats)
-        first, earlier = earlier, rewrite.producer(earlier.args[0], "repeat")
-    if call.attrs.axis is None or counts[-1] > 1 or (x := _images(rewrite, first)) is None:
-        return None
-
-    def taps(pixel: list[Any], _shape: Sequence[Any]) -> list[tuple[list[Any], Any]]:
-        return [([i // n for i, n in zip(pixel, counts, strict=False)], tirx.const(True, "bool"))]
-
-    return _windows(rewrite, call, x, dtype_of(x), taps, 0, lambda _, value: value)
 
 
 @LAYERS.on("astype")
@@ -208,52 +193,3 @@ def _back_to_narrow(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         rewrite.was_replaced(call.args[0]) and rewrite.producer(narrow, "call_tir") is not None
     )
     return narrow if is_ours and dtype_of(narrow) == dtype_of(call) else None
-
-
-@LAYERS.on("permute_dims")
-def _move_channels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    (x,), rank = call.args, call.ty.ndim
-    if rewrite.target.kind.name != "cuda" or rank < 4 or not has_rows(x) or is_constant(x):
-        return None
-    order, shape = permutation(call), shape_of(x)
-    if order not in ([0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]):
-        return None
-    rows, columns = math.prod(shape[1 : order[1]]), math.prod(shape[order[1] :])
-    if any(isinstance(size, int) and size < _TILE for size in (rows, columns)):
-        return None
-
-    def kernel(x: te.Tensor) -> te.Tensor:
-        return _extern([x.shape[0], x.shape[2], x.shape[1]], x, x.dtype, _transposed)
-
-    flat: list[Dimension] = [shape[0], rows, columns]
-    options = {"primfunc_name_hint": "move_channels", "primfunc_attrs": SCHEDULED}
-    moved = rewrite.blocks.emit_te(kernel, rewrite.reshape(x, flat), **options)
-    return rewrite.reshape(moved, shape_of(call))
-
-
-def _transposed(source: Any, result: Any) -> Any:
-    """A block turns a square round in shared memory, to read and to write whole lines."""
-    images, rows, columns = source.shape
-    tiles = [images, ceil_div(rows, _TILE), ceil_div(columns, _TILE)]
-    with (
-        IRBuilder() as statements,
-        T.thread_binding(tirx.max(math.prod(tiles), 1), thread="blockIdx.x") as block,
-        T.thread_binding(as_index(_TILE * _TILE_ROWS), thread="threadIdx.x") as thread,
-    ):
-        image, down, across = unflattened(block, tiles)
-        tile = T.alloc_shared([_TILE, _TILE + 1], str(source.dtype))
-        for is_read in True, False:
-            with T.unroll(as_index(_TILE // _TILE_ROWS)) as step:
-                lines = step * _TILE_ROWS + thread // _TILE, thread % _TILE
-                i, j = lines if is_read else lines[::-1]
-                row, column = down * _TILE + i, across * _TILE + j
-                with (
-                    T.If(tirx.all(block < math.prod(tiles), row < rows, column < columns)),
-                    T.Then(),
-                ):
-                    if is_read:
-                        T.buffer_store(tile, source[image, row, column], [i, j])
-                    else:
-                        T.buffer_store(result, tile[i, j], [image, column, row])
-            T.evaluate(T.tvm_storage_sync("shared"))
-    return statements.get()

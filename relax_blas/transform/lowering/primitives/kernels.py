@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 from tvm.script.ir_builder import tirx as T
 
 from ....ops.builder import ERROR_ATTRIBUTE, OPAQUE, read_broadcast
@@ -76,6 +76,21 @@ def each_thread(count: Any) -> Iterator[Any]:
         T.Then(),
     ):
         yield block * _THREADS + thread
+
+
+def vector_kernel(
+    shape: Sequence[Any], x: te.Tensor, dtype: str, body: Callable[..., Any]
+) -> te.Tensor:
+    """The buffers start at no offset, or TVM could not prove a vector aligned."""
+    buffers = [[tirx.decl_buffer(*each)] for each in ((x.shape, x.dtype), (shape, dtype))]
+    return te.extern(
+        shape,
+        [x],
+        lambda i, o: body(*i, *o),
+        dtype=dtype,
+        in_buffers=buffers[0],
+        out_buffers=buffers[1],
+    )
 
 
 def origin(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
