@@ -22,6 +22,7 @@ CASES = {
     "silu": ((2, 16, 5, 6), (8, 16, 3, 3), {"padding": 1}, "bias silu"),
     "gelu": ((2, 8, 5, 6), (16, 8, 3, 3), {"dilation": 2, "padding": 2}, "gelu"),
     "grouped": ((2, 12, 8, 8), (18, 4, 3, 3), {"groups": 3, "strides": (1, 3)}, "bias clip"),
+    "wide groups": ((2, 32, 5, 5), (48, 16, 3, 3), {"groups": 2}, "bias"),
     "depthwise": ((2, 8, 9, 9), (8, 1, 5, 5), {"groups": 8, "padding": 2}, "bias relu"),
     "uneven": ((2, 8, 8, 7), (8, 8, 3, 3), {"strides": 2, "padding": (0, 3, 1, 1)}, "bias"),
     "one pixel": ((2, 8, 3, 3), (8, 8, 3, 3), {"padding": 1, "strides": 3}, "residual bias"),
@@ -159,3 +160,25 @@ def test_tuning(cudnn, tmp_path):
     assert convolutions(mod, cudnn.target, **options)[0].tactic.startswith("heuristic")
     results = run(cudnn.offload(mod, **options), cudnn.target, arrays)
     assert_near(results, layer("residual", in_float64, **exactly(arrays)), 3)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_small_groups_on_the_cpu(cpu, seed):
+    """Their sizes reach beyond one box of pixels, and their groups beyond one task."""
+    random, rank, name = np.random.default_rng(seed), seed % 3 + 1, "transposed" * (seed % 4 == 0)
+    groups, channels, filters = random.choice([2, 19]), *random.choice([1, 1, 3], 2)
+    options = {
+        "groups": int(groups),
+        "strides": random.integers(1, 4, rank).tolist(),
+        "dilation": random.integers(1, 3, rank).tolist(),
+        "padding": int(random.integers(3)),
+    }
+    pixels = random.integers(7, (9000, 150, 16)[rank - 1], rank)
+    weight = (groups * channels, filters) if name else (groups * filters, channels)
+    shapes = {"x": (2, groups * channels, *pixels), "w": (*weight, *random.integers(1, 5, rank))}
+    arrays = normal("float32", **{key: tuple(map(int, shape)) for key, shape in shapes.items()})
+    mod = function_of(lambda x, w: {"y": in_relax(name, x, w, **options)}, arrays)
+    (actual,) = cpu.load(cpu.offload(mod))["main"](*cpu.tensors(arrays.values()))
+    convolutions(mod, cpu.target)
+    expected = in_float64(name, *exactly(arrays).values(), **options)
+    np.testing.assert_allclose(actual.numpy(), expected, rtol=0, atol=5e-5)

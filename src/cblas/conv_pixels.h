@@ -1,0 +1,183 @@
+// The pixels of a convolution's output, and the epilogue that ends each of its two methods.
+//
+// They are taken in phases, each of which meets one set of taps. A plain convolution has one phase,
+// and a transposed one has one for each remainder of its strides, so that it never multiplies the
+// zeros between its source's pixels.
+#pragma once
+
+#include <array>
+
+#include "cblas/panels.h"
+#include "cblas/tiling.h"
+#include "cblas/vectors.h"
+#include "core/conv.h"
+
+namespace relax_blas::conv {
+
+enum Slot { kWindows, kFilters, kSums, kOperand };
+
+inline int64_t CeilDiv(int64_t x, int64_t y) { return x <= 0 ? 0 : (x + y - 1) / y; }
+
+// Along one axis, the `count` places `first + i * step` of the output. Each reads the source at
+// `i * source_step + shift` for each tap.
+struct Lattice {
+  int64_t first, step, count, source_step, source_size;
+  struct Tap {
+    int64_t index, shift;
+  };
+  std::vector<Tap> taps;
+};
+
+inline std::vector<Lattice> LatticesOf(const Conv::Axis& axis, bool transposed,
+                                       const BoundCall& call) {
+  const int64_t step = transposed ? axis.stride : 1, size = call(axis.output);
+  std::vector<Lattice> lattices;
+  for (int64_t first = 0; first < std::min(step, size); ++first) {
+    Lattice& own = lattices.emplace_back(Lattice{
+        first, step, CeilDiv(size - first, step), axis.stride / step, call(axis.source), {}});
+    for (int64_t tap = 0; tap < axis.window; ++tap) {
+      const int64_t shift = tap * axis.dilation - axis.padding;
+      if (!transposed) own.taps.push_back({tap, shift});
+      if (transposed && (first - shift) % step == 0)
+        own.taps.push_back({tap, (first - shift) / step});
+    }
+  }
+  return lattices;
+}
+
+// With axes of one place before those that the convolution has.
+constexpr int kRank = 3;
+using Phase = std::array<const Lattice*, kRank>;
+
+struct Strides {
+  Strides(const Operand& operand, const BoundCall& call)
+      : dtype(operand.dtype),
+        data(operand.Start(call)),
+        outer(call(operand.strides[0])),
+        inner(call(operand.strides[1])) {
+    for (size_t i = 2; i < operand.strides.size(); ++i) {
+      pixel[kRank + i - operand.strides.size()] = call(operand.strides[i]);
+    }
+  }
+
+  DType dtype;
+  char* data;
+  int64_t outer, inner, pixel[kRank] = {};
+};
+
+// Neighbouring pixels, which differ only along the last axis.
+struct Run {
+  int64_t column, count, image, place[kRank];
+};
+
+// `count` values from `offset` on, `stride` apart, to `column` of a row.
+struct Copy {
+  int64_t column, count, offset, stride;
+};
+
+template <typename T, typename Element>
+RELAX_BLAS_FOR_EACH_CPU void Gather(const Element* from, const std::vector<Copy>& copies, T* row) {
+  for (const auto [column, count, offset, stride] : copies) {
+    auto copy = [&, column = column, count = count, offset = offset](auto step) {
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) row[column + i] = static_cast<T>(from[offset + i * step]);
+    };
+    if (stride == 1) {
+      copy(std::integral_constant<int, 1>());
+    } else if (stride == 2) {
+      copy(std::integral_constant<int, 2>());
+    } else {
+      copy(stride);
+    }
+  }
+}
+
+inline void Append(std::vector<Copy>& copies, const Copy& next) {
+  Copy* last = copies.empty() ? nullptr : &copies.back();
+  if (last && last->column + last->count == next.column &&
+      last->offset + last->count * last->stride == next.offset) {
+    last->count += next.count;
+  } else if (next.count > 0) {
+    copies.push_back(next);
+  }
+}
+
+template <typename T>
+void Read(const Strides& x, int64_t offset, const std::vector<Copy>& copies, T* row) {
+  if constexpr (std::is_same_v<T, float>) {
+    WithFloats(x.dtype, x.data, [&](auto* elements) { Gather(elements + offset, copies, row); });
+  } else {
+    for (const Copy& each : copies)
+      Load(x.dtype, x.data, offset + each.offset, each.stride, each.count, row + each.column);
+  }
+}
+
+// Some pixels of a phase, counted through all the images.
+template <typename T>
+class Pixels {
+ public:
+  Pixels(const Conv& conv, const BoundCall& call, const Phase& phase, Range columns)
+      : conv_(conv), call_(call), phase_(phase), width_(columns.count), output_(conv.output, call) {
+    for (int64_t column = 0; column < width_; column += runs_.back().count) {
+      Run run{column, 0, columns.start + column, {}};
+      for (int axis = kRank; axis--; run.image /= phase[axis]->count) {
+        run.place[axis] = run.image % phase[axis]->count;
+      }
+      run.count = std::min(width_ - column, phase[kRank - 1]->count - run.place[kRank - 1]);
+      runs_.push_back(run);
+    }
+    for (const Step& step : conv.epilogue) {
+      reads_.push_back(step.operand ? AtPixels({*step.operand, call}) : std::vector<Copy>());
+    }
+    writes_ = AtPixels(output_);
+  }
+
+  const std::vector<Run>& runs() const { return runs_; }
+
+  // Applies the epilogue to one filter's sums, in place, and stores them.
+  void Finish(int64_t filter, T* row) const {
+    for (size_t i = 0; i < reads_.size(); ++i) Apply(conv_.epilogue[i], reads_[i], filter, row);
+    for (const Copy& to : writes_) {
+      Store(output_.dtype, output_.data, to.offset + filter * output_.inner, to.count,
+            row + to.column, to.stride);
+    }
+  }
+
+ private:
+  // The pixels in the first channel of a tensor that is shaped as the output.
+  std::vector<Copy> AtPixels(const Strides& x) const {
+    std::vector<Copy> copies;
+    for (const Run& run : runs_) {
+      int64_t offset = run.image * x.outer;
+      for (int axis = 0; axis < kRank; ++axis) {
+        offset += (phase_[axis]->first + run.place[axis] * phase_[axis]->step) * x.pixel[axis];
+      }
+      Append(copies, {run.column, run.count, offset, phase_[kRank - 1]->step * x.pixel[kRank - 1]});
+    }
+    return copies;
+  }
+
+  void Apply(const Step& step, const std::vector<Copy>& reads, int64_t filter, T* row) const {
+    T same = step.constant, *each = nullptr;
+    if (step.operand) {
+      const Strides operand(*step.operand, call_);
+      if (reads.size() == 1 && reads[0].stride == 0) {
+        Load(operand.dtype, operand.data, reads[0].offset + filter * operand.inner, 0, 1, &same);
+      } else {
+        Read(operand, filter * operand.inner, reads, each = Scratch<T>(kOperand, width_));
+      }
+    }
+    ApplyToRow<T>(step.op, row, width_, each, same);
+  }
+
+  const Conv& conv_;
+  const BoundCall& call_;
+  const Phase& phase_;
+  const int64_t width_;
+  const Strides output_;
+  std::vector<Run> runs_;
+  std::vector<std::vector<Copy>> reads_;
+  std::vector<Copy> writes_;
+};
+
+}  // namespace relax_blas::conv
