@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/reflection/registry.h>
 
 #include <algorithm>
@@ -161,7 +162,29 @@ void ParallelFor(int64_t count, int threads, const std::function<void(int64_t)>&
   }
 }
 
+// Takes a kernel and its arguments. relax_blas/transform/scheduling/cpu.py makes the kernel, whose
+// first two parameters say which part of how many it computes.
+static void RunInParts(tvm::ffi::PackedArgs args, tvm::ffi::Any*) {
+  namespace ffi = tvm::ffi;
+  constexpr int64_t kElementsPerPart = 1 << 16;
+  int64_t largest = 0;
+  for (int i = 1; i < args.size(); ++i) {
+    if (auto x = args[i].try_cast<ffi::TensorView>()) largest = std::max(largest, x->numel());
+  }
+  const int threads = largest < 2 * kElementsPerPart ? 1 : AllowedThreads();
+  const int64_t parts =
+      threads == 1 ? 1 : std::min<int64_t>(largest / kElementsPerPart, 4 * threads);
+  const auto kernel = args[0].cast<ffi::Function>();
+  ParallelFor(parts, threads, [&](int64_t part) {
+    std::vector<ffi::AnyView> own{part, parts};
+    own.insert(own.end(), args.data() + 1, args.data() + args.size());
+    ffi::Any unused;
+    kernel.CallPacked(own.data(), own.size(), &unused);
+  });
+}
+
 TVM_FFI_STATIC_INIT_BLOCK() {
+  tvm::ffi::reflection::GlobalDef().def_packed("relax_blas.in_parts", RunInParts);
   tvm::ffi::reflection::GlobalDef().def("relax_blas.limit_threads",
                                         [](int limit) { return std::exchange(host_limit, limit); });
 }

@@ -1,4 +1,4 @@
-"""Large elementwise kernels, of which a GPU's thread takes several elements."""
+"""Large kernels: a GPU's thread takes several elements, and a CPU's threads take a part each."""
 
 import numpy as np
 import pytest
@@ -43,3 +43,28 @@ def test_values():
         run(function_of(steps, ARRAYS), target, ARRAYS), expected, strict=True
     ):
         np.testing.assert_array_equal(actual.astype(float), wanted)
+
+
+@pytest.mark.parametrize("symbols", [None, {733: "m"}])
+def test_a_cpus_threads_share_them(cpu, symbols):
+    def with_product(x, y, w):
+        narrowed = relax.op.astype(steps(x, y)["sum"], "bfloat16")
+        return steps(x, y) | {
+            "rounded": relax.op.astype(narrowed, "float32"),
+            "square": relax.op.matmul(w, w),
+        }
+
+    arrays = ARRAYS | {"w": np.eye(3, dtype="float32")}
+    mod = function_of(with_product, arrays, symbols)
+    assert schedule_large_kernels(cpu.offload(mod), cpu.target).script().count('.in_parts"') >= 4
+    x, y, w = (each.astype(float) for each in arrays.values())
+    total = (x + y.reshape(x.shape)).astype("float32")
+    expected = total, y.T, np.hstack([y, y]) > 0, y.max(1), total.astype("bfloat16"), w
+    target = tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})
+    for actual, wanted in zip(run(mod, target, arrays), expected, strict=True):
+        np.testing.assert_array_equal(actual.astype(float), wanted.astype(float))
+
+
+def test_a_module_with_nothing_offloaded_does_not_need_our_threads(cpu):
+    mod = cpu.offload(function_of(steps, ARRAYS))
+    assert "in_parts" not in schedule_large_kernels(mod, cpu.target).script()
