@@ -1,7 +1,7 @@
 // Convolutions on cuDNN, with dense tensors whose channels are last.
 //
-// Where the plan says so and cuDNN has the kernel, it also applies a residual, a bias and an
-// activation. Otherwise it stores the sums, and a second launch applies the epilogue in place.
+// It also applies the first steps of the epilogue, as many as the plan says, if it has the kernel:
+// a residual, a bias and an activation. A second launch applies the rest in place.
 #include "core/conv.h"
 #include "cuda/helpers.h"
 #include "cudnn/conv_graph.h"
@@ -32,7 +32,7 @@ class ConvKernel final : public GpuKernel {
       : GpuKernel(function),
         conv_(ParseConv(function.operation)),
         ranks_(function.plan.List("ranks")),
-        fuses_(function.plan.Get<bool>("fuses") && !conv_.epilogue.empty()) {}
+        fused_steps_(function.plan.Get<int64_t>("fused_steps")) {}
 
  private:
   void Launch(const GpuCall& call) final {
@@ -41,11 +41,12 @@ class ConvKernel final : public GpuKernel {
     void* pointers[kConvPorts] = {nullptr, conv_.source.Start(sizes), conv_.weight.Start(sizes),
                                   conv_.output.Start(sizes)};
     Library& library = call.shared.Extension<Library>();
-    if (ConvProblem fused = bare; fuses_ && AddEpilogue(sizes, fused, pointers)) {
-      if (library.TryRun(call, fused, pointers)) return;
-    }
-    library.Run(call, bare, pointers);
-    if (!conv_.epilogue.empty()) ApplyEpilogue(call, bare.result);
+    ConvProblem fused = bare;
+    const bool is_fused = fused_steps_ && AddEpilogue(sizes, fused, pointers) &&
+                          library.TryRun(call, fused, pointers);
+    if (!is_fused) library.Run(call, bare, pointers);
+    const size_t applied = is_fused ? fused_steps_ : 0;
+    if (applied < conv_.epilogue.size()) ApplyEpilogue(call, bare.result, applied);
   }
 
   ConvProblem Describe(const BoundCall& sizes) const {
@@ -76,7 +77,8 @@ class ConvKernel final : public GpuKernel {
   }
 
   bool AddEpilogue(const BoundCall& sizes, ConvProblem& problem, void** pointers) const {
-    for (const Step& step : conv_.epilogue) {
+    for (size_t index = 0; index < fused_steps_; ++index) {
+      const Step& step = conv_.epilogue.at(index);
       if (step.operand) {
         const bool is_bias = !VariesByPixel(*step.operand) && !step.operand->strides[0].factor;
         (is_bias ? problem.has_bias : problem.has_residual) = true;
@@ -88,14 +90,15 @@ class ConvKernel final : public GpuKernel {
     return true;
   }
 
-  void ApplyEpilogue(const GpuCall& call, const Extents& shape) const {
+  void ApplyEpilogue(const GpuCall& call, const Extents& shape, size_t first) const {
     const BoundCall& sizes = call.arguments;
     auto by_pixel = [&](const Operand& x) {
       return Strided{x.dtype, x.Start(sizes), VariesByPixel(x) ? conv_.filters : 0,
                      sizes(x.strides[1]), sizes(x.strides[0])};
     };
     EpilogueProgram program{};
-    for (const Step& step : conv_.epilogue) {
+    for (size_t index = first; index < conv_.epilogue.size(); ++index) {
+      const Step& step = conv_.epilogue[index];
       program.steps[program.count++] = {step.op, static_cast<float>(step.constant),
                                         step.operand ? by_pixel(*step.operand) : Strided{}};
     }
@@ -106,7 +109,7 @@ class ConvKernel final : public GpuKernel {
 
   const Conv conv_;
   const Buckets ranks_;
-  const bool fuses_;
+  const size_t fused_steps_;
 };
 
 }  // namespace
