@@ -64,6 +64,10 @@ class Conv(Description):
         return tuple(map(Size, (outer, inner // self.groups, *(x.window for x in self.axes))))
 
     @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.channels == self.filters
+
+    @property
     def row_steps(self) -> tuple[int, ...]:
         return (1, 8, 64)
 

@@ -11,7 +11,7 @@ from relax_blas.descriptions.activations import ACTIVATIONS
 from relax_blas.tuning.conv_reference import ConvReference
 from relax_blas.tuning.trials import made_up_arguments
 from support.functions import assert_near, exactly, function_of, normal, operators, run
-from support.platforms import cuda_target
+from support.platforms import cuda_target, with_tactic
 
 op = relax.op
 # Images, weight, options, and the epilogue.
@@ -24,6 +24,19 @@ CASES = {
     "grouped": ((2, 12, 8, 8), (18, 4, 3, 3), {"groups": 3, "strides": (1, 3)}, "bias clip"),
     "wide groups": ((2, 32, 5, 5), (48, 16, 3, 3), {"groups": 2}, "bias"),
     "depthwise": ((2, 8, 9, 9), (8, 1, 5, 5), {"groups": 8, "padding": 2}, "bias relu"),
+    "depthwise, strided": (
+        (3, 100, 13, 22),
+        (100, 1, 3, 3),
+        {"groups": 100, "strides": 2, "padding": (0, 3, 1, 1)},
+        "scale bias residual silu",
+    ),
+    "depthwise, dilated": (
+        (2, 192, 45),
+        (192, 1, 9),
+        {"groups": 192, "dilation": 3, "padding": 5},
+        "",
+    ),
+    "depthwise, odd": ((2, 6, 7, 7), (6, 1, 3, 3), {"groups": 6}, "bias"),
     "uneven": ((2, 8, 8, 7), (8, 8, 3, 3), {"strides": 2, "padding": (0, 3, 1, 1)}, "bias"),
     "one pixel": ((2, 8, 3, 3), (8, 8, 3, 3), {"padding": 1, "strides": 3}, "residual bias"),
     "long window": ((2, 3, 500), (4, 3, 401), {"strides": 5, "padding": 4}, "bias relu"),
@@ -131,7 +144,50 @@ def test_channels_that_are_last_already_are_read_in_place(target):
 @pytest.mark.parametrize("name", CASES)
 def test_cudnn_takes_each(name, architecture):
     mod = module_of(name, arrays_of(name, "float16"))
-    assert [each.backend for each in convolutions(mod, cuda_target(architecture))] == ["cudnn"]
+    assert [
+        each.backend for each in convolutions(mod, cuda_target(architecture), backends=["cudnn"])
+    ] == ["cudnn"]
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("depthwise, strided", "sm_80"), ("depthwise, dilated", "sm_120")]
+)
+def test_depthwise_kernels_are_generated(name, architecture):
+    mod, target = module_of(name, arrays_of(name, "float16")), cuda_target(architecture)
+    assert [each.backend for each in convolutions(mod, target)] == ["cutlass"]
+    assert "call_dps_packed" in operators(relax_blas.Offload(target)(mod))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tactic", ["strips of 2", "strips of 4", "strips of 7", "strips of 8"])
+def test_depthwise_strips_of_symbolic_images(cutlass, tactic):
+    arrays = normal("float16", x=(2, 8, 11, 13), w=(8, 1, 5, 5), bias=(8, 1, 1))
+    mod = module_of("depthwise", arrays, {2: "batch", 11: "height", 13: "width"})
+    convolutions(mod, cutlass.target, backends=["cutlass"])
+    with with_tactic(tactic, "conv"):
+        main = cutlass.load(cutlass.offload(mod))["main"]
+    for shape in (1, 8, 1, 1), (3, 8, 6, 15), (40, 8, 130, 257):
+        arrays |= normal("float16", x=shape)
+        (result,) = main(*cutlass.tensors(arrays.values()))
+        assert_near([result.numpy()], layer("depthwise", in_float64, **exactly(arrays)), 1)
+
+
+@pytest.mark.parametrize("name", ["grouped", "wide groups", "depthwise", "transposed", "volume"])
+def test_the_bias_is_added_before_the_sums_are_rounded(target, name):
+    """It cancels sums that bfloat16 cannot hold."""
+    arrays = arrays_of(name, "bfloat16")
+    arrays["x"][:], arrays["w"][:] = 1 + 2**-7, 1 + 2**-7
+    sums = in_float64(name, *list(exactly(arrays).values())[:2], **CASES[name][2])
+    arrays["bias"][:] = -np.floor(sums.max())
+    expected = layer(name, in_float64, **exactly(arrays))["y"]
+
+    def widened(**given):
+        emit = relax.BlockBuilder.current().emit
+        y = layer(name, in_relax, **{k: emit(op.astype(x, "float32")) for k, x in given.items()})
+        return {"y": op.astype(y["y"], "bfloat16")}
+
+    (actual,) = run(function_of(widened, arrays), target, arrays)
+    np.testing.assert_allclose(actual.astype(float), expected, rtol=2**-8, atol=1e-4)
 
 
 def test_the_report_names_what_is_left_to_tvm():
@@ -154,12 +210,15 @@ def test_the_tuners_reference_tells_right_from_wrong(cpu, name):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.gpu
-def test_tuning(cudnn, tmp_path):
-    arrays = arrays_of("residual", "bfloat16")
-    mod, options = module_of("residual", arrays), {"tune": True, "records": tmp_path}
-    assert convolutions(mod, cudnn.target, **options)[0].tactic.startswith("heuristic")
+@pytest.mark.parametrize(
+    ("name", "tactics"), [("residual", "heuristic"), ("depthwise", ("heuristic", "strips"))]
+)
+def test_tuning(cudnn, tmp_path, name, tactics):
+    arrays = arrays_of(name, "bfloat16")
+    mod, options = module_of(name, arrays), {"tune": True, "records": tmp_path}
+    assert convolutions(mod, cudnn.target, **options)[0].tactic.startswith(tactics)
     results = run(cudnn.offload(mod, **options), cudnn.target, arrays)
-    assert_near(results, layer("residual", in_float64, **exactly(arrays)), 3)
+    assert_near(results, layer(name, in_float64, **exactly(arrays)), 3)
 
 
 @pytest.mark.parametrize("seed", range(24))

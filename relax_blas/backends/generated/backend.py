@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from ...descriptions.attention import Attention
+from ...descriptions.conv import Conv
 from ...descriptions.gemm import Gemm
 from ...descriptions.rows import Rows
 from ...host import libraries
 from ..base import Backend, Job, Lowered
 from . import compiler
 from .attention.generator import AttentionGenerator
+from .depthwise import DepthwiseGenerator
 from .gemm.generator import GemmGenerator
 from .generator import Generator, built
 from .rows.generator import RowsGenerator
@@ -25,6 +27,7 @@ class Cutlass(Backend):
     implementations: ClassVar[Mapping[str, Generator[Any]]] = {
         Gemm.kind: GemmGenerator(),
         Attention.kind: AttentionGenerator(),
+        Conv.kind: DepthwiseGenerator(),
         Rows.kind: RowsGenerator(),
     }
 

@@ -3,7 +3,9 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
+from tvm import relax
 
 from relax_blas.backends.generated.attention.tactics import parse
 from relax_blas.backends.generated.gemm.hopper_tactics import HopperTactic
@@ -15,6 +17,7 @@ from support.cases.rows import CASES as ROWS_CASES
 from support.graphs import Graph
 from support.platforms import platform_for, with_tactic
 from support.processes import run_python
+from support.values import Value
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
 # What `cublas` launches around the library.
@@ -42,6 +45,13 @@ ROWS_FAMILIES = [
 ]
 
 
+def depthwise(g):
+    x, w = g.tensor([2, "h", "w", 100]), g.tensor([100, 1, 1, 1])
+    options = {"groups": 100, "padding": 2, "data_layout": "NHWC", "kernel_layout": "OHWI"}
+    exact = np.pad(x.exact, [(0, 0), (2, 2), (2, 2), (0, 0)]) * w.exact.ravel()
+    return Value(g, relax.op.nn.conv2d(x.expr, w.expr, **options), exact) + g.tensor([100])
+
+
 def run_sizes(platform, build, all_sizes):
     vm = platform.compile(build, **all_sizes[0])
     for sizes in all_sizes:
@@ -53,6 +63,8 @@ def run_family(family):
     if family == "helpers":
         for build in HELPERS:
             run_sizes(platform_for("cublas"), build, [{"m": 3}, {"m": 129}])
+    elif family == "depthwise":
+        run_sizes(platform_for("cutlass"), depthwise, [{"h": 3, "w": w} for w in (7, 9)])
     elif family in PORTABLE_FAMILIES:
         with with_tactic(family):
             run_sizes(
@@ -87,6 +99,7 @@ def run_family(family):
         *NARROW_FAMILIES,
         *ATTENTION_FAMILIES,
         *ROWS_FAMILIES,
+        "depthwise",
         "helpers",
     ],
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....descriptions.activations import ACTIVATIONS
 from ....descriptions.gemm import Step
 from ....descriptions.rows import Rows
 from ....descriptions.sizes import ONE, ZERO, ceil_div
@@ -13,6 +12,7 @@ from ....host.devices import Device
 from ...base import Support, Verified
 from ..compiler import Source
 from ..generator import Generator, Parameters
+from ..steps import camel_case, statements
 from ..text import ELEMENTS, constant_members
 from .form import chunk_width, form, inner_size, slots
 from .spans import as_spans
@@ -21,14 +21,6 @@ _MAX_THREADS = 1024
 _MAX_TENSORS = 10
 # A tactic says how many elements of a row each thread holds.
 _TACTICS = {f"{count} per thread": count for count in (8, 16, 24, 32)}
-_STATEMENTS = {
-    "multiply": "x *= {y};",
-    "divide": "x /= {y};",
-    "add": "x += {y};",
-    "subtract": "x -= {y};",
-    "max": "x = Max(x, {y});",
-    "min": "x = Min(x, {y});",
-}
 
 _TEMPLATE = """\
 #ifdef __CUDACC__
@@ -128,7 +120,7 @@ class RowsGenerator(Generator[Rows]):
             signs = branch.rotation.signs
         inputs_before = 1 + _input_count(branch.before)
         constants = {
-            "kReduction": f"Reduction::k{_camel_case(rows.reduction or 'none')}",
+            "kReduction": f"Reduction::k{camel_case(rows.reduction or 'none')}",
             "kEpsilon": f"float({rows.epsilon!r})",
             "kRotation": f"Rotation::k{rotation}",
             "kFirstSign": signs[0],
@@ -157,8 +149,8 @@ class RowsGenerator(Generator[Rows]):
             slots="".join(listed),
             bounds="kSpanThreads, kSpanBlocks" if members else "kMaxThreads",
             run="RunSpans" if members else "Run",
-            before=_statements(branch.before, 1, "float32"),
-            after=_statements(branch.after, inputs_before, branch.output.dtype),
+            before=statements(branch.before, 1, "float32"),
+            after=statements(branch.after, inputs_before, branch.output.dtype),
         )
         return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)
 
@@ -189,22 +181,3 @@ def _is_long(rows: Rows, elements: int) -> bool:
 
 def _input_count(steps: Sequence[Step]) -> int:
     return sum(step.operand is not None for step in steps)
-
-
-def _camel_case(name: str) -> str:
-    return name.title().replace("_", "")
-
-
-def _statements(steps: Sequence[Step], index: int, dtype: str) -> str:
-    """For a result of `dtype`. The steps' operands are `in[index]` and those that follow."""
-    lines = []
-    for step in steps:
-        if step.op in ACTIVATIONS:
-            precision = "Fast" if dtype == "float32" else "Narrow"
-            lines.append(f"x = {_camel_case(step.op)}::{precision}(x);")
-            continue
-        terms = [f"in[{index}]"] if step.operand else []
-        terms += [] if step.constant is None else [f"float({float(step.constant)!r})"]
-        index += step.operand is not None
-        lines.append(_STATEMENTS[step.op].format(y=" + ".join(terms)))
-    return "".join(f"    {line}\n" for line in lines)
