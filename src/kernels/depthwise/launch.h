@@ -4,6 +4,7 @@
 // offset and strides. The buffers are the tensors, in the same order.
 #pragma once
 
+#include <initializer_list>
 #include <limits>
 
 #include "kernels/abi/launch.h"

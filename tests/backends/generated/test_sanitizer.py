@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from tvm import relax
 
 from relax_blas.backends.generated.attention.tactics import parse
@@ -46,10 +47,13 @@ ROWS_FAMILIES = [
 
 
 def depthwise(g):
-    x, w = g.tensor([2, "h", "w", 100]), g.tensor([100, 1, 1, 1])
-    options = {"groups": 100, "padding": 2, "data_layout": "NHWC", "kernel_layout": "OHWI"}
-    exact = np.pad(x.exact, [(0, 0), (2, 2), (2, 2), (0, 0)]) * w.exact.ravel()
-    return Value(g, relax.op.nn.conv2d(x.expr, w.expr, **options), exact) + g.tensor([100])
+    x, w = g.tensor([2, "h", "w", 100]), g.tensor([100, 3, 3, 1])
+    options = {"groups": 100, "padding": 1, "data_layout": "NHWC", "kernel_layout": "OHWI"}
+    padded = np.pad(x.exact, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    terms = sliding_window_view(padded, (3, 3), (1, 2)) * w.exact[..., 0]
+    error = 9 * np.finfo("float32").eps * abs(terms).sum((-2, -1))
+    sums = Value(g, relax.op.nn.conv2d(x.expr, w.expr, **options), terms.sum((-2, -1)), error)
+    return (sums + g.tensor([100]) + x).activate("silu") * g.tensor([2, 1, 1, 100])
 
 
 def run_sizes(platform, build, all_sizes):
