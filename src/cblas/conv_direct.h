@@ -25,14 +25,18 @@ inline bool HasSmallGroups(const Conv& conv, const Phase& phase) {
 RELAX_BLAS_FOR_EACH_CPU static void SumTaps(const float* planes,
                                             const std::vector<int64_t>& offsets,
                                             const float* weights, int64_t count, float* sums) {
+  // Given an array of floats, the compiler keeps the sums in memory.
+  using Vector [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
+  constexpr int kVectors = kHeld * sizeof(float) / sizeof(Vector);
   for (int64_t first = 0; first < count; first += kHeld) {
-    float held[kHeld] = {};
+    Vector held[kVectors] = {};
     for (size_t tap = 0; tap < offsets.size(); ++tap) {
-      const float *values = planes + first + offsets[tap], weight = weights[tap];
-#pragma GCC unroll 64
-      for (int i = 0; i < kHeld; ++i) held[i] += weight * values[i];
+      const Vector* values = reinterpret_cast<const Vector*>(planes + first + offsets[tap]);
+#pragma GCC unroll kVectors
+      for (int i = 0; i < kVectors; ++i) held[i] += weights[tap] * values[i];
     }
-    std::copy_n(held, kHeld, sums + first);
+#pragma GCC unroll kVectors
+    for (int i = 0; i < kVectors; ++i) reinterpret_cast<Vector*>(sums + first)[i] = held[i];
   }
 }
 

@@ -215,15 +215,16 @@ class Multiplier {
 
   void Apply(const Step& step, int64_t row, Range columns, T* x, const T* gate) {
     const T* y = step.op == Op::kGate ? gate : nullptr;
+    T same = step.constant;
     if (const auto& operand = step.operand) {
-      T* loaded = Scratch<T>(kOperand, columns.count);
       const int64_t stride = call_(operand->column_stride());
+      T* loaded = stride ? Scratch<T>(kOperand, columns.count) : &same;
       Load(operand->dtype, loop_.Address(*operand, batch_),
-           row * call_(operand->row_stride()) + columns.start * stride, stride, columns.count,
-           loaded);
-      y = loaded;
+           row * call_(operand->row_stride()) + columns.start * stride, stride,
+           stride ? columns.count : 1, loaded);
+      y = stride ? loaded : nullptr;
     }
-    ApplyToRow<T>(step.op, x, columns.count, y, step.constant);
+    ApplyToRow<T>(step.op, x, columns.count, y, same);
   }
 
   const Gemm& gemm_;
