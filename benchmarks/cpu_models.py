@@ -15,7 +15,7 @@ from contestant import errors
 from decode import Decoder
 from forward import FirstOutput
 from timing import wall_microseconds
-from vision import resnet
+from vision import convnext, mobilenet, resnet
 
 _SMOLLM2 = {
     "vocab_size": 49152,
@@ -50,6 +50,8 @@ def linear():
 MODELS = {
     "MiniLM-L6, 1 x 128": (minilm, torch.float32),
     "ResNet-18, 1 x 224": (partial(resnet, 18, 1, 224), torch.float32),
+    "MobileNetV2, 1 x 224": (partial(mobilenet, 1, 224), torch.float32),
+    "ConvNeXt-T, 1 x 224": (partial(convnext, 18, 1, 224), torch.float32),
     "SmolLM2-135M, a step": (smollm2, torch.float32),
     "SmolLM2-135M in bf16, a step": (smollm2, torch.bfloat16),
     "Linear 2048, one row": (linear, torch.float32),

@@ -17,16 +17,26 @@ def _images(batch: int, side: int) -> tuple[torch.Tensor]:
     return (torch.randn(batch, 3, side, side),)
 
 
-def resnet(layers: int, batch: int, side: int):
-    small = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-    config = transformers.ResNetConfig(num_labels=1000, **small if layers == 18 else {})
-    model = transformers.ResNetForImageClassification(config)
-    # With the statistics of real activations, as a trained model has them.
+def _calibrated(model: nn.Module, side: int) -> nn.Module:
+    """With the statistics of real activations, as a trained model has them."""
     for norm in (x for x in model.modules() if isinstance(x, nn.BatchNorm2d)):
         norm.momentum = 1
         nn.init.constant_(norm.weight, 0.3)
     model.train()(*_images(4, side))
-    return FirstOutput(model), _images(batch, side)
+    return FirstOutput(model)
+
+
+def resnet(layers: int, batch: int, side: int):
+    small = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    config = transformers.ResNetConfig(num_labels=1000, **small if layers == 18 else {})
+    return _calibrated(transformers.ResNetForImageClassification(config), side), _images(
+        batch, side
+    )
+
+
+def mobilenet(batch: int, side: int):
+    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config())
+    return _calibrated(model, side), _images(batch, side)
 
 
 def convnext(_layers: int, batch: int, side: int):
