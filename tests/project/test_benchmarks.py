@@ -147,6 +147,8 @@ def test_the_readme_has_the_recorded_headline(run):
     models = run.report.mean_lead("forward", RECORDED["forward"]["rows"])
     assert f"Llama) run {models:.2f}x" in readme
     assert run.report.summary(RECORDED) in readme
+    experts = run.report.mean_lead("experts", RECORDED["experts"]["rows"], "tuned")
+    assert f"{experts:.2f}x the best of torch and Liger" in readme
     int4 = [row["microseconds"] for row in RECORDED["int4"]["rows"]]
     lead = geometric_mean(times["Humming"] / times["tuned"] for times in int4)
     assert f"{lead:.2f}x as fast as Humming" in readme

@@ -5,11 +5,15 @@ import onnx
 import onnx.parser
 import pytest
 from onnx.reference import ReferenceEvaluator
+from tvm import relax
 
 import relax_blas
 from relax_blas.frontends.errors import ModelError
+from relax_blas.transform.expansion import EXPANSIONS
+from support.functions import assert_near, normal, operators
 from support.models import assert_offloaded
 from support.onnx_nodes import assert_same, build
+from support.platforms import cuda_target
 
 NAN, INF = np.nan, np.inf
 EXTREMES = np.float32([NAN, INF, -INF, 0, -1.5, 2.5, -30, 300])
@@ -289,3 +293,27 @@ def test_resizing_images_of_a_symbolic_size(target):
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "width"
     for actual, reference in zip(build(model, target)(x), expected, strict=True):
         assert_same(actual, reference, 0, 1e-5, "Resize")
+
+
+def test_group_norms_keep_the_channels_last_on_a_gpu(cpu):
+    """As torch exports one, as an operator, and by channel. The CPU runs the GPU's graph."""
+    text = """
+        _a = Conv(x, w)
+        _grouped = Reshape(_a, groups)
+        _normed = InstanceNormalization(_grouped, two, other_two)
+        _back = Reshape(_normed, shape)
+        _b = Conv<pads = [1, 1, 1, 1]>(_back, w)
+        _c = GroupNormalization<num_groups = 2>(_b, six, other_six)
+        _d = InstanceNormalization(_c, other_six, six)
+        y = Conv(_d, w)
+    """
+    inputs = normal("float32", x=(3, 6, 7, 9))
+    weights = normal("float32", w=(6, 6, 3, 3), two=(2,), other_two=(2,), six=(6,), other_six=(6,))
+    model = model_of(text, inputs, weights | {"groups": [0, 2, -1], "shape": [3, 6, 5, 7]})
+    mod = relax_blas.from_onnx(model)
+    partitioned = relax.transform.FoldConstant()(relax_blas.Partition(cuda_target())(mod))
+    assert operators(partitioned).count("permute_dims") == 2
+    expanded = EXPANSIONS.apply(mod, cuda_target())
+    actual = cpu.load(cpu.offload(expanded))["main"](*cpu.tensors(inputs.values()))
+    (expected,) = ReferenceEvaluator(model).run(None, inputs)
+    assert_near([actual.numpy()], {"y": expected}, 8)
