@@ -68,3 +68,21 @@ def test_a_cpus_threads_share_them(cpu, symbols):
 def test_a_module_with_nothing_offloaded_does_not_need_our_threads(cpu):
     mod = cpu.offload(function_of(steps, ARRAYS))
     assert "in_parts" not in schedule_large_kernels(mod, cpu.target).script()
+
+
+def test_shared_operators_are_not_simplified_together(cpu):
+    def build(x, i, j, w):
+        kept = relax.op.where(i - j <= relax.const(0, "int64"), x, relax.const(0, "float32"))
+        return {
+            "below": kept,
+            "absorbed": (x + x * x * x) - x * x * x,
+            "square": relax.op.matmul(w, w),
+        }
+
+    arrays = normal("float32", x=(400, 517), w=(3, 3))
+    x = arrays["x"] * 1e4
+    arrays = {"x": x, "i": np.arange(517), "j": np.arange(400)[:, None], "w": arrays["w"]}
+    target = tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})
+    below, absorbed, _ = run(function_of(build, arrays, {400: "m"}), target, arrays)
+    np.testing.assert_array_equal(below, np.tril(x))
+    np.testing.assert_array_equal(absorbed, (x + x * x * x) - x * x * x)

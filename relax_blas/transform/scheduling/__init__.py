@@ -1,14 +1,13 @@
 """Schedules the large kernels that are left to TVM.
 
-This runs the start of TVM's pipeline, up to its fusion. The pipeline later finds that done.
+This runs the start of TVM's pipeline, which later finds that done.
 """
 
 from importlib import import_module
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
-from ...ops.builder import OPAQUE
 from ...ops.expressions import has_shape, op_name, shape_of
 from ..rules import open_functions
 from . import cpu, gpu
@@ -24,12 +23,9 @@ def schedule_large_kernels(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.
         return mod
     pipeline = import_module(f"tvm.relax.backend.{backend}.pipeline")
     passes = [*pipeline.library_dispatch_passes(target), *pipeline.legalize_passes(target)]
-    fused = [each.info.name for each in passes].index("FuseTIR")
+    last = [each.info.name for each in passes].index(method.AFTER)
     with target:
-        mod = tvm.transform.Sequential(passes[: fused + 1])(mod)
-    for name, function in list(mod.functions_items()):
-        if isinstance(function, tirx.PrimFunc):
-            mod[name] = function.with_attr("op_pattern", OPAQUE)
+        mod = tvm.transform.Sequential(passes[: last + 1])(mod)
     return method.schedule(mod, target)
 
 

@@ -9,14 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
 
 from ...ops.expressions import dtype_of, has_shape, shape_of
 from ..lowering.primitives.kernels import SCHEDULED
-from ..lowering.routers.stages import Loop
+from ..lowering.routers.stages import Loop, plain_loop
 from ..rules import Rewrite, Rules
-from .loops import as_root, single_loop
+from .kernels import as_root, is_open
 
+# Before fusion: the CPU's lowered operators are right only while TVM sees one at a time.
+AFTER = "FoldConstant"
 # Fewer are done before a second thread wakes.
 _LEAST_ELEMENTS = 1 << 17
 _LONG_AXIS = 32
@@ -53,7 +55,10 @@ def _in_parts(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     function = rewrite.blocks.get()[name]
     if not any(is_large(shape_of(x)) for x in (call, *arguments.fields) if has_shape(x)):
         return None
-    if not (loop := single_loop(function, may_reduce=True)) or not loop.axes:
+    if not isinstance(function.body, s_tir.SBlockRealize) or not is_open(function):
+        return None
+    root = function.body.block
+    if root.alloc_buffers or not (loop := plain_loop(root.body)) or not loop.axes:
         return None
     part, parts = tirx.Var("part", "int64"), tirx.Var("parts", "int64")
     body = as_root(_part_of(loop, part, parts))

@@ -9,16 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from ...ops.builder import OPAQUE
 from ...ops.expressions import as_index, dtype_of
 from ...ops.shapes import ceil_div, unflattened
 from ..lowering.primitives.kernels import SCHEDULED
-from ..lowering.routers.stages import substituted
-from .loops import as_root, single_loop
+from ..lowering.routers.stages import Loop, plain_loop, substituted
+from .kernels import as_root, is_open
 
+AFTER = "FuseTIR"
 # With fewer, every element has a thread at once.
 _LEAST_ELEMENTS = 1 << 19
 _THREADS, _EACH = 256, 8
@@ -27,7 +30,7 @@ _THREADS, _EACH = 256, 8
 def schedule(mod: tvm.IRModule, _target: tvm.target.Target) -> tvm.IRModule:
     for name, function in list(mod.functions_items()):
         if isinstance(function, tirx.PrimFunc):
-            mod[name] = _scheduled(function)
+            mod[name] = _scheduled(function).with_attr("op_pattern", OPAQUE)
     return mod
 
 
@@ -36,9 +39,21 @@ def is_large(shape: Sequence[Any]) -> bool:
     return len(sizes) == len(shape) and math.prod(map(int, sizes)) >= _LEAST_ELEMENTS
 
 
+def _inlined_loop(function: tirx.PrimFunc) -> Loop | None:
+    if not is_open(function):
+        return None
+    schedule = s_tir.Schedule(function)
+    blocks = dlight.normalize_prim_func(schedule)
+    if not blocks or not all(block.is_injective() for block in blocks):
+        return None
+    dlight.try_inline(schedule, blocks)
+    root = schedule.mod["main"].body.block
+    return None if root.alloc_buffers else plain_loop(root.body)
+
+
 def _scheduled(function: tirx.PrimFunc) -> tirx.PrimFunc:
     last = function.params[-1] if function.params else None
-    loop = single_loop(function) if is_large(getattr(last, "shape", [None])) else None
+    loop = _inlined_loop(function) if is_large(getattr(last, "shape", [None])) else None
     if not loop or not isinstance(store := loop.body, tirx.BufferStore):
         return function
     if not is_large(extents := list(loop.extents)):
