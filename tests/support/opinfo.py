@@ -82,7 +82,7 @@ def database():
 
 
 def _is_excluded(name, dtype, sample):
-    """Whether docs/frontends.md says that it is not supported, or torch cannot hand it to us."""
+    """Whether docs/frontends.md lists it as a difference or a refusal, or torch cannot trace it."""
     tensors = [x for x in pytree.tree_leaves((sample.args, sample.kwargs)) if torch.is_tensor(x)]
     if any(x.is_complex() for x in tensors) or "complex" in str(sample.kwargs.get("dtype")):
         return True
@@ -92,6 +92,8 @@ def _is_excluded(name, dtype, sample):
         return bool(tensors)
     if name == "linspace":  # torch's own decomposition truncates other floats than eager does.
         return not dtype.is_floating_point
+    if name.endswith("bilinear"):  # Eager rounds after each axis.
+        return dtype == torch.uint8
     if name == "take":  # torch.export takes an index of rank 0 for a size.
         return tensors[0].ndim == 0
     if name == "scatter":

@@ -239,6 +239,20 @@ def test_convolution_and_pooling(target, dtype):
     assert_offloaded(relax_blas.explain(check(target, function, x, w, bias), target), 1)
 
 
+def test_output_padding_beyond_a_stride(cpu):
+    def function(x, w):
+        return [F.conv_transpose2d(x, w, None, (3, 2), (1, 2), (2, 3), groups=2, dilation=4)]
+
+    check(cpu.target, function, torch.randn(2, 2, 4, 4), torch.randn(2, 2, 4, 5))
+
+
+def test_bytes_are_interpolated_with_one_rounding(cpu):
+    model = Function(lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"))
+    x = torch.randint(256, (2, 3, 5, 6), dtype=torch.uint8)
+    (actual,) = compile_module(relax_blas.from_torch(model, (x,)), cpu.target)(x)
+    assert actual.dtype == torch.uint8 and (actual - model(x.double())).abs().max() < 0.501
+
+
 def mlp():
     return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16)).eval()
 

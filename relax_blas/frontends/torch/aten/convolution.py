@@ -33,7 +33,11 @@ def _convolution(
     stride, padding, dilation = (_per_axis(each, rank) for each in (stride, padding, dilation))
     options = {"strides": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if transposed:
-        options["output_padding"] = _per_axis(output_padding, rank)
+        # TVM takes less than a stride. Each whole one is a pixel of zeros at the images' end.
+        ends = list(map(divmod, _per_axis(output_padding, rank), stride))
+        options["output_padding"] = [rest for _, rest in ends]
+        if any(widths := [0] * 4 + [width for whole, _ in ends for width in (0, whole)]):
+            x = site.emit(op.nn.pad(site.widen(x), widths))
     convolve = getattr(op.nn, f"conv{rank}d_transpose" if transposed else f"conv{rank}d")
     result = site.emit(convolve(site.widen(x), site.widen(weight), **options))
     if bias is None:
