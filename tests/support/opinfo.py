@@ -113,6 +113,7 @@ class Sample:
     def __init__(self, info, dtype, given):
         self._info, self.name, self.dtype = info, info.full_name, dtype
         self._leaves, self._tree = pytree.tree_flatten((given.input, given.args, given.kwargs))
+        self.options = given.kwargs
         self.tensors = [
             x.detach().clone(memory_format=torch.contiguous_format)
             for x in self._leaves
@@ -133,6 +134,14 @@ class Sample:
         sample = copy.copy(self)
         sample.tensors = [
             x.flatten().repeat(1024)[:1024] if x.ndim else x.clone() for x in self.tensors
+        ]
+        return sample
+
+    def asking_for(self, wide):
+        """With this dtype in place of any narrower float that its arguments name."""
+        sample = copy.copy(self)
+        sample._leaves = [
+            wide if x is torch.float16 or x is torch.bfloat16 else x for x in self._leaves
         ]
         return sample
 
@@ -190,6 +199,7 @@ def _spoiled(sample):
     name, dtype = sample.name, sample.dtype
     # In a sum of floats, whether large values overflow depends on the order.
     extreme = name in (*ELEMENTWISE, *(LAYOUT if dtype.is_floating_point else REDUCTIONS))
+    extreme &= not (dtype.is_floating_point and "alpha" in sample.options)  # It is two steps.
     values = torch.tensor(_special_values(name, dtype, extreme), dtype=dtype)
     share = 0.9 if name in ELEMENTWISE else 0.1
     torch.manual_seed(0)
@@ -199,7 +209,9 @@ def _spoiled(sample):
         return torch.where(torch.rand(x.shape) < share, special, x)
 
     # What an infinite weight gives depends on the spelling, and on whether padding is multiplied.
-    count = 1 if re.search("_norm|conv", name) else len(sample.tensors)
+    # Likewise a hidden key or value, which torch multiplies by zero and we do not read.
+    is_first_only = re.search("_norm|conv", name) or sample.options.get("is_causal")
+    count = 1 if is_first_only else len(sample.tensors)
     data = [spoiled(x) if x.dtype == dtype and len(values) else x for x in sample.tensors[:count]]
     return [*data, *sample.tensors[count:]]
 
@@ -226,6 +238,13 @@ def _difference(actual, references, inputs, name):
     return f"{actual[at].item()} for {own[at].item()} at {at}, from {given}; {count} are wrong"
 
 
+def _causal_attention(query, key, value):
+    """Eager adds its mask to a hidden score, which makes NaN of an infinite one."""
+    scores = query.double() @ key.double().mT / math.sqrt(query.shape[-1])
+    hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    return torch._safe_softmax(scores.masked_fill(hidden, -math.inf), -1) @ value.double()
+
+
 def _references(sample, tensors):
     """Eager's results, then those of eager in wider floats, which we may be closer to."""
     results = [sample.eager(tensors)]
@@ -234,7 +253,9 @@ def _references(sample, tensors):
             x.to(wide) if x.is_floating_point() and x.itemsize < wide.itemsize else x
             for x in tensors
         ]
-        results.append(sample.eager(widened))
+        results.append((sample if tensors else sample.asking_for(wide)).eager(widened))
+    if sample.options.get("is_causal") and not sample.options.get("enable_gqa"):
+        results.append([_causal_attention(*tensors)])
     return results[0] and [each for each in results if each]
 
 

@@ -65,7 +65,8 @@ def concatenate(
 
 
 def arange(builder: Builder, start: Any, step: Any, length: Dimension, dtype: str) -> relax.Expr:
-    if _are_static(start, step, length) and not is_float(dtype):
+    # TVM miscounts the elements for a negative step.
+    if _are_static(start, step, length) and step > 0 and not is_float(dtype):
         steps = relax.op.arange(start, start + length * step, step, "int64")
         return builder.cast(builder.emit(steps), dtype)
     if _are_static(start, step) and (start, step, dtype) == (0, 1, "int64"):

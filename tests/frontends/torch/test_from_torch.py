@@ -246,6 +246,16 @@ def test_output_padding_beyond_a_stride(cpu):
     check(cpu.target, function, torch.randn(2, 2, 4, 4), torch.randn(2, 2, 4, 5))
 
 
+def test_integers_are_pooled_with_a_divisor_and_counted_down(cpu):
+    def function(x):
+        return [
+            F.avg_pool2d(x, 3, 1, 1, True, False, -2),
+            torch.arange(2, -9, -3, dtype=torch.int32),
+        ]
+
+    check(cpu.target, function, torch.randint(-9, 9, (1, 3, 5, 6)))
+
+
 def test_bytes_are_interpolated_with_one_rounding(cpu):
     model = Function(lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"))
     x = torch.randint(256, (2, 3, 5, 6), dtype=torch.uint8)

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import as_index, shape_of
+from ....ops.expressions import as_index, is_float, shape_of
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -95,8 +95,11 @@ def _window_sums(
         if not all(isinstance(pad, int) for pad in after):
             raise ModelError("divisor_override with ceil_mode needs static sizes")
         after = [max(pad, 0) for pad in after]
+    # Integers are scaled first, so that their average has no remainder.
+    first, last = (1, math.prod(window)) if is_float(site.dtype) else (math.prod(window), 1)
+    x = site.scale(x, first)
     averages = _pool(site, "avg", rank, x, window, stride, before + after, count_include_pad=True)
-    return site.scale(averages, math.prod(window))
+    return site.scale(averages, last)
 
 
 def _register_pools(rank: int) -> None:
@@ -110,7 +113,10 @@ def _register_pools(rank: int) -> None:
     def _average(site: Site, *arguments: Any) -> relax.Expr:
         *windows, ceil_mode, count_padding, divisor = arguments
         if divisor is not None:
-            return site.scale(_window_sums(site, rank, ceil_mode, *windows), 1 / divisor)
+            sums = _window_sums(site, rank, ceil_mode, *windows)
+            if is_float(site.dtype):
+                return site.scale(sums, 1 / divisor)
+            return site.emit(op.divide(sums, site.tensor(divisor, site.dtype)))
         rest = {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         return _pool(site, "avg", rank, *windows, **rest)
 
