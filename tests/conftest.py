@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,13 @@ gpu = pytest.mark.gpu
 def _private_cache(tmp_path_factory):
     """Tests leave the user's cache alone. Workers share one, unless another is named."""
     os.environ.setdefault("RELAX_BLAS_CACHE", str(shared_folder(tmp_path_factory) / "cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Keeps later collections from walking the millions of objects that torch has left."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,7 @@
 """Offloaded functions on the stand-in, and the rest of a graph on llvm."""
 
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import tvm
@@ -53,6 +53,12 @@ def _initialised(module, offloaded):
     return module[symbol]
 
 
+@cache
+def _compiled(serialised):
+    """Architectures mostly leave the same graph to TVM."""
+    return tvm.compile(tvm.ir.load_json(serialised), "llvm")
+
+
 class StandInPlatform(Platform):
     def __init__(self, stand_in, architecture):
         super().__init__("hipblas", rocm_target(architecture), tvm.cpu())
@@ -73,7 +79,7 @@ class StandInPlatform(Platform):
         try:
             host = tvm.IRModule(offloaded.functions)
             host["main"] = _ExactFp8().visit_expr(offloaded["main"])
-            return relax.VirtualMachine(tvm.compile(host, "llvm"), self.device)
+            return relax.VirtualMachine(_compiled(tvm.ir.save_json(host)), self.device)
         finally:
             for symbol in symbols:
                 tvm_ffi.remove_global_func(symbol)
