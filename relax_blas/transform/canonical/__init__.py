@@ -1,16 +1,24 @@
 """The pass before matching, which brings the ways to spell an operation to one form.
 
 The forms are `nn.softmax`, `nn.layer_norm` and `nn.rms_norm`, in float32 between casts if the data
-is half precision, `nn.attention` with its own grouped heads, causal mask and dtype, `clip`, and
-on a GPU the int8 matmul of two operands that are both dequantised.
+is half precision, `nn.attention` with its own grouped heads, causal mask and dtype, `clip`,
+pooling whose window fits its image, and on a GPU the int8 matmul of two dequantised operands.
 """
 
 import tvm
 
-from . import attention, batch_norm, clipping, integers, normalisation
+from . import attention, batch_norm, clipping, integers, normalisation, pooling
 from .table import CANONICAL
 
-__all__ = ["attention", "batch_norm", "canonicalise", "clipping", "integers", "normalisation"]
+__all__ = [
+    "attention",
+    "batch_norm",
+    "canonicalise",
+    "clipping",
+    "integers",
+    "normalisation",
+    "pooling",
+]
 
 
 def canonicalise(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:

@@ -216,6 +216,26 @@ def test_pooling_keeps_nan_and_infinity(target):
     check([target], relax_blas.from_torch(Function(function), (x,)), function, (x,))
 
 
+def test_a_window_far_larger_than_its_image(target):
+    def function(x):
+        wide = {"kernel_size": 1280, "ceil_mode": True}
+        tall = {"kernel_size": (900, 2), "stride": (900, 2), "ceil_mode": True}
+        return [
+            F.avg_pool2d(x, **wide),
+            F.avg_pool2d(x, **wide, padding=(1, 2)),
+            F.avg_pool2d(x, **wide, padding=(1, 0), count_include_pad=False),
+            F.avg_pool2d(x, **tall),
+            F.max_pool2d(x, **wide, padding=3),
+            F.max_pool2d(x, **tall),
+        ]
+
+    x = torch.randn(2, 8, 5, 7)
+    mod = relax_blas.from_torch(Function(function), (x,))
+    check([target], mod, function, (x,))
+    script = canonicalise(mod, target).script()
+    assert "1280" in mod.script() and "1280" not in script and "900" not in script
+
+
 def test_a_term_whose_factor_is_zero_is_not_read(target):
     def function(nan, x):
         return [
