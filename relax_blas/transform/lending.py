@@ -15,7 +15,7 @@ from tvm import relax, tirx
 from .overlap import overlapping_launches
 
 _STORAGE, _WORKSPACE = "relax_blas.borrow_storage", "relax_blas.borrow_workspace"
-_GPU_PIPELINE = "relax_blas.lending"
+_CPU_PIPELINE, _GPU_PIPELINE = "relax_blas.lending_cpu", "relax_blas.lending"
 
 
 @relax.expr_functor.mutator
@@ -60,6 +60,25 @@ def _borrowed_workspaces(function: tirx.PrimFunc, _mod: Any, _context: Any) -> t
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, redirect)))
 
 
+@tirx.transform.prim_func_pass(opt_level=0)
+def _any_alignment(function: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    """TVM assumes 64 bytes. A weight that is mapped from a checkpoint is seldom so aligned."""
+
+    def forget(statement: tirx.AttrStmt) -> tirx.Stmt:
+        return statement.body if statement.attr_key == "storage_alignment" else statement
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AttrStmt, forget)))
+
+
+def _cpu_pipeline() -> tuple[Any, ...]:
+    lower, finalize_host, finalize_device = tirx.get_tir_pipeline("default")
+    return (
+        lower,
+        lambda: tvm.transform.Sequential([_any_alignment, finalize_host()]),
+        finalize_device,
+    )
+
+
 def _gpu_pipeline() -> tuple[Any, ...]:
     lower, finalize_host, finalize_device = tirx.get_tir_pipeline("default")
 
@@ -72,6 +91,7 @@ def _gpu_pipeline() -> tuple[Any, ...]:
     return lower, redirect_and_finalize_host, overlap_and_finalize_device
 
 
+tirx.register_tir_pipeline(_CPU_PIPELINE, _cpu_pipeline)
 tirx.register_tir_pipeline(_GPU_PIPELINE, _gpu_pipeline)
 
 
@@ -80,5 +100,5 @@ def compile_borrowing(mod: tvm.IRModule, target: tvm.target.Target, pipeline: An
         mod,
         target,
         relax_pipeline=tvm.transform.Sequential([pipeline, _borrowed_storage]),
-        tir_pipeline="default" if target.kind.name == "llvm" else _GPU_PIPELINE,
+        tir_pipeline=_CPU_PIPELINE if target.kind.name == "llvm" else _GPU_PIPELINE,
     )

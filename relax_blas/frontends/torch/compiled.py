@@ -23,8 +23,8 @@ from .replay import Replayer
 from .runner import Runner
 from .views import Outputs
 
-# What TVM's kernels assume of every pointer.
-_ALIGNMENT = 64
+# What TVM's kernels assume of every pointer on a GPU, and the most that an element needs.
+_GPU_ALIGNMENT, _WIDEST_ELEMENT = 64, 8
 # In a placeholder's `meta`: it is a weight or a buffer, whose address seldom changes.
 STAYS = "relax_blas.stays"
 
@@ -193,10 +193,11 @@ class CompiledGraph:
         for index, order in self._adapted:
             tensors[index] = tensors[index].permute(order).to(self._device).resolve_neg()
         addresses = list(map(torch.Tensor.data_ptr, tensors))
-        is_aligned = reduce(operator.or_, addresses, 0) % _ALIGNMENT == 0
+        alignment = _GPU_ALIGNMENT if self._device.type == "cuda" else None
+        is_aligned = reduce(operator.or_, addresses, 0) % (alignment or _WIDEST_ELEMENT) == 0
         if not is_aligned or not all(map(torch.Tensor.is_contiguous, tensors)):
             for index, tensor in enumerate(tensors):
-                if addresses[index] % _ALIGNMENT or not tensor.is_contiguous():
+                if addresses[index] % (alignment or tensor.itemsize) or not tensor.is_contiguous():
                     tensors[index] = tensor.clone(memory_format=torch.contiguous_format)
                     addresses[index] = tensors[index].data_ptr()
         return tensors, addresses

@@ -131,6 +131,22 @@ def test_strided_and_unaligned_inputs(device):
         torch.testing.assert_close(fast(x), model(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_cpu_reads_a_mapped_weight_where_it_is(dtype):
+    """In a safetensors file a tensor may start at any multiple of its element's size."""
+
+    def function(x, weight, table):
+        return (x @ weight.T).flip(0) * table.reshape(8, 256)
+
+    shapes = (8, 256), (256, 256), (2048,)
+    aligned = [torch.randint(-1, 2, shape).to(dtype) for shape in shapes]
+    shifted = [torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape) for x in aligned]
+    fast = compiled(function)
+    assert torch.equal(fast(*shifted), function(*aligned))
+    fast(*aligned)
+    assert allocated_by(lambda: fast(*shifted)) == allocated_by(lambda: fast(*aligned))
+
+
 def test_results_are_the_callers_own(device):
     def function(x):
         y = x @ x
