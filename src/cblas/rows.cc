@@ -131,10 +131,9 @@ class Pass {
   void Write(const Operand& operand) const {
     const int64_t start = RowOffset(operand), size = x_.size();
     const int64_t step = call_(operand.row_stride()), stride = call_(operand.column_stride());
-    const int64_t run = stride != 1 ? 1 : step == inner_ ? size : inner_;
-    for (int64_t i = 0; i < size; i += run) {
-      const int64_t offset = start + i / inner_ * step + i % inner_ * stride;
-      Store(operand.dtype, operand.Start(call_), offset, run, &x_[i]);
+    const int64_t run = step == inner_ * stride ? size : inner_;
+    for (int64_t i = 0; i < size / run; ++i) {
+      Store(operand.dtype, operand.Start(call_), start + i * step, run, &x_[i * run], stride);
     }
   }
 
