@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ..errors import ModelError, first_line
 from .aten import Translator, memory_order
 from .aten.ordering import is_faster_in_torch
 from .aten.sizes import expression
-from .builds import kept_library, library_for
+from .builds import kept_library, library_for, logger
 from .prepared import PreparedWeights
 from .replay import Replayer
 from .runner import Runner
@@ -86,6 +86,15 @@ def _restoring(node: fx.Node, order: list[int], device: torch.device) -> tuple[A
     own = getattr(node.meta["val"], "device", device)
     axes = sorted(range(len(order)), key=order.__getitem__)
     return None if axes == sorted(axes) else axes, None if own == device else own
+
+
+@cache
+def _warn_of_copies() -> None:
+    logger.warning(
+        "relax_blas copies a weight on every call, as it is not aligned to its elements. Those "
+        "mapped from an old safetensors file are so. To mend that, run "
+        "`for x in (*model.parameters(), *model.buffers()): x.data = x.data.clone()`."
+    )
 
 
 class CompiledGraph:
@@ -198,6 +207,8 @@ class CompiledGraph:
         if not is_aligned or not all(map(torch.Tensor.is_contiguous, tensors)):
             for index, tensor in enumerate(tensors):
                 if addresses[index] % (alignment or tensor.itemsize) or not tensor.is_contiguous():
+                    if addresses[index] % tensor.itemsize and index not in self._copied:
+                        _warn_of_copies()
                     tensors[index] = tensor.clone(memory_format=torch.contiguous_format)
                     addresses[index] = tensors[index].data_ptr()
         return tensors, addresses

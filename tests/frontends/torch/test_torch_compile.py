@@ -10,6 +10,7 @@ from torch import nn
 
 import relax_blas
 from relax_blas.frontends.torch import runner
+from relax_blas.frontends.torch.compiled import _warn_of_copies
 from support import models
 from support.models import (
     allocated_by,
@@ -145,6 +146,18 @@ def test_the_cpu_reads_a_mapped_weight_where_it_is(dtype):
     assert torch.equal(fast(*shifted), function(*aligned))
     fast(*aligned)
     assert allocated_by(lambda: fast(*shifted)) == allocated_by(lambda: fast(*aligned))
+
+
+def test_a_weight_between_elements_is_copied_with_a_warning(caplog):
+    model, x = mlp("cpu"), torch.randn(4, 32)
+    expected, weight = model(x), model[0].weight
+    stored = bytearray(1) + weight.detach().numpy().tobytes()
+    weight.data = torch.frombuffer(stored, dtype=weight.dtype, offset=1).view(weight.shape)
+    _warn_of_copies.cache_clear()
+    fast = compiled(model)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), expected)
+    assert caplog.text.count("copies a weight on every call") == 1
 
 
 def test_results_are_the_callers_own(device):
