@@ -1,6 +1,7 @@
 """Elementwise operators, casts, reductions and indexing, as a TVM user writes them."""
 
 import math
+import re
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,7 @@ from tvm.relax import op
 from tvm.support import nvcc
 
 from relax_blas import Offload
+from relax_blas.host.processor import cpu_target
 from relax_blas.target_libs import stock_pipeline
 from support.operators import Operators
 from support.platforms import cuda_target
@@ -97,6 +99,29 @@ def functions(dtype):
     x, y, a, b = g.input(left), g.input(right), left.astype("float64"), right.astype("float64")
     g.expect("floor_mod", op.floor_mod(x, y), a % b, 1)
     g.expect("floor_divide", op.floor_divide(x, y), a // b)
+    return g
+
+
+def drawn_functions(dtype):
+    """Any bits, and the ranges in which a result becomes 0, 1, a denormal or infinite."""
+    g, rng, limits = Operators(), np.random.default_rng(0), np.finfo(dtype)
+    reach = 2 - math.log(limits.smallest_subnormal)
+    ranges = (rng.uniform(-end, end, 20_000).astype(dtype) for end in (0.1, 2, 20, reach))
+    values = np.concatenate([np.frombuffer(rng.bytes(160_000), dtype), *ranges, extremes(dtype)])
+    x, a = g.input(values), values.astype("longdouble")
+    g.expect("exp", op.exp(x), np.exp(a), 1)
+    g.expect("log", op.log(x), np.log(a), 2)
+    g.expect("tanh", op.tanh(x), np.tanh(a), 3)
+    g.expect("erf", op.erf(x), list(map(math.erf, values)), 2)
+    g.expect("softplus", op.nn.softplus(x, threshold=80.0), np.logaddexp(a, 0), 3)
+    zero = g.input(np.array([-0.0], dtype))
+    for name in ("tanh", "erf"):
+        g.expect(f"the sign of {name}", relax.const(1, dtype) / getattr(op, name)(zero), [-INF])
+    for value in (-INF, -200, 0, 0.5, 200, INF, NAN):
+        literal = relax.const(value, dtype)
+        for name in ("exp", "log", "tanh"):
+            exact = getattr(np, name)([value])
+            g.expect(f"{name} of {value}", getattr(op, name)(literal) + zero, exact, 3)
     return g
 
 
@@ -280,6 +305,24 @@ EVERY_CASE = CASES | MORE_CASES
 )
 def test_values(target, case):
     EVERY_CASE[case]().check(target)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("target", [cpu_target(), LLVM], ids=["this CPU", "any CPU"])
+def test_functions_on_the_cpu_are_precise(target, dtype):
+    drawn_functions(dtype).check(target)
+
+
+def test_activations_on_the_cpu_run_in_vectors():
+    g = Operators()
+    x = g.input(np.zeros(4096, "float32"))
+    for function in (op.exp, op.log, op.tanh, op.sigmoid, op.nn.gelu, op.nn.softplus):
+        g.expect(function.__name__, function(x), None)
+    source = g.compile(LLVM).mod.imports[0].inspect_source("ll")
+    assert len(re.findall(r"^define .*_compute_", source, re.MULTILINE)) == 6
+    for kernel in re.findall(r"^define [^\n]*_compute_.*?^}", source, re.MULTILINE | re.DOTALL):
+        assert re.search(r"store <\d+ x float>", kernel)
+        assert not re.search(r"@(llvm\.)?(exp|log|log1p|tanh|erf)f?\b", kernel)
 
 
 @pytest.mark.exhaustive

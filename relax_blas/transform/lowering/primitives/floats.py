@@ -56,6 +56,11 @@ def _on_llvm(rewrite: Rewrite, _call: relax.Call) -> bool:
     return device_kind(rewrite) == "llvm"
 
 
+def _has_no_vectors(rewrite: Rewrite, _call: relax.Call) -> bool:
+    """TVM calls C's library for each element of a CPU's kernel."""
+    return rewrite.target.kind.name == "llvm"
+
+
 def _on_gpu(rewrite: Rewrite, call: relax.Call) -> bool:
     return not _on_llvm(rewrite, call)
 
@@ -105,8 +110,8 @@ def _over_one_plus_exp(scalars: Scalars, numerator: Any, x: Any) -> Any:
     return scalars.divide(numerator, like(x, 1) + scalars.function("exp", -x))
 
 
-def _gelu(_scalars: Scalars, x: Any) -> Any:
-    return x * (like(x, 0.5) + like(x, 0.5) * tirx.erf(x * like(x, math.sqrt(0.5))))
+def _gelu(scalars: Scalars, x: Any) -> Any:
+    return x * (like(x, 0.5) + like(x, 0.5) * scalars.erf(x * like(x, math.sqrt(0.5))))
 
 
 def _gelu_tanh(scalars: Scalars, x: Any) -> Any:
@@ -181,19 +186,24 @@ _mend("log_add_exp", _log_add_exp)
 _mend("negative", Scalars.negative, _is_too_coarse)
 _mend("sign", _sign, _has_fast_math)
 _mend("abs", _function("abs"), _is_too_coarse)
-_mend("exp", _function("exp"), _is_half, _is_too_coarse)
+_mend("exp", _function("exp"), _is_half, _is_too_coarse, _has_no_vectors)
 _mend("tanh", _function("tanh"), _is_half, _is_too_coarse, _on_llvm)
-for _name in ("log", "sqrt", "rsqrt", "sin", "cos", "floor", "ceil"):
+_mend("log", _function("log"), _is_half, _has_fast_math, _has_no_vectors)
+_mend("erf", Scalars.erf, _is_half, _has_no_vectors)
+for _name in ("sqrt", "rsqrt", "sin", "cos", "floor", "ceil"):
     _mend(_name, _function(_name), _is_half, _has_fast_math)
-for _name in set(FROM_LIBM) - {"tanh"}:
+for _name in FROM_LIBM:
     _mend(_name, _function(_name), _is_half, _has_fast_math, _on_llvm)
-for _name in ("erf", "round", "trunc"):
+for _name in ("round", "trunc"):
     _mend(_name, lambda _, x, name=_name: getattr(tirx, name)(x), _is_half)
 
-_mend("sigmoid", lambda s, x: _over_one_plus_exp(s, like(x, 1), x), _is_half, _is_too_coarse)
-_mend("nn.silu", lambda s, x: _over_one_plus_exp(s, x, x), _is_half, _is_too_coarse)
-_mend("nn.gelu", _gelu, _is_half)
-_mend("nn.gelu_tanh", _gelu_tanh, _is_half, _is_too_coarse)
+for _name, _activation in {
+    "sigmoid": lambda s, x: _over_one_plus_exp(s, like(x, 1), x),
+    "nn.silu": lambda s, x: _over_one_plus_exp(s, x, x),
+    "nn.gelu_tanh": _gelu_tanh,
+}.items():
+    _mend(_name, _activation, _is_half, _is_too_coarse, _has_no_vectors)
+_mend("nn.gelu", _gelu, _is_half, _has_no_vectors)
 _mend("nn.selu", _selu)
 _mend("nn.relu", lambda s, x: s.extreme("maximum", x, like(x, 0)))
 for _name in ("maximum", "minimum"):

@@ -13,10 +13,11 @@ from tvm import tirx
 
 from ....descriptions.dtypes import itemsize
 from ....ops.expressions import dtype_of
+from . import cpu_functions as cpu
 from . import cuda_functions as cuda
 
 # TVM spells these in exponentials or series on llvm, which cancel or overflow.
-FROM_LIBM = ("tanh", "sinh", "cosh", "tan", "asin", "acos", "atan", "asinh", "acosh", "atanh")
+FROM_LIBM = ("sinh", "cosh", "tan", "asin", "acos", "atan", "asinh", "acosh", "atanh")
 
 # The relation in TIR, in C and in PTX.
 RELATIONS = {
@@ -77,9 +78,15 @@ class Scalars:
                 return self._float32(name, *operands)
             wide = (self.cast(operand, "float64") for operand in operands)
             return self.cast(tirx.call_pure_extern("float64", name, *wide), dtype)
-        if self.kind == "llvm" and name in (*FROM_LIBM, "log1p", "fmod"):
+        if self.kind == "llvm" and name in cpu.FUNCTIONS:
+            return cpu.call(name, *operands)
+        if self.kind == "llvm" and name in (*FROM_LIBM, "fmod"):
             return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
         return getattr(tirx, name)(*operands)
+
+    def erf(self, x: Any) -> Any:
+        """CUDA's own is precise, even with fast math."""
+        return cpu.call("erf", x) if self.kind == "llvm" else tirx.erf(x)
 
     def negative(self, x: Any) -> Any:
         return self._float32("negative", x) if self._is_fast_math(x) else -x

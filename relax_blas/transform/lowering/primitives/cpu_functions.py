@@ -1,0 +1,181 @@
+"""Functions of a float32 or float64 without calls or branches, so that LLVM vectorises them.
+
+Each is within three units in the last place, and treats NaN, infinities and denormals as C does.
+Every sum is an LLVM intrinsic, which TVM's simplifier does not reorder.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from ....ops.expressions import dtype_of
+
+# The logarithm of 2. The first part has so few bits that its product with any exponent is exact.
+_LOG_2 = {
+    "float32": (0.693145751953125, 1.4286068203094173e-06),
+    "float64": (0.6931471805592082, 7.371002565167799e-13),
+}
+_EXP_TERMS = {"float32": 7, "float64": 13}
+_LOG_TERMS = {"float32": 4, "float64": 10}
+# Minimax fits for float32, from the constant term up: erf(x) / x - 1 in x² for x up to 1, and
+# log(erfc(x)) in x - 1 for x from 1 to 4.
+_ERF_NEAR = (0.12837912, -0.37612325, 0.11280175, -0.026711227, 0.004917484, -0.00056312163)
+_ERF_FAR = (-1.8496056, -2.6389604, -0.84321296, -0.041062683, 0.009063397, -0.001162989)
+
+
+def _let(value: Any, body: Callable[[Any], Any]) -> Any:
+    """TVM would visit a shared expression once for each use."""
+    var = tirx.Var("value", dtype_of(value))
+    return tirx.Let(var, value, body(var))
+
+
+def _intrinsic(name: str, first: Any, *others: Any) -> Any:
+    dtype = dtype_of(first)
+    rest = (tirx.const(x, dtype) if isinstance(x, int | float) else x for x in others)
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", first, *rest)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    return _intrinsic("fmuladd", a, b, c)
+
+
+def _sum(a: Any, b: Any) -> Any:
+    return _fma(a, 1, b)
+
+
+def _like(x: Any, value: float) -> Any:
+    return tirx.const(float(value), dtype_of(x))
+
+
+def _limits(x: Any) -> np.finfo[Any]:
+    return np.finfo(dtype_of(x))
+
+
+def _bits(x: Any) -> Any:
+    return tirx.reinterpret(f"int{_limits(x).bits}", x)
+
+
+def _polynomial(x: Any, terms: Sequence[float]) -> Any:
+    return reduce(lambda total, term: _fma(total, x, term), terms[-2::-1], _like(x, terms[-1]))
+
+
+def _at_most(x: Any, limit: float) -> Any:
+    """NaN stays."""
+    return tirx.Select(x > _like(x, limit), _like(x, limit), x)
+
+
+def _rounder(x: Any) -> float:
+    """A sum with this number is whole, and its last bits are those of the other term."""
+    return 1.5 * 2.0 ** _limits(x).nmant
+
+
+def _rounded(x: Any, factor: float) -> Any:
+    return _sum(_fma(x, factor, _rounder(x)), -_rounder(x))
+
+
+def _power_of_two(whole: Any) -> Any:
+    limits = _limits(whole)
+    biased = _bits(_sum(whole, _rounder(whole) + limits.maxexp - 1))
+    return tirx.reinterpret(dtype_of(whole), biased << limits.nmant)
+
+
+def _split_exp(x: Any, body: Callable[[Any, Any], Any]) -> Any:
+    """`body(n, excess)`, where e^x is 2^n (1 + excess)."""
+    high, low = _LOG_2[dtype_of(x)]
+    terms = [1 / math.factorial(n) for n in range(2, _EXP_TERMS[dtype_of(x)] + 1)]
+
+    def excess(rest: Any) -> Any:
+        return _fma(_polynomial(rest, terms), rest * rest, rest)
+
+    return _let(
+        _rounded(x, 1 / math.log(2)),
+        lambda n: body(n, _let(_fma(n, -low, _fma(n, -high, x)), excess)),
+    )
+
+
+def _exp(x: Any) -> Any:
+    def scaled(n: Any, excess: Any) -> Any:
+        # In two steps, since 2^n may be a denormal or too large.
+        return _let(
+            _rounded(n, 0.5),
+            lambda half: _fma(
+                _sum(excess, 1) * _power_of_two(half), _power_of_two(_fma(half, -1, n)), 0
+            ),
+        )
+
+    # A masked score would otherwise underflow, which is slow on some processors.
+    is_far = tirx.abs(x) > _like(x, 1 - math.log(_limits(x).smallest_subnormal))
+    near = _let(tirx.Select(is_far, _like(x, 0), x), lambda x: _split_exp(x, scaled))
+    return tirx.Select(is_far, tirx.Select(x > _like(x, 0), _like(x, math.inf), _like(x, 0)), near)
+
+
+def _tanh(x: Any) -> Any:
+    def expm1(n: Any, excess: Any) -> Any:
+        return _let(_power_of_two(n), lambda power: _fma(power, excess, _sum(power, -1)))
+
+    grown = _let(_at_most(tirx.abs(x), 20) * _like(x, 2), lambda x: _split_exp(x, expm1))
+    return _intrinsic("copysign", _let(grown, lambda grown: grown / _sum(grown, 2)), x)
+
+
+def _erf(x: Any) -> Any:
+    if dtype_of(x) == "float64":
+        return tirx.erf(x)
+
+    def complement(n: Any, excess: Any) -> Any:
+        return _let(_power_of_two(n), lambda power: _fma(-power, excess, _fma(power, -1, 1)))
+
+    def of_size(x: Any) -> Any:
+        near = _let(x * x, lambda square: _fma(_polynomial(square, _ERF_NEAR), x, x))
+        exponent = _let(_sum(x, -1), lambda beyond: _polynomial(beyond, _ERF_FAR))
+        far = _let(exponent, lambda exponent: _split_exp(exponent, complement))
+        return tirx.Select(x < _like(x, 1), near, far)
+
+    return _intrinsic("copysign", _let(_at_most(tirx.abs(x), 4), of_size), x)
+
+
+def _log(x: Any) -> Any:
+    limits, (high, low) = _limits(x), _LOG_2[dtype_of(x)]
+    terms = [-2 / (2 * n + 3) for n in range(_LOG_TERMS[dtype_of(x)])]
+    is_tiny = x < _like(x, limits.smallest_normal)
+
+    def near_one(excess: Any) -> Any:
+        # log(1 + e) is 2 atanh(s) for s = e / (2 + e), and 2s is e - s e.
+        def series(s: Any) -> Any:
+            rest = _let(s * s, lambda square: _fma(_polynomial(square, terms), square, excess))
+            return _fma(-s, rest, excess)
+
+        return _let(excess / _sum(excess, 2), series)
+
+    def of_bits(bits: Any) -> Any:
+        exponent = (bits - _bits(_like(x, math.sqrt(0.5)))) >> limits.nmant
+        fraction = tirx.reinterpret(dtype_of(x), bits - (exponent << limits.nmant))
+        # Before AVX-512, no vector of int64 converts to floats.
+        scaled = exponent.astype("int32").astype(dtype_of(x))
+        return _let(
+            _sum(scaled, tirx.Select(is_tiny, _like(x, -limits.nmant), _like(x, 0))),
+            lambda n: _fma(n, high, _fma(n, low, _let(_sum(fraction, -1), near_one))),
+        )
+
+    normal = tirx.abs(x) * tirx.Select(is_tiny, _like(x, 2**limits.nmant), _like(x, 1))
+    positive = tirx.Select(x < _like(x, math.inf), _let(_bits(normal), of_bits), x)
+    other = tirx.Select(x < _like(x, 0), _like(x, math.nan), _like(x, -math.inf))
+    return tirx.Select(x <= _like(x, 0), other, positive)
+
+
+def _log1p(x: Any) -> Any:
+    def corrected(total: Any) -> Any:
+        lost = _fma(_sum(total, -1), -1, x) / total
+        return _sum(_log(total), tirx.Select(tirx.isnan(lost), _like(x, 0), lost))
+
+    return _let(_sum(x, 1), corrected)
+
+
+FUNCTIONS = {"exp": _exp, "tanh": _tanh, "erf": _erf, "log": _log, "log1p": _log1p}
+
+
+def call(name: str, x: Any) -> Any:
+    return _let(x, FUNCTIONS[name])
