@@ -5,24 +5,26 @@ is made to compute one part of an axis, and `relax_blas.in_parts` calls it for e
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tvm
-from tvm import relax, s_tir, tirx
+import tvm_ffi
+from tvm import relax, tirx
 
-from ...ops.expressions import dtype_of, has_shape, shape_of
+from ...ops.expressions import dtype_of, has_shape, op_name, shape_of
 from ..lowering.primitives.kernels import SCHEDULED
-from ..lowering.routers.stages import Loop, plain_loop
-from ..rules import Rewrite, Rules
-from .kernels import as_root, is_open
+from ..lowering.routers.stages import Loop, accesses, substituted
+from ..rules import Rewrite, Rules, open_functions
+from .chains import Link, chains_of, joined, link_of
+from .kernels import as_root
 
-# Before fusion: the CPU's lowered operators are right only while TVM sees one at a time.
+# Before TVM's fusion: the CPU's lowered operators are right only while it sees one at a time.
 AFTER = "FoldConstant"
-# Fewer are done before a second thread wakes.
-_LEAST_ELEMENTS = 1 << 17
+# Fewer do not repay the call. The runtime wakes a second thread only for many more.
+_LEAST_ELEMENTS = 1 << 14
 _LONG_AXIS = 32
-_PARTS = Rules()
 
 
 def applies(mod: tvm.IRModule) -> bool:
@@ -40,32 +42,60 @@ def schedule(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
         functions = (f for f in mod.functions.values() if isinstance(f, relax.Function))
         return {var.name_hint for f in functions for var in relax.analysis.all_global_vars(f)}
 
-    shared = _PARTS.apply(mod, target)
+    chains = [x for f in open_functions(mod).values() for x in chains_of(f, _large_links(mod, f))]
+    by_var = {link.var: chain for chain in chains for link in chain}
+    rules = Rules()
+
+    @rules.on("call_tir")
+    def in_parts(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+        if rewrite.var not in by_var:  # It may be in a branch or a local function.
+            link = _large_link(mod, rewrite.var, call)
+            return link and _in_parts(rewrite, call, link)
+        chain = by_var[rewrite.var]
+        is_last = chain[-1].var.same_as(rewrite.var)
+        return _in_parts(rewrite, call, joined(chain)) if is_last else None
+
+    shared = rules.apply(mod, target)
     for name in called(mod) - called(shared):
         if "global_symbol" not in shared[name].attrs:
             del shared[shared.get_global_var(name)]
     return shared
 
 
-@_PARTS.on("call_tir")
-def _in_parts(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    if len(call.args) > 2 or not has_shape(call) or rewrite.target.kind.name != "llvm":
+def _large_links(mod: tvm.IRModule, function: relax.Function) -> dict[relax.Var, Link]:
+    bindings = (binding for block in function.body.blocks for binding in block.bindings)
+    bound = (each for each in bindings if isinstance(each, relax.VarBinding))
+    return {link.var: link for each in bound if (link := _large_link(mod, each.var, each.value))}
+
+
+def _large_link(mod: tvm.IRModule, var: relax.Var, call: relax.Expr) -> Link | None:
+    if op_name(call) != "call_tir":
         return None
-    name, arguments = call.args
-    function = rewrite.blocks.get()[name]
-    if not any(is_large(shape_of(x)) for x in (call, *arguments.fields) if has_shape(x)):
-        return None
-    if not isinstance(function.body, s_tir.SBlockRealize) or not is_open(function):
-        return None
-    root = function.body.block
-    if root.alloc_buffers or not (loop := plain_loop(root.body)) or not loop.axes:
+    tensors = filter(has_shape, (call, *call.args[1].fields))
+    return link_of(mod, var, call) if any(is_large(shape_of(x)) for x in tensors) else None
+
+
+def _in_parts(rewrite: Rewrite, call: relax.Call, link: Link) -> relax.Expr | None:
+    if rewrite.target.kind.name != "llvm":
         return None
     part, parts = tirx.Var("part", "int64"), tirx.Var("parts", "int64")
-    body = as_root(_part_of(loop, part, parts))
-    kernel = tirx.PrimFunc([part, parts, *function.params], body, attrs=function.attrs)
+    body = as_root(_on_the_stack(_part_of(link.loop, part, parts)))
+    kernel = tirx.PrimFunc([part, parts, *link.function.params], body, attrs=link.function.attrs)
     kernel = kernel.without_attr("global_symbol").with_attrs(SCHEDULED)
-    added = rewrite.blocks.add_func(kernel, f"{name.name_hint}_part")
-    return relax.call_dps_packed("relax_blas.in_parts", [added, *arguments.fields], call.ty)
+    added = rewrite.blocks.add_func(kernel, f"{call.args[0].name_hint}_part")
+    return relax.call_dps_packed("relax_blas.in_parts", [added, *link.arguments], call.ty)
+
+
+def _on_the_stack(body: tirx.Stmt) -> tirx.Stmt:
+    """TVM puts a CPU's "local" buffers on the heap, where LLVM cannot make registers of them."""
+    moved: dict[tirx.Var, tirx.Var] = {}
+
+    def note(allocation: tirx.AllocBuffer) -> None:
+        local = allocation.buffer
+        moved[local] = tirx.decl_buffer(local.shape, local.dtype, local.name)
+
+    tvm_ffi.structural_walk(body, (tirx.AllocBuffer, note))
+    return tvm_ffi.structural_map(body, (tirx.Var, lambda var: moved.get(var, var)))
 
 
 def _part_of(loop: Loop, part: tirx.Var, parts: tirx.Var) -> tirx.Stmt:
@@ -76,8 +106,9 @@ def _part_of(loop: Loop, part: tirx.Var, parts: tirx.Var) -> tirx.Stmt:
             return (_LONG_AXIS - 1, axis) if axis < len(loop.axes) - 1 else (2, 0)
         return min(size.value, _LONG_AXIS if axis < len(loop.axes) - 1 else 2), -axis
 
-    cut, body = max(range(len(loop.axes)), key=merit), loop.body
-    for axis in reversed(range(len(loop.axes))):
+    cut = max(range(len(loop.axes)), key=merit)
+
+    def along(axis: int, body: tirx.Stmt) -> tirx.Stmt:
         var, size = loop.axes[axis], loop.extents[axis]
         ends = (
             [0, size]
@@ -85,5 +116,32 @@ def _part_of(loop: Loop, part: tirx.Var, parts: tirx.Var) -> tirx.Stmt:
             else [size.astype("int64") * i // parts for i in (part, part + 1)]
         )
         start, end = (relax.prim_value(x, dtype_of(var)).astype(var.ty) for x in ends)
-        body = tirx.For(var, start, end - start, tirx.ForKind.SERIAL, body)
+        own = tirx.Var(var.name, var.ty)
+        return tirx.For(own, start, end - start, tirx.ForKind.SERIAL, substituted(body, {var: own}))
+
+    last = len(loop.axes) - 1
+    body = _by_rows(loop, partial(along, last)) if _reduces_rows(loop) else along(last, loop.body)
+    for axis in reversed(range(last)):
+        body = along(axis, body)
     return body
+
+
+def _reduces_rows(loop: Loop) -> bool:
+    """Whether a reduction reads along the last axis of its result, as a sum of rows does."""
+    reads = (indices for _, indices, is_store in accesses(loop.body) if indices and not is_store)
+    is_along = any(indices[-1].same_as(loop.axes[-1]) for indices in reads)
+    return loop.steps > 1 and is_along and isinstance(loop.body, tirx.SeqStmt)
+
+
+def _by_rows(loop: Loop, along_row: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.Stmt:
+    """Each step updates a row of the result. An element still takes its terms in their order."""
+    allocation, start, steps, result = loop.body.seq
+
+    def load(x: Any) -> Any:
+        return result.buffer[tuple(result.indices)] if x.source.same_as(allocation.buffer) else x
+
+    def update(store: tirx.BufferStore) -> tirx.Stmt:
+        value = tvm_ffi.structural_map(store.value, (tvm.ir.expr.TensorLoad, load))
+        return along_row(tirx.BufferStore(result.buffer, value, result.indices))
+
+    return tvm_ffi.structural_map(tirx.SeqStmt([start, steps]), (tirx.BufferStore, update))

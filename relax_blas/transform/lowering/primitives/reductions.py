@@ -99,9 +99,7 @@ def _sum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     def total(x: te.Tensor) -> te.Tensor:
         return reduced("total", te.sum, x, axes, lambda i, _: x(*i).astype(wide))
 
-    def squares(x: te.Tensor, count: Dimension) -> te.Tensor:
-        sums = total(x)
-
+    def squares(x: te.Tensor, sums: te.Tensor, count: Dimension) -> te.Tensor:
         def square(index: list[Any], row: Any) -> Any:
             mean = scalars.divide(sums(*row), as_index(count).astype(wide))
             deviation = scalars.subtract(x(*index).astype(wide), mean)
@@ -120,9 +118,15 @@ def _sum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return value.astype(widened(dtype)).astype(dtype)
 
     def kernel(x: te.Tensor, shape: list[Any], count: Dimension) -> te.Tensor:
-        sums = total(x) if name in ("sum", "mean") else squares(x, count)
+        sums = total(x) if name in ("sum", "mean") else squares(x, total(x), count)
         return te.compute(shape, lambda *index: finish(index, sums, count), name=name)
 
+    if rewrite.target.kind.name == "llvm" and isinstance(count, int):
+        # A kernel for each loop, so that the threads can share it.
+        sums = rewrite.blocks.emit_te(total, source)
+        if name in ("variance", "std"):
+            sums = rewrite.blocks.emit_te(squares, source, sums, count)
+        return rewrite.compute(name, shape_of(call), finish, sums, count)
     if scalars.kind != "llvm" and (name == "sum" or (name == "mean" and is_single(shape_of(call)))):
         # The last step then fuses with what follows. Inside a sum to one number, it would crash
         # TVM's GPU scheduler.

@@ -91,7 +91,7 @@ class Stage:
         return [simplify(substituted(size, self.sizes)) for size in own]
 
     def buffers(self) -> set[tirx.Var]:
-        return {access[0] for loop in self.loops for access in _accesses(loop.body)}
+        return {access[0] for loop in self.loops for access in accesses(loop.body)}
 
     def is_by_rows(self, rows: Dimension, shared: set[relax.Expr]) -> bool:
         """Whether a row touches only its own part of what it writes and of the `shared` tensors."""
@@ -99,8 +99,8 @@ class Stage:
             own = split(self.shape(loop.extents), rows)
             if own is None or own.width * loop.steps > _MOST_STEPS:
                 return False
-            leading = _varying(loop.axes, self.shape(loop.extents)[: own.axes])
-            for buffer, indices, is_store in _accesses(loop.body):
+            leading = varying(loop.axes, self.shape(loop.extents)[: own.axes])
+            for buffer, indices, is_store in accesses(loop.body):
                 if buffer in self.arguments and self.arguments[buffer] not in shared:
                     if is_store:
                         return False
@@ -108,17 +108,17 @@ class Stage:
                 shape = self.shape(buffer.shape)
                 if (theirs := split(shape, rows)) is None:
                     return False
-                if not tvm_ffi.structural_equal(_varying(indices, shape[: theirs.axes]), leading):
+                if not tvm_ffi.structural_equal(varying(indices, shape[: theirs.axes]), leading):
                     return False
         return True
 
 
-def _varying(indices: Sequence[Any], sizes: Sequence[Dimension]) -> list[list[Any]]:
+def varying(indices: Sequence[Any], sizes: Sequence[Dimension]) -> list[list[Any]]:
     pairs = zip(indices, sizes, strict=False)
     return [[index, size] for index, size in pairs if not (isinstance(size, int) and size == 1)]
 
 
-def _accesses(body: tirx.Stmt) -> list[tuple[tirx.Var, Sequence[Any], bool]]:
+def accesses(body: tirx.Stmt) -> list[tuple[tirx.Var, Sequence[Any], bool]]:
     found: list[tuple[tirx.Var, Sequence[Any], bool]] = []
     loads = (tvm.ir.expr.TensorLoad, lambda x: found.append((x.source, x.indices, False)))
     stores = (tirx.BufferStore, lambda x: found.append((x.buffer, x.indices, True)))
@@ -187,7 +187,7 @@ def plain_loop(nest: tirx.Stmt) -> Loop | None:
         return None
     block = nest.block
     given = [x for x in nest.iter_values if not isinstance(x, tirx.IntImm)]
-    if not isinstance(block.body, tirx.BufferStore | tirx.IfThenElse) or block.match_buffers:
+    if not _is_one_step(block.body) or block.match_buffers:
         return None
     if not all(isinstance(x, tirx.Var) and x in set(counters) for x in given):
         return None
@@ -206,6 +206,12 @@ def plain_loop(nest: tirx.Stmt) -> Loop | None:
             return None
         body = _in_a_register(block.init, body)
     return Loop([each.var for each in spatial], [each.dom.extent for each in spatial], body, steps)
+
+
+def _is_one_step(body: tirx.Stmt) -> bool:
+    if isinstance(body, tirx.SeqStmt):
+        return list(map(type, body.seq)) == [tirx.AssertStmt, tirx.BufferStore]
+    return isinstance(body, tirx.BufferStore | tirx.IfThenElse)
 
 
 def _in_a_register(start: tirx.BufferStore, steps: tirx.Stmt) -> tirx.Stmt:
