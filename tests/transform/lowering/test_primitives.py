@@ -114,8 +114,13 @@ def drawn_functions(dtype):
     g.expect("tanh", op.tanh(x), np.tanh(a), 3)
     g.expect("erf", op.erf(x), list(map(math.erf, values)), 2)
     g.expect("softplus", op.nn.softplus(x, threshold=80.0), np.logaddexp(a, 0), 3)
+    for name in ("sin", "cos"):
+        wave, exact = getattr(op, name), getattr(np, name)(a)
+        g.expect(name, wave(x), exact, 1)
+        g.expect(f"wide {name}", wave(op.astype(x, "float64")), exact, 1)
+        g.expect(f"narrowed {name}", op.astype(wave(op.astype(x, "float64")), dtype), exact, 1)
     zero = g.input(np.array([-0.0], dtype))
-    for name in ("tanh", "erf"):
+    for name in ("tanh", "erf", "sin"):
         g.expect(f"the sign of {name}", relax.const(1, dtype) / getattr(op, name)(zero), [-INF])
     for value in (-INF, -200, 0, 0.5, 200, INF, NAN):
         literal = relax.const(value, dtype)
@@ -316,7 +321,7 @@ def test_functions_on_the_cpu_are_precise(target, dtype):
 def test_activations_on_the_cpu_run_in_vectors():
     g = Operators()
     x = g.input(np.zeros(4096, "float32"))
-    for function in (op.exp, op.log, op.tanh, op.sigmoid, op.nn.gelu, op.nn.softplus):
+    for function in (op.exp, op.log, op.tanh, op.sigmoid, op.nn.gelu, op.sin):
         g.expect(function.__name__, function(x), None)
     source = g.compile(LLVM).mod.imports[0].inspect_source("ll")
     assert len(re.findall(r"^define .*_compute_", source, re.MULTILINE)) == 6

@@ -25,6 +25,15 @@ _LOG_TERMS = {"float32": 4, "float64": 10}
 # log(erfc(x)) in x - 1 for x from 1 to 4.
 _ERF_NEAR = (0.12837912, -0.37612325, 0.11280175, -0.026711227, 0.004917484, -0.00056312163)
 _ERF_FAR = (-1.8496056, -2.6389604, -0.84321296, -0.041062683, 0.009063397, -0.001162989)
+# 1 / 2π in parts. The product of any but the last with a float32 is exact in float64.
+_TURNS = (
+    0.15915494039654732,
+    2.6953480003477637e-09,
+    1.7916237000301966e-17,
+    2.77735701037504e-25,
+    2.5454160642013064e-33,
+    3.267362080829451e-41,
+)
 
 
 def _let(value: Any, body: Callable[[Any], Any]) -> Any:
@@ -172,6 +181,38 @@ def _log1p(x: Any) -> Any:
         return _sum(_log(total), tirx.Select(tirx.isnan(lost), _like(x, 0), lost))
 
     return _let(_sum(x, 1), corrected)
+
+
+def wave(name: str, x: Any) -> Any:
+    """The "sin" or "cos" of a float32, as a float64 that is good for rounding to float32."""
+    terms = [(-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(8)]
+
+    def fraction(turns: Any) -> Any:
+        return _fma(_rounded(turns, 1), -1, turns)
+
+    def part(turns: Any) -> Any:
+        return tirx.Select(tirx.abs(turns) < _like(turns, 2**50), fraction(turns), _like(turns, 0))
+
+    def angle(x: Any) -> Any:
+        *exact, rest = (x * _like(x, factor) for factor in _TURNS)
+        return _let(reduce(_sum, [*(_let(each, part) for each in exact), rest]), fraction)
+
+    def folded(turns: Any) -> Any:
+        """Within a quarter of a turn of 0, with the sine that is wanted."""
+        if name == "cos":
+            return _fma(tirx.abs(turns), -1, 0.25)
+        mirrored = _fma(turns, -1, _intrinsic("copysign", _like(turns, 0.5), turns))
+        return tirx.Select(tirx.abs(turns) > _like(turns, 0.25), mirrored, turns)
+
+    def sine(turns: Any) -> Any:
+        return _let(turns * turns, lambda square: _polynomial(square, terms)) * turns
+
+    return _let(_let(_let(x.astype("float64"), angle), folded), sine)
+
+
+def larger(a: Any, b: Any) -> Any:
+    """NaN if either is."""
+    return _intrinsic("maximum", a, b)
 
 
 FUNCTIONS = {"exp": _exp, "tanh": _tanh, "erf": _erf, "log": _log, "log1p": _log1p}

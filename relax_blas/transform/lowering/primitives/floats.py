@@ -11,9 +11,11 @@ from tvm import relax, tirx
 from ....descriptions.dtypes import FLOAT, HALF
 from ....ops.expressions import dtype_of, op_name, widened
 from ...rules import Rewrite
+from . import cpu_functions as cpu
 from .kernels import device_kind, mapped, origin, rule, scalar_value, scalars_for
 from .scalars import FROM_LIBM, RELATIONS, Scalars, like
 
+_NARROW = (*HALF, "float32")
 # Whether TVM's own lowering of a call would be wrong.
 Fault = Callable[[Rewrite, relax.Call], bool]
 
@@ -172,6 +174,25 @@ def _small_power(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return _in_floats(
         rewrite, call, lambda _, x: reduce(operator.mul, [x] * int(exponent)), call.args[:1]
     )
+
+
+@rule("sin", "cos")
+def _wave_on_cpu(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """Also in float64 between two casts, as the importers spell it for a GPU's sake."""
+    (x,), dtype = call.args, dtype_of(call)
+    if dtype == "float64":
+        before, after = rewrite.producer(x, "astype"), rewrite.sole_user(rewrite.var)
+        if before is None or op_name(after) != "astype" or dtype_of(after) not in _NARROW:
+            return None
+        x = before.args[0]
+    if not _has_no_vectors(rewrite, call) or dtype_of(x) not in _NARROW:
+        return None
+
+    def element(x: Any) -> Any:
+        value = cpu.wave(str(op_name(call)), x.astype("float32"))
+        return value.astype(widened(dtype)).astype(dtype)
+
+    return mapped(rewrite, call, element, [x])
 
 
 _mend("subtract", Scalars.subtract, _repeats_operand, _may_cancel)
