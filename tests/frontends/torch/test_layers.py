@@ -216,6 +216,18 @@ def test_pooling_keeps_nan_and_infinity(target):
     check([target], relax_blas.from_torch(Function(function), (x,)), function, (x,))
 
 
+def test_wide_windows_on_the_cpu_over_images_of_any_size():
+    def function(x):
+        return [F.max_pool2d(x, 13, 1, 6), F.max_pool2d(x, (5, 33), (3, 2), (2, 16), (2, 1))]
+
+    mod = relax_blas.from_torch(
+        Function(function), (torch.randn(2, 3, 20, 21),), (({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},),)
+    )
+    x = torch.randn(2, 3, 31, 18)
+    x[0, 0, 9, 9], x[1, 1] = NAN, -INF
+    check([tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})], mod, function, (x,))
+
+
 def test_a_window_far_larger_than_its_image(target):
     def function(x):
         wide = {"kernel_size": 1280, "ceil_mode": True}

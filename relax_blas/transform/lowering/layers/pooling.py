@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ....descriptions.dtypes import itemsize
 from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
 from ...patterns import unwidened
 from ...rules import Rewrite
+from ..primitives import cpu_functions as cpu
 from ..primitives.scalars import Scalars
 from .rows import has_rows
 from .table import LAYERS
@@ -18,6 +20,7 @@ from .table import LAYERS
 _UNROLLED_WINDOW = 9
 # Where a maximum is a select, it repeats its operands, and TVM takes minutes to simplify nine.
 _UNROLLED_SELECTS = 4
+_UNROLLED_ON_CPU = 32
 # One thread adds up a window, so its error grows with the window's size.
 _LARGE_WINDOW = 256
 
@@ -52,6 +55,39 @@ def _rank(value: Any) -> Any:
     bits, top = tirx.reinterpret(dtype, value), tirx.max_value(dtype)
     infinity = _bits(math.inf, dtype_of(value))
     return tirx.Select((bits & top) > infinity, top, _flipped(bits))
+
+
+@LAYERS.on(*_pools("max"))
+def _maximum_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """On the CPU, a padded copy and then a pass along each axis. None has a branch in a row."""
+    if (axes := _spatial_axes(call)) is None or rewrite.target.kind.name != "llvm":
+        return None
+    attrs, wide, shape = call.attrs, widened(dtype_of(call)), shape_of(call)
+    if max(attrs.pool_size) > _UNROLLED_ON_CPU:
+        return None
+    spans = dict(
+        zip(axes, zip(attrs.pool_size, attrs.strides, attrs.dilation, strict=True), strict=True)
+    )
+    margins = dict(zip(axes, attrs.padding, strict=False))
+
+    def padded(index: list[Any], x: te.Tensor, _shape: list[Any]) -> Any:
+        source = [at - margins.get(axis, 0) for axis, at in enumerate(index)]
+        inside = tirx.all(*(tirx.all(source[a] >= 0, source[a] < x.shape[a]) for a in axes))
+        return tirx.if_then_else(inside, x(*source).astype(wide), tirx.const(-math.inf, wide))
+
+    def along(axis: int, index: list[Any], x: te.Tensor, _shape: list[Any]) -> Any:
+        size, stride, gap = spans[axis]
+        places = (index[axis] * stride + tap * gap for tap in range(size))
+        return reduce(cpu.larger, (x(*index[:axis], at, *index[axis + 1 :]) for at in places))
+
+    sizes = [as_index(size) for size in shape]
+    for axis, (size, stride, gap) in spans.items():
+        sizes[axis] = (sizes[axis] - 1) * stride + (size - 1) * gap + 1
+    x = rewrite.compute("padded", sizes, padded, unwidened(rewrite, call.args[0]), sizes)
+    for axis in sorted(axes):
+        sizes[axis] = as_index(shape[axis])
+        x = rewrite.compute("max_pool", sizes, partial(along, axis), x, sizes)
+    return rewrite.cast(x, dtype_of(call))
 
 
 @LAYERS.on(*_pools("max"))
