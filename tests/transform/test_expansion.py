@@ -19,6 +19,7 @@ from support.functions import (
     run,
     without_libs,
 )
+from support.platforms import cuda_target
 
 CPU = tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})
 
@@ -230,7 +231,10 @@ def test_a_stem_of_overlapping_convolutions(target, symbols):
         return {"y": convolve(convolve(x, first, 1, (1, 1), 1), second, 2, (3, 1), 2)}
 
     mod = function_of(lambda **x: stem(in_relax, **x), arrays, symbols)
-    entries = relax_blas.explain(mod, target).entries
+    found = relax_blas.explain(mod, target).operations
+    kind = "conv" if target.kind.name == "llvm" else "gemm"
+    assert [(x.kind, bool(x.backend), "relu" in x.fused) for x in found] == [(kind, True, True)] * 2
+    entries = relax_blas.explain(mod, cuda_target()).entries
     assert [(x.dtypes, "relu" in x.fused) for x in entries] == [("f16 -> f16", True)] * 2
     assert_near(run(mod, target, arrays), stem(in_numpy, **exactly(arrays)), 2)
 

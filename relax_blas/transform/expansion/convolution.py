@@ -1,6 +1,6 @@
 """A convolution is a matmul on the input's windows, which is cheap where they do not overlap.
 
-Along one axis, as in the stem of a speech model, it pays even where they do.
+Along one axis, as in the stem of a speech model, it pays on a GPU even where they do.
 """
 
 import math
@@ -87,7 +87,9 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         isinstance(size, int) and (size == 1 or (size == stride and dilation == 1))
         for size, stride, dilation in zip(window, strides, attrs.dilation, strict=True)
     )
-    if not is_tiled and not _is_worth_copying(attrs, window, sizes["O"]):
+    # `cblas` gathers windows of floats a panel at a time, which is faster than a copy of all.
+    may_copy = integers or rewrite.target.kind.name != "llvm"
+    if not is_tiled and not (may_copy and _is_worth_copying(attrs, window, sizes["O"])):
         return None
     if not same_size(sizes["I"], shape_of(x)[attrs.data_layout.index("C")]):
         return None
