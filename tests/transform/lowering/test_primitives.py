@@ -289,6 +289,7 @@ CASES = {
     "identities-bfloat16": lambda: identities("bfloat16"),
     "functions-float32": lambda: functions("float32"),
     "functions-float16": lambda: functions("float16"),
+    "functions-bfloat16": lambda: functions("bfloat16"),
     "casts": casts,
     "integers": lambda: integers(["int32", "uint8", "int64"]),
     "extrema": extrema,
@@ -298,7 +299,6 @@ CASES = {
 MORE_CASES = {
     "identities-float16": lambda: identities("float16"),
     "identities-float64": lambda: identities("float64"),
-    "functions-bfloat16": lambda: functions("bfloat16"),
     "functions-float64": lambda: functions("float64"),
     "more-integers": lambda: integers(["int8", "int16", "uint16", "uint32", "uint64"]),
 }
@@ -399,6 +399,15 @@ def test_a_module_with_nothing_to_mend_is_unchanged(target):
     g.expect("sum", op.sum(op.astype(op.astype((x - y) * x + y, "float16"), "float32"), 1), None)
     mod = g.module()
     assert tvm_ffi.structural_equal(Offload(target)(mod), mod)
+
+
+def test_a_constant_that_is_not_folded_still_suits_a_gpu():
+    g = Operators()
+    for dtype in ("float32", "float16"):
+        constant = relax.const(TABLE, dtype)
+        for function in (op.exp, op.log, op.tanh, op.erf, op.sin, op.nn.gelu, op.nn.softplus):
+            g.expect(f"{function.__name__} {dtype}", function(constant), None)
+    assert "llvm" not in Offload(cuda_target())(g.module()).script()
 
 
 def test_constants_are_still_folded_for_cuda():

@@ -1,7 +1,8 @@
 """Functions of a float32 or float64 without calls or branches, so that LLVM vectorises them.
 
 Each is within three units in the last place, and treats NaN, infinities and denormals as C does.
-Every sum is an LLVM intrinsic, which TVM's simplifier does not reorder.
+Every sum is an LLVM intrinsic, which TVM's simplifier does not reorder. An operand must not
+read bfloat16: inside the value of a `Let`, TVM takes its bits for an integer.
 """
 
 import math

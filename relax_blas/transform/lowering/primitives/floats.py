@@ -9,10 +9,10 @@ from typing import Any
 from tvm import relax, tirx
 
 from ....descriptions.dtypes import FLOAT, HALF
-from ....ops.expressions import dtype_of, op_name, widened
+from ....ops.expressions import dtype_of, is_tensor, op_name, widened
 from ...rules import Rewrite
 from . import cpu_functions as cpu
-from .kernels import device_kind, mapped, origin, rule, scalar_value, scalars_for
+from .kernels import copied, device_kind, mapped, origin, rule, scalar_value, scalars_for
 from .scalars import FROM_LIBM, RELATIONS, Scalars, like
 
 _NARROW = (*HALF, "float32")
@@ -35,6 +35,9 @@ def _in_floats(
     def element(*values: Any) -> Any:
         return function(scalars, *(x.astype(widened(dtype)) for x in values)).astype(dtype_of(call))
 
+    operands = call.args if operands is None else operands
+    if scalars.is_vectorised and dtype == "bfloat16" and all(map(is_tensor, operands)):
+        operands = [copied(rewrite, x, "float32") for x in operands]  # See cpu_functions.py.
     return mapped(rewrite, call, element, operands)
 
 
@@ -189,10 +192,10 @@ def _wave_on_cpu(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
 
     def element(x: Any) -> Any:
-        value = cpu.wave(str(op_name(call)), x.astype("float32"))
+        value = cpu.wave(str(op_name(call)), x)
         return value.astype(widened(dtype)).astype(dtype)
 
-    return mapped(rewrite, call, element, [x])
+    return mapped(rewrite, call, element, [copied(rewrite, x, "float32")])
 
 
 _mend("subtract", Scalars.subtract, _repeats_operand, _may_cancel)

@@ -10,7 +10,15 @@ from tvm import relax, te, tirx
 from tvm.script.ir_builder import tirx as T
 
 from ....ops.builder import ERROR_ATTRIBUTE, OPAQUE, read_broadcast
-from ....ops.expressions import as_index, has_shape, is_constant, is_tensor, op_name, shape_of
+from ....ops.expressions import (
+    as_index,
+    dtype_of,
+    has_shape,
+    is_constant,
+    is_tensor,
+    op_name,
+    shape_of,
+)
 from ....ops.shapes import ceil_div
 from ...rules import Rewrite, Rule, Rules
 from .scalars import Scalars
@@ -44,7 +52,8 @@ def device_kind(rewrite: Rewrite) -> str:
 
 def scalars_for(rewrite: Rewrite) -> Scalars:
     coarse = rewrite.var in usage_in(rewrite.function).coarse
-    return Scalars(device_kind(rewrite), precise=not coarse)
+    kind = device_kind(rewrite)
+    return Scalars(kind, precise=not coarse, is_folded=kind != rewrite.target.kind.name)
 
 
 def mapped(
@@ -64,6 +73,13 @@ def mapped(
 
     name = f"tir_{op_name(call)}".replace(".", "_")
     return rewrite.compute(name, shape_of(call), element, *operands, error=error)
+
+
+def copied(rewrite: Rewrite, x: relax.Expr, dtype: str) -> relax.Expr:
+    """A cast, as a kernel that no rule will meet again."""
+    if dtype_of(x) == dtype:
+        return x
+    return rewrite.compute("tir_cast", shape_of(x), lambda i, x: x(*i).astype(dtype), x)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from ....ops.expressions import as_index, dtype_of, is_empty, is_integer, op_nam
 from ....ops.reductions import extreme, reduced, summable
 from ....ops.shapes import Dimension, ceil_div, is_single
 from ...rules import Rewrite
-from .kernels import rule, scalars_for
+from .kernels import copied, rule, scalars_for
 from .scalars import like
 
 # Beyond this many terms, the error of a serial float32 sum can pass 1e-5.
@@ -224,10 +224,3 @@ def _position(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         found = _tournament(rewrite, x, lambda value: key(value).astype("int64") * sign)
         return rewrite.reshape(rewrite.cast(found, dtype_of(call)), shape_of(call))
     return rewrite.blocks.emit_te(kernel, x, primfunc_name_hint=name)
-
-
-def copied(rewrite: Rewrite, x: relax.Expr, dtype: str) -> relax.Expr:
-    """A cast, as a kernel that no rule will meet again."""
-    if dtype_of(x) == dtype:
-        return x
-    return rewrite.compute("tir_cast", shape_of(x), lambda i, x: x(*i).astype(dtype), x)

@@ -63,6 +63,12 @@ class Scalars:
 
     kind: str
     precise: bool = True
+    # A constant of a GPU's module. The host computes it, unless a pipeline folds no constants.
+    is_folded: bool = False
+
+    @property
+    def is_vectorised(self) -> bool:
+        return self.kind == "llvm" and not self.is_folded
 
     def _is_fast_math(self, x: Any) -> bool:
         return self.kind == "cuda" and dtype_of(x) == "float32"
@@ -78,15 +84,15 @@ class Scalars:
                 return self._float32(name, *operands)
             wide = (self.cast(operand, "float64") for operand in operands)
             return self.cast(tirx.call_pure_extern("float64", name, *wide), dtype)
-        if self.kind == "llvm" and name in cpu.FUNCTIONS:
+        if self.is_vectorised and name in cpu.FUNCTIONS:
             return cpu.call(name, *operands)
-        if self.kind == "llvm" and name in (*FROM_LIBM, "fmod"):
+        if self.kind == "llvm" and name in (*FROM_LIBM, "tanh", "log1p", "fmod"):
             return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
         return getattr(tirx, name)(*operands)
 
     def erf(self, x: Any) -> Any:
         """CUDA's own is precise, even with fast math."""
-        return cpu.call("erf", x) if self.kind == "llvm" else tirx.erf(x)
+        return cpu.call("erf", x) if self.is_vectorised else tirx.erf(x)
 
     def negative(self, x: Any) -> Any:
         return self._float32("negative", x) if self._is_fast_math(x) else -x

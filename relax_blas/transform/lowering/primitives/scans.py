@@ -17,8 +17,8 @@ from ....descriptions.dtypes import FLOAT
 from ....ops.expressions import as_index, dtype_of, is_empty, is_integer, op_name, shape_of, widened
 from ....ops.shapes import ceil_div
 from ...rules import Rewrite
-from .kernels import SCHEDULED, each_thread, rule
-from .reductions import accumulator, copied
+from .kernels import SCHEDULED, copied, each_thread, rule
+from .reductions import accumulator
 
 # The elements that one thread scans.
 _RUN = 64
