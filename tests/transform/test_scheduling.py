@@ -114,6 +114,18 @@ def test_a_chain_is_one_loop_that_rounds_each_step(dtype, symbols):
     np.testing.assert_array_equal(actual, chain(**arrays))
 
 
+def test_a_chain_reads_a_tensor_whose_size_is_an_expression():
+    def build(x):
+        n = x.ty.shape[0]
+        middle = op.strided_slice(op.concat([x, -x]), [0], [1], [n + 1], assume_inbound=True)
+        return {"y": op.astype(middle, "float64")}
+
+    x = normal("float32", x=(517,))["x"]
+    (actual,), loops = on_our_threads(build, {"x": x}, {517: "n"})
+    assert loops == 3
+    np.testing.assert_array_equal(actual, np.concatenate([x, -x])[1:518])
+
+
 def test_a_chain_ends_at_a_value_that_is_read_elsewhere():
     def results(x, turn):
         returned, turned = x + x, x * x

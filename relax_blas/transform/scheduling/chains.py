@@ -111,10 +111,13 @@ def joined(chain: Sequence[Link]) -> Link:
             registers[link.var] = tirx.decl_buffer([1], dtype, link.var.name, scope="local")
             statements.append(tirx.AllocBuffer(registers[link.var]))
         pairs = list(zip(link.function.params, [*link.arguments, link.var], strict=True))
-        given += [(own, x) for own, x in pairs if x not in registers]
         held = {own: registers[x] for own, x in pairs if x in registers}
-        body = _in_registers(link.loop.body, held)
-        statements.append(substituted(body, _as_in(last.loop, link, held)))
+        kept = [(own, x) for own, x in pairs if own not in held]
+        # One substitution for both, because the shapes of the parameters hold sizes too.
+        part = tirx.PrimFunc([own for own, _ in kept], _in_registers(link.loop.body, held))
+        part = substituted(part, _as_in(last.loop, link, held))
+        given += zip(part.params, [x for _, x in kept], strict=True)
+        statements.append(part.body)
     parameters, arguments = zip(*given, strict=True)
     body = tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
     function = tirx.PrimFunc(parameters, body, attrs=last.function.attrs)
