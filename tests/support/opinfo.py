@@ -66,7 +66,7 @@ LAYERS = _names("""
     F.layer_norm F.rms_norm F.group_norm F.batch_norm F.conv1d F.conv2d F.conv3d
     F.conv_transpose1d F.conv_transpose2d F.conv_transpose3d F.max_pool1d F.max_pool2d F.avg_pool1d
     F.avg_pool2d F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.interpolate.nearest
-    F.interpolate.bilinear
+    F.interpolate.linear F.interpolate.bilinear F.interpolate.trilinear F.interpolate.bicubic
 """)
 CLAIMED = [*ELEMENTWISE, *REDUCTIONS, *LAYOUT, *LAYERS]
 # Which step overflows or rounds depends on how these are spelled.
@@ -92,7 +92,7 @@ def _is_excluded(name, dtype, sample):
         return bool(tensors)
     if name == "linspace":  # torch's own decomposition truncates other floats than eager does.
         return not dtype.is_floating_point
-    if name.endswith("bilinear"):  # Eager rounds after each axis.
+    if name.endswith(("bilinear", "bicubic")):  # Eager rounds otherwise.
         return dtype == torch.uint8
     if name == "take":  # torch.export takes an index of rank 0 for a size.
         return tensors[0].ndim == 0
@@ -181,8 +181,8 @@ def _special_values(name, dtype, extreme):
         # The cast of such a value to an integer is undefined.
         if name in _TO_INTEGERS:
             return []
-        # A running mean, or an interpolation by differences, turns an infinity into NaN.
-        if name in ("var_mean", "std_mean", "nn.functional.interpolate.bilinear"):
+        # A running mean turns an infinity into NaN.
+        if name in ("var_mean", "std_mean"):
             return [math.nan, 0.0]
         extreme = extreme and name not in _SEVERAL_STEPS
         limits = torch.finfo(dtype)

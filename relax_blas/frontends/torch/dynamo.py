@@ -29,6 +29,7 @@ from .compiled import STAYS, CompiledGraph, Settings, cause_of, target_for
 from .constants import fix_floats, release_floats
 from .fallback import warn, with_fallback
 from .pieces import in_pieces
+from .resizing_calls import keep_resizing
 from .routing import route_rows
 from .updates import updates_of
 
@@ -75,6 +76,7 @@ def _compile(
         raise ModelError("it needs gradients (for inference, call it under torch.no_grad())")
     fix_floats(graph)
     prepare_attention(graph)
+    keep_resizing(graph)
     with contextlib.ExitStack() as scope:
 
         def compile_aten(aten: fx.GraphModule, _inputs: Any) -> Any:

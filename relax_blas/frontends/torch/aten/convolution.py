@@ -1,13 +1,12 @@
-"""Convolution, pooling and upsampling."""
+"""Convolution and pooling."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import as_index, is_float, shape_of
+from ....ops.expressions import is_float, shape_of
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -43,32 +42,6 @@ def _convolution(
     if bias is None:
         return result
     return site.emit(op.add(result, site.reshape(site.widen(bias), [site.shape[1], *[1] * rank])))
-
-
-def whole_factors(shape: Sequence[Any], sizes: Any, factors: Any) -> list[int] | None:
-    """By how much the last two axes are enlarged, if by constant integers."""
-    if sizes is not None:
-        if not all(isinstance(size, int) and size for size in (*sizes, *shape[-2:])):
-            return None
-        factors = [size / own for size, own in zip(sizes, shape[-2:], strict=True)]
-    is_whole = all(isinstance(x, int | float) and x in (1, 2, 3, 4, 8) for x in factors)
-    return list(map(int, factors)) if is_whole else None
-
-
-@lowers("upsample_nearest2d.vec")
-def _enlarge(site: Site, x: relax.Expr, sizes: Any, factors: Any) -> relax.Expr:
-    if not (counts := whole_factors(shape_of(x), sizes, factors)):
-        raise ModelError("the factors must be whole")
-    for axis, count in enumerate(counts, 2):
-        x = site.emit(op.repeat(x, count, axis))
-    return x
-
-
-@lowers("upsample_bilinear2d.vec")
-def _interpolate(site: Site, x: relax.Expr, _sizes: Any, corners: bool, _factors: Any) -> Any:
-    mode = "align_corners" if corners else "half_pixel"
-    size = relax.ShapeExpr([as_index(each) for each in site.shape[2:]])
-    return site.emit(op.image.resize2d(site.widen(x), size, coordinate_transformation_mode=mode))
 
 
 def _pool(

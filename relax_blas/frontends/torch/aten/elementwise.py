@@ -67,6 +67,7 @@ for _name, _function in {
     "sqrt": op.sqrt,
     "div.Scalar": op.divide,
     "div.Tensor": op.divide,
+    "true_divide.Tensor": op.divide,
 }.items():
     _register(_name, _function)
 

@@ -9,6 +9,7 @@ from typing import Any
 from tvm import relax, tirx
 
 from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
+from ....ops.resampling import resampled
 from ...rules import Rewrite
 from .images import Tap, averaged_dtype, vector_images, windows
 from .rows import has_rows
@@ -77,6 +78,15 @@ def _resize(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             for (i, p), (j, q) in product(*axes)
         ]
 
+    if rewrite.target.kind.name == "llvm" and is_linear:
+
+        def run(*along: Any) -> tuple[Any, list[Any]]:
+            places, weights = zip(*neighbours(*along), strict=True)
+            return places[0], list(weights)
+
+        by_axis = dict.fromkeys((first, first + 1), run)
+        result = resampled(rewrite, rewrite.widen(x), shape_of(call), 2, by_axis)
+        return rewrite.cast(result, dtype_of(call))
     if attrs.layout == "NHWC" and (images := vector_images(rewrite, call)) is not None:
         dtype = averaged_dtype(rewrite, call, images) if is_linear else dtype_of(images)
         return windows(rewrite, call, images, dtype, taps, -0.0, tirx.Add)

@@ -1,0 +1,137 @@
+"""`F.interpolate`, for which torch would gather each corner of every element from the source."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._decomp import decompositions as spelled
+from tvm import relax, tirx
+from tvm.relax import op
+
+from ....ops.expressions import as_index, op_name, shape_of, widened
+from ....ops.resampling import resampled
+from ....ops.shapes import same_size
+from ...errors import ModelError
+from .registry import Site, lowers
+
+aten = torch.ops.aten
+
+_MODES = {
+    aten.upsample_nearest2d.vec: "nearest",
+    aten.upsample_linear1d.vec: "linear",
+    aten.upsample_bilinear2d.vec: "bilinear",
+    aten.upsample_trilinear3d.vec: "trilinear",
+    aten.upsample_bicubic2d.vec: "bicubic",
+}
+
+
+@torch.library.custom_op("relax_blas::interpolate", mutates_args=())
+def interpolate(
+    x: torch.Tensor,
+    sizes: Sequence[int] | None,
+    factors: Sequence[float] | None,
+    mode: str,
+    corners: bool | None,
+) -> torch.Tensor:
+    """This runs only where a graph is left to torch."""
+    return F.interpolate(x, sizes, factors, mode, corners)
+
+
+@interpolate.register_fake
+def _by_indexing(x: torch.Tensor, sizes: Any, factors: Any, mode: str, corners: Any) -> Any:
+    """Torch's own spelling. During an export, `F.interpolate` would come back to ours."""
+    if mode == "nearest":
+        return spelled._upsample_nearest_vec(x, sizes, factors)
+    spell = spelled.upsample_bicubic2d_vec if mode == "bicubic" else spelled._upsample_linear_vec
+    return spell(x, sizes, bool(corners), factors)
+
+
+def is_translated(x: torch.Tensor, sizes: Any, factors: Any, mode: str) -> bool:
+    """Whether `interpolate` has a lowering for these arguments."""
+    if mode == "nearest":
+        return x.ndim == 4 and _whole_factors(x.shape, sizes, factors) is not None
+    return mode in _MODES.values() and x.is_floating_point()
+
+
+def resizing_decompositions() -> dict[Any, Callable[..., Any]]:
+    def decompose(mode: str, x: torch.Tensor, sizes: Any, *options: Any) -> Any:
+        corners, factors = (None, *options)[-2:]
+        function = interpolate if is_translated(x, sizes, factors, mode) else _by_indexing
+        return function(x, sizes, factors, mode, corners)
+
+    return {operator: partial(decompose, mode) for operator, mode in _MODES.items()}
+
+
+def _whole_factors(shape: Sequence[Any], sizes: Any, factors: Any) -> list[int] | None:
+    """By how much the last two axes are enlarged, if by constant integers."""
+    if sizes is not None:
+        if not all(isinstance(size, int) and size for size in (*sizes, *shape[-2:])):
+            return None
+        factors = [size / own for size, own in zip(sizes, shape[-2:], strict=True)]
+    is_whole = all(isinstance(x, int | float) and x in (1, 2, 3, 4, 8) for x in factors)
+    return list(map(int, factors)) if is_whole else None
+
+
+@lowers("relax_blas.interpolate.default")
+def _interpolate(
+    site: Site, x: relax.Expr, sizes: Any, factors: Any, mode: str, corners: bool
+) -> relax.Expr:
+    counts = _whole_factors(shape_of(x), sizes, factors) if x.ty.ndim == 4 else None
+    is_static = all(isinstance(size, int) for size in shape_of(x)[2:])
+    # Images whose channels are last in memory are resized as they lie.
+    order = list(range(x.ty.ndim))
+    if isinstance(x, relax.Var) and op_name(site.blocks.lookup_binding(x)) == "permute_dims":
+        order = [0, *order[2:], 1] if site.layout().order[-1] == 1 else order
+    x, axes = site.permute(x, order), [order.index(axis) for axis in range(2, len(order))]
+
+    if mode == "nearest":
+        if counts is None:
+            raise ModelError("the factors must be whole")
+        for axis, count in zip(axes, counts, strict=True):
+            x = site.emit(op.repeat(x, count, axis))
+    elif (
+        mode == "bilinear" and is_static and counts and min(counts) > 1 and site.dtype != "float64"
+    ):
+        # Only then does TVM's operator agree with torch's.
+        size = relax.ShapeExpr([as_index(each) for each in site.shape[2:]])
+        options = {"coordinate_transformation_mode": "align_corners" if corners else "half_pixel"}
+        layout = "".join("NCHW"[axis] for axis in order)
+        x = site.emit(op.image.resize2d(site.widen(x), size, layout=layout, **options))
+    else:
+        shape, is_cubic = [site.shape[axis] for axis in order], mode == "bicubic"
+        by_axis = {
+            axis: partial(_neighbours, widened(site.dtype), is_cubic, corners, factor)
+            for axis, factor in zip(axes, factors or [None] * len(axes), strict=True)
+            if factor not in (None, 1) or not same_size(shape[axis], shape_of(x)[axis])
+        }
+        x = resampled(site, site.widen(x), shape, 4 if is_cubic else 2, by_axis)
+    return site.permute(site.cast(x, site.dtype), list(map(order.index, range(len(order)))))
+
+
+def _neighbours(
+    dtype: str, is_cubic: bool, corners: bool, factor: float | None, at: Any, *lengths: Any
+) -> tuple[Any, list[Any]]:
+    """Places are computed in `dtype`, so that they round as torch's do."""
+    number = partial(tirx.const, dtype=dtype)
+    # TVM crashes if it can bound a float that is divided by a symbol. `abs` hides the bounds.
+    at, source, result = (tirx.abs(as_index(each).astype(dtype)) for each in (at, *lengths))
+    if corners:
+        place = at * ((source - 1) / tirx.max(result - 1, 1))
+    else:
+        place = (at + number(0.5)) * (number(1 / factor) if factor else source / result)
+        place = place - number(0.5) if is_cubic else tirx.max(place - number(0.5), 0)
+    first = tirx.floor(place)
+    share = place - first
+    if not is_cubic:
+        return first.astype("int64"), [1 - share, share]
+
+    # Keys' cubic with a = -0.75, within one pixel and beyond it.
+    def near(gap: Any) -> Any:
+        return (number(1.25) * gap - number(2.25)) * gap * gap + 1
+
+    def far(gap: Any) -> Any:
+        return ((number(3.75) - number(0.75) * gap) * gap - 6) * gap + 3
+
+    return first.astype("int64") - 1, [far(1 + share), near(share), near(1 - share), far(2 - share)]
