@@ -31,22 +31,22 @@ def _arguments(node: fx.Node) -> tuple[Any, ...] | None:
     given = inspect.signature(F.interpolate).bind(*node.args, **node.kwargs)
     given.apply_defaults()
     x, sizes, factors, mode, corners, recomputes, antialias = given.args
-    image, lengths, scales = fx.map_arg((x, sizes, factors), lambda x: x.meta.get("example_value"))
-
-    def per_axis(value: Any, known: Any) -> Any:
-        return (
-            value
-            if known is None or isinstance(known, list | tuple)
-            else [value] * (image.ndim - 2)
-        )
-
-    sizes, lengths = per_axis(sizes, lengths), per_axis(lengths, lengths)
-    factors, scales = per_axis(factors, scales), per_axis(scales, scales)
+    image = _example(x)
+    sizes, factors = (_per_axis(each, image.ndim - 2) for each in (sizes, factors))
+    lengths, scales = _example(sizes), _example(factors)
     is_plain = all(isinstance(size, int | torch.SymInt) for size in lengths or ()) and all(
         isinstance(scale, int | float) for scale in scales or ()
     )
     if recomputes or antialias or not is_plain or not (lengths or scales):
         return None
-    return (
-        (x, sizes, factors, mode, corners) if is_translated(image, lengths, scales, mode) else None
-    )
+    if not is_translated(image, lengths, scales, mode):
+        return None
+    return x, sizes, factors, mode, corners
+
+
+def _example(argument: Any) -> Any:
+    return fx.map_arg(argument, lambda node: node.meta.get("example_value"))
+
+
+def _per_axis(argument: Any, rank: int) -> Any:
+    return argument if isinstance(_example(argument), list | tuple | None) else [argument] * rank
