@@ -75,6 +75,11 @@ def leading(x: relax.Expr, rank: int, rows: Dimension, columns: Dimension) -> re
     return relax.op.strided_slice(x, axes, [0, 0], [rows, columns], assume_inbound=True)
 
 
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return [order.index(axis) for axis in range(len(order))]
+
+
 def unflattened(number: Any, shape: Sequence[Any]) -> list[Any]:
     """The index of the element with this number."""
     quotients = (number // math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -11,7 +11,7 @@ from tvm import relax, s_tir, te, tirx
 from .builder import ERROR_ATTRIBUTE, OPAQUE, Builder, read_broadcast
 from .expressions import as_index, dtype_of, is_empty, is_integer, is_tensor, op_name, shape_of
 from .gathering import INDEX_ERROR, Locate, checked_position
-from .shapes import Dimension, same_size
+from .shapes import Dimension, inverse_order, same_size
 
 
 class Reindexing(NamedTuple):
@@ -32,7 +32,7 @@ def reindexing_of(call: relax.Expr | None) -> Reindexing | None:
 
 def permuted(axes: Sequence[int]) -> Reindexing:
     order = [axis % len(axes) for axis in axes]
-    return Reindexing(lambda index, _: [index[order.index(axis)] for axis in range(len(order))])
+    return Reindexing(lambda index, _: [index[axis] for axis in inverse_order(order)])
 
 
 def _reshaped(index: list[Any], shapes: Any) -> list[Any]:

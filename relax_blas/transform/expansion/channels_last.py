@@ -9,6 +9,7 @@ from tvm import relax
 from ...descriptions.dtypes import HALF
 from ...ops.convolution import CONVOLUTIONS, convolved, logical_axes
 from ...ops.expressions import dtype_of, is_empty, op_name, shape_of
+from ...ops.shapes import inverse_order
 from ..patterns import is_real
 from ..rules import Rewrite
 from .convolution import narrowed
@@ -31,15 +32,11 @@ def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None
         rest = (padding[end + i] - even[i] for i in range(rank) for end in (0, rank))
         x, padding = rewrite.emit(relax.op.nn.pad(x, [0, 0, *rest, 0, 0])), even * 2
     operands = (
-        rewrite.cast(_moved(rewrite, operand, _inverse(order)), dtype_of(given))
+        rewrite.cast(_moved(rewrite, operand, inverse_order(order)), dtype_of(given))
         for operand, order, given in zip((x, weight), stored, call.args, strict=False)
     )
     result = _moved(rewrite, rewrite.emit(convolved(call, *operands, padding=padding)), stored[2])
-    return _moved(rewrite, result, _inverse(stored[2]))
-
-
-def _inverse(order: list[int]) -> list[int]:
-    return list(map(order.index, range(len(order))))
+    return _moved(rewrite, result, inverse_order(stored[2]))
 
 
 def _moved(rewrite: Rewrite, x: relax.Expr, order: list[int]) -> relax.Expr:

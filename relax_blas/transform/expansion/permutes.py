@@ -10,7 +10,7 @@ from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS
 from ...ops.expressions import dtype_of, has_shape, is_tensor, op_name, shape_of
-from ...ops.shapes import same_size
+from ...ops.shapes import inverse_order, same_size
 from ..patterns import keeps_shape, permutation, reduced_axes, unwidened
 from ..rules import Rewrite
 from .table import EXPANSIONS
@@ -101,7 +101,7 @@ def _before(rewrite: Rewrite, x: relax.Expr, order: list[int]) -> relax.Expr:
     if not is_tensor(x) or x.ty.ndim == 0:
         return x
     shape = [*[1] * len(order), *shape_of(x)][-len(order) :]
-    return rewrite.reshape(x, [shape[order.index(axis)] for axis in range(len(order))])
+    return rewrite.reshape(x, [shape[axis] for axis in inverse_order(order)])
 
 
 @EXPANSIONS.on(*_POOLS, "image.resize2d", "repeat", "mean", "sum")
@@ -122,7 +122,7 @@ def _sink_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return rewrite.permute(rewrite.cast(repeated, dtype_of(x)), order)
     if attrs.layout != getattr(attrs, "out_layout", attrs.layout) or not attrs.layout.isupper():
         return None
-    layout = "".join(attrs.layout[order.index(axis)] for axis in range(len(order)))
+    layout = "".join(attrs.layout[axis] for axis in inverse_order(order))
     if name == "image.resize2d":
         if layout not in ("NCHW", "NHWC") or "crop" in attrs.coordinate_transformation_mode:
             return None
@@ -137,7 +137,7 @@ def _sink_through_padding(rewrite: Rewrite, call: relax.Call) -> relax.Expr | No
     if permute is None or call.attrs.pad_mode != "constant":
         return None
     order, attrs = permutation(permute), call.attrs
-    ends = [2 * order.index(axis) + end for axis in range(len(order)) for end in (0, 1)]
+    ends = [2 * axis + end for axis in inverse_order(order) for end in (0, 1)]
     widths = [attrs.pad_width[end] for end in ends]
     padded = relax.op.nn.pad(permute.args[0], widths, attrs.pad_mode, attrs.pad_value)
     return rewrite.permute(rewrite.emit(padded), order)

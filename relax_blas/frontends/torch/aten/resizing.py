@@ -12,7 +12,7 @@ from tvm.relax import op
 
 from ....ops.expressions import as_index, op_name, shape_of, widened
 from ....ops.resampling import resampled
-from ....ops.shapes import same_size
+from ....ops.shapes import inverse_order, same_size
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -84,7 +84,7 @@ def _interpolate(
     order = list(range(x.ty.ndim))
     if isinstance(x, relax.Var) and op_name(site.blocks.lookup_binding(x)) == "permute_dims":
         order = [0, *order[2:], 1] if site.layout().order[-1] == 1 else order
-    x, axes = site.permute(x, order), [order.index(axis) for axis in range(2, len(order))]
+    x, axes = site.permute(x, order), inverse_order(order)[2:]
 
     if mode == "nearest":
         if counts is None:
@@ -107,7 +107,7 @@ def _interpolate(
             if factor not in (None, 1) or not same_size(shape[axis], shape_of(x)[axis])
         }
         x = resampled(site, site.widen(x), shape, 4 if is_cubic else 2, by_axis)
-    return site.permute(site.cast(x, site.dtype), list(map(order.index, range(len(order)))))
+    return site.permute(site.cast(x, site.dtype), inverse_order(order))
 
 
 def _neighbours(

@@ -17,7 +17,7 @@ from tvm import relax
 from ....descriptions.dtypes import HALF, READABLE
 from ....ops.builder import Builder, closed_on_error
 from ....ops.expressions import as_index, is_tensor, shape_of
-from ....ops.shapes import Dimension
+from ....ops.shapes import Dimension, inverse_order
 from ...common.in_place import Update, with_updates
 from ...common.size_checks import with_checks
 from ...common.writes import WriteLog
@@ -200,7 +200,7 @@ class Translator:
         return [relax.Var(name, self._input_type(node)) for node, name in self._input_names.items()]
 
     def _unpermute(self, stored: relax.Expr, order: Sequence[int]) -> relax.Expr:
-        return self._builder.permute(stored, [order.index(axis) for axis in range(len(order))])
+        return self._builder.permute(stored, inverse_order(order))
 
     def _output_in_order(self, value: relax.Expr, order: Sequence[int]) -> relax.Expr:
         if is_tensor(value):

@@ -8,7 +8,7 @@ from tvm import relax, te
 
 from ....descriptions.dtypes import HALF
 from ....ops.expressions import dtype_of, is_empty, op_name, shape_of, widened
-from ....ops.shapes import is_single
+from ....ops.shapes import inverse_order, is_single
 from ...patterns import is_real
 from ...rules import Rewrite
 
@@ -51,4 +51,4 @@ def along_last_axes(
     axes = [int(axis) % x.ty.ndim for axis in axes]
     order = [*(axis for axis in range(x.ty.ndim) if axis not in axes), *axes]
     result = apply(rewrite.permute(x, order))
-    return rewrite.permute(result, [order.index(axis) for axis in range(len(order))])
+    return rewrite.permute(result, inverse_order(order))
