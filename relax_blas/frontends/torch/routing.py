@@ -14,15 +14,21 @@ from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .aten.translator import REDUNDANT
+from .row_steps import (
+    COPIES,
+    RESHAPES,
+    drop_covered_masks,
+    is_pointwise,
+    keeps_rows,
+    same,
+    shape,
+    unmasked,
+)
 
 aten, ours = torch.ops.aten, torch.ops.relax_blas
 _GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
-_COPIES = (aten.clone.default, aten.alias.default)
-_RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default}
-_RESHAPES |= {aten.squeeze.dims, aten.squeeze.dim}
 # The operators that can restore an order, each with the position of the rows among its arguments.
 _RESTORED = {aten.index.Tensor: 0, aten.index_put.default: 2, aten.index_copy.default: 3}
-_SLICES = {aten.slice.Tensor: 1, aten.split_with_sizes.default: 2}
 
 
 def route_rows(module: fx.GraphModule) -> None:
@@ -39,6 +45,8 @@ def route_rows(module: fx.GraphModule) -> None:
         elif (simpler := _simplified(node)) is not None:
             node.replace_all_uses_with(simpler)
     graph.eliminate_dead_code()
+    drop_covered_masks(graph)
+    graph.eliminate_dead_code()
     module.recompile()
 
 
@@ -54,18 +62,10 @@ def _count_up(before: fx.Node, count: Any, like: fx.Node) -> fx.Node:
     return _call(before, aten.arange.start_step, 0, count, device=like.meta["val"].device)
 
 
-def _shape(node: fx.Node) -> torch.Size:
-    return node.meta["val"].shape
-
-
-def _same(a: Any, b: Any) -> bool:
-    return statically_known_true(a == b)
-
-
 def _row_index(node: fx.Node) -> fx.Node | None:
     """`ids`, if the node is `x[ids]` for a vector of them."""
     ids = node.args[1] if node.target in (aten.index.Tensor, aten.index_put.default) else []
-    if len(ids) != 1 or ids[0] is None or len(_shape(ids[0])) != 1:
+    if len(ids) != 1 or ids[0] is None or len(shape(ids[0])) != 1:
         return None
     return ids[0] if ids[0].meta["val"].dtype in (torch.int32, torch.int64) else None
 
@@ -79,7 +79,7 @@ def _is_count_up(node: Any) -> bool:
 def _drop_sort(sort: fx.Node) -> None:
     routes, results = sort.args[0], {user.args[1]: user for user in sort.users}
     is_plain = not any((*sort.args[2:], sort.kwargs.get("descending")))
-    if len(results) != 2 or len(sort.users) != 2 or not is_plain or len(_shape(routes)) != 1:
+    if len(results) != 2 or len(sort.users) != 2 or not is_plain or len(shape(routes)) != 1:
         return
     region = _Region(results[0], results[1])
     if routes.meta["val"].is_floating_point() or not region.is_closed() or not region.products:
@@ -100,7 +100,7 @@ class _Region:
     """The tensors whose rows are in the order of one sort."""
 
     def __init__(self, routes: fx.Node, order: fx.Node) -> None:
-        self._routes, self._order, self._rows = routes, order, _shape(order)[0]
+        self._routes, self._order, self._rows = routes, order, shape(order)[0]
         self._sorted, self._inverses = {routes, order}, set[fx.Node]()
         self.products: list[fx.Node] = []
         self.restored: list[fx.Node] = []
@@ -136,15 +136,15 @@ class _Region:
             is_by_order = node.args[1:3] == (0, self._order)
         else:
             is_by_order = _row_index(node) is self._order and not any(node.args[3:])
-        shapes = _shape(node), _shape(node.args[_RESTORED[node.target]])
-        return is_by_order and len(shapes[0]) == len(shapes[1]) and all(map(_same, *shapes))
+        shapes = shape(node), shape(node.args[_RESTORED[node.target]])
+        return is_by_order and len(shapes[0]) == len(shapes[1]) and all(map(same, *shapes))
 
     def _is_inverse(self, node: fx.Node) -> bool:
         if node.target is not aten.index_put.default or _row_index(node) is not self._order:
             return False
-        sizes = (_shape(each)[0] for each in (node, node.args[2]))
-        is_whole = len(_shape(node)) == 1 and not any(node.args[3:]) and _is_count_up(node.args[2])
-        return is_whole and all(_same(size, self._rows) for size in sizes)
+        sizes = (shape(each)[0] for each in (node, node.args[2]))
+        is_whole = len(shape(node)) == 1 and not any(node.args[3:]) and _is_count_up(node.args[2])
+        return is_whole and all(same(size, self._rows) for size in sizes)
 
     def _keeps_rows(self, node: fx.Node) -> bool:
         target = node.target
@@ -152,25 +152,13 @@ class _Region:
             return self._is_product(node)
         if target is aten.index.Tensor:
             return _row_index(node) in self._sorted and node.args[0] not in self._sorted
-        if target is operator.getitem:
-            return True
-        if target in _SLICES:
-            axis = node.args[_SLICES[target]] if len(node.args) > _SLICES[target] else 0
-            return bool(axis % len(_shape(node.args[0])))
-        if not isinstance(node.meta.get("val"), torch.Tensor) or not _shape(node):
+        if not keeps_rows(node, self._sorted, self._rows):
             return False
-        if target in _RESHAPES:
-            return _same(_shape(node)[0], self._rows)
-        is_pointwise = torch.Tag.pointwise in getattr(target, "tags", ())
-        if not is_pointwise and target not in (aten._to_copy.default, aten.copy.default, *_COPIES):
-            return False
-        rank = len(_shape(node))
-        tensors = (x for x in node.all_input_nodes if isinstance(x.meta["val"], torch.Tensor))
-        return all(
-            len(_shape(x)) == rank
-            if x in self._sorted
-            else len(_shape(x)) < rank or _same(_shape(x)[0], 1)
-            for x in tensors
+        others = (x for x in node.all_input_nodes if x not in self._sorted)
+        return not is_pointwise(node) or all(
+            len(shape(x)) < len(shape(node)) or same(shape(x)[0], 1)
+            for x in others
+            if isinstance(x.meta["val"], torch.Tensor)
         )
 
     def _is_product(self, node: fx.Node) -> bool:
@@ -182,15 +170,15 @@ class _Region:
         counts = _uncast(ends).args[0] if _uncast(ends).target is aten.cumsum.default else None
         if counts is None or _uncast(counts).target is not aten.histc.default:
             return False
-        (counted, *bins), experts = _uncast(counts).args, _shape(weights)[0]
+        (counted, *bins), experts = _uncast(counts).args, shape(weights)[0]
         sources = self._routes, self._routes.args[0].args[0]
         # Either range gives each expert a bin. The second also counts one beyond them.
         tops = [experts - 1, *[experts] * _is_below(sources[1], experts)]
         is_by_expert = experts > 1 and any(bins == [experts, 0, top] for top in tops)
-        if not is_by_expert or _uncast(counted) not in sources or len(_shape(weights)) != 3:
+        if not is_by_expert or _uncast(counted) not in sources or len(shape(weights)) != 3:
             return False
         self.products.append(node)
-        return len(_shape(rows)) == 2
+        return len(shape(rows)) == 2
 
 
 def _uncast(node: fx.Node) -> fx.Node:
@@ -205,13 +193,13 @@ def _drop_gather(product: fx.Node) -> None:
     for side in (1, 0):
         gathered, x = product.args[side], product.args[1 - side]
         while gathered.target in (aten.expand.default, aten.view.default):
-            if tuple(map(str, _shape(gathered))) != tuple(map(str, _shape(gathered.args[0]))):
+            if tuple(map(str, shape(gathered))) != tuple(map(str, shape(gathered.args[0]))):
                 break
             gathered = gathered.args[0]
         routes = _row_index(gathered) if gathered.target is aten.index.Tensor else None
-        if routes is None or not _same(_shape(x)[2 - side], 1):
+        if routes is None or not same(shape(x)[2 - side], 1):
             continue
-        weights, experts = gathered.args[0], _shape(gathered.args[0])[0]
+        weights, experts = gathered.args[0], shape(gathered.args[0])[0]
         if not isinstance(experts, int):
             continue
         if not _is_below(routes, experts):  # An index out of range stays an error.
@@ -226,18 +214,18 @@ def _drop_gather(product: fx.Node) -> None:
 
 def _is_below(node: fx.Node, limit: Any) -> bool:
     """Whether every value is known to be from 0 up to, and without, `limit`."""
-    if node.target in (*_RESHAPES, *_COPIES):
+    if node.target in (*RESHAPES, *COPIES):
         return _is_below(node.args[0], limit)
     if node.target is aten.clamp.default and all(isinstance(x, int) for x in node.args[1:]):
         return len(node.args) == 3 and 0 <= node.args[1] <= node.args[2] < limit
     if node.target is not operator.getitem or node.args[0].target is not aten.topk.default:
         return False
     scores, axis = node.args[0].args[0], [*node.args[0].args, -1][2]
-    return node.args[1] == 1 and statically_known_true(_shape(scores)[axis] <= limit)
+    return node.args[1] == 1 and statically_known_true(shape(scores)[axis] <= limit)
 
 
 def _is_never(mask: fx.Node) -> bool:
-    if mask.target in _RESHAPES:
+    if mask.target in RESHAPES:
         return _is_never(mask.args[0])
     return mask.target is aten.ge.Scalar and _is_below(*mask.args)
 
@@ -245,14 +233,13 @@ def _is_never(mask: fx.Node) -> bool:
 def _simplified(node: fx.Node) -> fx.Node | None:
     """Drops the guards against routes that no expert has, and the gathers that only repeat."""
     if node.target is aten.where.self and _is_never(node.args[0]):
-        forms = ((str(_shape(x)), x.meta["val"].dtype) for x in (node, node.args[2]))
-        return node.args[2] if len(set(forms)) == 1 else None
+        return unmasked(node)
     if node.target is aten.clamp.default and len(node.args) == 3 and node.args[1] in (None, 0):
         is_idle = isinstance(node.args[2], int) and _is_below(node.args[0], node.args[2] + 1)
         return node.args[0] if is_idle else None
     if node.target is not aten.index.Tensor or (ids := _row_index(node)) is None:
         return None
-    x, count = node.args[0], _shape(node.args[0])[0]
+    x, count = node.args[0], shape(node.args[0])[0]
     is_route = any(user.target is ours.routed_mm.default for user in ids.users)
     if is_route and isinstance(count, int) and _is_below(ids, count):
         return _call(node, ours.by_route.default, x, ids)
@@ -261,7 +248,7 @@ def _simplified(node: fx.Node) -> fx.Node | None:
         places, repeats = ids.args
     if not _is_count_up(places) or not isinstance(repeats, int):
         return None
-    if not _same(count * repeats, _shape(ids)[0]) or (repeats > 1 and len(_shape(x)) != 2):
+    if not same(count * repeats, shape(ids)[0]) or (repeats > 1 and len(shape(x)) != 2):
         return None
     if repeats == 1:
         return x

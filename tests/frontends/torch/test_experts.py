@@ -1,6 +1,7 @@
 """Mixtures of experts, and the operators that route their rows."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -118,6 +119,44 @@ def test_a_step_that_mixes_the_rows_keeps_the_sort(between):
 
     given = small_integers(6, 16), small_integers(4, 24, 16), torch.randint(4, (6, 2))
     assert "argsort" in relax_blas.from_torch(Function(layer), given).script()
+
+
+def masked_layer(x, up, down, routes, between=lambda y: y, last_limit=4):
+    """A route beyond the experts gives zeros, as where a model is spread over several GPUs."""
+    ordered, order = routes.flatten().sort(stable=True)
+    ends = torch.histc(ordered.float(), 4, 0, 3).cumsum(0).int()
+    absent = (ordered >= 4)[:, None]
+    y = torch._grouped_mm(x[order // 2].masked_fill(absent, 0), up.mT, ends)
+    gate, y = y.masked_fill(absent, 0).chunk(2, -1)
+    y = torch._grouped_mm(between(gate.relu() * y), down.mT, ends)
+    y = y.masked_fill(absent if last_limit == 4 else (ordered >= last_limit)[:, None], 0)
+    return torch.empty_like(y).index_copy(0, order, y)
+
+
+def test_masks_that_a_later_one_covers_do_not_split_a_layer(target):
+    device = device_of(target)
+    x, up, down = (small_integers(*s, device=device) for s in ((9, 8), (4, 32, 8), (4, 8, 16)))
+    routes = torch.arange(18, device=device).view(9, 2) % 5
+    routes[0], x[0] = 4, NAN
+    mod = relax_blas.from_torch(Function(masked_layer), (x, up, down, routes))
+    assert mod.script().count("R.where") == 1
+    assert "gate" in routed_launches(relax_blas.explain(mod, target))[0].fused
+    gate, y = torch.einsum("tk,trnk->trn", x.double(), up.double()[routes % 4]).chunk(2, -1)
+    exact = torch.einsum("trk,trnk->trn", gate.relu() * y, down.double()[routes % 4])
+    (actual,) = compile_module(mod, target)(x, up, down, routes)
+    expected = exact.masked_fill(routes[..., None] == 4, 0).flatten(0, 1).bfloat16()
+    np.testing.assert_array_equal(actual.double(), expected.double().cpu())
+
+
+@pytest.mark.parametrize(
+    "options", [{"last_limit": 5}, {"between": lambda y: (8 // (y.int() + 1)).to(y.dtype)}]
+)
+def test_a_mask_whose_rows_may_matter_stays(options):
+    given = [small_integers(*shape) for shape in ((9, 8), (4, 32, 8), (4, 8, 16))]
+    model = Function(lambda *given: masked_layer(*given, **options))
+    script = relax_blas.from_torch(model, (*given, torch.randint(5, (9, 2)))).script()
+    assert "argsort" not in script
+    assert len(re.findall(r'R.Tensor\(\(18, (?:32|8)\), dtype="\w+"\) = R.where', script)) == 2
 
 
 def test_a_weight_gathered_for_each_row_is_not_copied(target):
