@@ -109,8 +109,9 @@ struct Layout : Config {
   static constexpr int kStageBytes = kABytes + kBBytes + kScaleBytes;
   // An input tile gets the buffers that four stages leave, and arrives in as many rounds as needed.
   static constexpr int kTileBuffers = (kFreeBytes - 4 * kStageBytes) / kBufferBytes;
-  static constexpr int kBuffers =
-      !kTmaStore ? kStoresLines : std::min(kChunks, kHasTile ? std::max(2, kTileBuffers) : 2);
+  // A fourth stage is worth more than a second buffer.
+  static constexpr int kWanted = kHasTile ? std::max(2, kTileBuffers) : kTileBuffers == 1 ? 1 : 2;
+  static constexpr int kBuffers = kTmaStore ? std::min(kChunks, kWanted) : kStoresLines;
   static constexpr int kStages =
       std::min(kMaxStages, (kFreeBytes - kBuffers * kBufferBytes) / kStageBytes);
 

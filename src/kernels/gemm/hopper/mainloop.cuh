@@ -51,6 +51,19 @@ __device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipelin
   pipeline.Release(previous);
 }
 
+// The products of a stage's scales: by block of rows, by weight, then upper and lower row.
+template <typename L>
+__device__ void ReadFactors(const Pipeline<L>& pipeline, int first_row,
+                            float (&factors)[L::kRowBlocks][2][2]) {
+#pragma unroll
+  for (int each = 0; each < 4 * L::kRowBlocks; ++each) {
+    const int row = first_row + each / 4 * 64 + each % 2 * 8 + ThreadRow();
+    const int weight = L::kScaleRows + L::kGated * (each / 2 % 2);
+    factors[each / 4][each / 2 % 2][each % 2] =
+        L::kBlockScaled ? pipeline.scales()[row] * pipeline.scales()[weight] : 1;
+  }
+}
+
 // FP8 tensor cores sum with 13 fraction bits, so each k-block is added, and scaled, in float32.
 template <typename L, typename Issued>
 __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>& pipeline,
@@ -63,6 +76,8 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
 #pragma unroll 1
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
     pipeline.AwaitFull();
+    float factors[L::kRowBlocks][2][2];
+    ReadFactors(pipeline, first_row, factors);
 #pragma unroll
     for (int i = 0; i < L::kRowBlocks; ++i) {
       float part[L::kAccumulators];
@@ -70,16 +85,9 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
       cute::warpgroup_arrive();
       Multiply(pipeline, first_row + 64 * i, part, false);
       cute::warpgroup_commit_batch();
-      float factors[2][2] = {{1, 1}, {1, 1}};  // By weight, then upper and lower row.
-      if constexpr (L::kBlockScaled) {
-        const float* scales = pipeline.scales();
+      if (L::kBlockScaled && i == L::kRowBlocks - 1) {
 #pragma unroll
-        for (int weight = 0; weight <= L::kGated; ++weight) {
-          const int row = first_row + 64 * i + ThreadRow();
-          factors[weight][0] = scales[row] * scales[L::kScaleRows + weight];
-          factors[weight][1] = scales[row + 8] * scales[L::kScaleRows + weight];
-          Fence(factors[weight]);
-        }
+        for (int weight = 0; weight <= L::kGated; ++weight) Fence(factors[i][weight]);
         __syncwarp();  // One lane releases the stage for all.
       }
       if (i == L::kRowBlocks - 1 && block == tile.end_k - 1) issued();
@@ -88,7 +96,7 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
       if (i == L::kRowBlocks - 1) pipeline.Release(pipeline.stage);
 #pragma unroll
       for (int j = 0; j < L::kAccumulators; ++j) {
-        sums[i][j] = fmaf(part[j], factors[j / (L::kOutputN / 2)][j / 2 % 2], sums[i][j]);
+        sums[i][j] = fmaf(part[j], factors[i][j / (L::kOutputN / 2)][j / 2 % 2], sums[i][j]);
       }
     }
   }
