@@ -5,22 +5,29 @@
 
 namespace relax_blas::gemm {
 
-// Those of 32 * kCount rows from `first` on, of which each lane takes every 32nd. They are all
-// loaded before one is waited for. Beyond `end` the expert is -1.
-template <int kExperts, int kCount>
-__device__ __forceinline__ void LoadExperts(const Groups& groups, int first, int end,
-                                            int (&experts)[kCount]) {
-  int64_t routes[kCount];
+// Those of 32 * kCount rows from `first` on, of which each lane takes every 32nd. None is waited
+// for, so a narrow one is not yet widened.
+template <int kCount>
+__device__ __forceinline__ void LoadRoutes(const Groups& groups, int first, int end,
+                                           int2 (&routes)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const int row = min(first + 32 * i + int(threadIdx.x % 32), end - 1);
     const char* at = groups.routes + row * groups.route_bytes;
-    routes[i] =
-        groups.is_wide ? *reinterpret_cast<const int64_t*>(at) : *reinterpret_cast<const int*>(at);
+    routes[i].x = *reinterpret_cast<const int*>(at);
+    routes[i].y = *reinterpret_cast<const int*>(at + 4 * groups.is_wide);
   }
+}
+
+// Beyond `end` the expert is -1.
+template <int kExperts, int kCount>
+__device__ __forceinline__ void ToExperts(const Groups& groups, const int2 (&routes)[kCount],
+                                          int first, int end, int (&experts)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const int rest = routes[i] % kExperts;
+    const int64_t high = groups.is_wide ? routes[i].y : routes[i].x >> 31;
+    const int64_t route = high * (int64_t{1} << 32) + uint32_t(routes[i].x);
+    const int rest = kExperts & (kExperts - 1) ? route % kExperts : routes[i].x & (kExperts - 1);
     experts[i] = first + 32 * i + threadIdx.x % 32 >= end ? -1 : rest < 0 ? rest + kExperts : rest;
   }
 }
@@ -42,7 +49,9 @@ __device__ __forceinline__ void FindGroup(const Groups& groups, int index,
                                           FoundGroup<kExperts, kTileRows>& found) {
   if (threadIdx.x < 32) {
     int experts[kFewRoutes / 32], leader = kFewRoutes, expert = 0, count = 0;
-    LoadExperts<kExperts>(groups, 0, groups.rows, experts);
+    int2 routes[kFewRoutes / 32];
+    LoadRoutes(groups, 0, groups.rows, routes);
+    ToExperts<kExperts>(groups, routes, 0, groups.rows, experts);
     for (int each = threadIdx.x; each < kExperts; each += 32) found.counts[each] = 0;
     __syncwarp();
 #pragma unroll
@@ -85,21 +94,26 @@ struct Tally {
 // do so at the same time write the same values.
 template <int kExperts, int kTileRows, typename Tally, typename Choose>
 __device__ void FillGroups(const Groups& groups, Tally& tally, Choose choose) {
-  constexpr int kWarps = Tally::kWarps, kAtOnce = 8;
+  constexpr int kWarps = Tally::kWarps, kAtOnce = 8, kBand = kBandRows / kTileRows;
   const int warp = threadIdx.x / 32, stretch = (groups.rows + 32 * kWarps - 1) / (32 * kWarps) * 32;
   auto for_each_expert = [&](auto visit) {
     for (int expert = threadIdx.x; expert < kExperts; expert += blockDim.x) visit(expert);
     __syncthreads();
   };
-  auto for_each_row = [&](auto visit) {
-    const int end = min(groups.rows, (warp + 1) * stretch);
-    for (int first = warp * stretch; warp < kWarps && first < end; first += 32 * kAtOnce) {
-      int experts[kAtOnce];
-      LoadExperts<kExperts>(groups, first, end, experts);
+  // The next rows are on their way while some are visited.
+  const int begin = warp * stretch, end = warp < kWarps ? min(groups.rows, begin + stretch) : 0;
+  int2 first_routes[kAtOnce];
+  if (begin < end) LoadRoutes(groups, begin, end, first_routes);
+  auto for_each_batch = [&](auto visit) {
+    int2 routes[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce && first + 32 * i < end; ++i) {
-        visit(first + 32 * i + threadIdx.x % 32, experts[i]);
-      }
+    for (int i = 0; i < kAtOnce; ++i) routes[i] = first_routes[i];
+#pragma unroll 1
+    for (int first = begin; first < end; first += 32 * kAtOnce) {
+      int experts[kAtOnce];
+      ToExperts<kExperts>(groups, routes, first, end, experts);
+      if (first + 32 * kAtOnce < end) LoadRoutes(groups, first + 32 * kAtOnce, end, routes);
+      visit(first + threadIdx.x % 32, experts);
     }
     __syncthreads();
   };
@@ -108,8 +122,11 @@ __device__ void FillGroups(const Groups& groups, Tally& tally, Choose choose) {
     for (auto& counts : tally.before) counts[expert] = 0;
     tally.is_wanted[expert] = false;
   });
-  for_each_row([&](int, int expert) {
-    if (expert >= 0) atomicAdd(&tally.before[warp][expert], 1);
+  for_each_batch([&](int, int (&experts)[kAtOnce]) {
+#pragma unroll
+    for (int expert : experts) {
+      if (expert >= 0) atomicAdd(&tally.before[warp][expert], 1);
+    }
   });
   for_each_expert([&](int expert) {
     int total = 0;
@@ -131,8 +148,9 @@ __device__ void FillGroups(const Groups& groups, Tally& tally, Choose choose) {
       const int start = rows_before + rows - count;
       if (expert < kExperts) tally.starts[expert] = start;
       for (int i = 0; i < own_tiles; ++i) {
-        groups.tiles[tiles_before + tiles - own_tiles + i] = {
-            expert, start + i * kTileRows, min(kTileRows, count - i * kTileRows)};
+        const int place = i % kBand, left = min(count - i * kTileRows, (kBand - place) * kTileRows);
+        groups.tiles[tiles_before + tiles - own_tiles + i] = {expert, start + i * kTileRows, left,
+                                                              place};
       }
       rows_before += __shfl_sync(~0u, rows, 31), tiles_before += __shfl_sync(~0u, tiles, 31);
     }
@@ -142,14 +160,27 @@ __device__ void FillGroups(const Groups& groups, Tally& tally, Choose choose) {
   __syncthreads();
   choose(tally.is_wanted);
   __syncthreads();
-  for_each_row([&](int row, int expert) {
-    const bool is_wanted = expert >= 0 && tally.is_wanted[expert];
-    const uint32_t same = __match_any_sync(~0u, is_wanted ? expert : -1);
-    const int lower = CountLowerLanes(same), before = is_wanted ? tally.before[warp][expert] : 0;
-    __syncwarp();
-    if (is_wanted) groups.order[tally.starts[expert] + before + lower] = row;
-    if (is_wanted && lower == 0) tally.before[warp][expert] = before + __popc(same);
-    __syncwarp();
+  // Each step is taken for the whole batch, so that their waits overlap.
+  for_each_batch([&](int row, int (&experts)[kAtOnce]) {
+    uint32_t same[kAtOnce];
+    int before[kAtOnce] = {};
+#pragma unroll
+    for (int& expert : experts) expert = tally.is_wanted[max(expert, 0)] ? expert : -1;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) same[i] = __match_any_sync(~0u, experts[i]);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (experts[i] >= 0 && CountLowerLanes(same[i]) == 0) {
+        before[i] = atomicAdd(&tally.before[warp][experts[i]], __popc(same[i]));
+      }
+      __syncwarp();
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int place = tally.starts[max(experts[i], 0)] + CountLowerLanes(same[i]) +
+                        __shfl_sync(~0u, before[i], __ffs(same[i]) - 1);
+      if (experts[i] >= 0) groups.order[place] = row + 32 * i;
+    }
   });
 }
 

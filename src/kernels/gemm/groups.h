@@ -16,9 +16,13 @@ namespace relax_blas::gemm {
 // Up to here, reading all the routes in every block costs less than a launch.
 constexpr int kFewRoutes = 256;
 
-// The rows `order[start]` to `order[start + count - 1]`.
+// So many rows stay in L2 while the weights pass by.
+constexpr int kBandRows = 2048;
+
+// A tile's rows begin at `order[start]`. It is the `place`th of a band of one expert's rows, of
+// which `count` are in it and in the later tiles.
 struct alignas(16) Group {
-  int expert, start, count;
+  int expert, start, count, place;
 };
 
 struct Groups {

@@ -87,7 +87,7 @@ class GemmGenerator(Generator[Gemm]):
         if gemm.routing:  # The experts that have rows, and how many those have.
             batch, each = min(batch, m), m / batch
             # One more tile for an expert costs most where it has few.
-            m = ceil(each + sqrt(each)) if each < 64 else round(each)
+            m = ceil(each + sqrt(each)) if each < 192 else round(each)
         family = None if _own_refusal(gemm, architecture) else _family(architecture)
         own = family.tactics(gemm, architecture, m, batch, sm_count) if family else []
         if portable.check(gemm) or (own and m > portable.MOST_ROWS):

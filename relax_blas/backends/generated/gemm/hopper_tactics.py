@@ -119,16 +119,16 @@ def _fits(gemm: Gemm, tactic: HopperTactic) -> bool:
         and (gemm.products[0].b.k_major or output_n % 64 == 0)
         and (not (gemm.is_fp8 and gemm.scaling) or 128 % output_n == 0)
         and k_blocks >= tactic.split_k
-        and _fits_loaders(gemm, tactic, row_blocks)
+        and _fits_loaders(gemm, tactic)
     )
 
 
-def _fits_loaders(gemm: Gemm, tactic: HopperTactic, row_blocks: int) -> bool:
+def _fits_loaders(gemm: Gemm, tactic: HopperTactic) -> bool:
     """Threads that load an operand themselves take registers from those that sum."""
     if not gemm.routing:
         return True
     is_alone = tactic.cluster_m * tactic.cluster_n * tactic.split_k == 1
-    if tactic.schedule == "streaming" or not is_alone or row_blocks * tactic.tile_n > 256:
+    if tactic.schedule == "streaming" or not is_alone:
         return False
     return tactic.tile_m <= 128 and tactic.tile_n <= (128 if gemm.is_fp8 else 256)
 

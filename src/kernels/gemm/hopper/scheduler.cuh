@@ -33,23 +33,39 @@ __device__ int CountUnits(const Params<L>& params) {
   return HasGroupTables(params) ? *params.groups.tile_count * params.n_units : params.units;
 }
 
+// These two set the tile's batch and rows, and return its unit along N.
 template <typename L>
-__device__ Tile Locate(const Params<L>& params, uint32_t unit, int rank) {
-  // A band of rows stays in L2 while the weights pass by, there and back again.
-  constexpr uint32_t kBand = 2048 / (L::kTileM * L::kClusterM);
-  const uint32_t m_units = HasGroupTables(params) ? *params.groups.tile_count : params.m_units;
-  const uint32_t n_units = params.n_units;
-  Tile tile;
+__device__ int LocateInBand(const Params<L>& params, uint32_t unit, int rank, Tile& tile) {
+  constexpr uint32_t kBand = gemm::kBandRows / (L::kTileM * L::kClusterM);
+  const uint32_t m_units = params.m_units, n_units = params.n_units;
   tile.batch = unit / (m_units * n_units);
   unit %= m_units * n_units;
   const uint32_t height = min(kBand, m_units);
   const uint32_t band = unit / (height * n_units), rest = unit % (height * n_units);
   const uint32_t rows = min(height, m_units - band * height);
   const int m = band * height + rest % rows;
-  const int n = band % 2 ? n_units - 1 - rest / rows : rest / rows;
   tile.row = (m * L::kClusterM + (L::kClusterM > 1 ? rank : 0)) * L::kTileM;
   tile.end_row = min(params.m, tile.row + L::kTileM);
-  if (HasGroupTables(params)) tile.Take(params.groups.tiles[m], params.groups.order);
+  return band % 2 ? n_units - 1 - rest / rows : rest / rows;  // There and back again.
+}
+
+template <typename L>
+__device__ int LocateInGroup(const Params<L>& params, uint32_t unit, Tile& tile) {
+  const uint32_t n_units = params.n_units;
+  gemm::Group group = params.groups.tiles[unit / n_units];
+  const uint32_t height = group.place + (group.count + L::kTileM - 1) / L::kTileM;
+  const uint32_t rest = group.place * n_units + unit % n_units;
+  const int later = (int(rest % height) - group.place) * L::kTileM;
+  group.start += later, group.count = min(group.count - later, L::kTileM);
+  tile.Take(group, params.groups.order);
+  return rest / height;
+}
+
+template <typename L>
+__device__ Tile Locate(const Params<L>& params, uint32_t unit, int rank) {
+  Tile tile;
+  const int n = HasGroupTables(params) ? LocateInGroup(params, unit, tile)
+                                       : LocateInBand(params, unit, rank, tile);
   const int n_tile = n * L::kClusterN + (L::kClusterN > 1 ? rank : 0);
   int first_tile = 0;
   tile.output = 0;
