@@ -189,3 +189,16 @@ def test_groups_given_by_their_ends(cpu):
     ends = graph.given(np.array([2, 2, 6, 8], "int32"))
     y = Value(graph, ops.mm_grouped(a.expr, weights.expr, ends.expr), by_row.exact, by_row.error)
     assert all("routes" in each.fused for each in cpu.check(graph, y).entries)
+
+
+@pytest.mark.parametrize(("n", "is_fused"), [(2**17, True), (2**18, False)])
+def test_scales_beyond_32_bits_of_offset_are_declined(n, is_fused):
+    forms = ([1, 2**16], F16), ([n, 2**16], "int8"), ([n, 2**12], "float32")
+    given = [relax.Var("x", relax.TensorType(*form)) for form in forms]
+    builder = relax.BlockBuilder()
+    with builder.function("main", given):
+        with builder.dataflow():
+            y = builder.emit_output(ops.mm_quantized(*given))
+        builder.emit_func_output(y)
+    (entry,) = relax_blas.explain(builder.get(), cuda_target()).entries
+    assert ("dequantize" in entry.fused) == is_fused

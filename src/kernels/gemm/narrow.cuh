@@ -16,8 +16,10 @@ struct NarrowRow {
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       if (!Form(i).columns) continue;
-      blocks[i] = Start(weight.blocks[i], batch, row / Form(i).rows, SizeOf(Form(i).element));
-      strides[i] = weight.blocks[i].column_stride * SizeOf(Form(i).element);
+      const int size = SizeOf(Form(i).element);
+      blocks[i] = Start(weight.blocks[i], batch, 0, size);
+      offsets[i] = row / Form(i).rows * weight.blocks[i].row_stride * size;
+      strides[i] = weight.blocks[i].column_stride * size;
     }
   }
 
@@ -26,14 +28,27 @@ struct NarrowRow {
     return static_cast<const char*>(x.data) + (batch * x.batch_stride + row * x.row_stride) * size;
   }
 
-  // The bits of the `i`th kind of block at `k`. They are 0 unless it `exists`.
-  __device__ __forceinline__ uint32_t LoadBlock(int i, uint32_t k, bool exists) const {
-    const char* from = blocks[i] + uint64_t{k / Form(i).columns} * strides[i];
-    return sm80::LoadBits(from, SizeOf(Form(i).element), exists);
+  __device__ __forceinline__ const char* Block(int i, uint32_t k) const {
+    return blocks[i] + (offsets[i] + k / Form(i).columns * strides[i]);
   }
 
+  // The bits of the `i`th kind of block at `k`. They are 0 unless it `exists`.
+  __device__ __forceinline__ uint32_t LoadBlock(int i, uint32_t k, bool exists) const {
+    return sm80::LoadBits(Block(i, k), SizeOf(Form(i).element), exists);
+  }
+
+  // Starts what a `Piece` at `k` loads on its way into L2.
+  __device__ __forceinline__ void Prefetch(uint32_t k) const {
+    sm80::Prefetch(codes + (k >> IsNibble(C::kCode)));
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      if (Form(i).columns) sm80::Prefetch(Block(i, k));
+    }
+  }
+
+  // A weight's rows differ only in `codes` and `offsets`, which saves registers.
   const char *codes, *blocks[3];
-  uint32_t strides[3];
+  uint32_t offsets[3], strides[3];
 };
 
 // Sixteen aligned bytes of a row's codes in one thread, which gets their weights.
@@ -57,6 +72,8 @@ class Piece {
       }
     }
   }
+
+  __device__ __forceinline__ uint32_t first_codes() const { return codes_.x; }
 
   // The weights from 8 * index on, times `Scaling::kUnit`.
   __device__ __forceinline__ uint4 Eight(int index) const {

@@ -26,6 +26,11 @@ __device__ __forceinline__ uint4 StreamSixteen(const char* from, bool exist) {
   return x;
 }
 
+// Into L2. That is coherent, so this is right even while the data is being written.
+__device__ __forceinline__ void Prefetch(const char* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 // One element of 1, 2 or 4 bytes, in the low bits.
 __device__ __forceinline__ uint32_t LoadBits(const char* from, int size, bool exists) {
   uint32_t x = 0;

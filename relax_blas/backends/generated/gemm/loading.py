@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ....descriptions.dtypes import E8M0, HALF, NIBBLES, OCP_FP8, bits
 from ....descriptions.gemm import NARROW_FEATURES, ROUTED_FEATURE, BlockScale, Gemm, Matrix
-from ....descriptions.sizes import ONE
+from ....descriptions.sizes import ONE, Size, ceil_div
 from ..text import WEIGHT_ELEMENTS as ELEMENTS
 
 FEATURES = (*NARROW_FEATURES, ROUTED_FEATURE)
@@ -44,7 +44,17 @@ def check(gemm: Gemm) -> str | None:
             return "a narrow weight's groups must be multiples of 16 along K"
         if block.operand.dtype not in _BLOCK_DTYPES:
             return f"it cannot read scales or zero points of {block.operand.dtype}"
+    if not all(_is_near(x, p.n, gemm.k) for p in gemm.products for x in p.b.blocks):
+        return "a weight's scales and zero points must lie within 4 GiB, at constant strides"
     return None
+
+
+def _is_near(block: BlockScale, n: Size, k: Size) -> bool:
+    """Whether 32 bits hold each offset within one matrix."""
+    strides = block.operand.strides[-2:]
+    counts = ceil_div(n.factor, block.rows), ceil_div(k.factor, block.columns)
+    span = sum(stride.factor * count for stride, count in zip(strides, counts, strict=True))
+    return not any(x.symbols for x in strides) and span * bits(block.operand.dtype) < 8 << 32
 
 
 def constants(gemm: Gemm) -> dict[str, object]:

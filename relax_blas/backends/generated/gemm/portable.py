@@ -20,6 +20,8 @@ SUPPORT = {
 }
 # With more rows, reading `a` again in every block takes longer than reading the weights.
 MOST_ROWS = 64
+# With few rows and narrow weights; portable/layout.h limits the registers to match.
+_WARPS_PER_SM = 16
 _TACTIC = re.compile(r"portable (\d+)x(\d+)/(\d+)")
 
 _TEMPLATE = """\
@@ -45,7 +47,8 @@ struct Config {{
 }};
 
 #ifdef __CUDACC__
-extern "C" __global__ void __launch_bounds__(Layout<Config>::kThreads)
+extern "C" __global__ void __launch_bounds__(Layout<Config>::kThreads,
+                                             Layout<Config>::kBlocksPerSm)
     relax_blas_gemm(const __grid_constant__ Params<Config> params) {{
   Run(params);
 }}
@@ -95,7 +98,9 @@ def _narrow_tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
         return [f"portable {32 if m <= 32 else 64}x32/4", "portable 32x32/8"]
     weights, k = batch * sum(product.n.factor for product in gemm.products), gemm.k.factor
     columns = 32 if weights >= (64 if m <= 8 else 24) * sm_count else 16
-    warps = 4 if k <= 1024 or weights >= 4 * columns * sm_count else 8
+    # A second wave costs more than fewer warps do.
+    most_blocks = (_WARPS_PER_SM // 8 if m <= 8 else 4) * sm_count
+    warps = 4 if k <= 1024 or weights > columns * most_blocks else 8
     shapes = [(columns, warps), (32, 8), (16, 8), (32, 4), (16, 16), (16, 4)]
     return [f"portable {8 if m <= 8 else 16}x{c}/{w}" for c, w in dict.fromkeys(shapes)]
 

@@ -15,9 +15,9 @@ template <typename C>
 __device__ __forceinline__ void Run(const Params<C>& params) {
   __shared__ Parts<C> parts;
   Tile<C> tile(params);
-  AwaitPreviousKernel();
-  AdmitNextKernel();
   if constexpr (C::kExperts > 0) {
+    AwaitPreviousKernel();
+    AdmitNextKernel();
     __shared__ Tally<C::kExperts, C::kWarps, 4096> tally;
     __shared__ FoundGroup<C::kExperts, C::kRows> found;
     if (params.groups.is_first_launch) {
@@ -26,11 +26,14 @@ __device__ __forceinline__ void Run(const Params<C>& params) {
     tile.Route(found);
     if (tile.rows() == 0) return;
   }
-  tile.LoadInputs();
+  auto begin = [&] {
+    if constexpr (C::kExperts == 0) AwaitPreviousKernel(), AdmitNextKernel();
+    tile.LoadInputs();
+  };
   if constexpr (C::kIsNarrow) {
-    SumNarrow(tile, parts);
+    SumNarrow(tile, parts, begin);
   } else {
-    SumWide(tile, parts);
+    SumWide(tile, parts, begin);
   }
   __syncthreads();
   tile.Store(parts);

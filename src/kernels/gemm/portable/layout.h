@@ -8,6 +8,8 @@ namespace relax_blas::gemm::portable {
 template <typename C>
 struct Layout {
   static constexpr int kThreads = 32 * C::kWarps;
+  // Such a launch is planned as one wave of 16 warps on each SM. Zero sets no limit.
+  static constexpr int kBlocksPerSm = C::kIsNarrow && C::kRows == 8 ? 16 / C::kWarps : 0;
   // The weights of a gated pair have half of a block's columns each.
   static constexpr int kOutputColumns = C::kGated ? C::kColumns / 2 : C::kColumns;
   static constexpr int kOutputs = C::kGated ? 1 : C::kProducts;

@@ -2,7 +2,11 @@
 //
 // A sum does not depend on the order of K. So a thread loads neighbours of both operands at once,
 // and hands each eight to two MMAs as if they were the columns that those expect of it.
+// Until `begin()` global memory is only prefetched. That also keeps the compiler from moving the
+// addresses' arithmetic to after it, where nothing would hide it.
 #pragma once
+
+#include <type_traits>
 
 #include "kernels/gemm/narrow.cuh"
 #include "kernels/gemm/portable/tile.cuh"
@@ -20,9 +24,16 @@ __device__ __forceinline__ void MultiplyEight(const uint4& upper, const uint4& l
   sm80::MultiplyAdd<kElement>(a + 4, b + 2, sums);
 }
 
+// For a value on which a quad agrees. The compiler would compute it again in every step.
+template <typename T>
+__device__ __forceinline__ void KeepInRegisters(T& x) {
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  x = T(__shfl_sync(~0u, Bits(x), 0, 4));
+}
+
 // For weights of the activations' type. An MMA takes 16 rows of `a`, and 8 of a weight.
-template <typename C>
-__device__ __forceinline__ void SumWide(const Tile<C>& tile, Parts<C>& parts) {
+template <typename C, typename Begin>
+__device__ __forceinline__ void SumWide(const Tile<C>& tile, Parts<C>& parts, Begin begin) {
   constexpr int kRowGroups = C::kRows / 16, kColumnGroups = C::kColumns / 8;
   // A warp takes K in chunks of one cache line, and has so many in flight.
   constexpr int kChunk = 64, kDepth = kRowGroups > 1 || kColumnGroups > 2 ? 1 : 4 / kColumnGroups;
@@ -35,6 +46,11 @@ __device__ __forceinline__ void SumWide(const Tile<C>& tile, Parts<C>& parts) {
   }
 #pragma unroll
   for (int i = 0; i < 2 * kRowGroups; ++i) a[i] = tile.RowOfA(8 * i + line);
+#pragma unroll
+  for (const char* row : weights) {
+    sm80::Prefetch(row + 2 * min(int(threadIdx.x) / 32 * kChunk, tile.k() - 1));
+  }
+  begin();
   float sums[kRowGroups][kColumnGroups][4] = {};
 #pragma unroll 1
   for (int first = threadIdx.x / 32 * kChunk; first < tile.k(); first += kDepth * kStep) {
@@ -77,12 +93,11 @@ __device__ __forceinline__ void SumWide(const Tile<C>& tile, Parts<C>& parts) {
 }
 
 // For narrow weights, which are the MMA's first operand, as they can be widened into any register.
-// Widening takes half as long as loading, so later steps are loaded while one is multiplied.
-template <typename C>
-__device__ __forceinline__ void SumNarrow(const Tile<C>& tile, Parts<C>& parts) {
+// Widening takes half as long as loading, so the next step is loaded while one is multiplied.
+template <typename C, typename Begin>
+__device__ __forceinline__ void SumNarrow(const Tile<C>& tile, Parts<C>& parts, Begin begin) {
   constexpr int kRowGroups = C::kRows / 8, kColumnGroups = C::kColumns / 8;
   constexpr int kEights = Piece<C>::kCodes / 8, kStep = C::kWarps * 4 * Piece<C>::kCodes;
-  constexpr int kDepth = kColumnGroups > 2 ? 2 : 3;
   constexpr bool kInterleaves = Codes<C>::kIsIntegerNibble && kRowGroups < kColumnGroups;
   constexpr Pairing kPairing = kInterleaves ? Pairing::kInterleaved : Pairing::kPlain;
   constexpr bool kLoadsRowsAhead = kRowGroups == 1;
@@ -92,52 +107,62 @@ __device__ __forceinline__ void SumNarrow(const Tile<C>& tile, Parts<C>& parts) 
 #pragma unroll
   for (int j = 0; j < kColumnGroups; ++j) {
     weights[j].Locate(tile.WeightOf(8 * j), tile.batch(), tile.Column(8 * j + line));
+    KeepInRegisters(weights[j].codes);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      if (C::GetBlocks(i).columns) KeepInRegisters(weights[j].offsets[i]);
+    }
   }
 #pragma unroll
-  for (int i = 0; i < kRowGroups; ++i) a[i] = tile.RowOfA(8 * i + line);
+  for (int i = 0; i < kRowGroups; ++i) a[i] = tile.RowOfA(8 * i + line), KeepInRegisters(a[i]);
 
-  Piece<C, kPairing> w[kDepth][kColumnGroups];
-  uint4 x[kLoadsRowsAhead ? kDepth : 1][kRowGroups][kEights];
-  const int own = threadIdx.x % 4 * Piece<C>::kCodes;
-  auto load_rows = [&](int slot, int k) {
+  struct Step {
+    Piece<C, kPairing> w[kColumnGroups];
+    uint4 x[kRowGroups][kEights];
+  };
+  auto load_rows = [&](Step& step, uint32_t k) {
 #pragma unroll
     for (int each = 0; each < kRowGroups * kEights; ++each) {
       const int i = each / kEights, eight = each % kEights;
-      x[slot][i][eight] =
-          sm80::LoadSixteen(a[i] + 2 * k + 16 * eight, k < tile.k() && 8 * i < rows);
+      step.x[i][eight] = sm80::LoadSixteen(a[i] + 2 * k + 16 * eight, k < tile.k() && 8 * i < rows);
     }
   };
-  auto load = [&](int slot, int k) {
+  auto load = [&](Step& step, uint32_t k) {
 #pragma unroll
-    for (int j = 0; j < kColumnGroups; ++j) {
-      w[slot][j].Load(weights[j], k, k < tile.k());
-    }
-    if constexpr (kLoadsRowsAhead) load_rows(slot, k);
+    for (int j = 0; j < kColumnGroups; ++j) step.w[j].Load(weights[j], k, k < tile.k());
+    if constexpr (kLoadsRowsAhead) load_rows(step, k);
   };
 
   float sums[kRowGroups][kColumnGroups / 2][4] = {};
+  const int own = threadIdx.x % 4 * Piece<C>::kCodes;
   const int start = threadIdx.x / 32 * 4 * Piece<C>::kCodes;
 #pragma unroll
-  for (int slot = 0; slot < kDepth; ++slot) load(slot, start + slot * kStep + own);
+  for (const NarrowRow<C>& row : weights) row.Prefetch(min(start + own, tile.k() - 1));
+  begin();
+  Step steps[2];
+  load(steps[0], start + own);
 #pragma unroll 1
-  for (int first = start; first < tile.k(); first += kDepth * kStep) {
+  for (int first = start; first < tile.k(); first += 2 * kStep) {
 #pragma unroll
-    for (int slot = 0; slot < kDepth; ++slot) {
+    for (int slot = 0; slot < 2; ++slot) {
       const int k = first + slot * kStep;
       if (k >= tile.k()) break;
-      if constexpr (!kLoadsRowsAhead) load_rows(0, k + own);
+      Step& step = steps[slot];
+      if constexpr (!kLoadsRowsAhead) load_rows(step, k + own);
+      // The compiler's wait is for all loads in flight, so it must come before the next ones.
+      const int next = k + kStep + (step.w[0].first_codes() & tile.opaque_zero());
+      if (next < tile.k()) load(steps[1 - slot], next + own);
 #pragma unroll
       for (int each = 0; each < kEights * kColumnGroups / 2; ++each) {
         const int eight = each / (kColumnGroups / 2), j = each % (kColumnGroups / 2);
-        const uint4 upper = w[slot][2 * j].Eight(eight), lower = w[slot][2 * j + 1].Eight(eight);
+        const uint4 upper = step.w[2 * j].Eight(eight), lower = step.w[2 * j + 1].Eight(eight);
 #pragma unroll
         for (int i = 0; i < kRowGroups; ++i) {
-          const uint4& rows = x[kLoadsRowsAhead ? slot : 0][i][eight];
+          const uint4& rows = step.x[i][eight];
           MultiplyEight<C::kElement>(upper, lower, kInterleaves ? Interleave(rows) : rows,
                                      sums[i][j]);
         }
       }
-      load(slot, k + kDepth * kStep + own);
     }
   }
 #pragma unroll

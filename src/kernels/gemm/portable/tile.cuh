@@ -38,6 +38,7 @@ class Tile {
 
   __device__ __forceinline__ int rows() const { return rows_; }
   __device__ __forceinline__ int k() const { return params_.k; }
+  __device__ __forceinline__ uint32_t opaque_zero() const { return params_.m >> 30; }
   __device__ __forceinline__ int batch() const { return batch_; }
 
   // Only those below `rows()` may be read.
