@@ -6,7 +6,7 @@ import operator
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -125,12 +125,11 @@ class TextGenerator:
         call, statistics = object(), Statistics()
         self._call, self.statistics = call, statistics
 
-        def choose(batch: Any, indices: list[int]) -> list[int]:
-            if not temperature:
-                return batch.tokens
-            rows = zip(batch.logits, indices, strict=True)
-            batch.tokens = drawn = [draw(x, temperature, top_p, randoms[i]) for x, i in rows]
-            return drawn
+        def choose(batch: Any, indices: list[int]) -> Callable[[], list[int]]:
+            if temperature:
+                rows = zip(batch.logits, indices, strict=True)
+                batch.set_tokens([draw(x, temperature, top_p, randoms[i]) for x, i in rows])
+            return batch.ask_tokens()
 
         def run() -> Iterator[tuple[int, int]]:
             for indices in _groups(encoded, self.max_length + 1 - max_new_tokens):
@@ -161,17 +160,22 @@ class TextGenerator:
         # The last token is never read back, and so needs no slot.
         count, active = min(most, self.max_length + 1 - max(map(len, prompts))), set(indices)
         start = time.perf_counter() - statistics.decode_seconds
+        # A GPU starts each step before the host knows whether it is needed, and so never idles.
+        runs_ahead = self._manifest.device == "cuda"
         for step in range(count):
-            chosen = zip(indices, choose(batch, indices), strict=True)
+            read, is_last = choose(batch, indices), step + 1 == count
+            if runs_ahead and not is_last:
+                batch.decode()
+            chosen = zip(indices, read(), strict=True)
             new = {index: token for index, token in chosen if index in active}
             active = {i for i, token in new.items() if token not in self._manifest.end_tokens}
             statistics.new_tokens += len(new)
             if step:
                 statistics.decoded_tokens += len(new)
                 statistics.decode_seconds = time.perf_counter() - start
-            if active and step + 1 < count:
-                batch.decode()  # A GPU works on it while the caller takes these.
-            statistics.reached_max_length |= bool(active) and step + 1 == count < most
+            if active and not runs_ahead and not is_last:
+                batch.decode()
+            statistics.reached_max_length |= bool(active) and is_last and count < most
             yield from new.items()
             if not active:
                 return

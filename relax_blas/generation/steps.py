@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import tvm
 import tvm_ffi
+from cuda.bindings.driver import CUevent_flags, CUstreamCaptureMode
 from tvm import relax
 
 from ..errors import ModelError
@@ -48,6 +50,32 @@ class _Lender:
         return _call_lending(arguments[0], self.__call__, function, *arguments)[0]
 
 
+class _Mailbox:
+    """Brings a GPU's tokens to the host in its stream's order. Two copies may be under way."""
+
+    def __init__(self, tokens: tvm.runtime.Tensor, stream: int) -> None:
+        self._tokens, self._stream = tokens, stream
+        pinned = tvm.device(tvm_ffi.DLDeviceType.kDLCUDAHost, 0)
+        slots = []
+        for _ in range(2):
+            event = ask_driver("cuEventCreate", CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            weakref.finalize(self, ask_driver, "cuEventDestroy", event).atexit = False
+            slots.append((tvm.runtime.empty(tokens.shape, "int64", pinned), event))
+        self._slots = itertools.cycle(slots)
+
+    def post(self) -> Callable[[], list[int]]:
+        (slot, event), size = next(self._slots), 8 * self._tokens.shape[0]
+        address = slot.data_ptr()
+        ask_driver("cuMemcpyDtoHAsync", address, self._tokens.data_ptr(), size, self._stream)
+        ask_driver("cuEventRecord", event, self._stream)
+
+        def read() -> list[int]:
+            ask_driver("cuEventSynchronize", event)
+            return np.frombuffer(ctypes.string_at(address, size), "int64").tolist()
+
+        return read
+
+
 class Batch:
     """The caches of so many sequences. Prompts are padded on the left, so all share one slot."""
 
@@ -63,10 +91,12 @@ class Batch:
         self._state = [self._tokens, self._starts, self._slot, *self._caches, *model.weights]
         self._lender = _Lender(device)
         self._replay: Callable[[], Any] | None = None
-        self._stream = None
+        self._stream, self._mailbox = None, None
         if model.manifest.device == "cuda":
             self._stream = device.create_raw_stream()
             weakref.finalize(self, device.free_raw_stream, self._stream).atexit = False
+            self._context = ask_driver("cuStreamGetCtx", self._stream)
+            self._mailbox = _Mailbox(self._tokens, self._stream)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         longest = max(map(len, prompts))
@@ -92,14 +122,15 @@ class Batch:
                 self._replay()
         self._logits = self._decoded
 
-    @property
-    def tokens(self) -> list[int]:
-        """The likeliest of each sequence, which `decode` takes unless they are set."""
-        self._wait()
-        return self._tokens.numpy()[:, 0].tolist()
+    def ask_tokens(self) -> Callable[[], list[int]]:
+        """The likeliest of each sequence, which `decode` takes unless they are set.
 
-    @tokens.setter
-    def tokens(self, tokens: Sequence[int]) -> None:
+        On a GPU the next step may be started before they are read.
+        """
+        with self._on_stream():
+            return self._mailbox.post() if self._mailbox else self._tokens.numpy()[:, 0].tolist
+
+    def set_tokens(self, tokens: Sequence[int]) -> None:
         self._wait()
         self._tokens.copyfrom(np.array(tokens, "int64")[:, None])
 
@@ -126,8 +157,6 @@ class Batch:
                 _copy_in(cache, ctypes.c_void_p(zeros.ctypes.data), size)
 
     def _captured(self) -> Callable[[], Any]:
-        from cuda.bindings.driver import CUstreamCaptureMode
-
         stream, mode = self._stream, CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         ask_driver("cuStreamBeginCapture", stream, mode)
         try:
@@ -144,5 +173,10 @@ class Batch:
         if self._stream is None:
             yield
             return
-        with tvm_ffi.use_raw_stream(self._model.device, self._stream):
-            yield
+        # Each step may run on another thread, as under a server.
+        ask_driver("cuCtxPushCurrent", self._context)
+        try:
+            with tvm_ffi.use_raw_stream(self._model.device, self._stream):
+                yield
+        finally:
+            ask_driver("cuCtxPopCurrent")

@@ -1,6 +1,7 @@
 """Each family of models, from a checkpoint to the tokens of `transformers`."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -39,6 +40,11 @@ def test_greedy_tokens_of_prompts_of_different_lengths(target, tmp_path, family)
     expected = [lm.greedy(model, prompt, 12) for prompt in PROMPTS]
     assert lm.by_prompt(generator.tokens(PROMPTS, 12), 3) == expected
     assert lm.by_prompt(generator.tokens(PROMPTS[1:2], 12), 1) == expected[1:2]
+    steps, taken = generator.tokens(PROMPTS[1:2], 12), []
+    for _ in range(12):
+        with ThreadPoolExecutor() as new_thread:
+            taken.append(new_thread.submit(next, steps).result())
+    assert lm.by_prompt(taken, 1) == expected[1:2]
 
 
 def test_logits_in_bfloat16(target, tmp_path):
@@ -51,8 +57,8 @@ def test_logits_in_bfloat16(target, tmp_path):
         batch.prefill(ids[:, :5].tolist())
         for column in ids[:, 5:].T.tolist():
             logits.append(batch.logits)
-            assert batch.tokens == logits[-1].argmax(1).tolist()
-            batch.tokens = column
+            assert batch.ask_tokens()() == logits[-1].argmax(1).tolist()
+            batch.set_tokens(column)
             batch.decode()
         with torch.no_grad():
             own, exact = (each(ids).logits[:, 4:-1].double().numpy() for each in (model, precise))

@@ -90,7 +90,8 @@ def test_the_command_rounds_and_offloads(target, tmp_path, capsys, family, kind)
     exact.set_experts_implementation("eager")
     batch = Batch(TextGenerator(out)._model, 1)
     batch.prefill([PROMPT[:-1]])
-    logits, batch.tokens = [batch.logits], PROMPT[-1:]
+    logits = [batch.logits]
+    batch.set_tokens(PROMPT[-1:])
     batch.decode()
     with torch.no_grad():
         wanted = exact(torch.tensor([PROMPT])).logits[0, -2:].numpy()
