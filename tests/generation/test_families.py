@@ -41,7 +41,7 @@ def test_greedy_tokens_of_prompts_of_different_lengths(target, tmp_path, family)
     assert lm.by_prompt(generator.tokens(PROMPTS, 12), 3) == expected
     assert lm.by_prompt(generator.tokens(PROMPTS[1:2], 12), 1) == expected[1:2]
     steps, taken = generator.tokens(PROMPTS[1:2], 12), []
-    for _ in range(12):
+    for _ in expected[1]:
         with ThreadPoolExecutor() as new_thread:
             taken.append(new_thread.submit(next, steps).result())
     assert lm.by_prompt(taken, 1) == expected[1:2]
