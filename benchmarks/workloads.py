@@ -1,7 +1,7 @@
 """The GEMM suites' rows, each as a Relax graph and as the same thing in torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -166,6 +166,19 @@ def fp8_blocks(m, n, k):
     )
 
 
+def fp8_blocks_residual(m, n, k):
+    bare = fp8_blocks(m, n, k)
+    return replace(
+        bare,
+        name="FP8, block scales, residual",
+        inputs=[*bare.inputs, ([m, n], BF16)],
+        in_relax=lambda *x: op.add(bare.in_relax(*x[:-1]), x[-1]),
+        in_torch=lambda *x: bare.in_torch(*x[:-1]).add_(x[-1]),
+        exact=lambda *x: bare.exact(*x[:-1]) + x[-1],
+        for_torch=lambda *x: (*bare.for_torch(*x[:-1]), x[-1]),
+    )
+
+
 def fp8_bmm(batch, m, n, k):
     return Workload(
         f"FP8 bmm, row and column scales, batch {batch}",
@@ -207,6 +220,9 @@ GEMM_SUITES = {
         fp8_rows(4096, 4096, 4096),
         fp8_blocks(64, 2048, 7168),
         fp8_blocks(4096, 7168, 16384),
+        fp8_blocks_residual(4096, 7168, 2048),
+        fp8_blocks_residual(4096, 7168, 16384),
+        replace(plain(1024, 50257, 768), name="An odd N"),
         fp8_bmm(128, 64, 512, 128),
         fp8_bmm(16, 1024, 1024, 1024),
     ],
