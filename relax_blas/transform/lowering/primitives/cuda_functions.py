@@ -71,6 +71,7 @@ FLOAT32 = {
         "bool tiny = a < -87.0f; a = __nv_expf(tiny ? 0.5f * a : a);"
         f"{_ptx('mul.f32', 'a', 'a', 'tiny ? a : 1.0f')} return a;"
     ),
+    "exp_coarsely": f"a *= 1.44269504f; {_instruction('ex2.approx.f32')}",
     "log": (
         f"bool tiny = fabsf(a) < 1e-37f; {_ptx('mul.f32', 'a', 'a', 'tiny ? 16777216.0f : 1.0f')}"
         "return __nv_logf(a) - (tiny ? 16.635532f : 0.0f);"

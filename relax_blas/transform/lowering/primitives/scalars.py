@@ -90,6 +90,11 @@ class Scalars:
             return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
         return getattr(tirx, name)(*operands)
 
+    def exp(self, x: Any) -> Any:
+        """Also a coarse one keeps its denormals, which bfloat16 can hold."""
+        is_coarse = self._is_fast_math(x) and not self.precise
+        return self._float32("exp_coarsely", x) if is_coarse else self.function("exp", x)
+
     def erf(self, x: Any) -> Any:
         """CUDA's own is precise, even with fast math."""
         return cpu.call("erf", x) if self.is_vectorised else tirx.erf(x)
