@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -115,6 +116,19 @@ def test_a_seed_repeats_the_draws(generator):
 
     assert drawn(0) == drawn(0) != drawn(1)
     assert drawn(0, top_p=1e-6) == drawn(1, temperature=0) == drawn(2, temperature=1e-40)
+
+
+@pytest.mark.parametrize("temperature", [0, 2])
+def test_running_ahead_as_on_a_gpu_changes_no_token(generator, monkeypatch, temperature):
+    def drawn(**changes):
+        monkeypatch.setattr(generator, "_manifest", replace(generator._manifest, **changes))
+        steps = generator.tokens([[5, 6, 7], [9]], 12, temperature=temperature, seed=0)
+        return lm.by_prompt(steps, 2)
+
+    whole = drawn(end_tokens=[])
+    assert drawn(device="cuda") == whole
+    end = next(token for token in whole[0][2:-1] if token not in whole[1])
+    assert drawn(end_tokens=[end]) == [whole[0][: whole[0].index(end) + 1], whole[1]]
 
 
 def test_an_earlier_stream_ends_with_an_error(generator):
