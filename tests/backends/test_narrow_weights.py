@@ -20,7 +20,7 @@ from support.cases.narrow import (
     packed,
     routed,
 )
-from support.functions import without_libs
+from support.functions import function_of, without_libs
 from support.graphs import Graph, module_of
 from support.platforms import Platform, cuda_target, with_tactic
 from support.values import E4M3, E5M2, Value
@@ -193,12 +193,8 @@ def test_groups_given_by_their_ends(cpu):
 
 @pytest.mark.parametrize(("n", "is_fused"), [(2**17, True), (2**18, False)])
 def test_scales_beyond_32_bits_of_offset_are_declined(n, is_fused):
-    forms = ([1, 2**16], F16), ([n, 2**16], "int8"), ([n, 2**12], "float32")
-    given = [relax.Var("x", relax.TensorType(*form)) for form in forms]
-    builder = relax.BlockBuilder()
-    with builder.function("main", given):
-        with builder.dataflow():
-            y = builder.emit_output(ops.mm_quantized(*given))
-        builder.emit_func_output(y)
-    (entry,) = relax_blas.explain(builder.get(), cuda_target()).entries
+    forms = {"a": ([1, 2**16], F16), "w": ([n, 2**16], "int8"), "scales": ([n, 2**12], "float32")}
+    arrays = {x: np.broadcast_to(np.zeros((), dtype), shape) for x, (shape, dtype) in forms.items()}
+    mod = function_of(lambda a, w, scales: {"y": ops.mm_quantized(a, w, scales)}, arrays)
+    (entry,) = relax_blas.explain(mod, cuda_target()).entries
     assert ("dequantize" in entry.fused) == is_fused
