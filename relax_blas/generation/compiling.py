@@ -53,7 +53,8 @@ def compile_model(
     target: tvm.target.Target,
     tune: bool = False,
 ) -> Report:
-    from .tracing import longest_sequence, trace
+    from .positions import longest_sequence
+    from .tracing import trace
 
     longest = longest_sequence(model)
     length = min(longest or _DEFAULT_LENGTH, _DEFAULT_LENGTH) if max_length is None else max_length

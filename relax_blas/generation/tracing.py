@@ -14,6 +14,7 @@ from ..frontends.errors import first_line
 from ..frontends.torch.importer import exported, import_programs
 from ..matching.graph import UPPER_BOUNDS
 from .folder import MOST_SEQUENCES
+from .positions import fix_frequencies
 
 _CACHED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -74,31 +75,6 @@ class _Step(torch.nn.Module):
         return results.logits[:, -1].float(), cache
 
 
-def longest_sequence(model: Any) -> int | None:
-    """Beyond it the model has no positions, or changes its rotary frequencies as it goes."""
-    config = model.config.get_text_config()
-    limits = [getattr(config, "max_position_embeddings", None)]
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in [rope, *(x for x in rope.values() if isinstance(x, dict))]:
-        if each.get("rope_type") == "longrope":
-            limits.append(each["original_max_position_embeddings"])
-    return min(filter(None, limits), default=None)
-
-
-def _fix_frequencies(model: Any) -> None:
-    """Within `longest_sequence` they never change, but the test for that cannot be traced."""
-
-    def fixed(kind: str) -> str:
-        return "default" if kind == "longrope" or "dynamic" in kind else kind
-
-    for module in model.modules():
-        kind = getattr(module, "rope_type", None)
-        if isinstance(kind, dict):
-            module.rope_type = {layer: fixed(each) for layer, each in kind.items()}
-        elif isinstance(kind, str):
-            module.rope_type = fixed(kind)
-
-
 def _prepare_experts(model: Any) -> None:
     """Kernels read weights along K. And of transformers' ways, only one traces in every dtype."""
     for module in model.modules():
@@ -116,7 +92,7 @@ def trace(
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if others := sorted(set(kinds) - _CACHED_LAYERS):
         raise ModelError(f"{refusal}: it has layers of the kind {others[0]}")
-    _fix_frequencies(model)
+    fix_frequencies(model)
     _prepare_experts(model)
     steps = _Step(model, length)
 
