@@ -11,6 +11,7 @@ import tvm
 from ..backends import BACKENDS
 from ..host import libraries
 from ..target_libs import stock_pipeline
+from .freezing import hoist_frozen
 from .lending import compile_borrowing
 from .passes import offload
 from .report import Report
@@ -21,7 +22,7 @@ def build_library(
     mod: tvm.IRModule, target: tvm.target.Target, options: Mapping[str, Any], path: Path
 ) -> Report:
     offloaded, report = offload(mod, target, **options)
-    scheduled = schedule_large_kernels(offloaded, target)
+    scheduled = schedule_large_kernels(hoist_frozen(offloaded), target)
     compile_borrowing(scheduled, target, stock_pipeline(target)).export_library(str(path))
     return report
 

@@ -13,12 +13,14 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ...host.devices import best_target
+from ...transform.freezing import PREPARE, with_frozen
+from ...transform.repacking import repack_on_each_call
 from ..errors import ModelError, first_line
 from .aten import Translator, memory_order
 from .aten.ordering import is_faster_in_torch
 from .aten.sizes import expression
 from .builds import kept_library, library_for, logger
-from .prepared import PreparedWeights
+from .frozen import PreparedWeights
 from .replay import Replayer
 from .runner import Runner
 from .views import Outputs
@@ -27,12 +29,15 @@ from .views import Outputs
 _GPU_ALIGNMENT, _WIDEST_ELEMENT = 64, 8
 # In a placeholder's `meta`: it is a weight or a buffer, whose address seldom changes.
 STAYS = "relax_blas.stays"
+# In a placeholder's `meta`: the user has promised that its values will not change.
+FROZEN = "relax_blas.frozen"
 
 
 @dataclass(frozen=True)
 class Settings:
     options: Mapping[str, Any]
     replays: bool
+    freezes: bool
 
 
 class CallFailed(Exception):
@@ -142,15 +147,17 @@ class CompiledGraph:
         self._writes = bool(updates)
         mod = translator.translate(results, [*map(_order, results)], updates)
         staying = [i for i, x in enumerate(tensors) if x.meta.get(STAYS) and x not in updates]
-        self._prepared = PreparedWeights()
-        mod = self._prepared.take_from(mod, staying, target_for(self._device))
+        self._frozen = [i for i, x in enumerate(tensors) if x.meta.get(FROZEN) and x not in updates]
+        mod = repack_on_each_call(mod, "main", staying)
+        mod = with_frozen(mod, self._frozen) if self._frozen else mod
         self._name, library = library_for(mod, target_for(self._device), settings.options)
         self._start(library)
 
     def _start(self, library: tvm_ffi.Module) -> None:
         with unset_fake_temporarily():
             self._runner = Runner(library, self._device)
-            self._prepared.start(self._device)
+        prepare = self._runner.function(PREPARE)
+        self._prepared = PreparedWeights(prepare) if prepare else None
         replays = self._replays and self._device.type == "cuda"
         self._replayer = Replayer(self._runner, self._device, self._copied) if replays else None
 
@@ -159,7 +166,8 @@ class CompiledGraph:
         return self._outputs.is_plain
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_runner", "_replayer")}
+        running = ("_runner", "_prepared", "_replayer")
+        return {name: value for name, value in vars(self).items() if name not in running}
 
     def reopen(self) -> None:
         """After unpickling."""
@@ -176,7 +184,7 @@ class CompiledGraph:
                 raise ModelError("an integer argument is negative")
             tensors, addresses = self._dense(arguments)
             passed = tensors + [tvm_ffi.Shape([size]) for size in sizes]
-            prepared = self._prepared(tensors, lambda index: arguments[self._tensors[index]])
+            prepared = self._prepared_for(arguments, tensors)
             passed += prepared
             may_have_written = self._writes
             if self._replayer:
@@ -195,6 +203,12 @@ class CompiledGraph:
             if may_have_written:
                 raise
             raise CallFailed(cause_of(error, "a call failed")) from error
+
+    def _prepared_for(self, arguments: Sequence[Any], dense: list[Any]) -> list[torch.Tensor]:
+        if not self._prepared:
+            return []
+        given = map(arguments.__getitem__, map(self._tensors.__getitem__, self._frozen))
+        return self._prepared(list(given), list(map(dense.__getitem__, self._frozen)))
 
     def _dense(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], list[int]]:
         """The tensors as kernels take them, and their addresses. No Python runs for most."""

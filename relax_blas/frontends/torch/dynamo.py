@@ -14,6 +14,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch._inductor.output_code import OutputCode
 from torch.utils._pytree import tree_leaves
 
@@ -25,9 +26,10 @@ from ...transform.passes import Offload
 from ..errors import ModelError
 from .aten import decompositions
 from .attention_calls import prepare_attention
-from .compiled import STAYS, CompiledGraph, Settings, cause_of, target_for
+from .compiled import FROZEN, STAYS, CompiledGraph, Settings, cause_of, target_for
 from .constants import fix_floats, release_floats
 from .fallback import warn, with_fallback
+from .frozen import is_weight, weight_positions
 from .pieces import in_pieces
 from .resizing_calls import keep_resizing
 from .routing import route_rows
@@ -44,11 +46,13 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Compile one graph that Dynamo captured. `options` are the keyword options of `Offload`."""
+    """Compile one graph that Dynamo captured. `options` are `freeze`, and those of `Offload`."""
     options = {"tune": (mode or "").startswith("max-autotune"), **(options or {})}
+    freezes = options.pop("freeze", options.pop("freezing", inductor_config.freezing))
     _check_spelling(options)
+    settings = Settings(options, replays=mode == "reduce-overhead", freezes=bool(freezes))
     try:
-        compiled = _compile(graph, example_inputs, Settings(options, mode == "reduce-overhead"))
+        compiled = _compile(graph, example_inputs, settings)
     except RestartAnalysis:  # Not a failure: Dynamo traces again, knowing more.
         raise
     except Exception as error:  # noqa: BLE001
@@ -77,16 +81,18 @@ def _compile(
     fix_floats(graph)
     prepare_attention(graph)
     keep_resizing(graph)
+    weights = weight_positions(graph) if settings.freezes else None
     with contextlib.ExitStack() as scope:
 
         def compile_aten(aten: fx.GraphModule, _inputs: Any) -> Any:
-            compiled = _compile_aten(aten, settings)
+            compiled = _compile_aten(aten, settings, weights)
             if not isinstance(compiled, CompiledGraph) or not compiled.can_be_pickled:
                 return make_boxed_func(lambda *arguments: compiled(arguments))
             scope.enter_context(aot_config.patch(bundled_autograd_cache=True))
             return _Kept(compiled)
 
-        scope.enter_context(torch.compiler.config.patch(cache_key_tag=_cache_tag(graph, settings)))
+        tag = _cache_tag(graph, settings, weights)
+        scope.enter_context(torch.compiler.config.patch(cache_key_tag=tag))
         scope.enter_context(aot_config.patch(bundled_autograd_cache=False))
         # This turns the graph into ATen operators without side effects. It applies the changes to
         # inputs after what we compile has returned, so a call that fails can be made again.
@@ -99,10 +105,14 @@ def _compile(
     return compiled
 
 
-def _compile_aten(graph: fx.GraphModule, settings: Settings) -> Callable[[Sequence[Any]], Any]:
+def _compile_aten(
+    graph: fx.GraphModule, settings: Settings, weights: set[int] | None
+) -> Callable[[Sequence[Any]], Any]:
+    """`weights` are the frozen inputs of Dynamo's graph, or None without `freeze`."""
     staying = set(TracingContext.get().fw_metadata.static_input_indices)
     for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
         node.meta[STAYS] = position in staying
+        node.meta[FROZEN] = weights is not None and is_weight(node, weights)
     route_rows(graph)
     whole = fx.GraphModule(graph, copy.deepcopy(graph.graph))
     try:
@@ -113,7 +123,7 @@ def _compile_aten(graph: fx.GraphModule, settings: Settings) -> Callable[[Sequen
     return lambda arguments: run(*arguments)
 
 
-def _cache_tag(graph: fx.GraphModule, settings: Settings) -> str:
+def _cache_tag(graph: fx.GraphModule, settings: Settings, weights: set[int] | None) -> str:
     """What torch's key for a graph lacks."""
     values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda}
@@ -122,7 +132,7 @@ def _cache_tag(graph: fx.GraphModule, settings: Settings) -> str:
     dtypes = torch.get_default_dtype(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
     # The layout of torch's packed weights depends on the CPU's capability.
     keys.append(torch.backends.cpu.get_cpu_capability())
-    own = "relax_blas", keys, dtypes, settings.replays, cache_folder("graphs")
+    own = "relax_blas", keys, dtypes, settings.replays, weights, cache_folder("graphs")
     return repr((torch.compiler.config.cache_key_tag, *own))
 
 

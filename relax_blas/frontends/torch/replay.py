@@ -1,11 +1,15 @@
 """Replays a compiled function as a CUDA graph, for `mode="reduce-overhead"`."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from cuda.bindings.driver import CUstream_flags
+
+from ...host.devices import ask_driver
 
 _MOST_GRAPHS = 64
 
@@ -26,7 +30,7 @@ class Replayer:
         # None for what has run once. That loads the kernels, and spares a call that never recurs.
         self._recordings: OrderedDict[tuple[int, Hashable], _Recording | None] = OrderedDict()
         self._lock = threading.Lock()
-        self._stream = torch.cuda.Stream(device)
+        self._stream: torch.cuda.ExternalStream | None = None
 
     def __call__(self, arguments: Sequence[Any], bound: Hashable) -> list[Any]:
         """`bound` tells apart the sizes, and the addresses of what is not copied."""
@@ -47,6 +51,14 @@ class Replayer:
             recording.graph.replay()
             return [x if isinstance(x, int) else x.clone() for x in recording.results]
 
+    def _capturing_stream(self) -> torch.cuda.ExternalStream:
+        """`torch.cuda.Stream` shares 32 among all threads, whose kernels a capture would record."""
+        if self._stream is None:
+            handle = ask_driver("cuStreamCreate", CUstream_flags.CU_STREAM_NON_BLOCKING)
+            weakref.finalize(self, ask_driver, "cuStreamDestroy", handle).atexit = False
+            self._stream = torch.cuda.ExternalStream(int(handle), self._device)
+        return self._stream
+
     def _record(self, arguments: Sequence[Any], stream: int) -> _Recording:
         given, graph = list(arguments), torch.cuda.CUDAGraph()
         # A tensor made in inference mode could not be written to outside it.
@@ -56,7 +68,7 @@ class Replayer:
         # The graphs of one stream run in turn, so they can share their intermediates.
         others = (each for key, each in self._recordings.items() if each and key[0] == stream)
         pool = next((each.graph.pool() for each in others), None)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._capturing_stream()):
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 results = self._run(given)

@@ -1,7 +1,8 @@
 """Runs a compiled Relax function on torch's tensors, in torch's memory, on torch's stream."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ _limit_threads = tvm.get_global_func("relax_blas.limit_threads", allow_missing=T
 
 
 class Runner:
-    """Calls `main` of a library with dense, aligned tensors on its device, and with shapes."""
+    """Calls a library's functions with dense, aligned tensors on its device, and with shapes."""
 
     def __init__(self, library: tvm_ffi.Module, device: torch.device) -> None:
         self._device, self._on_gpu = device, device.type == "cuda"
@@ -23,8 +24,8 @@ class Runner:
         # return torch's tensors.
         self._anchor = torch.empty(1, device=device)
         with torch.cuda.device(device if self._on_gpu else -1):
-            vm = relax.VirtualMachine(library, tvm.device(device.type, device.index or 0))
-        self._main = vm["main"]
+            self._vm = relax.VirtualMachine(library, tvm.device(device.type, device.index or 0))
+        self._main = self._vm["main"]
         if self._on_gpu:
             # The constants must have arrived before another stream reads them.
             torch.cuda.synchronize(device)
@@ -32,18 +33,26 @@ class Runner:
         self._lock = threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor | int]:
+        return self._run(self._main, arguments)
+
+    def function(self, name: str) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """Another one than `main`, if the library has it."""
+        exists = self._vm.module.implements_function(name)
+        return partial(self._run, self._vm[name]) if exists else None
+
+    def _run(self, function: Any, arguments: Sequence[Any]) -> list[torch.Tensor | int]:
         if self._on_gpu:
             with torch.cuda.device(self._device.index):
-                return self._call(arguments)
+                return self._call(function, arguments)
         previous = _limit_threads(torch.get_num_threads())
         try:
-            return self._call(arguments)
+            return self._call(function, arguments)
         finally:
             _limit_threads(previous)
 
-    def _call(self, arguments: Sequence[Any]) -> list[torch.Tensor | int]:
+    def _call(self, function: Any, arguments: Sequence[Any]) -> list[torch.Tensor | int]:
         with self._lock:
-            listed = list(_call_lending(self._anchor, None, self._main, *arguments))
+            listed = list(_call_lending(self._anchor, None, function, *arguments))
         return list(map(_to_torch, listed[::2], listed[1::2]))
 
 

@@ -12,10 +12,9 @@ from functools import partial
 import tvm
 from tvm import relax
 
-from ...ops.builder import Builder
 from ...ops.expressions import op_name
 from ..rules import Rewrite, Rules, open_functions
-from .planner import RepackingPlan, Replacements, bindings_of
+from .planner import RepackingPlan, Replacements, behind_view, bindings_of
 from .preparations import Evaluator, Preparation
 
 
@@ -34,6 +33,12 @@ def with_preparations(
     return mod, preparations
 
 
+def repack_on_each_call(mod: tvm.IRModule, name: str, positions: Collection[int]) -> tvm.IRModule:
+    """For the parameters at `positions`, whose values may change between calls."""
+    weights = [mod[name].params[position] for position in positions]
+    return _replaced(mod, RepackingPlan(mod, mod[name], weights, is_inline=True).replacements)
+
+
 def repack_constants(mod: tvm.IRModule) -> tuple[tvm.IRModule, set[relax.Expr]]:
     """Also gives the constants that then hold codes."""
     evaluator, codes = Evaluator(), set()
@@ -46,15 +51,11 @@ def repack_constants(mod: tvm.IRModule) -> tuple[tvm.IRModule, set[relax.Expr]]:
 
 def keep_packed(mod: tvm.IRModule, codes: set[relax.Expr]) -> tvm.IRModule:
     """Where TVM widens them, it would do so as it compiles. It folds nothing through a view."""
-
-    def viewed(x: relax.Expr, builder: Builder) -> relax.Expr:
-        return builder.emit(relax.op.memory.view(x, x.ty.shape))
-
     readers: Replacements = {}
     for function in open_functions(mod).values() if codes else ():
         for binding in bindings_of(function):
             if read := codes.intersection(getattr(binding.value, "args", ())):
-                readers[binding.var] = {x: partial(viewed, x) for x in read}
+                readers[binding.var] = {x: partial(behind_view, x=x) for x in read}
     return _replaced(mod, readers)
 
 

@@ -29,8 +29,16 @@ def bindings_of(function: relax.Function) -> list[relax.Binding]:
     return [binding for block in function.body.blocks for binding in block.bindings]
 
 
+def behind_view(builder: Builder, x: relax.Expr) -> relax.Expr:
+    """The same tensor, through which neither the matcher nor TVM's constant folding looks."""
+    return builder.emit(relax.op.memory.view(x, x.ty.shape))
+
+
 class RepackingPlan:
-    """With an `evaluator`, what is prepared becomes a constant."""
+    """With an `evaluator`, what is prepared becomes a constant.
+
+    With `is_inline` the function itself repacks, on each call.
+    """
 
     def __init__(
         self,
@@ -38,7 +46,9 @@ class RepackingPlan:
         function: relax.Function,
         weights: Collection[relax.Var],
         evaluator: Evaluator | None = None,
+        is_inline: bool = False,
     ) -> None:
+        self._is_inline = is_inline
         self._mod, self._weights, self._evaluator = mod, set(weights), evaluator
         self._graph = graph = Graph(bindings_of(function))
         self.replacements: Replacements = {}
@@ -59,7 +69,8 @@ class RepackingPlan:
             return
         term = read_weight(graph, rhs)
         # The CPU reads bytes in either order, and only the GPU's kernels need half precision.
-        is_read = term and term.dtype == loose.dtype and term.source not in graph.values
+        is_stored = term and (self._is_inline or term.source not in graph.values)
+        is_read = term and term.dtype == loose.dtype and is_stored
         if term and is_read and is_laid_out(term, any_order=a[0].dtype not in HALF):
             self.constant_codes |= {term.source} if is_constant(term.source) else set()
         elif layout := Layout.of(loose, graph):
@@ -71,7 +82,7 @@ class RepackingPlan:
             stored = dtype = dtype_of(source)
             if is_integer(dtype) and is_within(range_of(graph, source), limits_of("int8")):
                 stored = "int8"
-            if self._weights or stored != dtype:
+            if (self._weights and not self._is_inline) or stored != dtype:
                 there, back = (partial(Builder.cast, dtype=each) for each in (stored, dtype))
                 self._prepare(loose, source, None, there, back)
 
@@ -86,6 +97,12 @@ class RepackingPlan:
         values = self._graph.values
         readers = [x for x in term.bindings if source in set(getattr(values[x], "args", ()))]
         if not readers or (origins := self._origins(source)) is None:
+            return None
+        if self._is_inline:
+            for reader in readers:
+                self.replacements.setdefault(reader, {})[source] = lambda builder: back(
+                    builder, behind_view(builder, there(builder, source))
+                )
             return None
         if (key := (source, form)) not in self._results:
             module = self._module(source, *origins, there)

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -118,3 +119,31 @@ def test_reduce_overhead_replays_a_graph(monkeypatch, dynamic):
     inputs[0].normal_()
     graph.replay()
     torch.testing.assert_close(result, model(inputs[0]))
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_a_recording_holds_no_kernel_of_another_thread(monkeypatch):
+    model, x = stack(1, "cuda"), torch.randn(4, 16, device="cuda")
+    counts, streams = torch.zeros(32, device="cuda"), [torch.cuda.Stream() for _ in range(32)]
+
+    def count():
+        for index, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                counts[index : index + 1].add_(1)
+
+    def call_beside_a_thread(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(count).result()
+        return call(*arguments)
+
+    counts.add_(0)  # Loads the kernel.
+    torch.cuda.synchronize()
+    call = runner._call_lending
+    monkeypatch.setattr(runner, "_call_lending", call_beside_a_thread)
+    fast = torch.compile(model, backend="relax_blas", mode="reduce-overhead")
+    for _ in range(5):
+        torch.testing.assert_close(fast(x), model(x))
+    torch.cuda.synchronize()
+    assert counts.tolist() == [1] * 32

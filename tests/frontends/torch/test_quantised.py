@@ -91,22 +91,11 @@ def test_a_compiled_graph_sees_an_update(target, reports, layout):
     compiled = torch.compile(model, backend="relax_blas", fullgraph=True, mode="reduce-overhead")
     for _ in range(4):
         assert torch.equal(compiled(x), model(x))
-        model.load_state_dict(Packed(layout).state_dict())
+        for old, new in zip(model.buffers(), Packed(layout).buffers(), strict=True):
+            old.data.copy_(new)  # torch does not count this write.
     model.codes = Packed(layout).codes.to(x.device)
     assert torch.equal(compiled(x), model(x))
     assert_dequantises(reports()[0])
-
-
-def test_a_weight_is_repacked_once(monkeypatch):
-    from relax_blas.frontends.torch.runner import Runner
-
-    model, x, calls = Packed("halves"), inputs("cpu"), []
-    compiled = torch.compile(model, backend="relax_blas", fullgraph=True)
-    compiled(x)
-    real = Runner.__call__
-    monkeypatch.setattr(Runner, "__call__", lambda *given: calls.append(1) or real(*given))
-    compiled(x)
-    assert len(calls) == 1
 
 
 def test_a_file_of_weights_holds_them_as_kernels_read_them(target, tmp_path):
