@@ -6,6 +6,7 @@ import tvm
 
 from relax_blas.host import libraries
 from relax_blas.host.devices import best_target
+from support.index_errors import run_alone
 from support.platforms import platform_for
 from support.processes import shared_folder
 
@@ -30,6 +31,12 @@ def pytest_runtest_setup(item):
         vendor = marker.args[0] if marker.args else "NVIDIA"
         if not (tvm.rocm() if vendor == "AMD" else tvm.cuda()).exist:
             pytest.skip(f"needs an {vendor} GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    is_fatal = all(map(pyfuncitem.get_closest_marker, ("gpu", "index_error")))
+    return run_alone(pyfuncitem) if is_fatal else None
 
 
 def _platform(backend):

@@ -183,8 +183,8 @@ class Builder:
         """The tensor whose element at `index`, a list, is `element(index, *args)`.
 
         Tensors and symbolic sizes must come through `args`, which renames them for the kernel.
-        With an `error`, such as "IndexError: why", the element is an `if_then_else`, and on the
-        CPU the lowering pass has the kernel raise that error where its condition is false.
+        With an `error`, such as "IndexError: why", the element is an `if_then_else`, and the
+        lowering pass has the kernel raise that error where its condition is false.
         """
 
         def kernel(shape: Sequence[Dimension], _carrier: Any, *args: Any) -> te.Tensor:

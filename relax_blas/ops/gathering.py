@@ -6,11 +6,13 @@ from typing import Any
 from tvm import relax, tirx
 
 from .builder import Builder
-from .expressions import as_index, dtype_of, is_float
+from .expressions import as_index, dtype_of, is_float, shape_of
+from .fp8_codes import reinterpret
 from .shapes import Dimension
 
 Locate = Callable[[list[Any], Any], list[Any]]
 INDEX_ERROR = "IndexError: an index is out of range"
+VALID_INDICES = "valid_indices"
 
 
 def gather(
@@ -29,6 +31,11 @@ def gather(
     makes it an error.
     """
     dtype = dtype_of(x)
+    if dtype.startswith("float8"):  # TVM's llvm kernels cannot move those.
+        codes = builder.emit(reinterpret(x, "uint8"))
+        return builder.emit(
+            reinterpret(gather(builder, codes, indices, shape, locate, wrap=wrap), dtype)
+        )
     missing = relax.const(float("nan") if is_float(dtype) else 0, dtype)
 
     def element(index: list[Any], x: Any, indices: Any, missing: Any) -> Any:
@@ -36,6 +43,26 @@ def gather(
         return tirx.if_then_else(inside, x(*position), missing())
 
     return builder.compute("gather", shape, element, x, indices, missing, error=INDEX_ERROR)
+
+
+def valid_indices(
+    builder: Builder, ids: relax.Expr, sizes: Sequence[Dimension], *, wrap: bool
+) -> relax.Expr:
+    """`ids` counted from the start, for an operator that would write wherever they say.
+
+    With several `sizes`, the last axis of `ids` has an index for each. One that is out of range
+    becomes 0, unless the lowering pass makes it an error.
+    """
+
+    def element(index: list[Any], ids: Any, sizes: list[Any]) -> Any:
+        size = sizes[-1]
+        for axis, other in enumerate(sizes[:-1]):
+            size = tirx.Select(tirx.EQ(index[-1].astype("int64"), as_index(axis)), other, size)
+        (position,), inside = checked_position([ids(*index)], [size], wrap)
+        return tirx.if_then_else(inside, position, as_index(0))
+
+    limits = [as_index(size) for size in sizes]
+    return builder.compute(VALID_INDICES, shape_of(ids), element, ids, limits, error=INDEX_ERROR)
 
 
 def checked_position(wanted: list[Any], shape: Sequence[Any], wrap: bool) -> tuple[list[Any], Any]:

@@ -50,7 +50,7 @@ class Write:
     """Element `index` of `values` goes to `locate(index, indices)` in a tensor of `bounds`.
 
     That tensor is `target`, or the view of it from which `route` leads to it. A position out of
-    range is not written, and the lowering pass makes it an error on the CPU.
+    range is not written, and the lowering pass makes it an error.
     """
 
     target: relax.Expr

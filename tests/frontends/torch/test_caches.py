@@ -11,6 +11,7 @@ import relax_blas
 from relax_blas.target_libs import stock_pipeline
 from support import language_models as lm
 from support import models
+from support.index_errors import raises_index_error
 from support.models import (
     Function,
     allocated_by,
@@ -214,16 +215,14 @@ def test_two_inputs_that_swap(target):
         torch.testing.assert_close([run(*ours), *ours], [function(*theirs), *theirs])
 
 
+@pytest.mark.index_error
 def test_a_position_past_the_end(target):
-    """A GPU's kernel cannot raise, and writes nothing."""
     fast, device = torch.compile(by_index_copy, backend="relax_blas"), device_of(target)
     cache, position, x = operands(device, SLOTS)
     before = cache.clone()
-    if device == "cpu":
-        with pytest.raises(IndexError, match="out of range"):
-            fast(cache, position, x)
-    else:
+    with raises_index_error(target):
         fast(cache, position, x)
+        cache.cpu()
     assert torch.equal(cache, before)
 
 

@@ -10,6 +10,7 @@ from torch.export import Dim
 
 import relax_blas
 from support import language_models as lm
+from support.index_errors import raises_index_error
 from support.models import FirstOutput, Function, compile_module, device_of
 
 pytestmark = [
@@ -159,6 +160,7 @@ def test_a_mask_whose_rows_may_matter_stays(options):
     assert len(re.findall(r'R.Tensor\(\(18, (?:32|8)\), dtype="\w+"\) = R.where', script)) == 2
 
 
+@pytest.mark.index_error
 def test_a_weight_gathered_for_each_row_is_not_copied(target):
     device = device_of(target)
     x, weights = small_integers(5, 16, device=device), small_integers(3, 8, 16, device=device)
@@ -168,9 +170,8 @@ def test_a_weight_gathered_for_each_row_is_not_copied(target):
     assert len(routed_launches(relax_blas.explain(mod, target))) == 1
     run = compile_module(mod, target)
     assert torch.equal(run(x, weights, routes)[0], model(x, weights, routes).cpu())
-    if device == "cpu":
-        with pytest.raises(IndexError):
-            run(x, weights, routes + 1)
+    with raises_index_error(target):
+        run(x, weights, routes + 1)
 
 
 def test_scaled_groups(target):

@@ -10,6 +10,7 @@ from tvm import relax
 
 import relax_blas
 from relax_blas.frontends.errors import ModelError
+from support.index_errors import raises_index_error
 from support.models import (
     Function,
     assert_as_accurate_as_torch,
@@ -141,18 +142,14 @@ def test_indexing(target):
     check(target, function, torch.randn(3, 4, 5), torch.tensor([[2, 0, 1], [1, 1, 0]]))
 
 
-def test_a_token_out_of_range_is_an_error_on_the_cpu_and_nan_on_a_gpu(target):
-    model, ids = nn.Embedding(4, 8), torch.tensor([3, 4, -1, 2**40])
+@pytest.mark.index_error
+@pytest.mark.parametrize("token", [4, -1, 2**40])
+def test_a_token_out_of_range(target, token):
+    model, ids = nn.Embedding(4, 8), torch.tensor([3, 0, 1, 2])
     main = compile_module(relax_blas.from_torch(model, (ids,)), target)
-    assert torch.equal(*main(ids % 4), model.weight[ids % 4])
-    if device_of(target) == "cpu":
-        for token in ids[1:]:
-            with pytest.raises(IndexError, match="out of range"):
-                main(torch.tensor([0, 1, token, 2]))
-    else:
-        (rows,) = main(ids)
-        assert torch.equal(rows[0], model.weight[3])
-        assert rows[1:].isnan().all()
+    assert torch.equal(*main(ids), model.weight[ids])
+    with raises_index_error(target):
+        main(torch.tensor([0, 1, token, 2]))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -11,6 +11,7 @@ from torch.export import Dim
 
 import relax_blas
 from relax_blas.frontends.errors import ModelError
+from support.index_errors import raises_index_error
 from support.models import Function, compile_module, device_of
 
 NAN, INF = math.nan, math.inf
@@ -126,19 +127,19 @@ def test_a_strided_view_of_gaps_is_refused():
         imported(lambda x: x[:, :2].as_strided((4,), (1,)) + 1, torch.ones(4, 4))
 
 
-def test_an_index_out_of_range(target):
-    def function(x, a, b, c, d):
-        return [F.embedding(a, x), x[b], x.index_select(0, c), x.gather(0, d[:, None])]
+@pytest.mark.index_error
+@pytest.mark.parametrize(
+    ("position", "index"), [(0, 4), (0, -1), (1, -5), (1, 2**40), (2, 4), (3, -1), (4, 4), (5, -1)]
+)
+def test_an_index_out_of_range(target, position, index):
+    def function(x, a, b, c, d, e, f):
+        reads = F.embedding(a, x), x[b], x.index_select(0, c), x.gather(0, d[:, None])
+        return [*reads, x.index_add(0, e, x[:2]), x.scatter(0, f[:, None], 5.0)]
 
     x, valid = torch.ones(4, 2), torch.tensor([3, 0])
-    main = compile_module(imported(function, x, *(valid.clone() for _ in range(4))), target)
-    for position, index in [(0, 4), (0, -1), (1, -5), (1, 2**40), (2, 4), (3, -1)]:
-        indices = [torch.tensor([3, index]) if k == position else valid for k in range(4)]
-        if device_of(target) == "cuda":
-            assert main(x, *indices)[position][:, 0].isnan().tolist() == [False, True]
-        else:
-            with pytest.raises(IndexError, match="out of range"):
-                main(x, *indices)
+    main = compile_module(imported(function, x, *(valid.clone() for _ in range(6))), target)
+    with raises_index_error(target):
+        main(x, *(torch.tensor([3, index]) if k == position else valid for k in range(6)))
 
 
 def test_an_index_out_of_range_is_an_error_through_torch_compile():

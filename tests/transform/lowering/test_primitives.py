@@ -1,5 +1,6 @@
 """Elementwise operators, casts, reductions and indexing, as a TVM user writes them."""
 
+import itertools
 import math
 import re
 
@@ -12,9 +13,11 @@ from tvm import relax, tirx
 from tvm.relax import op
 from tvm.support import nvcc
 
-from relax_blas import Offload
+from relax_blas import Offload, ops
 from relax_blas.host.processor import cpu_target
 from relax_blas.target_libs import stock_pipeline
+from support.hip_stand_in.platform import rocm_target
+from support.index_errors import raises_index_error
 from support.operators import Operators
 from support.platforms import cuda_target
 
@@ -347,18 +350,60 @@ def cuda_source(g):
     return g.compile(cuda_target()).mod.imports[0].imports[0].inspect_source()
 
 
-@pytest.mark.parametrize("name", READS)
-def test_an_index_out_of_range(target, name):
-    g, ids = Operators(), np.array([[0, 4, -5], [2**40, -(2**40), 0]])
-    inside = np.where(ids == 0, 0, NAN)
-    ours, numpys = READS[name]
-    valid = numpys(0 * ids)
-    g.expect(name, ours(g.input(TABLE), g.input(ids)), (valid.T + inside.T).T)
-    if target.kind.name == "cuda":
-        g.check(target)
+ACCESSES = {name: ours for name, (ours, _) in READS.items()} | {
+    "take of FP8": lambda x, i: ops.decode_fp8(op.take(ops.encode_fp8(x), i, 0)),
+    "scatter": lambda x, i: op.scatter_elements(x, i, op.astype(i, "float32")),
+    "scatter that adds": lambda x, i: op.scatter_elements(x, i, op.astype(i, "float32"), 0, "add"),
+    "scatter_nd": lambda x, i: op.scatter_nd(
+        x, op.permute_dims(i), op.sum(op.astype(i, "float32"), 0)
+    ),
+}
+
+
+@pytest.mark.index_error
+@pytest.mark.parametrize(
+    ("name", "index"), [*zip(ACCESSES, itertools.cycle([4, -5, 2**40, -(2**40)]))]
+)
+def test_an_index_out_of_range(target, name, index):
+    g, device = Operators(), tvm.device_from_target(target)
+    valid = np.array([[0, 3, -3], [2, -1, 0]])
+    g.expect(name, ACCESSES[name](g.input(TABLE), g.input(valid)), None)
+    main = relax.VirtualMachine(g.compile(target), device)["main"]
+    table, good, bad = (
+        tvm.runtime.tensor(x, device) for x in (TABLE, valid, np.where(valid == 3, index, valid))
+    )
+    assert np.isfinite(main(table, good)[0].numpy()).all()
+    with raises_index_error(target):
+        main(table, bad)[0].numpy()
+
+
+def test_scatters_count_a_negative_index_from_the_end(target):
+    g, ids = Operators(), np.array([[-1, 0], [1, -3]])
+    x, values, expected = g.input(TABLE), np.array([7, 8], "float32"), TABLE.copy()
+    expected[tuple(ids.T)] = values
+    g.expect("scatter_nd", op.scatter_nd(x, g.input(ids), g.input(values)), expected)
+    g.check(target)
+
+
+@pytest.mark.parametrize("index", [3, 4])
+def test_a_constant_index_is_checked_as_a_gpu_module_compiles(index):
+    g = Operators()
+    row = op.take(relax.const(TABLE), relax.const([index]), 0)
+    g.expect("sum", g.input(TABLE) + row, None)
+    if index < len(TABLE):
+        assert "assert" not in cuda_source(g)
     else:
         with pytest.raises(IndexError, match="out of range"):
-            g.run(target)
+            cuda_source(g)
+
+
+def test_the_check_of_an_index_compiles_for_each_gpu():
+    g = Operators()
+    g.expect("rows", op.take(g.input(TABLE), g.input(np.zeros(5, int)), 0), None)
+    source = cuda_source(g)
+    assert "__assertfail" in source
+    assert nvcc.compile_cuda(source, "cubin", "sm_90a").startswith(b"\x7fELF")
+    assert "llvm.trap" in Offload(rocm_target("gfx942"))(g.module()).script()
 
 
 def test_an_integer_divided_by_zero_is_an_error_on_the_cpu():

@@ -9,8 +9,8 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ops.expressions import dtype_of, is_empty, is_float, shape_of, widened
-from ....ops.gathering import gather
-from ...common.slicing import arange, replaced, window
+from ....ops.gathering import gather, valid_indices
+from ...common.slicing import replaced, window
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -87,9 +87,7 @@ def _scatter_add(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: 
     x, ids, values = (site.reshape(y, shape_of(y) or [1]) for y in (x, ids, values))
     for each, size in enumerate(shape_of(ids)):
         values = window(site, values, each, 0, size, 1)
-    # TVM's kernel would write wherever an index says.
-    every = arange(site, 0, 1, shape_of(x)[axis], "int64")
-    ids = gather(site, every, ids, shape_of(ids), lambda i, ids: [ids(*i)], wrap=False)
+    ids = valid_indices(site, ids, [shape_of(x)[axis]], wrap=False)
     dtype = "int32" if site.dtype == "bool" else widened(site.dtype)
     sums = op.scatter_elements(site.cast(x, dtype), ids, site.cast(values, dtype), axis, "add")
     return site.reshape(site.emit(sums), site.shape)

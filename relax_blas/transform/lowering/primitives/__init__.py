@@ -4,12 +4,13 @@ Each rule replaces one operator by a kernel of the same kind, so TVM fuses it as
 fused the operator. No rule answers for what the rules emit, so a second pass changes nothing.
 """
 
-from . import casts, floats, indexing, integers, reductions, scans, scatters
+from . import casts, checks, floats, indexing, integers, reductions, scans, scatters
 from .kernels import PRIMITIVES
 
 __all__ = [
     "PRIMITIVES",
     "casts",
+    "checks",
     "floats",
     "indexing",
     "integers",

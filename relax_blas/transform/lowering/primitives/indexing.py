@@ -1,26 +1,21 @@
-"""Reads at positions held in a tensor: one out of range is never read, and on the CPU it raises."""
+"""Gathers, in which an index out of range is an error and is never read."""
 
 from typing import Any
 
 from tvm import relax
 
-from ....descriptions.dtypes import FLOAT
 from ....ops.builder import read_broadcast
 from ....ops.expressions import dtype_of, has_shape, is_integer, is_tensor, shape_of
 from ....ops.gathering import Locate, gather
 from ...rules import Rewrite
-from .kernels import raise_on_cpu, rule
+from .checks import checked
+from .kernels import rule
 
 
 def _checked(
     rewrite: Rewrite, call: relax.Call, x: relax.Expr, indices: Any, locate: Locate
 ) -> relax.Expr | None:
-    dtype = dtype_of(x)
-    if dtype not in (*FLOAT, "bool") and not is_integer(dtype):
-        return None
-    result = gather(rewrite, x, indices, shape_of(call), locate, wrap=True)
-    raise_on_cpu(rewrite, result)
-    return result
+    return checked(rewrite, gather(rewrite, x, indices, shape_of(call), locate, wrap=True))
 
 
 @rule("take")

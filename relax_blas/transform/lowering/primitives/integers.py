@@ -8,7 +8,8 @@ from tvm import relax, tirx
 from ....descriptions.dtypes import itemsize
 from ....ops.expressions import dtype_of, is_integer, op_name
 from ...rules import Rewrite
-from .kernels import device_kind, mapped, raise_on_cpu, rule, scalar_value
+from .checks import checked
+from .kernels import device_kind, mapped, rule, scalar_value
 from .scalars import Scalars, like
 
 
@@ -104,6 +105,7 @@ def _division(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             result = tirx.if_then_else(tirx.EQ(b, like(b, -1)), by_minus_one, result)
         return tirx.if_then_else(tirx.NE(b, like(b, 0)), result, like(a, 0))
 
-    result = mapped(rewrite, call, divided, error="ValueError: an integer is divided by zero")
-    raise_on_cpu(rewrite, result)
-    return result
+    # As in torch, a GPU does not stop for it.
+    error = "ValueError: an integer is divided by zero"
+    is_cpu = rewrite.target.kind.name == "llvm"
+    return checked(rewrite, mapped(rewrite, call, divided, error=error if is_cpu else None))

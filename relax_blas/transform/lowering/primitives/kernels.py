@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import tvm
-import tvm_ffi
 from tvm import relax, te, tirx
 from tvm.script.ir_builder import tirx as T
 
-from ....ops.builder import ERROR_ATTRIBUTE, OPAQUE, read_broadcast
+from ....ops.builder import OPAQUE, read_broadcast
 from ....ops.expressions import (
     as_index,
     dtype_of,
@@ -120,34 +118,3 @@ def scalar_value(rewrite: Rewrite, x: relax.Expr) -> Any:
     """The number in a constant of rank 0, which TVM writes into its kernel. Otherwise None."""
     x = origin(rewrite, x)
     return x.value.numpy().item() if is_constant(x) and x.ty.ndim == 0 else None
-
-
-def raise_on_cpu(rewrite: Rewrite, result: relax.Expr | None) -> bool:
-    """Has a kernel that `Builder.compute` gave an `error` raise it. A GPU's kernel cannot."""
-    kernel = rewrite.producer(result, "call_tir", "call_tir_inplace")
-    if kernel is None or rewrite.target.kind.name != "llvm":
-        return False
-    name = kernel.args[0]
-    function = rewrite.blocks.get()[name]
-    if ERROR_ATTRIBUTE not in function.attrs:
-        return False
-    kind, message = map(tvm.ir.StringImm, str(function.attrs[ERROR_ATTRIBUTE]).split(": ", 1))
-
-    def checked(store: tirx.BufferStore) -> tirx.Stmt:
-        if op_name(store.value) != "prim.if_then_else":
-            return store
-        return tirx.SeqStmt([tirx.AssertStmt(store.value.args[0], kind, [message]), store])
-
-    def checked_write(branch: tirx.IfThenElse) -> tirx.Stmt:
-        return tirx.SeqStmt([tirx.AssertStmt(branch.condition, kind, [message]), branch.then_case])
-
-    reads = op_name(kernel) == "call_tir"
-    change = (tirx.BufferStore, checked) if reads else (tirx.IfThenElse, checked_write)
-    body = tvm_ffi.structural_map(function.body, change)
-    rewrite.blocks.update_func(name, function.with_body(body).without_attr(ERROR_ATTRIBUTE))
-    return True
-
-
-@PRIMITIVES.on("call_tir", "call_tir_inplace")
-def _imported_kernel(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    return call if raise_on_cpu(rewrite, call) else None

@@ -1,4 +1,4 @@
-"""`scatter_elements` that adds: each element takes its terms in order, on any device."""
+"""Scatters: an index out of range is an error, and a sum takes its terms in order."""
 
 import math
 from functools import partial
@@ -8,10 +8,25 @@ from tvm import relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from ....ops.expressions import dtype_of, is_empty, is_integer, shape_of
+from ....ops.expressions import dtype_of, is_empty, is_integer, op_name, shape_of
+from ....ops.gathering import VALID_INDICES, valid_indices
 from ....ops.shapes import unflattened
 from ...rules import Rewrite
+from .checks import checked
 from .kernels import SCHEDULED, each_thread, rule
+
+
+def _valid(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
+    """The call's indices, each of which is in range and counts from the start."""
+    x, ids, _ = call.args
+    kernel = rewrite.producer(ids, "call_tir")
+    if kernel is not None and kernel.args[0].name_hint.startswith(VALID_INDICES):
+        return ids
+    if op_name(call) == "scatter_nd":
+        sizes = shape_of(x)[: shape_of(ids)[-1]]
+    else:
+        sizes = [shape_of(x)[int(call.attrs.axis)]]
+    return checked(rewrite, valid_indices(rewrite, ids, sizes, wrap=True))
 
 
 @rule("scatter_elements")
@@ -27,12 +42,16 @@ def _scatter_add(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return te.extern(tensors[0].shape, list(tensors), body, dtype=dtype, name="added")
 
     options = {"primfunc_name_hint": "added", "primfunc_attrs": SCHEDULED}
-    return rewrite.blocks.emit_te(kernel, *call.args, **options)
+    x, _, values = call.args
+    return rewrite.blocks.emit_te(kernel, x, _valid(rewrite, call), values, **options)
 
 
-def _place(named: Any, size: Any) -> Any:
-    named = named.astype("int64")
-    return tirx.Select(named < 0, named + size, named)
+@rule("scatter_elements", "scatter_nd")
+def _scatter(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    x, ids, values = call.args
+    if is_empty(shape_of(ids)) or (valid := _valid(rewrite, call)).same_as(ids):
+        return None
+    return relax.Call(call.op, [x, valid, values], call.attrs)
 
 
 def _by_term(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
@@ -44,9 +63,8 @@ def _by_term(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
             )
         with T.serial(math.prod(ids.shape)) as number:
             at = tuple(unflattened(number, ids.shape))
-            index = (*at[:axis], _place(ids[at], x.shape[axis]), *at[axis + 1 :])
-            with T.If(tirx.all(index[axis] >= 0, index[axis] < x.shape[axis])), T.Then():
-                T.buffer_store(result, result[index] + values[at], index)
+            index = (*at[:axis], ids[at], *at[axis + 1 :])
+            T.buffer_store(result, result[index] + values[at], index)
     return statements.get()
 
 
@@ -59,7 +77,7 @@ def _by_element(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
         with T.serial(ids.shape[axis]) as j:
             at = (*index[:axis], j, *index[axis + 1 :])
             exists = tirx.all(*(i < n for i, n in zip(at, ids.shape, strict=True)))
-            is_own = tirx.EQ(_place(ids[at], x.shape[axis]), index[axis])
+            is_own = tirx.EQ(ids[at], index[axis].astype("int64"))
             with T.If(exists), T.Then(), T.If(is_own), T.Then():
                 T.buffer_store(total, total[0] + values[at], [0])
         T.buffer_store(result, total[0], index)
