@@ -13,6 +13,7 @@ from ..autoload import codegen_name
 from ..descriptions.signature import Precision
 from ..host.devices import device_of
 from .canonical import canonicalise
+from .cpu_features import with_cpu_check
 from .expansion import EXPANSIONS
 from .folding import FOLDS
 from .lowering import lower
@@ -83,6 +84,7 @@ class _Options:
 
     def offload(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
         partitioned, report = self.partition(mod)
+        partitioned = with_cpu_check(partitioned, self.current_target())
         return lower(_run_codegen(partitioned), self.current_target()), report
 
 
