@@ -33,6 +33,7 @@ from .frozen import is_weight, weight_positions
 from .pieces import in_pieces
 from .resizing_calls import keep_resizing
 from .routing import route_rows
+from .strides import keep_eager_strides
 from .updates import updates_of
 
 # Gathering them takes longer than compiling a small graph.
@@ -79,6 +80,7 @@ def _compile(
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in results):
         raise ModelError("it needs gradients (for inference, call it under torch.no_grad())")
     fix_floats(graph)
+    keep_eager_strides(graph)
     prepare_attention(graph)
     keep_resizing(graph)
     weights = weight_positions(graph) if settings.freezes else None
