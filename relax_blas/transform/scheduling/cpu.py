@@ -44,18 +44,20 @@ def schedule(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
 
     chains = [x for f in open_functions(mod).values() for x in chains_of(f, _large_links(mod, f))]
     by_var = {link.var: chain for chain in chains for link in chain}
-    rules = Rules()
+    rules, kernels = Rules(), dict[relax.GlobalVar, tirx.PrimFunc]()
 
     @rules.on("call_tir")
     def in_parts(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         if rewrite.var not in by_var:  # It may be in a branch or a local function.
             link = _large_link(mod, rewrite.var, call)
-            return link and _in_parts(rewrite, call, link)
+            return link and _in_parts(rewrite, call, link, kernels)
         chain = by_var[rewrite.var]
         is_last = chain[-1].var.same_as(rewrite.var)
-        return _in_parts(rewrite, call, joined(chain)) if is_last else None
+        return _in_parts(rewrite, call, joined(chain), kernels) if is_last else None
 
     shared = rules.apply(mod, target)
+    for var, kernel in kernels.items():
+        shared.update_func(var, kernel)
     for name in called(mod) - called(shared):
         if "global_symbol" not in shared[name].attrs:
             del shared[shared.get_global_var(name)]
@@ -75,14 +77,21 @@ def _large_link(mod: tvm.IRModule, var: relax.Var, call: relax.Expr) -> Link | N
     return link_of(mod, var, call) if any(is_large(shape_of(x)) for x in tensors) else None
 
 
-def _in_parts(rewrite: Rewrite, call: relax.Call, link: Link) -> relax.Expr | None:
+def _in_parts(
+    rewrite: Rewrite, call: relax.Call, link: Link, kernels: dict[relax.GlobalVar, tirx.PrimFunc]
+) -> relax.Expr | None:
+    """The call of a link's kernel in parts. The caller must put `kernels` into the module."""
     if rewrite.target.kind.name != "llvm":
         return None
     part, parts = tirx.Var("part", "int64"), tirx.Var("parts", "int64")
     body = as_root(_on_the_stack(_part_of(link.loop, part, parts)))
     kernel = tirx.PrimFunc([part, parts, *link.function.params], body, attrs=link.function.attrs)
     kernel = kernel.without_attr("global_symbol").with_attrs(SCHEDULED)
-    added = rewrite.blocks.add_func(kernel, f"{call.args[0].name_hint}_part")
+    # A placeholder gives the kernel's name an opaque type. In the kernel's own type, TVM takes the
+    # n of a size such as n - 2 for a free variable of the caller, and crashes if that is private.
+    placeholder = relax.ExternFunc(f"kernel_{tvm_ffi.structural_hash(kernel)}")
+    added = rewrite.blocks.add_func(placeholder, f"{call.args[0].name_hint}_part")
+    kernels[added] = kernel
     return relax.call_dps_packed("relax_blas.in_parts", [added, *link.arguments], call.ty)
 
 
