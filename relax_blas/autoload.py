@@ -30,7 +30,9 @@ def autoload() -> None:
     detection.register_device_target_detector("cpu", lambda _device: cpu_target())
     tvm.relax.register_pipeline("blas")(_lazy("transform.pipeline", "blas_pipeline"))
     import_module(f"{__package__}.target_libs").install(
-        BACKEND_NAMES, _lazy("transform.pipeline", "offload_libs")
+        BACKEND_NAMES,
+        _lazy("transform.pipeline", "offload_libs"),
+        _lazy("transform.size_classes", "with_size_classes"),
     )
 
 

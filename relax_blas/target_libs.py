@@ -8,14 +8,24 @@ from typing import Any
 import tvm
 from tvm import relax
 
+# The attribute of a module that has been through `Offload`.
+OFFLOADED = "relax_blas.offloaded"
+
 
 def stock_pipeline(target: tvm.target.Target) -> tvm.transform.Pass:
     """TVM's own pipeline for a target, whatever its `libs`."""
     return inspect.unwrap(relax.get_default_pipeline)(target)
 
 
-def install(backends: Sequence[str], offload: Callable[[tvm.IRModule, Any], tvm.IRModule]) -> None:
-    """Wraps the two lookups of the default pipeline: one for GPU targets, one for the rest."""
+def install(
+    backends: Sequence[str],
+    offload: Callable[[tvm.IRModule, Any], tvm.IRModule],
+    finish: Callable[[tvm.IRModule], tvm.IRModule],
+) -> None:
+    """Wraps the two lookups of the default pipeline: one for GPU targets, one for the rest.
+
+    `offload` runs before it if the target asks, and `finish` after it for any offloaded module.
+    """
 
     def with_offload(pipeline: tvm.transform.Pass, target: Any) -> tvm.transform.Pass:
         @tvm.transform.module_pass(opt_level=0, name="OffloadLibs")
@@ -23,7 +33,7 @@ def install(backends: Sequence[str], offload: Callable[[tvm.IRModule, Any], tvm.
             current = target or tvm.target.Target.current(allow_none=True)
             if current and any(name in backends for name in current.attrs.get("libs", ())):
                 mod = offload(mod, current)
-            return pipeline(mod)
+            return finish(pipeline(mod)) if OFFLOADED in mod.attrs else pipeline(mod)
 
         return run
 

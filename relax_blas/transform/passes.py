@@ -12,10 +12,12 @@ from .. import backends as registry
 from ..autoload import codegen_name
 from ..descriptions.signature import Precision
 from ..host.devices import device_of
+from ..target_libs import OFFLOADED
 from .canonical import canonicalise
 from .cpu_features import with_cpu_check
 from .expansion import EXPANSIONS
 from .folding import FOLDS
+from .legalized import raise_legalized
 from .lowering import lower
 from .planning import Planner
 from .repacking import keep_packed, repack_constants
@@ -77,6 +79,8 @@ class _Options:
 
             choose = Tuner(target, device, self.records).choose
         planner = Planner(backends, device, self.precision, choose)
+        if OFFLOADED not in mod.attrs:  # Or its kernels are what the first pass has lowered.
+            mod = raise_legalized(mod, target)
         mod = FOLDS.apply(canonicalise(mod, target), target)
         mod, codes = repack_constants(EXPANSIONS.apply(mod, target))
         mod, report = Rewriter(planner).rewrite(mod)
@@ -85,7 +89,8 @@ class _Options:
     def offload(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
         partitioned, report = self.partition(mod)
         partitioned = with_cpu_check(partitioned, self.current_target())
-        return lower(_run_codegen(partitioned), self.current_target()), report
+        lowered = lower(_run_codegen(partitioned), self.current_target())
+        return lowered.with_attr(OFFLOADED, True), report
 
 
 @tvm.transform.module_pass(opt_level=0, name="relax_blas.Partition")

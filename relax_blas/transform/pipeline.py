@@ -7,6 +7,7 @@ import tvm
 from ..target_libs import stock_pipeline
 from .passes import Offload
 from .scheduling import schedule_large_kernels
+from .size_classes import with_size_classes
 
 
 def blas_pipeline(target: tvm.target.Target | None = None, **options: Any) -> tvm.transform.Pass:
@@ -16,7 +17,7 @@ def blas_pipeline(target: tvm.target.Target | None = None, **options: Any) -> tv
     def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         mod = Offload(target, **options)(mod)
         chosen = tvm.target.Target(target or tvm.target.Target.current())
-        return stock_pipeline(chosen)(schedule_large_kernels(mod, chosen))
+        return with_size_classes(stock_pipeline(chosen)(schedule_large_kernels(mod, chosen)))
 
     return run
 

@@ -1,0 +1,69 @@
+"""Turns the kernels that `LegalizeOps` made, fused by `FuseTIR` or not, back into Relax operators.
+
+TVM's Quick Start runs the "zero" pipeline before `tvm.compile`, so `libs` meets no matmul at all.
+A kernel is read by what its loops compute, never by its name.
+"""
+
+import warnings
+
+import tvm
+from tvm import relax, tirx
+
+from ...ops.expressions import has_shape, is_tensor, op_name
+from ..rules import Rewrite, Rules, open_functions
+from .loops import has_contraction, stages_of
+from .operators import Raising
+
+_RULES = Rules()
+
+
+def raise_legalized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    """Leaves a module alone unless a kernel in it holds a matmul or a convolution."""
+    kernels = (each for each in mod.functions.values() if isinstance(each, tirx.PrimFunc))
+    if not any(map(has_contraction, kernels)):
+        return mod
+    before = _called_kernels(mod)
+    mod = _RULES.apply(mod, target)
+    after = _called_kernels(mod)
+    if left := sorted(name.name_hint for name in after if has_contraction(mod[name])):
+        warnings.warn(
+            f"relax_blas cannot offload the matmuls or convolutions in {len(left)} TIR kernels, "
+            f"such as {left[0]}. Run relax_blas.Offload before the module is legalized or "
+            "scheduled",
+            stacklevel=2,
+        )
+    functions = (each for each in mod.functions.values() if isinstance(each, relax.Function))
+    used = {name for each in functions for name in relax.analysis.all_global_vars(each)}
+    for name in before - used:
+        if "global_symbol" not in mod[name].attrs:
+            del mod[name]
+    return mod
+
+
+def _called_kernels(mod: tvm.IRModule) -> set[relax.GlobalVar]:
+    names = set()
+
+    def note(expr: relax.Expr) -> None:
+        if op_name(expr) == "call_tir":
+            names.add(expr.args[0])
+
+    for function in open_functions(mod).values():
+        relax.analysis.post_order_visit(function, note)
+    return names
+
+
+@_RULES.on("call_tir")
+def _kernel(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    kernel, arguments = rewrite.blocks.get()[call.args[0]], call.args[1]
+    # Such an attribute says something about the kernel that its operators would not.
+    is_annotated = any(str(key).startswith("relax_blas.") for key in dict(kernel.attrs))
+    if is_annotated or not isinstance(arguments, relax.Tuple) or not (stages := stages_of(kernel)):
+        return None
+    types = list(call.ty.fields) if isinstance(call.ty, relax.TupleType) else [call.ty]
+    given = [*arguments.fields, *(relax.Var("result", each) for each in types)]
+    if len(given) != len(kernel.params) or not all(has_shape(x) for x in given if is_tensor(x)):
+        return None
+    raising = Raising(rewrite, kernel, stages, given, len(arguments.fields))
+    if not (results := raising.results()):
+        return None
+    return relax.Tuple(results) if isinstance(call.ty, relax.TupleType) else results[0]

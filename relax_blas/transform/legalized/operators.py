@@ -1,0 +1,250 @@
+"""Emits the Relax operators that compute a kernel's stages."""
+
+from __future__ import annotations
+
+import string
+from typing import Any, NamedTuple
+
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+
+from ...descriptions.dtypes import FLOAT, widens
+from ...ops.expressions import dtype_of, is_integer, is_tensor, shape_of
+from ...ops.shapes import Dimension, same_shape, same_size, simplify
+from ..rules import Rewrite
+from .convolutions import convolution_of
+from .loops import Load, Stage, factors_of, loads_in
+
+op = relax.op
+_BINARY = {
+    **{tirx.Add: op.add, tirx.Sub: op.subtract, tirx.Mul: op.multiply},
+    **{tirx.Max: op.maximum, tirx.Min: op.minimum},
+}
+_FUNCTIONS = ("erf", "exp", "log", "rsqrt", "sigmoid", "sqrt", "tanh")
+
+
+class _NoOperator(Exception):
+    """A stage holds something that has no Relax operator here."""
+
+
+class _Frame(NamedTuple):
+    """The shape to which a stage's loads broadcast, and the axis of each of its variables."""
+
+    shape: list[Dimension]
+    places: dict[tirx.Var, int]
+
+
+class Raising:
+    """For one call. `given` has its `count` arguments, then a variable of each result's type."""
+
+    def __init__(
+        self,
+        rewrite: Rewrite,
+        kernel: tirx.PrimFunc,
+        stages: list[Stage],
+        given: list[relax.Expr],
+        count: int,
+    ) -> None:
+        self._rewrite, self._stages = rewrite, {stage.buffer: stage for stage in stages}
+        pairs = list(zip(kernel.params, given, strict=True))
+        self._arguments, self._results = dict(pairs[:count]), dict(pairs[count:])
+        self._tensors: dict[Any, relax.Expr] = dict(self._arguments)
+        self._sizes = {
+            own: size
+            for parameter, x in pairs
+            for own, size in (
+                zip(parameter.shape, x.ty.shape.values, strict=True)
+                if is_tensor(x)
+                else [(parameter, x)]
+            )
+            if isinstance(own, tirx.Var)
+        }
+        self._has_product = self._has_kernel = False
+
+    def results(self) -> list[relax.Expr] | None:
+        """None if the kernel is better left whole: splitting it would gain no matmul."""
+        known = {*self._arguments, *self._stages}
+        read = {load.source for stage in self._stages.values() for load in loads_in(stage.nest)}
+        if not known.issuperset([*read, *self._results]) or len(known) != len(self._stages) + len(
+            self._arguments
+        ):
+            return None
+        results = [
+            self._rewrite.reshape(self._tensor(buffer), shape_of(wanted))
+            for buffer, wanted in self._results.items()
+        ]
+        return results if self._has_product or not self._has_kernel else None
+
+    def _shape(self, sizes: Any) -> list[Dimension]:
+        """In the caller's symbols."""
+
+        def replace(var: tirx.Var) -> Any:
+            return self._sizes[var].astype(var.ty) if var in self._sizes else var
+
+        return [
+            size
+            if isinstance(size, int)
+            else simplify(tvm_ffi.structural_map(size, (tirx.Var, replace)))
+            for size in sizes
+        ]
+
+    def _tensor(self, buffer: tirx.Var) -> relax.Expr:
+        if buffer not in self._tensors:
+            stage = self._stages[buffer]
+            try:
+                result = self._product(stage) if factors_of(stage.term) else None
+                result = self._arithmetic(stage) if result is None else result
+            except _NoOperator:
+                result = self._as_kernel(stage)
+            self._tensors[buffer] = self._rewrite.reshape(result, self._shape(buffer.shape))
+        return self._tensors[buffer]
+
+    def _product(self, stage: Stage) -> relax.Expr | None:
+        pair, dtype = factors_of(stage.term) or [], str(stage.buffer.dtype)
+        dtypes = {str(load.source.dtype) for load in pair}
+        casts = [x for x in (stage.term.a, stage.term.b) if isinstance(x, tirx.Cast)]
+        is_exact = all(
+            isinstance(x.value, Load) and widens(dtype_of(x.value), dtype) for x in casts
+        )
+        if stage.reducer != "sum" or not is_exact:
+            return None
+        rewrite = self._rewrite
+        if found := convolution_of(stage, self._stages):
+            operands = [self._tensor(found.image), self._tensor(found.weight)]
+            operands = operands if len(dtypes) == 1 else [rewrite.cast(x, dtype) for x in operands]
+            self._has_product, convolve = True, getattr(op.nn, f"conv{found.rank}d")
+            return rewrite.emit(convolve(*operands, **found.options, out_dtype=dtype))
+        letters = dict(zip(stage.extents, string.ascii_letters, strict=False))
+        operands, terms = [], []
+        for load in pair:
+            axes = [axis for axis in self._axes(stage, load) if axis is not None]
+            x = rewrite.reshape(self._tensor(load.source), self._extents(stage, axes))
+            operands.append(rewrite.cast(x, dtype))
+            terms.append("".join(map(letters.__getitem__, axes)))
+        kept = "".join(letters[axis] for axis in stage.axes if axis is not None)
+        if not set(kept).union(map(letters.get, stage.reduced)) <= set("".join(terms)):
+            raise _NoOperator
+        self._has_product = True
+        return rewrite.emit(op.einsum(relax.Tuple(operands), f"{','.join(terms)}->{kept}"))
+
+    def _extents(self, stage: Stage, axes: list[Any]) -> list[Dimension]:
+        return self._shape([1 if axis is None else stage.extents[axis] for axis in axes])
+
+    def _axes(self, stage: Stage, load: Any) -> list[tirx.Var | None]:
+        """The variable that runs along each axis of the load's buffer, or None for a size of 1."""
+        axes: list[tirx.Var | None] = []
+        for index, size in zip(load.indices, load.source.shape, strict=True):
+            if isinstance(index, tirx.Var) and index in stage.extents and index not in set(axes):
+                is_whole = same_size(stage.extents[index], size)
+                axes.append(index)
+            else:
+                is_whole = isinstance(index, tirx.IntImm) and same_size(size, 1)
+                axes.append(None)
+            if not is_whole:
+                raise _NoOperator
+        return axes
+
+    def _arithmetic(self, stage: Stage) -> relax.Expr:
+        """An elementwise stage or a reduction. The latter's axes are those of its largest load."""
+        order = list(stage.axes)
+        if stage.reducer and (loads := loads_in(stage.term)):
+            widest = self._axes(stage, max(loads, key=lambda load: len(load.indices)))
+            kept = [x for x in widest if x is not None and x not in set(stage.reduced)]
+            is_alike = tvm_ffi.structural_equal(kept, [x for x in order if x is not None])
+            order = (
+                widest if is_alike and set(widest) >= set(stage.reduced) else order + stage.reduced
+            )
+        places = {axis: place for place, axis in enumerate(order) if axis is not None}
+        return self._in_frame(stage, _Frame(self._extents(stage, order), places))
+
+    def _in_frame(self, stage: Stage, frame: _Frame) -> relax.Expr:
+        """The stage's result, with a size of 1 along the frame's other axes."""
+        if stage.term is None or not all(axis in frame.places for axis in stage.reduced):
+            raise _NoOperator
+        own = {frame.places[x] for x in (*stage.axes, *stage.reduced) if x is not None}
+        shape = [size if place in own else 1 for place, size in enumerate(frame.shape)]
+        terms = self._rewrite.broadcast(self._value(stage, stage.term, frame), shape)
+        if not stage.reducer:
+            return terms
+        axes = sorted(frame.places[axis] for axis in stage.reduced)
+        return self._rewrite.emit(getattr(op, stage.reducer)(terms, axes, keepdims=True))
+
+    def _value(self, stage: Stage, expr: Any, frame: _Frame) -> relax.Expr:
+        dtype, rewrite = dtype_of(expr), self._rewrite
+        if isinstance(expr, Load):
+            return self._load(stage, expr, frame)
+        if dtype not in FLOAT and not is_integer(dtype):
+            raise _NoOperator
+        if isinstance(expr, tirx.FloatImm | tirx.IntImm):
+            return rewrite.tensor(expr.value, dtype)
+        if isinstance(expr, tirx.Cast):
+            return rewrite.cast(self._value(stage, expr.value, frame), dtype)
+        name = getattr(getattr(expr, "op", None), "name", "").rpartition(".")[2]
+        if name in _FUNCTIONS:
+            return rewrite.emit(getattr(op, name)(self._value(stage, expr.args[0], frame)))
+        is_quotient = isinstance(expr, tirx.Div) and dtype in FLOAT
+        if not (operator := op.divide if is_quotient else _BINARY.get(type(expr))):
+            raise _NoOperator
+        a = self._value(stage, expr.a, frame)
+        if operator is op.maximum and isinstance(expr.b, tirx.FloatImm) and expr.b.value == 0:
+            return rewrite.emit(op.nn.relu(a))
+        return rewrite.emit(operator(a, self._value(stage, expr.b, frame)))
+
+    def _load(self, stage: Stage, load: Any, frame: _Frame) -> relax.Expr:
+        axes = self._axes(stage, load)
+        if not all(axis is None or axis in frame.places for axis in axes):
+            raise _NoOperator
+        places = [frame.places[axis] for axis in axes if axis is not None]
+        key = load.source, len(frame.shape), *(frame.places.get(axis) for axis in axes)
+        if key not in self._tensors:
+            x = self._statistic(load.source, axes, frame)
+            if x is None:
+                x = self._placed(self._tensor(load.source), places, frame)
+            self._tensors[key] = x
+        return self._tensors[key]
+
+    def _statistic(self, buffer: tirx.Var, axes: list[Any], frame: _Frame) -> Any:
+        """A value for each row, computed with `keepdims`, as norms and softmax are recognized."""
+        stage = self._stages.get(buffer)
+        if not stage or len(axes) >= len(frame.shape) or factors_of(stage.term):
+            return None
+        pairs = zip(stage.axes, axes, strict=True)
+        places: dict[Any, Any] = {x: frame.places.get(axis) for x, axis in pairs if x is not None}
+        missing = [place for place in range(len(frame.shape)) if place not in places.values()]
+        along = [frame.shape[place] for place in missing]
+        fits = not stage.reduced or same_shape(along, self._extents(stage, stage.reduced))
+        if None in places.values() or not fits or (not stage.reduced and self._is_input(stage)):
+            return None
+        try:
+            reduced = dict(zip(stage.reduced, missing, strict=False))
+            return self._in_frame(stage, _Frame(frame.shape, places | reduced))
+        except _NoOperator:
+            return None
+
+    def _is_input(self, stage: Stage) -> bool:
+        return stage.term is None or all(x.source in self._arguments for x in loads_in(stage.term))
+
+    def _placed(self, x: relax.Expr, places: list[int], frame: _Frame) -> Any:
+        rewrite = self._rewrite
+        x = rewrite.reshape(x, [frame.shape[place] for place in places])
+        x = rewrite.permute(x, sorted(range(len(places)), key=places.__getitem__))
+        spanned = range(min(places, default=len(frame.shape)), len(frame.shape))
+        return rewrite.reshape(x, [frame.shape[each] if each in places else 1 for each in spanned])
+
+    def _as_kernel(self, stage: Stage) -> relax.Expr:
+        read = list(dict.fromkeys(load.source for load in loads_in(stage.nest)))
+        read = [buffer for buffer in read if not buffer.same_as(stage.buffer)]
+        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", stage.nest))
+
+        def kernel(parameters: list[tirx.Var]) -> tirx.PrimFunc:
+            attributes = {"tirx.noalias": True, "s_tir": True}
+            return tirx.PrimFunc([*parameters, stage.buffer], root).with_attrs(attributes)
+
+        if len(read) == 1 and relax.analysis.has_reshape_pattern(kernel(read)):
+            return self._tensor(read[0])
+        # The kernel's own arguments are what defines its symbolic sizes.
+        parameters = list(dict.fromkeys([*read, *(self._arguments if self._sizes else ())]))
+        name = self._rewrite.blocks.add_func(s_tir.renew_defs(kernel(parameters)), "stage")
+        result = relax.TensorType(self._shape(stage.buffer.shape), str(stage.buffer.dtype))
+        self._has_kernel = True
+        return self._rewrite.emit(op.call_tir(name, [*map(self._tensor, parameters)], result))
