@@ -5,8 +5,6 @@
 
 #include <cstdint>
 
-#include "gpu/verdict.h"
-
 namespace relax_blas::faults {
 
 struct Platform {
@@ -26,16 +24,13 @@ struct Algorithm {
 };
 
 // `leading_bytes` is the largest leading dimension of the matrices.
-inline Verdict Judge(Platform on, Algorithm algorithm, int64_t k, int64_t leading_bytes) {
-  if (algorithm.id != 66 || (on.capability != 90 && !on.has_tensor_memory()))
-    return Verdict::kSound;
+inline bool IsSound(Platform on, Algorithm algorithm, int64_t k, int64_t leading_bytes) {
+  if (algorithm.id != 66 || (on.capability != 90 && !on.has_tensor_memory())) return true;
   // 6580689: the remainder of K is lost if each part is whole stages. Those are multiples of 8.
   const int parts = algorithm.split_k;
-  if (on.version < 130800 && parts > 1 && k % parts != 0 && k / parts % 8 == 0)
-    return Verdict::kWrong;
-  if (!on.lacks_first_patches()) return Verdict::kSound;
-  if (leading_bytes > INT32_MAX) return Verdict::kWrong;                                // CUB-9572
-  return on.has_tensor_memory() ? Verdict::kWrongBesideOtherKernels : Verdict::kSound;  // 5807900
+  if (on.version < 130800 && parts > 1 && k % parts != 0 && k / parts % 8 == 0) return false;
+  // CUB-9572, and 5807900: the algorithm is wrong beside other kernels that use tensor memory.
+  return !on.lacks_first_patches() || (leading_bytes <= INT32_MAX && !on.has_tensor_memory());
 }
 
 // 6040940: a batch of matrices that overlap, or are one, is read out of bounds.
@@ -44,20 +39,26 @@ inline bool OverreadsSharedMatrices(Platform on) { return on.is_sm12x() && on.ve
 // 5541380: int8 is refused for a batch, or for more rows than this.
 constexpr int64_t kMaxInt8Rows = 65536;
 
-// What the user should know of faults that no choice of ours avoids in full, or null.
-inline const char* Advice(Platform on, bool fp8, bool half) {
+// 5846563 and CUB-9487: illegal accesses and failed launches, for operands of this many bytes.
+inline bool CrashesOnFloats(Platform on, int bytes) {
+  return on.version < 130300 &&
+         ((on.capability == 120 && bytes == 1) || (on.capability == 121 && bytes == 2));
+}
+
+// 6288786: choosing an algorithm invalidates the capture of a blocking stream.
+inline bool BreaksBlockingCapture(Platform on) {
+  return on.version == 130501 || on.version == 130600;
+}
+
+// Why the ways around these faults slow down a matmul of floats of this many bytes, or null.
+inline const char* Slowdown(Platform on, int bytes) {
   if (on.has_tensor_memory() && on.lacks_first_patches()) {
-    return "its fastest kernels can be wrong beside other kernels on this GPU (5807900), so slower "
-           "ones are taken where they exist. Install cuBLAS 13.1.1, 13.2.2, or 13.3 or later";
+    return "its fastest kernels are faulty on this GPU (5807900), so they are not used. Install "
+           "cuBLAS 13.1.1, 13.2.2, or 13.3 or later";
   }
-  if (on.version < 130300 && ((on.capability == 120 && fp8) || (on.capability == 121 && half))) {
-    return "matmuls of this type can stop with an illegal memory access on this GPU (5846563), and "
-           "FP8 may fail to launch in a process with several GPUs (CUB-9487). Install cuBLAS 13.3 "
-           "or later";
-  }
-  if (on.version == 130501 || on.version == 130600) {
-    return "it fails on a new shape while a blocking stream is captured (6288786). Run each shape "
-           "once before capturing it, or install cuBLAS 13.6.1 or later";
+  if (CrashesOnFloats(on, bytes)) {
+    return "its kernels for this type are faulty on this GPU (5846563), so the operands are "
+           "upcast. Install cuBLAS 13.3 or later";
   }
   return nullptr;
 }

@@ -1,4 +1,6 @@
 // cuBLASLt, with helper kernels around it wherever it cannot take a description whole.
+#include <tvm/ffi/reflection/registry.h>
+
 #include <cstdio>
 #include <mutex>
 
@@ -12,8 +14,26 @@ namespace {
 
 int64_t CeilDiv(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
+// Set by tests, to take the ways around another platform's faults. A version of 0 is unset.
+faults::Platform assumed_platform{};
+
 faults::Platform PlatformOf(int device) {
+  if (assumed_platform.version) return assumed_platform;
   return {static_cast<int64_t>(cublasLtGetVersion()), Capability(device)};
+}
+
+faults::Platform CurrentPlatform() {
+  int device = 0;
+  Check(cudaGetDevice(&device), "find a GPU");
+  return PlatformOf(device);
+}
+
+// The size of a float, and 0 for an integer.
+int FloatBytes(DType dtype) { return dtype == DType::kInt8 ? 0 : ItemSize(dtype); }
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::GlobalDef().def("relax_blas.cublas.assume_platform",
+                                   [](int version, int sm) { assumed_platform = {version, sm}; });
 }
 
 class CublasKernel final : public LtKernel {
@@ -21,7 +41,11 @@ class CublasKernel final : public LtKernel {
   using LtKernel::LtKernel;
 
  private:
-  static bool HasNativeMx(const GpuCall& call) { return Capability(call.device()) >= 100; }
+  // Unless K fills the tiles of scales, the library would read their padding, which may be NaN.
+  bool HasNativeMx(const GpuCall& call) const {
+    return Capability(call.device()) >= 100 && call.arguments(gemm_.k) % 128 == 0 &&
+           !faults::CrashesOnFloats(PlatformOf(call.device()), 1);
+  }
 
   // The layout of block scales in a strided batch is undocumented; widened MXFP8 has none.
   bool StridesBatch(const GpuCall& call) const final {
@@ -43,13 +67,11 @@ class CublasKernel final : public LtKernel {
   }
 
   void Advise(const GpuCall& call) const {
-    const DType dtype = gemm_.a.operand.dtype;
-    const faults::Platform on = PlatformOf(call.device());
-    const char* advice =
-        faults::Advice(on, dtype == DType::kE4M3 || dtype == DType::kE5M2, ItemSize(dtype) == 2);
+    const char* cause =
+        faults::Slowdown(PlatformOf(call.device()), FloatBytes(gemm_.a.operand.dtype));
     static std::atomic<const char*> given{nullptr};
-    if (advice && given.exchange(advice) != advice) {
-      std::fprintf(stderr, "relax_blas: this cuBLAS has a known fault: %s.\n", advice);
+    if (cause && given.exchange(cause) != cause) {
+      std::fprintf(stderr, "relax_blas: this cuBLAS will be slow: %s.\n", cause);
     }
   }
 
@@ -68,13 +90,30 @@ class CublasKernel final : public LtKernel {
     } else if (p.a.dtype == DType::kInt8) {
       // Only K-major operands, with N in fours, are sure to have an algorithm.
       if (p.n % 4 == 0 && RunFused(slice, p)) return true;
-      p.a = KMajor(slice.call, p.a, {p.batch, p.m, p.k}, p.m, Scratch::kA);
-      p.b = KMajor(slice.call, p.b, {p.batch, p.n, p.k}, CeilDiv(p.n, 4) * 4, Scratch::kB);
+      p.a = KMajor(slice.call, p.a, p.a.dtype, {p.batch, p.m, p.k}, p.m, Scratch::kA);
+      p.b =
+          KMajor(slice.call, p.b, p.b.dtype, {p.batch, p.n, p.k}, CeilDiv(p.n, 4) * 4, Scratch::kB);
       if (p.n % 4 || !product_.epilogue.empty() || p.d.dtype != DType::kInt32)
         return RunStaged(slice, p);
       return RunBare(slice.call, p);
     }
-    return RunFused(slice, p) || RunStaged(slice, p);
+    const faults::Platform on = PlatformOf(slice.call.device());
+    if (faults::CrashesOnFloats(on, FloatBytes(p.a.dtype))) return RunUpcast(slice, p);
+    if (RunFused(slice, p) || RunStaged(slice, p)) return true;
+    // Every algorithm for this type may be a faulty one.
+    return faults::Slowdown(on, FloatBytes(p.a.dtype)) && RunUpcast(slice, p);
+  }
+
+  // FP8 as bf16, and halves as TF32. Both hold every value exactly.
+  bool RunUpcast(const Slice& slice, LtProblem p) const {
+    const int bytes = FloatBytes(p.a.dtype);
+    if (bytes > 2 || p.scaling != LtScaling::kScalar) return false;
+    const DType wide = bytes == 1 ? DType::kBFloat16 : DType::kFloat32;
+    p.a = KMajor(slice.call, p.a, wide, {p.batch, p.m, p.k}, p.m, Scratch::kUpcastA);
+    p.b = KMajor(slice.call, p.b, wide, {p.batch, p.n, p.k}, p.n, Scratch::kUpcastB);
+    p.tf32 = bytes == 2;
+    p.fast_accumulation = false;
+    return RunStaged(slice, p);
   }
 
   // Where the library refuses int8 whole, it gets one matrix and a limited number of rows at a
@@ -152,15 +191,15 @@ class CublasKernel final : public LtKernel {
     p.b_scale = repack(product_.b, b_rows, b_leading, 1, b_rows * b_leading, Scratch::kBScale);
   }
 
-  // With room for `rows` rows. The extra ones hold anything.
-  static Strided KMajor(const GpuCall& call, const Strided& bytes, Extent extent, int64_t rows,
-                        Scratch::Slot slot) {
-    if (bytes.column_stride == 1 && rows == extent.rows) return bytes;
-    if (bytes.batch_stride == 0) extent.batch = 1;
+  // `x` as a K-major matrix of `dtype`, with room for `rows` rows. The extra ones hold anything.
+  static Strided KMajor(const GpuCall& call, const Strided& x, DType dtype, Extent extent,
+                        int64_t rows, Scratch::Slot slot) {
+    if (x.dtype == dtype && x.column_stride == 1 && rows == extent.rows) return x;
+    if (x.batch_stride == 0) extent.batch = 1;
     const int64_t area = rows * extent.columns;
-    const Strided copy{bytes.dtype, call.scratch.Get(slot, extent.batch * area), extent.columns, 1,
-                       extent.batch > 1 ? area : 0};
-    Check(LaunchEpilogue(extent, bytes, {}, copy, call.stream), "transpose an operand");
+    const Strided copy{dtype, call.scratch.Get(slot, extent.batch * area * ItemSize(dtype)),
+                       extent.columns, 1, extent.batch > 1 ? area : 0};
+    Check(LaunchEpilogue(extent, x, {}, copy, call.stream), "copy an operand");
     return copy;
   }
 
@@ -180,7 +219,7 @@ class CublasKernel final : public LtKernel {
 
 }  // namespace
 
-Verdict vendor::JudgeAlgorithm(const cublasLtMatmulAlgo_t& algorithm, const LtProblem& p) {
+bool vendor::IsSound(const cublasLtMatmulAlgo_t& algorithm, const LtProblem& p) {
   auto setting = [&](cublasLtMatmulAlgoConfigAttributes_t name) {
     int32_t value = 0;
     size_t written = 0;
@@ -194,11 +233,21 @@ Verdict vendor::JudgeAlgorithm(const cublasLtMatmulAlgo_t& algorithm, const LtPr
     const int64_t leading = std::max(matrix.row_stride, matrix.column_stride);
     leading_bytes = std::max(leading_bytes, leading * ItemSize(matrix.dtype));
   }
-  int device = 0;
-  Check(cudaGetDevice(&device), "find a GPU");
-  return faults::Judge(PlatformOf(device),
-                       {setting(CUBLASLT_ALGO_CONFIG_ID), setting(CUBLASLT_ALGO_CONFIG_SPLITK_NUM)},
-                       p.k, leading_bytes);
+  return faults::IsSound(
+      CurrentPlatform(),
+      {setting(CUBLASLT_ALGO_CONFIG_ID), setting(CUBLASLT_ALGO_CONFIG_SPLITK_NUM)}, p.k,
+      leading_bytes);
+}
+
+void vendor::CheckCanPlan() {
+  if (!faults::BreaksBlockingCapture(CurrentPlatform())) return;
+  // This query fails, and harms nothing, while any blocking stream is being captured.
+  cudaStreamCaptureStatus status;
+  if (cudaStreamIsCapturing(cudaStreamLegacy, &status) != cudaErrorStreamCaptureImplicit) return;
+  static_cast<void>(cudaGetLastError());
+  TVM_FFI_THROW(RuntimeError) << "This cuBLAS cannot take a new shape while a blocking stream is "
+                                 "captured (6288786). Run each shape once before capturing it, or "
+                                 "install cuBLAS 13.6.1 or later.";
 }
 
 Kernel* CreateCublasKernel(const Function& function) { return new CublasKernel(function); }

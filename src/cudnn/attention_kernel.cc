@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/attention.h"
+#include "cuda/kernels.h"
 #include "cudnn/attention_graph.h"
 #include "cudnn/attention_helpers.h"
 #include "cudnn/kernels.h"
@@ -20,6 +21,13 @@ constexpr int64_t kMaxGridExtent = 65535;
 // A key with this fill or less has no weight beside one that is seen.
 constexpr double kHidingFill = -65504;
 constexpr int kBiasSlot = Scratch::kA, kLogSumsSlot = Scratch::kB;
+
+// cuDNN's results for one query are wrong on sm_10x and sm_11x in these releases (pytorch#193893).
+bool FailsOnOneQuery(int device) {
+  const size_t version = cudnnGetVersion();
+  const int family = Capability(device) / 10;
+  return (family == 10 || family == 11) && version <= 92500 && version != 92401;
+}
 
 bool IsDiagonal(const Bound& bound) { return !bound.positions && !bound.key_positions; }
 
@@ -80,7 +88,15 @@ class AttentionKernel final : public GpuKernel {
 
   void RunPart(const GpuCall& call, const Region& whole) const {
     const Attention& a = attention_;
-    const Region region = Reached(call.arguments, whole);
+    Region region = Reached(call.arguments, whole);
+    if (region.extents.row == 1 && !region.empty() && FailsOnOneQuery(call.device())) {
+      if (whole.extents.row == 1) {
+        TVM_FFI_THROW(RuntimeError)
+            << function_.symbol << ": this cuDNN is wrong for one query on this GPU. Compile the "
+            << "model again, or install cuDNN 9.25.1 or later.";
+      }
+      region = whole;
+    }
     Finish finish = {};
     if (!region.empty()) {
       finish.first_row = region.start.row;

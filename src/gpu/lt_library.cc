@@ -167,15 +167,16 @@ class LtLibrary::Plan {
     const auto ranked = Suggest(handle, Alignment(p), p.rank ? kMaxRank : 1);
     if (ranked.empty()) return;
     const auto& wanted = ranked[p.rank < static_cast<int>(ranked.size()) ? p.rank : 0];
-    const Verdict verdict = vendor::JudgeAlgorithm(wanted.algo, p);
-    if (verdict != Verdict::kWrong) choice_ = wanted;
-    if (verdict == Verdict::kSound) return;
+    if (vendor::IsSound(wanted.algo, p)) {
+      choice_ = wanted;
+      return;
+    }
     // Claiming less alignment rules out the kernels that use TMA, which may fill the first list.
     for (uint32_t alignment : {Alignment(p), std::min(Alignment(p), 8u)}) {
       for (const auto& other : Suggest(handle, alignment, kMaxSearch)) {
-        const Verdict others = vendor::JudgeAlgorithm(other.algo, p);
-        if (others == Verdict::kSound || (!choice_ && others != Verdict::kWrong)) choice_ = other;
-        if (others == Verdict::kSound) return;
+        if (!vendor::IsSound(other.algo, p)) continue;
+        choice_ = other;
+        return;
       }
     }
   }
@@ -243,6 +244,7 @@ std::shared_ptr<LtLibrary::Plan> LtLibrary::GetPlan(const LtProblem& p) {
     TVM_FFI_THROW(ValueError) << vendor::kLibrary << " needs batch, M, N and K below 2^31, but got "
                               << p.batch << ", " << p.m << ", " << p.n << " and " << p.k;
   }
+  vendor::CheckCanPlan();
   CaptureExemption exemption;
   auto plan = std::make_shared<Plan>(handle_.get(), p);
   if (plans_.size() == kMaxPlans) {

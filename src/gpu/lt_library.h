@@ -9,7 +9,6 @@
 #include "core/epilogue.h"
 #include "gpu/scratch.h"
 #include "gpu/strided.h"
-#include "gpu/verdict.h"
 
 namespace relax_blas {
 
@@ -40,8 +39,10 @@ struct LtProblem {
 };
 
 namespace vendor {
-// Whether the library is known to be faulty with this algorithm on the current GPU.
-Verdict JudgeAlgorithm(const LT(MatmulAlgo_t) & algorithm, const LtProblem& problem);
+// False if the library is known to be faulty with this algorithm on the current GPU.
+bool IsSound(const LT(MatmulAlgo_t) & algorithm, const LtProblem& problem);
+// Throws if the library is known to be faulty when it chooses an algorithm at this moment.
+void CheckCanPlan();
 }  // namespace vendor
 
 class LtLibrary {

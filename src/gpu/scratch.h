@@ -43,7 +43,18 @@ class StreamArenas {
 class Scratch {
  public:
   // A copy of argument i takes slot kArguments + i.
-  enum Slot { kWorkspace, kProduct, kA, kB, kAScale, kBScale, kZeros, kArguments };
+  enum Slot {
+    kWorkspace,
+    kProduct,
+    kA,
+    kB,
+    kAScale,
+    kBScale,
+    kZeros,
+    kUpcastA,
+    kUpcastB,
+    kArguments
+  };
 
   Scratch(StreamArenas& arenas, const Context& context, Stream stream)
       : arenas_(arenas), context_(context), stream_(stream) {}

@@ -43,10 +43,9 @@ class HipblasKernel final : public LtKernel {
 
 }  // namespace
 
-// We know of no faulty algorithm in hipBLASLt.
-Verdict vendor::JudgeAlgorithm(const hipblasLtMatmulAlgo_t&, const LtProblem&) {
-  return Verdict::kSound;
-}
+// We know of no such faults in hipBLASLt.
+bool vendor::IsSound(const hipblasLtMatmulAlgo_t&, const LtProblem&) { return true; }
+void vendor::CheckCanPlan() {}
 
 }  // namespace relax_blas
 

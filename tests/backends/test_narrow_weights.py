@@ -19,6 +19,7 @@ from support.cases.narrow import (
     biased,
     packed,
     routed,
+    weight,
 )
 from support.functions import function_of, without_libs
 from support.graphs import Graph, module_of
@@ -65,6 +66,18 @@ def test_hopper_takes_each_in_one_launch(name):
 def test_formats(cutlass, name, tactic):
     with with_tactic(tactic):
         run_sizes(cutlass, BUILDS[name], (1, 9, 65))
+
+
+@gpu
+@pytest.mark.parametrize("tactic", KERNELS)
+@pytest.mark.parametrize("exponent", [-100, -85, 42, 100])
+def test_bf16_scales_far_from_one(cutlass, exponent, tactic):
+    def build(g):
+        w = weight(g, [136, 1024], BF16, group=128, zero=8, magnitude=2.0**exponent)
+        return (g.tensor(["m", 1024], BF16) @ w.T,)
+
+    with with_tactic(tactic):
+        run_sizes(cutlass, build, (1, 65))
 
 
 @gpu

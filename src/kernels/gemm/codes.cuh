@@ -154,15 +154,11 @@ class Scaling {
   static constexpr bool kHasZero = Form(1).columns && !kFoldsZero;
   static constexpr bool kHasScale = Form(0).columns, kHasShift = Form(2).columns;
   static constexpr int kOrigin = Codes<C>::kBias + C::kOrigin;
-  // Then the origin times the scale is exact, and one multiply-add does all. Scales must be below
-  // 2^41, and products above 2^-80.
-  static constexpr bool kIsOneStep = kIsSubnormal && kHasScale && !Form(1).columns && !kHasShift &&
-                                     Form(0).element == Element::kBF16 && kOrigin == 8;
   static constexpr float kSecond = kPairing == Pairing::kUneven ? 1.0f / 16 : 1;
 
  public:
   // No bf16 is large enough to bring a subnormal pair all the way back.
-  static constexpr float kUnit = kIsOneStep ? 0x1p-46f : kIsSubnormal ? 0x1p-6f : 1;
+  static constexpr float kUnit = kIsSubnormal ? 0x1p-6f : 1;
 
   // From the bits of the block's scale, zero point and shift.
   __device__ __forceinline__ Scaling(uint32_t scale = 0, uint32_t zero = 0, uint32_t shift = 0) {
@@ -173,8 +169,7 @@ class Scaling {
     const float origin = kOrigin + (kFoldsZero ? value(1, zero, 0) : 0);
     const float base = kIsSubnormal ? 0 : Codes<C>::kBase, factor = value(0, scale, 1);
     offset_ = Pack<kExact>(-(base + origin) * kUnit, -(base * kSecond + origin) * kUnit);
-    scale_ =
-        kIsOneStep ? Pack<kExact>(factor * 0x1p87f, factor * (0x1p87f * kSecond)) : word(factor);
+    scale_ = word(factor);
     zero_ = word(-value(1, zero, 0) * kUnit);
     shift_ = word(value(2, shift, -0.0f) * kUnit);
   }
@@ -198,11 +193,6 @@ class Scaling {
                                                                            : 0;
     const uint32_t lowered = high * (Codes<C>::kIsF16 ? 4 << 10 : 4 << 7);
     const bool are_both_high = high == 0x10001;
-    if constexpr (kIsOneStep) {
-      constexpr uint32_t kMinusOrigin = kPairing == Pairing::kUneven ? 0x80808008 : 0x80088008;
-      const uint32_t factor = are_both_high ? fma(scale_, kOnes - lowered, kPairSigns) : scale_;
-      return fma(pair, factor, fma(scale_, kMinusOrigin, kPairSigns));
-    }
     if constexpr (Codes<C>::kIsInteger) {
       constexpr uint32_t kLargest = 0x7F007F00, kLessBase = 0x63806380;  // 2^127; 1024 - 64 in f16.
       const uint32_t offset =

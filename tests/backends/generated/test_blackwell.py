@@ -44,7 +44,7 @@ def every_step(g, out="bfloat16", **options):
     return y if out == "float32" else y.astype(out)
 
 
-def mx_with_shared_weight(g, out, m=130, n=288, k=160):
+def mx_with_shared_weight(g, out, m=130, n=288, k=256):
     arguments, dequantised = [], []
     for batch, rows in ((3, m), (1, n)):
         values = g.tensor([batch, rows, k], E4M3)
@@ -79,10 +79,10 @@ CASES = {
         "e5m2": taken(partial(fp8_product, dtypes=(E5M2, E4M3))),
     },
     "MXFP8": {
-        "batched": taken(partial(mx, batch=(3,), n=288), "block_scale", "cast"),
+        "batched": taken(partial(mx, batch=(3,), n=288, k=256), "block_scale", "cast"),
         "one matrix": taken(partial(mx, n=512, k=1024, out="float16"), "block_scale", "cast"),
         "shared b": taken(mx_with_steps, "block_scale", "scale", "bias", sizes=[{}]),
-        "e5m2": taken(partial(mx, dtype=E5M2), "block_scale", "cast"),
+        "e5m2": taken(partial(mx, k=128, dtype=E5M2), "block_scale", "cast"),
     },
 }
 # The graphs of a kind share one kernel. Each is given with its sizes and its number of launches.
@@ -94,9 +94,9 @@ CROSS_COMPILED = {
         (partial(every_step, shared="b"), {"m": 257, "b": 2}, 1),
     ],
     "MXFP8": [
-        (partial(mx, batch=(3,), n=288), {"m": 129}, 1),
-        (partial(mx, m=1, n=32, k=32), {}, 1),
-        (partial(mx, m=515, n=160, k=416), {}, 1),
+        (partial(mx, batch=(3,), n=288, k=256), {"m": 129}, 1),
+        (partial(mx, m=1, n=32, k=128), {}, 1),
+        (partial(mx, m=515, n=160, k=384), {}, 1),
         (partial(mx_with_shared_weight, out="bfloat16"), {}, 3),
     ],
 }
@@ -168,6 +168,7 @@ def linear(g, n=48, k=64, out="float32", **options):
             "bf16 on sm_100 only in the portable",
         ),
         ("sm_100", partial(linear, k=72), "multiples of 16"),
+        ("sm_100", partial(mx, k=160), "K to be a multiple of 128"),
         ("sm_100", partial(linear, n=50), "multiple of 16 bytes"),
         ("sm_120", partial(linear, n=12, out="float16"), "multiple of 16 bytes"),
         ("sm_120", partial(linear, transposed=False), "contiguous along K"),
@@ -206,7 +207,7 @@ def test_runs_matmuls_that_share_an_input_one_by_one():
 
 
 def test_declines_mx_scales_in_another_layout():
-    gemm = described(mx)
+    gemm = described(partial(mx, k=256))
     scale = gemm.a.scale
     along_rows, along_k = scale.operand.strides
     spaced = [
@@ -236,9 +237,9 @@ def test_two_sms_share_a_tile_only_in_large_problems():
 def test_large_sm120_tiles_are_for_fp8_only():
     tactics = partial(blackwell.tactics, architecture="sm_120", m=4096, batch=1, sm_count=SM_COUNT)
     assert tactics(described(every_step)) == ["128x128x128", "256x128x128", "128x256x128"]
-    assert tactics(described(mx)) == ["128x128x128"]
+    assert tactics(described(partial(mx, k=256))) == ["128x128x128"]
     with pytest.raises(ValueError, match="choose from 128x128x128"):
-        blackwell.source(described(mx), "sm_120", "256x128x128")
+        blackwell.source(described(partial(mx, k=256)), "sm_120", "256x128x128")
 
 
 def mma_instruction(architecture, kind, tactic):
@@ -319,7 +320,7 @@ def test_cross_compiles(architecture, kind, tactic, tmp_path, monkeypatch):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("tile", ["256, 128, 128", "128, 256, 128"])
 def test_large_sm120_tiles_cannot_hold_mx_scales(tile):
-    source = blackwell.source(described(mx), "sm_120", "128x128x128")
+    source = blackwell.source(described(partial(mx, k=256)), "sm_120", "128x128x128")
     source = replace(source, text=source.text.replace("128, 128, 128", tile))
     with pytest.raises(RuntimeError, match="kNeededBytes=103424, kAvailableBytes=101376"):
         compiler.run_nvcc(source, "-ptx")

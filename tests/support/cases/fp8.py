@@ -15,11 +15,11 @@ GPUS = ("cblas", "cublas", "cutlass")
 DYNAMIC_M = [{"m": m} for m in (129, 1, 16, 257)]
 
 
-def swizzled(linear):
+def swizzled(linear, padding=0):
     """The 128x4 layout, written out from its definition."""
     *batch, rows, columns = linear.shape
     tiles = -(-columns // 4)
-    flat = np.zeros((*batch, -(-rows // 128) * tiles * 512), np.uint8)
+    flat = np.full((*batch, -(-rows // 128) * tiles * 512), padding, np.uint8)
     for row, column in np.ndindex(rows, columns):
         tile, inner = row // 128 * tiles + column // 4, row % 128
         flat[..., tile * 512 + 16 * (inner % 32) + 4 * (inner // 32) + column % 4] = linear[
@@ -67,7 +67,8 @@ def mx(g, batch=(), m="m", n=96, k=160, dtype=E4M3, out="bfloat16", scale_dtype=
     for rows in (m, n):
         values = g.tensor([*batch, rows, k], dtype)
         exponents = g.random.integers(121, 133, g.concrete([*batch, rows, k // 32]), np.uint8)
-        scales = g.given(swizzled(exponents).view(scale_dtype), constant=rows == n and m != "m")
+        stored = swizzled(exponents, padding=255)  # NaN, which must not reach the result.
+        scales = g.given(stored.view(scale_dtype), constant=rows == n and m != "m")
         if rows == "m":  # The declared length follows the symbolic M.
             length = (g.symbolic([rows])[0] + 127) // 128 * -(-k // 128) * 512
             scales.expr = relax.Var(

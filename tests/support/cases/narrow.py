@@ -29,12 +29,23 @@ def spread(blocks, group, shape):
     return blocks.repeat(rows, -2).repeat(columns, -1)[..., : shape[-2], : shape[-1]]
 
 
-def weight(g, shape, dtype, code="uint4", group=32, scale=None, zero=None, whole=False, **options):
+def weight(
+    g,
+    shape,
+    dtype,
+    code="uint4",
+    group=32,
+    scale=None,
+    zero=None,
+    whole=False,
+    magnitude=1,
+    **options,
+):
     """[..., N, K] in `dtype`. `zero` is a number or a dtype. One scale is 0."""
     stored, values = draw_codes(g, shape, code)
     rows, columns = group if isinstance(group, tuple) else (1, group or shape[-1])
     blocks = [*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns)]
-    typical = 1 / (values.std() * shape[-1] ** 0.5)
+    typical = magnitude / (values.std() * shape[-1] ** 0.5)
     scales = 2 ** g.random.uniform(-1, 1, blocks) * (1 if whole else typical)
     scales.flat[-1] *= scale == E8M0 or scales.size == 1
     scales = g.given(scales.astype(scale or dtype), **options)

@@ -43,6 +43,7 @@ def _rows_of_one(g):
 
 OWN_CASES = {
     "Swish": _fusing(lambda g: g.linear(8, 16, 32).activate("silu"), "silu"),
+    "ReLU is left": _fusing(partial(_biased, dtype="float32", activation="relu"), "scale", "bias"),
     "exact GELU is left": _fusing(
         partial(_biased, dtype="float32", activation="gelu"), "scale", "bias"
     ),
@@ -64,7 +65,7 @@ OWN_CASES = {
 def _fp8_cases(e4m3, e5m2):
     def quantised(g):
         y = g.linear(24, 32, 48, e4m3, "float32") * g.scale([]) * g.scale([])
-        y = (y + g.tensor([32], "float16").astype("float32")).activate("relu")
+        y = (y + g.tensor([32], "float16").astype("float32")).activate("silu")
         return (y * g.given(np.array([80], "float32"))).astype(e4m3)
 
     same = partial(scaled, m=24, n=32, k=48, dtypes=(e4m3, e4m3))
@@ -77,7 +78,7 @@ def _fp8_cases(e4m3, e5m2):
         "f32 bias": _fusing(
             partial(_biased, dtype=e4m3, out="float16"), "scale", "bias", "silu", "cast"
         ),
-        "FP8 in and out": _fusing(quantised, "scale", "bias", "relu", "scale", "cast"),
+        "FP8 in and out": _fusing(quantised, "scale", "bias", "silu", "scale", "cast"),
     }
 
 
@@ -88,24 +89,12 @@ OCP_CASES = _fp8_cases(*OCP_FP8) | {
 }
 
 
-def _relu_of_nan_is_zero(build):
-    def changed(g):
-        y = build(g)
-        y.exact, y.error = np.nan_to_num(y.exact), np.nan_to_num(y.error)
-        return y
-
-    return changed
-
-
 def adapted(name, cases, platform):
     case, architecture = cases[name], str(platform.target.attrs["mcpu"]).split(":")[0]
     if cases is FNUZ_CASES and architecture != "gfx942":
         pytest.skip("only gfx942 has FNUZ FP8")
     if cases is OCP_CASES and not architecture.startswith(("gfx950", "gfx12")):
         pytest.skip("only gfx950 and gfx12 have OCP FP8")
-    if name.startswith("relu alone with NaN"):
-        # hipBLASLt's ReLU gives 0 for NaN. So does TVM's own, so not fusing it would not help.
-        return replace(case, build=_relu_of_nan_is_zero(case.build))
     if name in ("dequantised operands", "R.dequantize of operands"):
         # hipBLASLt cannot apply these scales. TVM then sums in bfloat16, or truncates FP8.
         return Declined(case.build)

@@ -86,6 +86,9 @@ def _refusal(gemm: Gemm) -> str | None:
         return f"each row of the output must be a multiple of {_TMA_ALIGNMENT} bytes"
     if gemm.scaling and not all(_has_mx_layout(matrix, gemm.k) for matrix in gemm.matrices):
         return "MXFP8 needs a scale for each row and each 32 along K, in the 128x4 layout"
+    if gemm.scaling and not gemm.k.multiple_of(128):
+        # The MMA would read the padding of the scales, and 255 there is NaN even beside zeros.
+        return "MXFP8 needs K to be a multiple of 128"
     if len(product.epilogue) > _MAX_STEPS:
         return f"the epilogue has at most {_MAX_STEPS} steps"
     return next(filter(None, map(_step_refusal, product.epilogue)), None)
