@@ -189,6 +189,14 @@ ATTENTIONS = {
     "grouped, a step in a cache with room": _grouped(
         _tokens(96, 32, 32, length=1), _pasts("room"), [9, 4], _total(9), *_tables(8), do_rotary=1
     ),
+    "grouped, a bias and a cache with room": _grouped(
+        _tokens(96, 32, 32, length=1),
+        _pasts("room"),
+        [8, 4],
+        _total(8),
+        *[None] * 3,
+        floats("batch", 1, 1, 8),
+    ),
     "grouped, a prompt with positions": _grouped(
         _tokens(96, 32, 32),
         _NO_PAST,

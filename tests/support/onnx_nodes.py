@@ -6,6 +6,8 @@ import warnings
 
 import numpy as np
 import onnx
+import onnx.parser
+import onnxruntime
 import tvm
 from onnx.backend.test.case import node as node_cases
 from tvm import relax
@@ -46,6 +48,46 @@ def prepared(case, feeds):
             model.graph.initializer.append(onnx.numpy_helper.from_array(value, declared.name))
         del model.graph.input[feeds:], inputs[feeds:]
     return model, inputs, outputs
+
+
+def model_of(text, inputs, weights=(), opset=21, shapes=()):
+    """Every result in `text` whose name does not start with an underscore is an output.
+
+    `shapes` declares, for some of the inputs, a shape with named axes.
+    """
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}]> test () => () {{ {text} }}'
+    )
+    for name, x in inputs.items():
+        element, shape = onnx.helper.np_dtype_to_tensor_dtype(x.dtype), dict(shapes).get(name)
+        model.graph.input.append(
+            onnx.helper.make_tensor_value_info(name, element, shape or x.shape)
+        )
+    for name, x in dict(weights).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(x), name))
+    for name in (name for node in model.graph.node for name in node.output if name[0] != "_"):
+        model.graph.output.append(onnx.helper.make_empty_tensor_value_info(name))
+    return model
+
+
+def by_onnxruntime(model, *inputs):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return session.run(
+        None, {x.name: value for x, value in zip(model.graph.input, inputs, strict=True)}
+    )
+
+
+def assert_as_onnxruntime(model, target, *calls, atol=0):
+    """Compares every output for each of the `calls`, a dict of inputs. Returns our function."""
+    main = build(model, target)
+    for inputs in calls:
+        results = main(*inputs.values()), by_onnxruntime(model, *inputs.values())
+        for output, actual, expected in zip(model.graph.output, *results, strict=True):
+            assert_same(actual, expected, atol=atol, name=output.name)
+    return main
 
 
 def build(model, target):

@@ -1,1 +1,1 @@
-"""`from_onnx`."""
+"""The ONNX importer. Its entry point is `from_onnx`, in `importer`."""

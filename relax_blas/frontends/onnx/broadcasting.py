@@ -1,48 +1,88 @@
-"""Lets operands meet whose dynamic axes have different names.
+"""Gives one name to the dynamic axes of a node's operands that must be equal.
 
-Exporters often name each input's axes anew. Relax cannot tell which of two such axes to stretch,
-and TVM then cannot compile the operator. Here neither is stretched: a call checks that they
-are equal.
+Exporters often name each input's axes anew. Relax cannot tell which of two such axes to broadcast,
+and TVM then either cannot compile the operator or assumes that they are equal. Here neither is
+broadcast, and a call checks that they are equal.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
 from typing import Any
 
-from tvm import relax
-
 from ...ops.expressions import has_shape, shape_of
-from ...ops.shapes import same_size
+from ...ops.shapes import Dimension, same_size
+from .sizes import Sizes
 
-_BROADCASTING = {
+_ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Sum", "Mean", "Where", "PRelu"),
-    *("And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift", "MatMul"),
+    *("And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-    *("LayerNormalization", "RMSNormalization"),
+    *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
+    *("com.microsoft.BiasGelu", "com.microsoft.FastGelu"),
 }
-_PER_CHANNEL = {"BatchNormalization", "InstanceNormalization"}
+# The positions of the two matrices among each one's inputs.
+_PRODUCTS = {
+    **dict.fromkeys(("MatMul", "MatMulInteger", "com.microsoft.MatMulInteger16"), (0, 1)),
+    "QLinearMatMul": (0, 3),
+}
+
+Shape = list[Dimension]
+# The places, each a shape and an axis of it, that must all hold the same size.
+Group = list[tuple[Shape, int]]
 
 
-def _groups(name: str, shapes: list[list[Any]]) -> list[list[tuple[list[Any], int]]]:
-    """Each group lists the places, as (shape, axis), that must hold one size."""
-    if name in _PER_CHANNEL:
-        return [[(shapes[0], 1), *((shape, 0) for shape in shapes[1:])]]
-    groups = [
-        [(shape, axis) for shape in shapes if -axis <= len(shape) and not same_size(shape[axis], 1)]
-        for axis in range(-max(map(len, shapes)), -2 if name == "MatMul" else 0)
-    ]
-    if name == "MatMul":
-        groups.append([(shapes[0], -1), (shapes[1], -min(2, len(shapes[1])))])
-    return groups
-
-
-def with_equal_sizes(name: str, inputs: list[Any], resized: Callable[..., relax.Expr]) -> list[Any]:
-    if name not in _BROADCASTING | _PER_CHANNEL or not all(map(has_shape, inputs)):
+def with_equal_sizes(name: str, inputs: list[Any], attrs: Any, sizes: Sizes) -> list[Any]:
+    shapes = [shape_of(x) for x in inputs if has_shape(x)]
+    if all(isinstance(size, int) for shape in shapes for size in shape):
         return inputs
-    shapes = [shape_of(x) for x in inputs]
-    for group in filter(None, _groups(name, shapes)):
-        sizes = [shape[axis] for shape, axis in group]
-        agreed = next((size for size in sizes if isinstance(size, int)), sizes[0])
+    for group in filter(None, _groups(name, shapes, attrs)):
+        own = [shape[axis] for shape, axis in group]
+        agreed = next((size for size in own if isinstance(size, int)), own[0])
         for shape, axis in group:
             if not isinstance(shape[axis], int):
                 shape[axis] = agreed
-    return list(map(resized, inputs, shapes))
+    changed = iter(shapes)
+    return [sizes.resized(x, next(changed)) if has_shape(x) else x for x in inputs]
+
+
+def _groups(name: str, shapes: list[Shape], attrs: Any) -> list[Group]:
+    if name in _ELEMENTWISE:
+        return _broadcast(shapes)
+    if name in _PRODUCTS:
+        return _product(*(shapes[position] for position in _PRODUCTS[name]))
+    if name in ("BatchNormalization", "InstanceNormalization"):
+        return [[(shapes[0], 1), *((shape, 0) for shape in shapes[1:])]]
+    if name == "Concat":
+        axes = set(range(len(shapes[0]))) - {attrs.get("axis", 1) % len(shapes[0])}
+        return [[(shape, axis) for shape in shapes] for axis in sorted(axes)]
+    if name in ("Scatter", "ScatterElements"):
+        return [[(shapes[1], axis), (shapes[2], axis)] for axis in range(len(shapes[1]))]
+    if name == "Gemm":
+        (a, b, *addend), m, n = shapes, attrs.get("transA", 0), 1 - attrs.get("transB", 0)
+        rows, columns = (_stretched(addend, axis) for axis in (-2, -1))
+        return [[(a, 1 - m), (b, 1 - n)], [(a, m), *rows], [(b, n), *columns]]
+    return _einsum(attrs["equation"].decode(), shapes) if name == "Einsum" else []
+
+
+def _stretched(shapes: list[Shape], axis: int) -> Group:
+    """The shapes that have this axis, counted from the end, and whose size there is not 1."""
+    return [(x, axis) for x in shapes if -axis <= len(x) and not same_size(x[axis], 1)]
+
+
+def _broadcast(shapes: list[Shape], end: int = 0) -> list[Group]:
+    return [_stretched(shapes, axis) for axis in range(-max(map(len, shapes)), end)]
+
+
+def _product(a: Shape, b: Shape) -> list[Group]:
+    return [*_broadcast([a, b], -2), [(a, -1), (b, -min(2, len(b)))]]
+
+
+def _einsum(equation: str, shapes: list[Shape]) -> list[Group]:
+    groups: dict[Any, Group] = defaultdict(list)
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    for term, shape in zip(terms, shapes, strict=True):
+        before, _, after = term.partition("...")
+        # The axes of an ellipsis are labelled by their distance from its end.
+        labels = [*before, *range(len(before) + len(after) - len(shape), 0), *after]
+        for axis, label in enumerate(labels):
+            groups[label] += [] if same_size(shape[axis], 1) else [(shape, axis)]
+    return list(groups.values())

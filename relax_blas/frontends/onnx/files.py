@@ -15,7 +15,7 @@ from ..errors import ModelError, first_line
 
 
 def load_model(path: Path, left_in_file: Callable[[Any], bool] = lambda _: False) -> Any:
-    """`left_in_file` picks the graph's initialisers whose external data is not read."""
+    """Reads a model with its external data, except for the initializers that are `left_in_file`."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
@@ -50,7 +50,7 @@ def external_tensors(model: Any) -> list[Any]:
 
 
 def mapped_tensor(tensor: Any, model_path: Path) -> np.ndarray:
-    """External data, which is read only when it is used."""
+    """Maps a tensor's external data into memory, so that it is read only when it is used."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     with _reading_weights(model_path):
         place = external_data_helper.ExternalDataInfo(tensor)
@@ -62,9 +62,10 @@ def mapped_tensor(tensor: Any, model_path: Path) -> np.ndarray:
 
 
 def _file_of(tensor: Any, model_path: Path) -> Path:
-    """A model must not be able to name any file on the machine, so its weights stay in its folder.
+    """The file of a tensor's data. It must be in the model's folder, or a model could read any.
 
-    In a download cache both are links into one store, and that is then the model's folder too.
+    In a download cache, the model and its data are symbolic links into one folder of blobs. That
+    folder counts as the model's too.
     """
     entries = [entry for entry in tensor.external_data if entry.key == "location"]
     location = entries[-1].value if entries else ""
@@ -84,5 +85,5 @@ def _load_tensor(tensor: Any, model_path: Path) -> None:
         if entry.key == "location":
             entry.value = file.name
     external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
-    # Older releases of onnx leave this to the caller.
+    # Older releases of onnx do not mark the tensor as loaded.
     tensor.data_location = onnx.TensorProto.DEFAULT

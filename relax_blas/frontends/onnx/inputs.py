@@ -1,6 +1,6 @@
 """The types of a graph's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from ...ops.expressions import as_index
 from ..common.size_formulas import parse_size
 from ..errors import ModelError
-from .operators.casts import dtype_named
+from .protos import dtype_named
 
 
 def _declared_shape(value: Any) -> list[int | str]:
@@ -33,7 +33,7 @@ def _declared_shapes(graph: Any) -> tuple[list[Any], list[list[int | str]], list
 
 
 def sizes_by_graph(graphs: list[Any], sizes: Mapping[str, int]) -> list[dict[str, int]]:
-    """Checks the sizes, and gives each graph those of its own axes."""
+    """Checks the `sizes` that the caller fixed, and lists for each graph those that it has."""
     axes = [_declared_shapes(graph)[2] for graph in graphs]
     names = sorted({name for own in axes for name in own})
     for name, size in sorted(sizes.items()):
@@ -43,6 +43,14 @@ def sizes_by_graph(graphs: list[Any], sizes: Mapping[str, int]) -> list[dict[str
         if not isinstance(size, Integral) or size < 1:
             raise ModelError(f"the size of {name} must be positive, not {size!r}")
     return [{name: size for name, size in sizes.items() if name in own} for own in axes]
+
+
+def check_input_names(graphs: list[Any], names: Collection[str]) -> None:
+    """Each of the names must be an input of some graph."""
+    inputs = {value.name for graph in graphs for value in _declared_shapes(graph)[0]}
+    if unknown := set(names) - inputs:
+        known = ", ".join(sorted(inputs)) or "none"
+        raise ModelError(f"the model has no input {min(unknown)}; its inputs are: {known}")
 
 
 def input_types(graph: Any, sizes: Mapping[str, int]) -> dict[str, relax.TensorType]:

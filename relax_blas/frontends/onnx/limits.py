@@ -1,29 +1,29 @@
-"""Refuses the parts of ONNX for which TVM's importer would silently give a wrong result."""
+"""Refuses the parts of ONNX that are not implemented, before they can give a wrong result."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx
-import tvm
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from ...ops.expressions import dtype_of, has_shape, is_empty, is_float, is_tensor, op_name, shape_of
+from ...ops.expressions import has_shape, is_empty, is_float, shape_of
 from ..errors import ModelError
-from .operators import CONVERTERS, constant
+from .operators import CONVERTERS, OnnxNode, constant
+from .protos import graphs_in, label_of, nodes_in, operator_of
 
-STANDARD_DOMAINS = ("", "ai.onnx")
-# onnxruntime's operators that TVM converts for us, under their bare names.
-_LEFT_TO_TVM = {"com.microsoft.MatMulInteger16"}
-# TVM's gives NaN for a constant input.
-_MISMATCHED = {"MeanVarianceNormalization"}
-# The outputs that are not computed, by the end of an operator's name; the first that fits counts.
-_PLACEHOLDERS = {
+TVM_CONVERTERS = onnx_frontend._get_convert_map()
+TVM_CONVERTERS["com.microsoft.MatMulInteger16"] = TVM_CONVERTERS["MatMulInteger16"]
+# TVM's `MeanVarianceNormalization` gives NaN for an input whose elements are all equal.
+_SUPPORTED = {*TVM_CONVERTERS, *CONVERTERS, "If"} - {"MeanVarianceNormalization"}
+# The outputs that are not computed, by the end of an operator's name. The first match counts.
+_MISSING_OUTPUTS = {
     "EmbedLayerNormalization": slice(0),
     "SkipLayerNormalization": slice(1, 3),
     "SkipSimplifiedLayerNormalization": slice(1, 3),
     "Normalization": slice(1, None),
     "Dropout": slice(1, None),
+    "MaxPool": slice(1, None),
     "MultiHeadAttention": slice(3, None),
     "GroupQueryAttention": slice(3, None),
 }
@@ -32,25 +32,54 @@ _TYPES = {
     *("FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "FLOAT8E8M0"),
     *("FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ"),
 }
-_SIZED_AT_RUN_TIME = {"dynamic_strided_slice", "nonzero", "unique"}
 # Attributes that repeat what the node's inputs and outputs show, or do not bear on inference.
 _HARMLESS = {
-    *("kernel_shape", "num_outputs"),
-    *("momentum", "seed", "stash_type", "is_test", "consumed_inputs"),
+    *("kernel_shape", "num_outputs", "tvm_custom"),
+    *("momentum", "seed", "stash_type", "consumed_inputs"),
+}
+# Before these opsets the operators had other inputs or attributes, which are not implemented.
+_FIRST_OPSETS = {"Cast": 6, "Pad": 2, "Reshape": 5, "Tile": 6, "Upsample": 7}
+# The inputs that TVM's converters need to know during the import, by position.
+_CONSTANT_INPUTS = {
+    "AffineGrid": {1: "size"},
+    "CumSum": {1: "axis"},
+    "NonMaxSuppression": {2: "limit", 3: "IoU threshold", 4: "score threshold"},
+    "SequenceAt": {1: "position"},
+    "SequenceErase": {1: "position"},
+    "SequenceInsert": {2: "position"},
+}
+# The ranks of the first input that are implemented.
+_RANKS = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger", "QLinearConv"), (3, 4, 5)),
+    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), (3, 4, 5)),
+    "GridSample": (4, 5),
+    "LRN": (3, 4),
 }
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
-    """A graph and its branches."""
-    yield graph
+def refusal(node: Any, reason: str) -> ModelError:
+    return ModelError(f"cannot import {label_of(node)}: {reason}")
+
+
+def check_graph(graph: Any, taken: Iterable[str]) -> None:
+    """`taken` names the initializers that have been taken out of the graph to be parameters."""
+    if unsupported := [node for node in nodes_in(graph) if operator_of(node) not in _SUPPORTED]:
+        first_nodes = {operator_of(node): label_of(node) for node in reversed(unsupported)}
+        raise ModelError(f"unsupported operator: {', '.join(sorted(first_nodes.values()))}")
+    for where, code in _declared_types(graph):
+        if (name := onnx.TensorProto.DataType.Name(code)) not in _TYPES:
+            raise ModelError(f"{where} has the type {name.lower()}, which is not supported")
+    read = {x.name for each in graphs_in(graph) for x in each.output}
+    read.update(name for node in nodes_in(graph) for name in node.input)
+    for node in nodes_in(graph):
+        matches = (at for end, at in _MISSING_OUTPUTS.items() if node.op_type.endswith(end))
+        if used := read.intersection(filter(None, node.output[next(matches, slice(0))])):
+            raise refusal(node, f"the output {min(used)} is not supported")
+    defined = {"", *taken, *(x.name for x in [*graph.input, *graph.initializer])}
+    defined.update(name for node in graph.node for name in node.output)
     for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-
-
-def _nodes(graph: Any) -> Iterator[Any]:
-    return (node for each in _graphs(graph) for node in each.node)
+        if undefined := set(node.input) - defined:
+            raise refusal(node, f"it reads {min(undefined)}, which nothing defines")
 
 
 def _declared_types(graph: Any) -> Iterator[tuple[str, int]]:
@@ -58,55 +87,22 @@ def _declared_types(graph: Any) -> Iterator[tuple[str, int]]:
     for value in graph.input:
         if value.type.HasField("tensor_type"):
             yield f"the input {value.name}", value.type.tensor_type.elem_type
-    for each in _graphs(graph):
+    for each in graphs_in(graph):
         yield from ((f"the weight {x.name}", x.data_type) for x in each.initializer)
-    for node in _nodes(graph):
+    for node in nodes_in(graph):
         for attribute in node.attribute:
             if attribute.HasField("t"):
-                yield f"the value of {node.op_type}", attribute.t.data_type
+                yield f"the value of {label_of(node)}", attribute.t.data_type
             elif attribute.name in ("to", "dtype", "output_dtype") and attribute.i:
-                yield f"the result of {node.op_type}", attribute.i
-
-
-def _full_name(node: Any) -> str:
-    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-
-
-def qualify_names(graph: Any) -> None:
-    """TVM's importer passes on no domain, and two of them have an `Attention`."""
-    for node in _nodes(graph):
-        if _full_name(node) not in _LEFT_TO_TVM:
-            node.op_type = _full_name(node)
-
-
-def check_graph(graph: Any, given: Iterable[str]) -> None:
-    """`given` names the initialisers that have been taken out."""
-    converted = {*onnx_frontend._get_convert_map(), *CONVERTERS, *_LEFT_TO_TVM, "If"} - _MISMATCHED
-    if unsupported := set(map(_full_name, _nodes(graph))) - converted:
-        raise ModelError(f"unsupported operator: {', '.join(sorted(unsupported))}")
-    for where, code in _declared_types(graph):
-        if (name := onnx.TensorProto.DataType.Name(code)) not in _TYPES:
-            raise ModelError(f"{where} has the type {name.lower()}, which is not supported")
-    outputs = {x.name for each in _graphs(graph) for x in each.output}
-    read = {name for node in _nodes(graph) for name in node.input} | outputs
-    for node in _nodes(graph):
-        absent = next((at for end, at in _PLACEHOLDERS.items() if node.op_type.endswith(end)), None)
-        if absent and (used := read.intersection(filter(None, node.output[absent]))):
-            if absent == slice(1, None):
-                raise ModelError(f"only the first output of {node.op_type} is supported")
-            raise ModelError(f"the output {min(used)} of {node.op_type} is not supported")
-    read = {name for node in graph.node for name in node.input} | {x.name for x in graph.output}
-    defined = {"", *given, *(x.name for x in [*graph.input, *graph.initializer])}
-    if undefined := read - defined.union(*(node.output for node in graph.node)):
-        raise ModelError(f"the model reads {min(undefined)}, which nothing defines")
+                yield f"the result of {label_of(node)}", attribute.i
 
 
 class Attributes(dict[str, Any]):
-    """A node's attributes, which note whether its converter has looked at them."""
+    """A node's attributes, with a record of those that its converter has not read."""
 
     def __init__(self, attrs: dict[str, Any]) -> None:
         super().__init__(attrs)
-        self._unread = {key: attrs[key] for key in attrs.keys() - _HARMLESS - {"tvm_custom"}}
+        self._unread = {key: attrs[key] for key in attrs.keys() - _HARMLESS}
 
     def __getitem__(self, key: str) -> Any:
         self._unread.pop(key, None)
@@ -133,60 +129,47 @@ def _default(name: str, opset: int, key: str) -> Any:
     return onnx.helper.get_attribute_value(known[key].default_value) if key in known else 0
 
 
-def check_shape(expr: Any) -> None:
-    """TVM compiles only a few operators without knowing the shape of their result."""
-    name = op_name(expr)
-    if name and name not in _SIZED_AT_RUN_TIME and is_tensor(expr) and not has_shape(expr):
-        raise ModelError(
-            f"the shape of a call of {name} cannot be inferred; fix the axes with `sizes`"
-        )
-
-
-def check_node(name: str, inputs: Any, attrs: dict[str, Any]) -> None:
-    """Check a node that is about to go to TVM's converter."""
-    if reason := _refusal(name, inputs, attrs):
+def check_node(node: OnnxNode) -> None:
+    """Refuses a form of a supported operator that its converter does not implement."""
+    if reason := _reason_by_tables(node) or _reason_by_operator(node):
         raise ModelError(reason)
 
 
-def _refusal(name: str, inputs: Any, attrs: dict[str, Any]) -> str | None:
-    x = inputs[0]
-    if name.startswith("Reduce") and has_shape(x) and is_empty(shape_of(x)):
+def _reason_by_tables(node: OnnxNode) -> str | None:
+    if node.opset < (first := _FIRST_OPSETS.get(node.name, 0)):
+        return f"it is supported from opset {first} on, and the model has opset {node.opset}"
+    for position, name in _CONSTANT_INPUTS.get(node.name, {}).items():
+        if node.inputs[position] is not None and constant(node.inputs[position]) is None:
+            return f"its {name} must be a constant"
+    if node.name in _RANKS and node.x.ty.ndim not in _RANKS[node.name]:
+        return f"an input of rank {node.x.ty.ndim} is not supported"
+    return None
+
+
+def _reason_by_operator(node: OnnxNode) -> str | None:
+    name, attrs = node.name, node.attrs
+    if name.startswith("Reduce") and has_shape(node.x) and is_empty(shape_of(node.x)):
         return "a reduction of an empty tensor is not supported"
-    if name == "Dropout" and inputs[2] is not None:
-        training = constant(inputs[2])
-        if training is None or training.any():
-            return "training mode is not supported"
-    if name in ("Expand", "Reshape") and not isinstance(inputs[1].ty, tvm.relax.ShapeType):
-        if constant(inputs[1]) is None:
-            return "its shape depends on a tensor's values"
-    if name == "Mod" and is_float(dtype_of(x)) and not attrs.get("fmod"):
+    if name in ("BatchNormalization", "Dropout") and _is_training(node):
+        return "training mode is not supported"
+    if name == "Mod" and is_float(node.dtype) and not attrs.get("fmod"):
         return "floats need fmod=1"
-    if name == "NonMaxSuppression":
-        if any(limit is not None and constant(limit) is None for limit in inputs[2:]):
-            return "its limit and thresholds must be constants"
     if name == "LRN" and attrs["size"] % 2 == 0:
         return "an even size is not supported"
     if name == "RoiAlign" and attrs.get("mode") == b"max":
         return "mode=max is not supported"
-    if name == "Pad" and attrs.get("mode") == b"wrap":
-        pads = constant(inputs[1])
-        if pads is None or (pads < 0).any():
-            return "mode=wrap needs constant pads that are not negative"
+    if name == "GridSample" and node.x.ty.ndim == 5 and b"cubic" in attrs.get("mode", b""):
+        return "mode=cubic is not supported for volumes"
     if name == "AveragePool" and attrs.get("ceil_mode") and attrs.get("count_include_pad"):
         if any(dilation != 1 for dilation in attrs.get("dilations", ())):
             return "dilations with ceil_mode and count_include_pad are not supported"
-    return _resize_refusal(shape_of(x), inputs) if name == "Resize" else None
+    return None
 
 
-def _resize_refusal(shape: list[Any], inputs: Any) -> str | None:
-    """TVM leaves the first two axes alone, and derives each scale from the rounded size."""
-    scales, sizes = constant(inputs[2]), constant(inputs[3])
-    if scales is not None and scales.size:
-        scaled = zip(scales.tolist(), shape, strict=False)
-        if any(scale * (size if isinstance(size, int) else 1) % 1 for scale, size in scaled):
-            return "scales that give a fractional size are not supported; give sizes instead"
-        resized = [scale != 1 for scale in scales[:2]]
-    else:
-        wanted = [] if sizes is None else sizes[:2].tolist()
-        resized = [isinstance(a, int) and a != b for a, b in zip(shape, wanted, strict=False)]
-    return "the batch and channel axes cannot be resized" if any(resized) else None
+def _is_training(node: OnnxNode) -> bool:
+    if node.opset < 7:
+        return not node.attrs.get("is_test")
+    if node.name == "BatchNormalization":
+        return node.opset < 14 and node.output_count > 1
+    mode = constant(node.inputs[2])
+    return node.inputs[2] is not None and (mode is None or bool(mode.any()))

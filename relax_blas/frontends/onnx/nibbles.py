@@ -1,4 +1,7 @@
-"""Turns initialisers of 4 bits, for which TVM has no tensor, into bytes and a node that unpacks."""
+"""Replaces each 4-bit initializer with its bytes and a node that unpacks them.
+
+TVM has no tensors of 4-bit elements.
+"""
 
 import math
 from collections import defaultdict
@@ -12,7 +15,7 @@ from ..errors import ModelError
 
 DOMAIN, UNPACK = "relax_blas", "Unpack"
 _CODES = {TensorProto.UINT4: "uint4", TensorProto.INT4: "int4", TensorProto.FLOAT4E2M1: E2M1}
-# These do not take the type of their result from such an input.
+# The operators whose result has the same type whether their input is packed or unpacked.
 _READERS = {"DequantizeLinear", "Cast"}
 
 
@@ -21,7 +24,7 @@ def holds_nibbles(tensor: Any) -> bool:
 
 
 def with_nibbles_as_bytes(model: Any) -> None:
-    """Those that anything else reads stay as they are, and are refused."""
+    """Changes the model. An initializer that any other operator reads stays, and is refused."""
     graph, readers, unpacking = model.graph, defaultdict(set), []
     for node in graph.node:
         for name in node.input:

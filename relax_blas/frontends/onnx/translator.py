@@ -1,170 +1,259 @@
-"""TVM's ONNX importer, with our converters in front of its own."""
+"""Walks an ONNX graph, with the branches of each `If`, and builds the Relax function for it."""
 
-import contextlib
-import io
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+import re
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import onnx
 import tvm
 from tvm import relax, tirx
-from tvm.relax.frontend.onnx import onnx_frontend
 
 from ...ops.builder import Builder, closed_on_error
-from ...ops.expressions import dtype_of, has_shape, is_empty, is_tensor, shape_of
+from ...ops.expressions import dtype_of, has_shape
+from ...ops.shapes import same_size, simplify
 from ..common.entry_points import Held
-from ..common.in_place import Update, with_updates
 from ..common.size_checks import with_checks
-from ..common.writes import WriteLog
 from ..errors import ModelError, first_line
-from .broadcasting import with_equal_sizes
+from .checks import is_decided_by
 from .control_flow import as_call, in_dataflow_blocks
 from .inputs import input_types
-from .limits import (
-    STANDARD_DOMAINS,
-    Attributes,
-    check_graph,
-    check_node,
-    check_shape,
-    qualify_names,
-)
-from .operators import CONVERTERS, OnnxNode, constant
-from .shapes import ShapeTracker
+from .limits import check_graph, refusal
+from .nodes import NodeConverter
+from .ownership import Results, with_caches_in_place
+from .protos import STANDARD_DOMAINS, attributes_of, label_of, operator_of
+from .sizes import Check, Scope, as_condition, key_of
+
+# Each `If` whose branches differ in rank doubles the code that follows it.
+_MOST_FORKS = 3
 
 
 def translate(
-    model: Any, sizes: Mapping[str, int], weights: Mapping[str, Held], earlier: tvm.IRModule | None
+    model: Any,
+    sizes: Mapping[str, int],
+    weights: Mapping[str, Held],
+    in_place: Collection[str],
+    earlier: tvm.IRModule | None,
 ) -> tvm.IRModule:
-    """Adds `main` to `earlier`. It takes the inputs, and then each of the `weights` once."""
-    check_graph(model.graph, weights)
-    qualify_names(model.graph)
-    opsets = [each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS]
-    importer = _Importer(input_types(model.graph, sizes), weights, earlier)
-    # The importer prints a failing operator's inputs, weights and all, before it raises.
-    with contextlib.redirect_stdout(io.StringIO()), closed_on_error(importer.bb):
-        mod = importer.from_onnx(model.graph, opsets[0] if opsets else 1)
-    checks = [(condition, wording) for wording, condition in importer.shapes.checks.items()]
-    mod = relax.transform.DeadCodeElimination()(_with_caches_in_place(mod, importer.writes))
-    for function in mod.functions.values():
-        if isinstance(function, relax.Function):
-            relax.analysis.post_order_visit(function, check_shape)
-    bindings = [binding for block in mod["main"].body.blocks for binding in block.bindings]
-    if any(isinstance(b, relax.MatchCast) or isinstance(b.value, relax.If) for b in bindings):
-        mod = in_dataflow_blocks(mod)
-    return with_checks(mod, checks)
+    """Adds the model to `earlier` as `main`, which takes the inputs and then each weight once."""
+    graph, blocks = model.graph, relax.BlockBuilder(earlier)
+    check_graph(graph, weights)
+    opset = next((x.version for x in model.opset_import if x.domain in STANDARD_DOMAINS), 1)
+    inputs = {name: relax.Var(name, ty) for name, ty in input_types(graph, sizes).items()}
+    held = {each.name: relax.Var(each.name, each.ty) for each in weights.values()}
+    parameters = [*inputs.values(), *held.values()]
+    values = inputs | {name: held[each.name] for name, each in weights.items()}
+    walk = _Walk(Builder(blocks), opset, values, parameters)
+    has_branches = any(operator_of(node) == "If" for node in graph.node)
+
+    with closed_on_error(blocks), blocks.function("main", parameters, {"num_input": len(inputs)}):
+        if has_branches:
+            result = walk.run(_steps_of(graph), _outputs_of(graph))
+        else:
+            with blocks.dataflow():
+                result = blocks.emit_output(walk.run(_steps_of(graph), _outputs_of(graph)))
+        blocks.emit_func_output(result)
+
+    writable = [x for name, x in inputs.items() if name in in_place]
+    mod = with_caches_in_place(blocks.get(), walk.nodes.writes, writable)
+    mod = relax.transform.DeadCodeElimination()(mod)
+    given, checks = _sizes_in(parameters), walk.nodes.sizes.scope.checks.values()
+    bindings = (binding for block in mod["main"].body.blocks for binding in block.bindings)
+    if has_branches or any(isinstance(binding, relax.MatchCast) for binding in bindings):
+        mod = in_dataflow_blocks(mod, [x for x in checks if not is_decided_by(x, given)])
+    return with_checks(mod, [x for x in checks if is_decided_by(x, given)])
 
 
-def _with_caches_in_place(mod: tvm.IRModule, log: WriteLog) -> tvm.IRModule:
-    """Each input that `TensorScatter` alone replaces is updated in place."""
-    main = mod["main"]
-    blocks = main.body.blocks
-    if not log or len(blocks) != 1 or not isinstance(blocks[0], relax.DataflowBlock):
-        return mod
-    successors = defaultdict(list)
-    for binding in blocks[0].bindings:
-        if write := log.write_to(binding.var, lambda _: None):
-            successors[write.target].append(binding.var)
-    updates = []
-    for parameter in main.params:
-        new = parameter
-        while len(successors[new]) == 1:
-            (new,) = successors[new]
-        if not new.same_as(parameter):
-            updates.append(Update(parameter, parameter, new))
-    result = blocks[0].bindings[-1].value
-    results = result.fields if isinstance(result, relax.Tuple) else [result]
-    views = [position for position, x in enumerate(results) if x in {u.new for u in updates}]
-    return with_updates(mod, log, updates, views) if updates else mod
+class _EndOfBranch(NamedTuple):
+    """The step that follows the nodes of an inlined branch, and binds the outputs of its `If`."""
+
+    results: list[str]
+    outputs: Sequence[str]
+    outer: dict[str, Any]
 
 
-class _Importer(onnx_frontend.ONNXGraphImporter):
+class _Branch(NamedTuple):
+    body: relax.SeqExpr
+    checks: list[Check]
+
+
+class _TooManyForks(ModelError):
+    pass
+
+
+class _Walk:
+    """Converts a list of steps, each an initializer, a node or an `_EndOfBranch`."""
+
     def __init__(
-        self,
-        types: Mapping[str, relax.TensorType],
-        weights: Mapping[str, Held],
-        earlier: tvm.IRModule | None,
+        self, builder: Builder, opset: int, values: dict[str, Any], parameters: list[relax.Var]
     ) -> None:
-        super().__init__({}, {}, sanitize=False)
-        self.bb, self.writes, self._weights = relax.BlockBuilder(earlier), WriteLog(), weights
-        self._types, self._builder = types, Builder(self.bb)
-        given = {n for ty in types.values() for n in relax.analysis.tir_vars_in_type(ty)}
-        self.shapes = ShapeTracker(self._builder, given)
-        self._emitted: dict[Any, Any] = {}
+        self.nodes, self._results = NodeConverter(builder, opset), Results(builder, parameters)
+        self._blocks, self._values, self._forks = builder.blocks, values, 0
 
-    def _check_for_unsupported_ops(self, _graph: Any) -> None:
-        """`check_graph` has done so, and knows our converters too."""
+    def run(self, steps: Iterable[Any], outputs: Sequence[str]) -> relax.Expr:
+        """The value of the one output, or a tuple of several."""
+        pending = deque(steps)
+        while pending:
+            step = pending.popleft()
+            if isinstance(step, onnx.TensorProto):
+                self._values[step.name] = _initializer(step)
+            elif isinstance(step, _EndOfBranch):
+                given = map(self._output, step.results)
+                self._values = step.outer | dict(zip(step.outputs, given, strict=False))
+            elif operator_of(step) != "If":
+                self._bind(step, self.nodes.convert(step, self._inputs_of(step)))
+            elif (result := self._if(step, pending, outputs)) is not None:
+                return result
+        results = self._results.owned([self._output(name) for name in outputs])
+        return results[0] if len(outputs) == 1 else relax.Tuple(results)
 
-    def _parse_graph_input(self, _graph: Any) -> None:
-        self._inputs: dict[Any, relax.Var] = {
-            name: relax.Var(name, each) for name, each in self._types.items()
-        }
-        self._nodes.update(self._inputs)
-        self._num_input = len(self._inputs)
-        for name, held in self._weights.items():
-            # Not under its name alone, which an input may have too.
-            parameter = relax.Var(held.name, held.ty)
-            self._nodes[name] = self._inputs.setdefault((held.name,), parameter)
+    def _inputs_of(self, node: Any) -> list[Any]:
+        for name in filter(None, node.input):
+            if name not in self._values:
+                raise refusal(node, f"it reads {name}, which no earlier node defines")
+        return [self._values[name] if name else None for name in node.input]
 
-    def _convert_subgraph(self, blocks: relax.BlockBuilder, graph: Any) -> relax.Expr:
-        """TVM computes both branches before it chooses, and the other one may raise an error."""
-        outer, self._emitted = self._emitted, dict(self._emitted)
+    def _output(self, name: str) -> relax.Expr:
+        if name not in self._values:
+            raise ModelError(f"the model reads {name}, which nothing defines")
+        if not isinstance(self._values[name], relax.Expr):
+            raise ModelError(f"the output {name} is an empty optional, which is not supported")
+        return self._values[name]
+
+    def _bind(self, node: Any, results: Sequence[Any]) -> None:
+        self._values.update(zip(node.output, results, strict=False))
+
+    def _if(self, node: Any, pending: deque[Any], outputs: Sequence[str]) -> relax.Expr | None:
+        """Converts an `If`. If it takes the `pending` steps too, it returns the final result."""
+        attrs, inputs = attributes_of(node), self._inputs_of(node)
+        graphs = [attrs.get("then_branch"), attrs.get("else_branch")]
+        if len(inputs) != 1 or any(not x or len(x.output) != len(node.output) for x in graphs):
+            raise refusal(node, "it needs a condition, and two branches that give all its outputs")
+        sizes = self.nodes.sizes
+        known = sizes.value(inputs[0])
+        condition = None if known is None else simplify(as_condition(known.item()))
+        if condition is not None and not isinstance(condition, int):
+            condition = sizes.scope.assumed.get(key_of(condition), condition)
+        inlined = [
+            [*_steps_of(x), _EndOfBranch(_outputs_of(x), node.output, dict(self._values))]
+            for x in graphs
+        ]
+        if isinstance(condition, int):
+            pending.extendleft(reversed(inlined[not condition]))
+            return None
+
+        # A condition on sizes is evaluated on the host, so that a GPU is not waited for.
+        test = inputs[0] if condition is None else relax.prim_value(condition)
+        branches = [
+            self._branch(_steps_of(graph), _outputs_of(graph), condition, holds)
+            for graph, holds in zip(graphs, (True, False), strict=True)
+        ]
+        types = [branch.body.body.ty for branch in branches]
+        if _agree_in_rank(*types):
+            result = self._with_sizes(self._choice(test, branches), *types)
+            self._bind(node, [result] if len(node.output) == 1 else result.fields)
+            return None
+
+        # Every tensor needs a rank, so what follows the `If` is imported once for each branch.
+        forks = self._forked(node, [[*x, *pending] for x in inlined], outputs, condition)
+        if len(forks) == 2:
+            return self._choice(test, list(forks.values()))
+        (holds,) = forks
+        required = simplify(condition if holds else tirx.Not(condition))
+        sizes.node, sizes.scope.assumed[key_of(condition)] = label_of(node), holds
+        sizes.require(required, re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(required)))
+        pending.extendleft(reversed(inlined[not holds]))
+        return None
+
+    def _forked(
+        self, node: Any, steps: list[list[Any]], outputs: Sequence[str], condition: Any
+    ) -> dict[bool, _Branch]:
+        """The rest of the graph after each branch, by the value of the condition.
+
+        The rest often fits only one of the two ranks. The other branch is then left out, if a
+        check on sizes can rule it out.
+        """
+        if self._forks == _MOST_FORKS:
+            reason = (
+                f"it follows {_MOST_FORKS} others whose branches differ in rank too; "
+                "fix the axes with `sizes`"
+            )
+            raise _TooManyForks(refusal(node, reason))
+        forks = {}
+        self._forks += 1
+        try:
+            for own, holds in zip(steps, (True, False), strict=True):
+                try:
+                    forks[holds] = self._branch(own, outputs, condition, holds)
+                except ModelError as error:
+                    is_last = not holds and not forks
+                    if is_last or condition is None or isinstance(error, _TooManyForks):
+                        raise
+        finally:
+            self._forks -= 1
+        return forks
+
+    def _branch(
+        self, steps: Iterable[Any], outputs: Sequence[str], condition: Any, holds: bool
+    ) -> _Branch:
+        """Converts steps in a scope of their own, in which the condition has the value `holds`."""
+        nodes, blocks = self.nodes, self._blocks
+        outer = self._values, nodes.emitted, nodes.sizes.scope
+        assumed = {} if condition is None else {key_of(condition): holds}
+        scope = Scope(assumed=nodes.sizes.scope.assumed | assumed)
+        self._values, nodes.emitted, nodes.sizes.scope = dict(outer[0]), dict(outer[1]), scope
         blocks.begin_scope()
         blocks._begin_binding_block()
         try:
-            result = blocks.normalize(super()._convert_subgraph(blocks, graph))
+            result = blocks.normalize(self.run(steps, outputs))
         finally:
             block = blocks._end_block()
             blocks.end_scope()
-            self._emitted = outer
-        return as_call(blocks, blocks.normalize(relax.SeqExpr([block], result)))
+            self._values, nodes.emitted, nodes.sizes.scope = outer
+        return _Branch(blocks.normalize(relax.SeqExpr([block], result)), [*scope.checks.values()])
 
-    def _convert_operator(self, name: str, inputs: Any, attrs: Any, opset: int) -> Any:
-        try:
-            watched = Attributes(attrs)
-            inputs = [self._with_shape(x) for x in inputs]
-            inputs = onnx_frontend.onnx_input(with_equal_sizes(name, inputs, self.shapes.resized))
-            result = self.shapes.convert(name, inputs, watched)
-            if result is None:
-                check_node(name, inputs, attrs)
-                result = self._convert(name, inputs, watched, opset)
-            watched.check_all_read(name, opset)
-            return result
-        except Exception as error:
-            node = f"{name} {attrs['tvm_custom']['name']}".strip()
-            raise ModelError(f"cannot import {node}: {first_line(error)}") from error
+    def _choice(self, test: relax.Expr, branches: Sequence[_Branch]) -> relax.Expr:
+        outer = _sizes_in(x for x in self._values.values() if isinstance(x, relax.Expr))
+        calls = (as_call(self._blocks, *branch, outer) for branch in branches)
+        return self._blocks.emit(relax.If(test, *(relax.SeqExpr([], call) for call in calls)))
 
-    def _convert(self, name: str, inputs: Any, attrs: Any, opset: int) -> Any:
-        def by_tvm(inputs: Iterable[Any]) -> Any:
-            convert = super(_Importer, self)._convert_operator
-            return convert(name, onnx_frontend.onnx_input(inputs), attrs, opset)
-
-        if name in CONVERTERS:
-            node = OnnxNode(
-                self._builder,
-                name,
-                inputs,
-                attrs,
-                opset,
-                by_tvm,
-                self.shapes,
-                self._emitted,
-                self.writes,
-            )
-            result = self.bb.normalize(CONVERTERS[name](node))
-        else:
-            result = by_tvm(inputs)
-        if is_tensor(result) and not has_shape(result):
-            check_shape(result)
-            return self._with_shape(result)
-        # An empty constant stays one: it is the shape of a scalar.
-        is_computed = is_tensor(result) and constant(result) is None
-        return self._builder.emit(result) if is_computed and is_empty(shape_of(result)) else result
-
-    def _with_shape(self, x: Any) -> Any:
-        """Names the sizes of a tensor that depend on values, so that kernels can take it."""
-        if not is_tensor(x) or has_shape(x):
+    def _with_sizes(self, x: relax.Expr, first: Any, second: Any) -> relax.Expr:
+        """The result of an `If`, with a new symbol for each size on which its branches differ."""
+        if isinstance(x.ty, relax.TupleType):
+            items = (self._blocks.emit(relax.TupleGetItem(x, i)) for i in range(len(x.ty.fields)))
+            return relax.Tuple(list(map(self._with_sizes, items, first.fields, second.fields)))
+        if has_shape(x):
             return x
-        if x.ty.ndim < 0:
-            raise ModelError("the rank of a tensor is not known before it is computed")
-        sizes = [tirx.Var("size", "int64") for _ in range(x.ty.ndim)]
-        return self.bb.match_cast(x, relax.TensorType(sizes, dtype_of(x)))
+        pairs = zip(first.shape.values, second.shape.values, strict=True)
+        shape = [a if same_size(a, b) else self.nodes.sizes.variable() for a, b in pairs]
+        return self._blocks.match_cast(x, relax.TensorType(shape, dtype_of(x)))
+
+
+def _steps_of(graph: Any) -> list[Any]:
+    return [*graph.initializer, *graph.node]
+
+
+def _outputs_of(graph: Any) -> list[str]:
+    return [value.name for value in graph.output]
+
+
+def _initializer(tensor: Any) -> relax.Expr:
+    try:
+        array = onnx.numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise ModelError(f"cannot read the weight {tensor.name}: {first_line(error)}") from error
+    return relax.const(tvm.runtime.tensor(array))
+
+
+def _sizes_in(values: Iterable[relax.Expr]) -> dict[tirx.Var, None]:
+    """The symbols in the types of these values, in a fixed order."""
+    return {size: None for x in values for size in relax.analysis.tir_vars_in_type(x.ty)}
+
+
+def _agree_in_rank(a: Any, b: Any) -> bool:
+    """Whether two types are tensors of one dtype and known rank, or tuples of such pairs."""
+    if isinstance(a, relax.TupleType) and isinstance(b, relax.TupleType):
+        return len(a.fields) == len(b.fields) and all(map(_agree_in_rank, a.fields, b.fields))
+    if not all(isinstance(x, relax.TensorType) and x.shape is not None for x in (a, b)):
+        return False
+    return (a.ndim, str(a.dtype)) == (b.ndim, str(b.dtype))

@@ -14,12 +14,12 @@ from ...descriptions.dtypes import READABLE
 from ..common.entry_points import Held
 from .files import mapped_tensor
 
-# Operators read shorter ones, such as the scales of `Resize`, while they are imported.
+# Smaller initializers stay constants: converters need some values, such as `Resize`'s scales.
 _FEWEST_ELEMENTS = 17
 
 
 def is_weight(tensor: Any) -> bool:
-    """Integers are weights only as matrices of bytes. Others are shapes, or zero points."""
+    """Floats are weights, and so are 8-bit matrices. Other integers are shapes or zero points."""
     if tensor.data_type == onnx.TensorProto.STRING or math.prod(tensor.dims) < _FEWEST_ELEMENTS:
         return False
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
@@ -31,10 +31,11 @@ def is_weight(tensor: Any) -> bool:
 
 
 class Weights:
-    """Equal ones are kept once, under the first name, whichever models they come from."""
+    """The weights of several models. Equal arrays are stored once, under the first one's name."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
+        # The names by dtype, shape and first bytes, so that few arrays are compared in full.
         self._by_start: dict[Any, list[str]] = {}
 
     @property
@@ -46,7 +47,7 @@ class Weights:
         return Held(name, relax.TensorType(list(array.shape), array.dtype.name))
 
     def take(self, model: Any, path: Path | None) -> tuple[Any, dict[str, Held]]:
-        """A copy of the model without its weights, and what stands for each."""
+        """A copy of the model without its weights, and the parameter for each of their names."""
         taken, bare = {}, _without(model, "graph")
         bare.graph.CopyFrom(_without(model.graph, "initializer"))
         for tensor in model.graph.initializer:

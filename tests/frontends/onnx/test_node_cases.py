@@ -1,6 +1,8 @@
-"""onnx's own test cases: each gives its result, or is refused when it is imported."""
+"""onnx's own test cases: each gives its result, or is listed as refused and is so."""
 
 import random
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 import ml_dtypes
 import pytest
@@ -20,6 +22,14 @@ ALWAYS = {
 }
 SLOW_TO_MAKE = ("lppool", "maxpool")
 CPU_ONLY = ("compress", "nonmaxsuppression", "nonzero", "roialign", "unique")
+# Patterns of MODULE/CASE/FEEDS. They match every case that is refused, and no other.
+REFUSED = Path(__file__).with_name("refused_node_cases.txt").read_text().split()
+
+
+def check(module, case, feeds, target):
+    name = f"{module}/{case.name.removeprefix('test_')}/{feeds}"
+    is_listed = any(fnmatchcase(name, pattern) for pattern in REFUSED)
+    assert is_imported(case, FEEDS[feeds], target) != is_listed, name
 
 
 def is_imported(case, feeds, target):
@@ -60,13 +70,12 @@ def test_known_faults(target, module):
 
 
 def test_a_sample(target):
-    generator, imported = random.Random(0), 0
+    generator = random.Random(0)
     left_out = SLOW_TO_MAKE + (CPU_ONLY if target.kind.name == "cuda" else ())
     for module in generator.sample(MODULES, 60):
         if module not in left_out and (cases := cases_in(module)):
-            feeds = generator.choice(list(FEEDS.values()))
-            imported += is_imported(generator.choice(cases), feeds, target)
-    assert imported >= 20
+            feeds = generator.choice(list(FEEDS))
+            check(module, generator.choice(cases), feeds, target)
 
 
 @pytest.mark.exhaustive
@@ -74,4 +83,4 @@ def test_a_sample(target):
 @pytest.mark.parametrize("module", MODULES)
 def test_all(module, feeds):
     for case in cases_in(module):
-        is_imported(case, FEEDS[feeds], "llvm")
+        check(module, case, feeds, "llvm")

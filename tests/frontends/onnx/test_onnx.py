@@ -176,12 +176,13 @@ def test_axes_with_different_names_must_be_equal_to_meet(target):
         main(a, b[:2], c)
 
 
-def test_a_shape_that_would_stop_the_compiler_stops_the_import():
+def test_a_dynamic_axis_that_meets_a_static_one_must_equal_it():
     weights = {"w": np.ones((4, 4), "float32"), "c": np.ones((3, 4), "float32")}
     model = onnx_model([make_node("Gemm", [*"xwc"], ["y"])], {"x": ["n", 4]}, weights)
-    with pytest.raises(ModelError, match="fix the axes with `sizes`"):
-        from_onnx(model)
-    assert compile_module(from_onnx(model, {"n": 3}), "llvm")(torch.ones(3, 4))[0].eq(5).all()
+    main = compile_module(from_onnx(model), "llvm")
+    assert torch.equal(*main(torch.ones(3, 4)), torch.full((3, 4), 5.0))
+    with pytest.raises(ValueError, match="requires n == 3"):
+        main(torch.ones(2, 4))
 
 
 def test_an_axis_named_by_a_formula():
@@ -226,7 +227,7 @@ def test_exported_transformers(target, tmp_path, name, dtype, exporter, opset, s
         (make_node("Relu", ["x"], ["y"], domain="mine"), "unsupported operator: mine.Relu"),
         (make_node("MatMul", ["x", "x"], ["y"], "square"), "cannot import MatMul square"),
         (make_node("Add", ["x", "z"], ["y"]), "reads z, which nothing defines"),
-        (make_node("LayerNormalization", ["x", "x"], ["n", "y"]), "only the first output"),
+        (make_node("LayerNormalization", ["x", "x"], ["n", "y"]), "the output y is not supported"),
     ],
 )
 def test_what_cannot_be_imported_is_named(node, message, capsys):

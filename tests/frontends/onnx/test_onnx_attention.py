@@ -20,6 +20,7 @@ BY_DEFAULT = (
     "multi-head, across",
     "grouped, packed, a window",
     "grouped, capped, with sinks",
+    "grouped, a bias and a cache with room",
     "rotary, on part of each head",
     "skip norm",
     "embedding",
@@ -98,7 +99,7 @@ REFUSED = {
     "a quantised cache": changed("grouped, a prompt", k_quant_type="PER_TENSOR"),
     "sliding_window_cache=1": changed("grouped, a prompt", sliding_window_cache=1),
     "query_seqlens": changed("grouped, a prompt", {16: integers([5, 5])}),
-    "cannot be turned in pairs": changed("rotary, on part of each head", rotary_embedding_dim=7),
+    "cannot be rotated in pairs": changed("rotary, on part of each head", rotary_embedding_dim=7),
     "the output y1": changed("skip norm", outputs=(0, 1)),
 }
 

@@ -1,8 +1,6 @@
 """Values that TVM alone gets wrong, in ONNX's conventions. Each test is one model."""
 
 import numpy as np
-import onnx
-import onnx.parser
 import pytest
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
@@ -11,27 +9,13 @@ import relax_blas
 from relax_blas.frontends.errors import ModelError
 from relax_blas.transform.expansion import EXPANSIONS
 from support.functions import assert_near, normal, operators
+from support.index_errors import raises_index_error
 from support.models import assert_offloaded
-from support.onnx_nodes import assert_same, build
+from support.onnx_nodes import assert_same, build, model_of
 from support.platforms import cuda_target
 
 NAN, INF = np.nan, np.inf
 EXTREMES = np.float32([NAN, INF, -INF, 0, -1.5, 2.5, -30, 300])
-
-
-def model_of(text, inputs, weights=(), opset=21):
-    """Every result in `text` whose name does not start with an underscore is an output."""
-    model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : {opset}]> test () => () {{ {text} }}'
-    )
-    for name, x in inputs.items():
-        element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
-        model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, x.shape))
-    for name, x in dict(weights).items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(x), name))
-    for name in (name for node in model.graph.node for name in node.output if name[0] != "_"):
-        model.graph.output.append(onnx.helper.make_empty_tensor_value_info(name))
-    return model
 
 
 def results(target, text, inputs, weights=(), **options):
@@ -152,31 +136,29 @@ def test_gemm_multiplies_by_an_alpha_of_zero_and_skips_a_beta_of_zero(target):
     check(target, text, {"a": a, "b": b, "c": c}, {"zero": np.float32(0)})
 
 
-def test_indices_count_from_the_end_and_stay_in_range(target):
-    x, ids = np.float32([[5, 6, 7], [8, 9, 10]]), np.array([[-1], [0]])
-    lines = {
-        "gather": "Gather<axis = 1>(x, ids)",
-        "elements": "GatherElements<axis = 1>(x, ids)",
-        "batched": "GatherND<batch_dims = 1>(x, ids)",
-        "scatter": "ScatterElements<axis = 1>(x, ids, column)",
-        "rows": "ScatterND(x, ids, x)",
-    }
-    # Each has indices of its own, so that each can be given a bad one.
-    text = "  ".join(
-        f"{name} = {line.replace('ids', f'{name}_ids')}" for name, line in lines.items()
-    )
-    inputs = {"x": x} | {f"{name}_ids": ids for name in lines}
-    model = model_of(text, inputs, {"column": np.float32([[1], [2]])})
-    main, expected = build(model, target), ReferenceEvaluator(model).run(None, inputs)
-    assert_same(main(*inputs.values()), expected)
-    for position, name in enumerate(lines):
-        for bad in (3, -4, 2**40):
-            arguments = (inputs | {f"{name}_ids": np.array([[bad], [0]])}).values()
-            if target.kind.name == "llvm":
-                with pytest.raises(IndexError, match="out of range"):
-                    main(*arguments)
-            elif position < 3:
-                assert np.isnan(main(*arguments)[position].flat[0])
+INDEXING = {
+    "gather": "Gather<axis = 1>(x, ids)",
+    "elements": "GatherElements<axis = 1>(x, ids)",
+    "batched": "GatherND<batch_dims = 1>(x, ids)",
+    "scatter": "ScatterElements<axis = 1>(x, ids, column)",
+    "rows": "ScatterND(x, ids, x)",
+}
+INDEXED = {"x": np.float32([[5, 6, 7], [8, 9, 10]]), "ids": np.array([[-1], [0]])}
+COLUMN = {"column": np.float32([[1], [2]])}
+
+
+def test_indices_count_from_the_end(target):
+    check(target, "  ".join(f"{name} = {line}" for name, line in INDEXING.items()), INDEXED, COLUMN)
+
+
+@pytest.mark.index_error
+@pytest.mark.parametrize("name", INDEXING)
+def test_an_index_out_of_range(target, name):
+    main = build(model_of(f"y = {INDEXING[name]}", INDEXED, COLUMN), target)
+    # A GPU stops at the first, so the operators start with different ones.
+    for bad in np.roll([3, -4, 2**40], [*INDEXING].index(name)):
+        with raises_index_error(target):
+            main(INDEXED["x"], np.array([[bad], [0]]))
 
 
 def test_only_the_branch_that_is_taken_is_computed():
@@ -264,10 +246,10 @@ def test_the_types_and_sizes_of_results():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("y = Cast<to = 22>(x)", "result of Cast has the type int4"),
+        ("y = Cast<to = 22>(x)", "result of Cast .* has the type int4"),
         ("y = Cast<to = 8>(x)", "type string"),
         ("y = Softmax<axis = 3>(x)", "no axis 3"),
-        ("y = LRN<size = 2>(x)", "even size"),
+        ("y = LRN<size = 2>(x)", "rank 2 is not supported"),
         ("_i = Cast<to = 6>(x)  y = Gemm<alpha = 0.5>(_i, _i)", "whole alpha"),
         ("y = Relu()", "cannot import Relu"),
         ("y = Relu(_later)  _later = Relu(x)", "cannot import"),

@@ -1,8 +1,12 @@
-"""Converters for the operators that TVM's own get wrong, or hide from the passes in a kernel."""
+"""Our converters. Importing a module here registers its operators.
+
+An operator has one if TVM's is missing or wrong, or emits a kernel that our passes cannot see into.
+"""
 
 from . import (  # noqa: F401
     attention,
     casts,
+    convolution,
     elementwise,
     indexing,
     layers,
@@ -10,8 +14,15 @@ from . import (  # noqa: F401
     microsoft_layers,
     quantised,
     reductions,
+    resize,
     rotary,
+    sequences,
+    shape_arithmetic,
+    shapes,
+    signal,
+    slicing,
+    vision,
 )
-from .registry import CONVERTERS, OnnxNode, constant
+from .registry import CONVERTERS, SHAPE_ARITHMETIC, OnnxNode, constant
 
-__all__ = ["CONVERTERS", "OnnxNode", "constant"]
+__all__ = ["CONVERTERS", "SHAPE_ARITHMETIC", "OnnxNode", "constant"]

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import onnx
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax import op
 
 from ....ops.builder import Builder
@@ -14,7 +14,7 @@ from ....ops.writing import Write
 from ...common.slicing import concatenate, replaced
 from ...errors import ModelError
 from . import scoring as heads
-from .registry import OnnxNode, converts
+from .registry import OnnxNode, converts, in_range
 from .scoring import Scoring
 
 
@@ -40,8 +40,10 @@ def _attention(node: OnnxNode) -> relax.Expr:
         (scoring.flags if dtype_of(mask) == "bool" else scoring.biases).append(mask)
     if lengths is not None:
         lengths = node.fitted(lengths, [batch], "nonpad_kv_seqlen")
+        lengths = node.once(in_range, lengths, 0, scores[3] + 1)
         scoring.offset = node.once(_less, lengths, queries)
-        if scoring.after != 0 or past_key is not None:  # Or else the diagonal ends at the length.
+        # Without a past, a causal mask at that offset already masks out the padding.
+        if scoring.after != 0 or past_key is not None:
             positions = node.once(heads.key_positions, scores[3])
             scoring.flags.append(op.less(positions, heads.per_sequence(builder, lengths)))
     if past_key is not None:
@@ -74,7 +76,7 @@ def _less(builder: Builder, x: relax.Expr, size: Dimension) -> relax.Expr:
 
 
 def _padded(node: OnnxNode, mask: relax.Expr, keys: Dimension) -> relax.Expr:
-    """A mask hides the keys that it does not reach. Opset 23 broadcasts one of length 1."""
+    """Extends a short mask so that it masks out the other keys. Opset 23 broadcasts length 1."""
     shape = shape_of(mask)
     if not shape or not isinstance(shape[-1], int) or not isinstance(keys, int):
         return mask
@@ -93,12 +95,16 @@ def _scatter_into_cache(node: OnnxNode) -> relax.Expr:
         raise ModelError("its axis cannot be the batch, and its mode must be linear or circular")
     length = shape_of(heads.with_rank(update, "update", len(shape)))[axis]
     update = node.fitted(update, replaced(shape, axis, length), "update")
+    node.sizes.require(length <= shape[axis], f"{length} <= {shape[axis]}")
     if starts is None:
         starts = builder.broadcast(relax.const(0, "int64"), shape[:1])
 
     def locate(index: list[Any], given: Any) -> list[Any]:
-        row = given[0](index[0]) + index[axis]
-        return replaced(index, axis, row % given[1] if mode == b"circular" else row)
+        start = given[0](index[0])
+        row = start + index[axis]
+        if mode == b"circular":  # A negative start stays out of range, which is an error.
+            row = tirx.Select(start < 0, start, row % given[1])
+        return replaced(index, axis, row)
 
     indices = [node.fitted(starts, shape[:1], "write_indices"), as_index(shape[axis])]
     return node.writes.emit(builder, Write(cache, update, shape, indices, locate))

@@ -1,7 +1,6 @@
 """Constants, casts and quantisation."""
 
 import numpy as np
-import onnx
 from tvm import relax
 from tvm.relax import op
 
@@ -12,6 +11,7 @@ from ....ops.fp8_codes import saturate
 from ....ops.shapes import same_size
 from ...common.slicing import replaced, window
 from ...errors import ModelError
+from ..protos import dtype_named
 from .registry import OnnxNode, constant, converts
 
 _LITERALS = {
@@ -22,25 +22,25 @@ _LITERALS = {
 }
 
 
-def dtype_named(code: int) -> str:
-    return str(onnx.helper.tensor_dtype_to_np_dtype(code))
-
-
 @converts("Constant")
 def _constant(node: OnnxNode) -> relax.Expr:
     for key, dtype in _LITERALS.items():
         if key in node.attrs:
             return relax.const(np.array(node.attrs[key], dtype), dtype)
+    if "value" not in node.attrs:
+        raise ModelError("strings and sparse tensors are not supported")
     return node.by_tvm([])
 
 
 @converts("Cast", "CastLike")
 def _cast(node: OnnxNode) -> relax.Expr:
     dtype = dtype_named(node.attrs["to"]) if node.name == "Cast" else dtype_of(node.inputs[1])
+    if dtype.startswith("float8") and dtype not in (*FP8, node.dtype):
+        raise ModelError(f"a cast to {dtype} is not supported")
     if dtype not in FP8:
-        node.attrs.get("saturate")  # It bears on FP8 alone.
+        node.attrs.get("saturate")  # It bears only on FP8.
     value = constant(node.x)
-    if value is None or (dtype.startswith("float8") and dtype not in FP8):
+    if value is None or dtype == node.dtype:
         return node.builder.cast(node.x, dtype)
     if is_float(node.dtype):
         value = value.astype("float64")
@@ -51,18 +51,18 @@ def _cast(node: OnnxNode) -> relax.Expr:
 
 
 def _spread(node: OnnxNode, parameter: relax.Expr, dtype: str) -> relax.Expr:
-    """A scale or zero point, made to broadcast against the input."""
+    """A scale or a zero point, reshaped or repeated so that it broadcasts against the input."""
     builder, shape, block = node.builder, shape_of(node.x), node.attrs.get("block_size", 0)
     parameter = builder.cast(parameter, dtype)
     if all(same_size(size, 1) for size in shape_of(parameter)):
         node.attrs.get("axis")
         return builder.reshape(parameter, [])
-    # Files give a bias the default axis, though it has only one.
+    # Quantizers leave the default axis of 1 on a bias, although a bias has only axis 0.
     axis = node.axis(1 if len(shape) > 1 else 0)
     if not block:
-        return builder.reshape(parameter, replaced([1] * len(shape), axis, shape[axis]))
-    if not same_size(shape_of(parameter)[axis], (shape[axis] + block - 1) // block):
-        raise ModelError(f"its scales do not cover axis {axis} in blocks of {block}")
+        return node.sizes.reshaped(parameter, replaced([1] * len(shape), axis, shape[axis]))
+    blocks = replaced(shape, axis, (shape[axis] + block - 1) // block)
+    parameter = node.fitted(parameter, blocks, f"a scale or zero point for blocks of {block}")
     return window(builder, builder.emit(op.repeat(parameter, block, axis)), axis, 0, shape[axis], 1)
 
 
@@ -73,7 +73,7 @@ def _zero_point(node: OnnxNode, dtype: str) -> relax.Expr | None:
 
 
 @converts("DequantizeLinear")
-def _dequantise(node: OnnxNode) -> relax.Expr:
+def _dequantize(node: OnnxNode) -> relax.Expr:
     builder, code = node.builder, node.attrs.get("output_dtype")
     dtype = dtype_named(code) if code else dtype_of(node.inputs[1])
     values = builder.cast(node.x, "float32")
@@ -83,7 +83,7 @@ def _dequantise(node: OnnxNode) -> relax.Expr:
 
 
 @converts("QuantizeLinear")
-def _quantise(node: OnnxNode) -> relax.Expr:
+def _quantize(node: OnnxNode) -> relax.Expr:
     builder, (x, scale, origin) = node.builder, node.inputs[:3]
     code, precision = node.attrs.get("output_dtype"), node.attrs.get("precision")
     dtype = dtype_named(code) if code else "uint8" if origin is None else dtype_of(origin)
@@ -100,14 +100,15 @@ def _quantise(node: OnnxNode) -> relax.Expr:
 
 
 def saturated(builder: Builder, levels: relax.Expr, dtype: str) -> relax.Expr:
+    """Casts floats to `dtype`, after clipping them to its range."""
     if dtype not in FP8:
         levels = op.clip(levels, np.iinfo(dtype).min, np.iinfo(dtype).max)
     return builder.cast(builder.emit(levels), dtype)
 
 
 @converts("DynamicQuantizeLinear")
-def _quantise_dynamically(node: OnnxNode) -> relax.Expr:
-    """TVM's own divides by zero when all of `x` is zero."""
+def _quantize_dynamically(node: OnnxNode) -> relax.Expr:
+    """TVM's converter divides by zero when all of `x` is zero."""
     builder, x = node.builder, node.x
     zero, top = relax.const(0, "float32"), relax.const(255, "float32")
     low = builder.emit(op.minimum(op.min(x), zero))

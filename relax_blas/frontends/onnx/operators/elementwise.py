@@ -8,7 +8,8 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import is_float, widened
+from ....ops.expressions import is_float, shape_of, widened
+from ..sizes import small_floats
 from .registry import OnnxNode, constant, converts, in_float32
 
 Formula = Callable[..., relax.Expr]
@@ -16,6 +17,14 @@ Number = Callable[[float], relax.Expr]
 
 converts("Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish")(in_float32)
 converts("Log", "Reciprocal", "Sigmoid", "Softsign", "Sqrt", "Sin", "Cos", "Tanh")(in_float32)
+
+
+@converts("Floor", "Ceil")
+def _round(node: OnnxNode) -> relax.Expr:
+    """A small constant is folded, as it may go on to become a size."""
+    if (value := small_floats(node.x)) is None:
+        return node.by_tvm(node.inputs)
+    return relax.const(np.floor(value) if node.name == "Floor" else np.ceil(value), "float32")
 
 
 @converts("IsNaN", "IsInf")
@@ -59,7 +68,7 @@ def _power(node: OnnxNode) -> relax.Expr:
 
 
 def _literal(bound: relax.Expr | None, default: float) -> float:
-    """NaN for a bound that is known only at run time."""
+    """The value of a bound of `Clip`, or NaN if it is known only at run time."""
     value = np.array(default) if bound is None else constant(bound)
     return math.nan if value is None else float(value.item())
 
@@ -68,9 +77,10 @@ def _literal(bound: relax.Expr | None, default: float) -> float:
 def _clip(node: OnnxNode) -> relax.Expr:
     x, bounds = node.x, node.inputs[1:3]
     if node.opset < 11:
-        given = [node.attrs.get(key) for key in ("min", "max")]
+        largest = np.finfo("float32").max
+        given = [node.attrs.get("min", -largest), node.attrs.get("max", largest)]
         with np.errstate(over="ignore"):
-            bounds = [v if v is None else relax.const(np.array(v, node.dtype)) for v in given]
+            bounds = [relax.const(np.array(bound, node.dtype)) for bound in given]
     low, high = map(_literal, bounds, (-math.inf, math.inf))
     if is_float(node.dtype) and low <= high:
         return op.clip(x, low, high)
@@ -88,7 +98,7 @@ def _clip(node: OnnxNode) -> relax.Expr:
 
 
 def _activation(*names: str) -> Callable[[Formula], Formula]:
-    """Registers `formula(node, x, number)`, in which `number` makes a constant of x's wide type."""
+    """Registers `formula(node, x, number)`. `x` is upcast; `number` makes a constant like it."""
 
     def register(formula: Formula) -> Formula:
         @converts(*names)
@@ -104,10 +114,12 @@ def _activation(*names: str) -> Callable[[Formula], Formula]:
 
 @_activation("LeakyRelu", "PRelu")
 def _leaky_relu(node: OnnxNode, x: relax.Expr, number: Number) -> relax.Expr:
-    is_learnt = node.name == "PRelu"
-    slope = (
-        node.builder.widen(node.inputs[1]) if is_learnt else number(node.attrs.get("alpha", 0.01))
-    )
+    if node.name == "LeakyRelu":
+        slope = number(node.attrs.get("alpha", 0.01))
+    else:
+        slope = node.builder.widen(node.inputs[1])
+        if node.opset < 7 and slope.ty.ndim == 1:  # It was not broadcast, but taken by channel.
+            slope = node.builder.reshape(slope, [*shape_of(slope), *[1] * (x.ty.ndim - 2)])
     return op.where(x < number(0), x * slope, x)
 
 
@@ -125,12 +137,12 @@ def _elu(node: OnnxNode, x: relax.Expr, number: Number, alpha: float = 1) -> rel
 
 @_activation("Selu")
 def _selu(node: OnnxNode, x: relax.Expr, number: Number) -> relax.Expr:
-    gamma = number(node.attrs.get("gamma", 1.05070102214813232421875))
-    return _elu(node, x, number, alpha=1.67326319217681884765625) * gamma
+    alpha, gamma = (1.6732, 1.0507) if node.opset < 6 else (1.6732631921768188, 1.0507010221481323)
+    return _elu(node, x, number, alpha) * number(node.attrs.get("gamma", gamma))
 
 
 @_activation("Softplus", "Mish")
 def _softplus(node: OnnxNode, x: relax.Expr, _number: Number) -> relax.Expr:
-    # Beyond the threshold it equals x, even in float64.
+    # Beyond this threshold softplus(x) equals x, even in float64.
     softplus = op.nn.softplus(x, threshold=40.0)
     return x * op.tanh(softplus) if node.name == "Mish" else softplus

@@ -1,18 +1,16 @@
-"""Operators that take positions from a tensor. TVM's own use them unchecked."""
+"""Operators that take indices from a tensor. TVM's converters would use them unchecked."""
 
-import itertools
 import math
 from typing import Any
 
-import numpy as np
 from tvm import relax, tirx
 
-from ....ops.expressions import shape_of
+from ....ops.expressions import as_index, shape_of
 from ....ops.gathering import gather
-from ....ops.shapes import Dimension
+from ....ops.shapes import Dimension, simplify
 from ...common.slicing import arange, concatenate, replaced, window
 from ...errors import ModelError
-from .registry import OnnxNode, constant, converts
+from .registry import OnnxNode, constant, converts, in_range
 
 
 @converts("Gather")
@@ -22,7 +20,7 @@ def _gather(node: OnnxNode) -> relax.Expr:
     shape = [*shape_of(x)[:axis], *shape_of(ids), *shape_of(x)[axis + 1 :]]
     size, known = shape_of(x)[axis], constant(ids)
     if isinstance(size, int) and known is not None and known.size == 1:
-        if -size <= (index := int(known.item())) < size:  # A view, which need not be copied.
+        if -size <= (index := int(known.item())) < size:  # A slice needs no check, and fuses.
             return node.builder.reshape(window(node.builder, x, axis, index % size, 1, 1), shape)
     return _read(node, shape, lambda i, ids: [*i[:axis], ids(*i[axis:end]), *i[end:]])
 
@@ -39,6 +37,9 @@ def _gather_nd(node: OnnxNode) -> relax.Expr:
     if not isinstance(depth, int):
         raise ModelError("the last axis of its indices must be static")
 
+    for size, other in zip(outer[:batch], shape_of(node.x), strict=False):
+        node.sizes.require_equal(size, other)
+
     def locate(i: list[Any], ids: Any) -> list[Any]:
         rank = len(outer)
         return [*i[:batch], *(ids(*i[:rank], k) for k in range(depth)), *i[rank:]]
@@ -51,15 +52,27 @@ def _read(node: OnnxNode, shape: list[Dimension], locate: Any) -> relax.Expr:
 
 
 def _checked(node: OnnxNode, ids: relax.Expr, size: Dimension) -> relax.Expr:
-    """The positions counted from the start, by a read that treats a bad one as any read does."""
+    """The indices counted from the start. They come from a gather, so a bad one is an error."""
     positions = arange(node.builder, 0, 1, size, "int64")
     return gather(node.builder, positions, ids, shape_of(ids), lambda i, ids: [ids(*i)], wrap=True)
 
 
 @converts("Scatter", "ScatterElements")
 def _scatter_elements(node: OnnxNode) -> relax.Expr:
-    x, ids, updates = node.inputs
-    return node.by_tvm([x, _checked(node, ids, shape_of(x)[node.axis(0)]), updates])
+    (x, ids, updates), axis = node.inputs, node.axis(0)
+    for other, (count, size) in enumerate(zip(shape_of(ids), shape_of(x), strict=True)):
+        if other != axis:
+            node.sizes.require(count <= size, f"{count} <= {size}")
+    ids = _checked(node, ids, shape_of(x)[axis])
+    return relax.op.scatter_elements(x, ids, updates, axis, _reduction(node))
+
+
+def _reduction(node: OnnxNode) -> str:
+    """Relax's name for how a scatter combines an update with the old value."""
+    reduction = node.attrs.get("reduction", b"none").decode().replace("none", "update")
+    if reduction not in ("update", "add", "mul", "min", "max"):
+        raise ModelError(f"reduction={reduction} is not supported")
+    return reduction
 
 
 @converts("ScatterND")
@@ -72,12 +85,9 @@ def _scatter_nd(node: OnnxNode) -> relax.Expr:
         _checked(node, window(builder, ids, -1, axis, 1, 1), size)
         for axis, size in enumerate(shape_of(x)[:depth])
     ]
-    reduction = node.attrs.get("reduction", b"none").decode().replace("none", "update")
-    if reduction not in ("update", "add", "mul", "min", "max"):
-        raise ModelError(f"reduction={reduction} is not supported")
-    return relax.op.scatter_nd(
-        x, concatenate(builder, columns, -1, shape_of(ids)), updates, reduction
-    )
+    updates = node.fitted(updates, [*shape_of(ids)[:-1], *shape_of(x)[depth:]], "updates")
+    ids = concatenate(builder, columns, -1, shape_of(ids))
+    return relax.op.scatter_nd(x, ids, updates, _reduction(node))
 
 
 @converts("MaxUnpool")
@@ -92,7 +102,8 @@ def _unpool(node: OnnxNode) -> relax.Expr:
         shape[2 + i] = (shape[2 + i] - 1) * strides[i] + kernel[i] - pads[i] - pads[rank + i]
     size, count = math.prod(shape), math.prod(shape_of(x))
     zeros = builder.broadcast(relax.const(0, node.dtype), [size])
-    ids, values = (builder.reshape(each, [count]) for each in (_checked(node, ids, size), x))
+    ids = in_range(builder, node.fitted(ids, shape_of(x), "the indices"), 0, size)
+    ids, values = (builder.reshape(each, [count]) for each in (ids, x))
     return builder.reshape(builder.emit(relax.op.scatter_elements(zeros, ids, values)), shape)
 
 
@@ -112,29 +123,10 @@ def _one_hot(node: OnnxNode) -> relax.Expr:
     return builder.compute("one_hot", shape, element, builder.cast(ids, "int64"), values)
 
 
-@converts("SplitToSequence")
-def _split_to_sequence(node: OnnxNode) -> relax.Expr:
-    """TVM makes parts of about equal size, where ONNX makes all but the last of the given size."""
-    lengths, axis = constant(node.inputs[1]), node.axis(0)
-    size = shape_of(node.x)[axis]
-    if lengths is None or not isinstance(size, int):
-        return node.by_tvm(node.inputs)
-    node.attrs.get("keepdims")  # It applies only without lengths.
-    starts = np.cumsum([0, *lengths[:-1]]) if lengths.ndim else np.arange(0, size, int(lengths))
-    return _parts(node, starts)
-
-
-@converts("Split")
-def _split(node: OnnxNode) -> relax.Expr:
-    """TVM cannot compile a split that has an empty part."""
-    lengths = node.attrs.get("split", constant(node.inputs[1]))
-    if lengths is None or all(lengths):
-        return node.by_tvm(node.inputs)
-    return _parts(node, np.cumsum([0, *lengths[:-1]]))
-
-
-def _parts(node: OnnxNode, starts: np.ndarray) -> relax.Expr:
-    axis = node.axis(0)
-    size = shape_of(node.x)[axis]
-    bounds = itertools.pairwise([*starts.tolist(), size])
-    return relax.Tuple([window(node.builder, node.x, axis, a, b - a, 1) for a, b in bounds])
+@converts("Compress")
+def _compress(node: OnnxNode) -> relax.Expr:
+    """Flags past the end of the axis are ignored. TVM's converter would read there."""
+    (x, flags), shape = node.inputs, shape_of(node.x)
+    size = shape[node.axis(0)] if "axis" in node.attrs else math.prod(shape)
+    length = simplify(tirx.min(as_index(size), as_index(shape_of(flags)[0])))
+    return node.by_tvm([x, window(node.builder, flags, 0, 0, length, 1)])

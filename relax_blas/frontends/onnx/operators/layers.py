@@ -1,17 +1,15 @@
-"""Products, normalisations and pooling."""
+"""Matrix products, softmax and the normalisations."""
 
-from typing import Any
-
-import numpy as np
 from tvm import relax
 
 from ....ops.expressions import dtype_of, is_float, shape_of
 from ...common.normalisation import normalise, softmax
+from ...common.slicing import replaced
 from ...errors import ModelError
-from .registry import OnnxNode, constant, converts, in_float32
+from .registry import OnnxNode, converts, in_float32
+from .shapes import require_multiple
 
-converts("BatchNormalization", "GroupNormalization", "LRN", "LogSoftmax")(in_float32)
-converts("AffineGrid", "GridSample", "MaxRoiPool", "Resize", "RoiAlign")(in_float32)
+converts("BatchNormalization", "LRN", "LogSoftmax")(in_float32)
 
 
 @converts("MatMul")
@@ -21,7 +19,7 @@ def _matmul(node: OnnxNode) -> relax.Expr:
 
 @converts("Gemm")
 def _gemm(node: OnnxNode) -> relax.Expr:
-    """TVM scales A before the product, which costs a pass over it and rounds it."""
+    """TVM's converter scales A before the product, which costs a pass over A and rounds it."""
     builder, (a, b, addend), attrs = node.builder, node.inputs[:3], node.attrs
     alpha, beta = attrs.get("alpha", 1), attrs.get("beta", 1)
     if not is_float(node.dtype) and (alpha % 1 or beta % 1):
@@ -52,6 +50,20 @@ def _normalise(node: OnnxNode) -> relax.Expr:
     return node.outputs(builder.cast(result, dtype_of(weight)))
 
 
+@converts("GroupNormalization")
+def _normalize_groups(node: OnnxNode) -> relax.Expr:
+    (x, *parameters), groups = node.inputs, node.attrs["num_groups"]
+    # Before opset 21 the scale and the bias had one value for each group.
+    count = groups if node.opset < 21 else shape_of(parameters[0])[0]
+    parameters = [node.fitted(each, [count], "the scale or the bias") for each in parameters]
+    if node.opset >= 21:
+        x = node.fitted(x, replaced(shape_of(x), 1, count), "the input")
+    elif not isinstance(shape_of(x)[1], int):
+        raise ModelError("the number of channels must be static; fix the axes with `sizes`")
+    require_multiple(node, shape_of(x)[1], groups)
+    return in_float32(node, [x, *parameters])
+
+
 @converts("InstanceNormalization")
 def _normalise_instances(node: OnnxNode) -> relax.Expr:
     builder, rank, epsilon = node.builder, node.x.ty.ndim - 2, node.attrs.get("epsilon", 1e-5)
@@ -63,31 +75,5 @@ def _normalise_instances(node: OnnxNode) -> relax.Expr:
 
 @converts("Dropout")
 def _dropout(node: OnnxNode) -> relax.Expr:
-    node.attrs.get("ratio")  # `check_node` has refused training.
+    node.attrs.get("ratio")  # It bears only on training, which `check_node` has refused.
     return node.outputs(node.x)
-
-
-@converts("MaxPool", "AveragePool", "LpPool")
-def _pool(node: OnnxNode) -> relax.Expr:
-    if node.attrs.get("auto_pad", b"").startswith(b"SAME"):
-        node.attrs.update(pads=_same_pads(shape_of(node.x)[2:], node.attrs), auto_pad=b"NOTSET")
-    return node.by_tvm(node.inputs) if node.name == "MaxPool" else in_float32(node)
-
-
-def _same_pads(sizes: list[Any], attrs: Any) -> list[int]:
-    """TVM's own ignore dilations, and round the size of the result down for SAME_LOWER."""
-    if not all(isinstance(size, int) for size in sizes):
-        raise ModelError("auto_pad needs static spatial sizes")
-    strides, dilations = (np.array(attrs.get(key, 1)) for key in ("strides", "dilations"))
-    reach = (np.array(attrs["kernel_shape"]) - 1) * dilations
-    total = np.maximum(reach - (np.array(sizes) - 1) % strides, 0)
-    before = (total + (attrs["auto_pad"] == b"SAME_LOWER")) // 2
-    return [*before.tolist(), *(total - before).tolist()]
-
-
-@converts("NonMaxSuppression")
-def _suppress(node: OnnxNode) -> relax.Expr:
-    """TVM suppresses a box whose overlap equals the threshold, and ONNX keeps it."""
-    overlap = np.float32(0) if node.inputs[3] is None else constant(node.inputs[3])
-    strict = relax.const(np.nextafter(np.asarray(overlap), np.float32(2)), "float32")
-    return node.by_tvm([*node.inputs[:3], strict, node.inputs[4]])

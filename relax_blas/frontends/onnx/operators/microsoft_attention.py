@@ -1,4 +1,7 @@
-"""onnxruntime's `Attention`, `MultiHeadAttention` and `GroupQueryAttention`, as on its CPU."""
+"""onnxruntime's `Attention`, `MultiHeadAttention` and `GroupQueryAttention`.
+
+Where its execution providers disagree, these compute what its CPU provider does.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,9 +19,10 @@ from ...common.normalisation import normalise
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from . import scoring as heads
-from .registry import OnnxNode, converts
+from .registry import OnnxNode, converts, in_range, validated
 from .rotary import rotated
 from .scoring import Scoring, with_rank
+from .slicing import padded
 
 
 @converts("com.microsoft.Attention")
@@ -51,7 +55,7 @@ def _multi_head(node: OnnxNode) -> relax.Expr:
     operands = [query, key, with_rank(value, "the value", key.ty.ndim)]
     if bias is not None:
         widths = [shape_of(x)[-1] * (1 if x.ty.ndim == 3 else count) for x in operands]
-        # Keys and values that come with their heads first have had theirs.
+        # Keys and values of rank 4 come from a cache, and already include their bias.
         operands = [
             builder.emit(op.add(x, part)) if x.ty.ndim == 3 else x
             for x, part in zip(operands, _columns(builder, bias, widths), strict=True)
@@ -69,7 +73,7 @@ def _refuse(node: OnnxNode, **positions: int) -> None:
 
 
 def _columns(builder: Builder, x: relax.Expr, widths: Sequence[Dimension]) -> list[relax.Expr]:
-    """The query's, the key's and the value's."""
+    """Splits the last axis into the parts for the query, the key and the value."""
     if len(widths) != 3 or not same_size(sum(widths), shape_of(x)[-1]):
         raise ModelError(f"a width of {shape_of(x)[-1]} cannot be split into {list(widths)}")
     starts = accumulate(widths, initial=0)
@@ -77,6 +81,7 @@ def _columns(builder: Builder, x: relax.Expr, widths: Sequence[Dimension]) -> li
 
 
 def _unpacked(node: OnnxNode, x: relax.Expr, parts: int) -> list[relax.Expr]:
+    """Splits [batch, length, heads, parts, head_dim] into tensors of rank 3."""
     builder, (batch, length, count, _, size) = node.builder, shape_of(x)
     x = node.fitted(x, [batch, length, count, parts, size], "a packed operand")
     picked = (window(builder, x, 3, index, 1, 1) for index in range(parts))
@@ -92,10 +97,11 @@ def _with_masks(
     mask: relax.Expr | None,
     bias: relax.Expr | None,
 ) -> list[relax.Expr]:
-    """The result with its heads merged, and the present keys and values."""
+    """Attends after the pasts. Gives the result, heads merged, and the present keys and values."""
     queries = shape_of(query)[2]
     is_causal = node.attrs.get("unidirectional") and not same_size(queries, 1)
-    if is_causal:  # onnxruntime's devices disagree on which keys are seen otherwise.
+    # With another number of keys, onnxruntime's providers align the mask differently.
+    if is_causal:
         key = node.fitted(key, replaced(shape_of(key), 2, queries), "a unidirectional key")
     key, value = heads.agreeing(node, query, key, value)
     key, value = heads.appended(node, pasts[0], key), heads.appended(node, pasts[1], value)
@@ -106,7 +112,7 @@ def _with_masks(
         scoring.after, scoring.offset = 0, 0 if pasts[0] is None else shape_of(pasts[0])[2]
     if bias is not None:
         scoring.biases.append(heads.over_scores(node, bias, scores, "attention_bias"))
-    # Padding only lowers a score, so a sequence that is all padding attends to all of it.
+    # The mask adds a finite penalty, so a sequence that is all padding attends to every key.
     penalty, wide = node.attrs.get("mask_filter_value", -10000.0), widened(node.dtype)
     if mask is not None:
         seen = _unpadded(node, mask, scores)
@@ -117,15 +123,18 @@ def _with_masks(
 
 
 def _unpadded(node: OnnxNode, mask: relax.Expr, scores: list[Dimension]) -> relax.Expr:
+    """Any form of onnxruntime's padding mask, as flags that are true for the keys to attend to."""
     builder, shape = node.builder, shape_of(with_rank(mask, "the mask", 1, 2, 3))
     batch, _, _, keys = scores
     if len(shape) > 1:
         rows = [shape[0], 1, shape[1] if len(shape) == 3 else 1, shape[-1]]
         flags = builder.reshape(node.once(_positive, mask), rows)
         return heads.over_scores(node, flags, scores, "the mask")
-    # The end of each sequence, and perhaps then its start.
+    # A mask of rank 1 lists the end of each sequence, and may then list the start of each.
     has_starts = same_size(shape[0], 2 * batch)
     mask = mask if has_starts else node.fitted(mask, [batch], "a mask of lengths")
+    if node.name == "com.microsoft.Attention":  # `MultiHeadAttention` clamps a negative one.
+        mask = node.once(in_range, mask, 0, 2**31)
     positions = node.once(heads.key_positions, keys)
 
     def bound(start: Dimension) -> relax.Expr:
@@ -153,6 +162,11 @@ def _grouped(node: OnnxNode) -> relax.Expr:
     batch, count, queries, _ = shape_of(query)
     last_keys = node.once(_flat, with_rank(last_keys, "seqlens_k", 1, 2))
     last_keys = node.fitted(last_keys, [batch], "seqlens_k")
+    length = shape_of(key)[2]
+    if past_key is not None:
+        length = _present_length(node, shape_of(with_rank(past_key, "past_key", 4))[2], total)
+    covered = length if bias is None else shape_of(with_rank(bias, "attention_bias", 4))[3]
+    last_keys = node.once(_checked_last_keys, last_keys, total, queries, length, covered)
     cached = node.once(_cached_count, last_keys, queries)
     offset = 0 if past_key is None else cached
 
@@ -169,7 +183,6 @@ def _grouped(node: OnnxNode) -> relax.Expr:
             rotated(node, x, cos, sin, positions, width, interleaved) for x in (query, key)
         )
     if past_key is not None:
-        length = _present_length(node, shape_of(with_rank(past_key, "past_key", 4))[2], total)
         key = _written(node, past_key, key, cached, length)
         value = _written(node, past_value, value, cached, length)
 
@@ -181,6 +194,8 @@ def _grouped(node: OnnxNode) -> relax.Expr:
     key_positions = node.once(heads.key_positions, scores[3])
     scoring.flags.append(op.less_equal(key_positions, heads.per_sequence(builder, last_keys)))
     if bias is not None:
+        # The bias covers the total length. The rest of a cache that has room is masked out.
+        bias = node.once(_extended, bias, length)
         scoring.biases.append(heads.over_scores(node, bias, scores, "attention_bias"))
     if attrs.get("smooth_softmax", 0) == 1 and sinks is None:
         sinks = builder.broadcast(relax.const(0, node.dtype), [count])
@@ -213,8 +228,34 @@ def _flat(builder: Builder, x: relax.Expr) -> relax.Expr:
     return builder.cast(builder.reshape(x, [math.prod(shape_of(x))]), "int64")
 
 
+def _checked_last_keys(
+    builder: Builder,
+    last_keys: relax.Expr,
+    total: relax.Expr,
+    queries: Dimension,
+    *lengths: Dimension,
+) -> relax.Expr:
+    """Each sequence must end within all the `lengths`, and hold its queries unless it is padded."""
+
+    def is_valid(last: Any, total: Any, queries: Any, *lengths: Any) -> Any:
+        is_first_prompt = tirx.EQ(total(0), queries)
+        holds_queries = tirx.any(is_first_prompt, last + 1 >= queries)
+        return tirx.all(last >= 0, holds_queries, *(last < length for length in lengths))
+
+    sizes = map(as_index, (queries, *lengths))
+    error = "IndexError: seqlens_k is out of range"
+    return validated(builder, last_keys, is_valid, error, _flat(builder, total), *sizes)
+
+
+def _extended(builder: Builder, bias: relax.Expr, keys: Dimension) -> relax.Expr:
+    """The bias with zeros after its last column, up to the number of keys."""
+    margin = simplify(keys - shape_of(bias)[3])
+    longer = padded(builder, bias, [(0, 0), (0, 0), (0, 0), (0, margin)])
+    return builder.reshape(longer, replaced(shape_of(bias), 3, keys))
+
+
 def _cached_count(builder: Builder, last_keys: relax.Expr, queries: Dimension) -> relax.Expr:
-    """A first prompt may be padded on the right, and is then shorter than the queries."""
+    """How many keys precede the queries. It is 0 for a first prompt that is padded on the right."""
     before = op.subtract(last_keys, builder.tensor(queries - 1, "int64"))
     return builder.emit(op.maximum(before, relax.const(0, "int64")))
 
@@ -225,7 +266,7 @@ def _token_positions(builder: Builder, positions: relax.Expr) -> relax.Expr:
 
 
 def _given_positions(builder: Builder, positions: relax.Expr, total: relax.Expr) -> relax.Expr:
-    """Of those for a first prompt, only the very first is read."""
+    """The `position_ids`. For a first prompt, onnxruntime counts up from the first of them."""
 
     def element(i: list[Any], positions: Any, total: Any) -> Any:
         return tirx.Select(
@@ -238,11 +279,11 @@ def _given_positions(builder: Builder, positions: relax.Expr, total: relax.Expr)
 
 
 def _present_length(node: OnnxNode, past: Dimension, total: relax.Expr) -> Dimension:
-    """The cache grows to the total length, unless it has room for that."""
-    known = node.shapes.size_in(total)
+    """The length of the present cache: the total length, or the past's if that has more room."""
+    known = node.sizes.value(total)
     if known is None:
         return node.once(_read_length, total, past)
-    return simplify(tirx.max(as_index(known), as_index(past)))
+    return simplify(tirx.max(as_index(known.item()), as_index(past)))
 
 
 def _read_length(builder: Builder, total: relax.Expr, least: Dimension) -> Dimension:
@@ -259,7 +300,7 @@ def _written(
     offset: relax.Expr,
     length: Dimension,
 ) -> relax.Expr:
-    """Each sequence's first `offset` rows of the past, then the new ones, then zeros."""
+    """The present cache: a sequence's first `offset` rows of the past, the new rows, then zeros."""
 
     def element(i: list[Any], past: Any, new: Any, offset: Any, zero: Any) -> Any:
         row = i[2] - offset(i[0])

@@ -10,12 +10,13 @@ from ....ops.gathering import gather
 from ....ops.shapes import same_size
 from ...common.normalisation import normalise
 from ...common.slicing import arange
+from ..broadcasting import with_equal_sizes
 from .registry import OnnxNode, converts
 from .scoring import with_rank
 
 
 def _sum(node: OnnxNode, *addends: relax.Expr | None) -> relax.Expr:
-    """Of those that are present, in float32 or wider."""
+    """The sum of the addends that are not None, in float32 or wider."""
     return node.builder.emit(
         reduce(op.add, [node.builder.widen(x) for x in addends if x is not None])
     )
@@ -48,7 +49,7 @@ def _fused_matmul(node: OnnxNode) -> relax.Expr:
             x = builder.permute(x, [*range(1, x.ty.ndim - 1), 0, -1])
         is_transposed = node.attrs.get(f"trans{side}") and x.ty.ndim > 1
         operands.append(builder.transpose(x) if is_transposed else x)
-    a, b = operands
+    a, b = with_equal_sizes("MatMul", operands, node.attrs, node.sizes)
     return builder.cast(builder.matmul(a, b, alpha=node.attrs.get("alpha", 1)), node.dtype)
 
 
@@ -57,12 +58,13 @@ def _skip_norm(node: OnnxNode) -> relax.Expr:
     builder, (x, skip, weight) = node.builder, node.inputs[:3]
     centre = "Simplified" not in node.name
     shift, bias = node.inputs[3:5] if centre else (None, node.inputs[3])
+    x = node.fitted(x, [*shape_of(x)[:-1], *shape_of(weight)], "the input")
     shape = shape_of(x)[x.ty.ndim - with_rank(skip, "skip", *range(1, x.ty.ndim + 1)).ty.ndim :]
     shape[0] = 1 if same_size(shape_of(skip)[0], 1) else shape[0]
     total = builder.cast(_sum(node, x, bias, node.fitted(skip, shape, "skip")), node.dtype)
     epsilon = node.attrs.get("epsilon", 1e-12)
     result = normalise(builder, total, 1, weight, shift, epsilon, centre=centre)
-    # `check_graph` has found the mean and the deviation unused.
+    # Outputs 1 and 2 are the mean and the deviation. `check_graph` refuses a model that reads them.
     return node.outputs(result, result, result, total)
 
 
@@ -85,7 +87,7 @@ def _embed(node: OnnxNode) -> relax.Expr:
     total = builder.cast(_sum(node, *parts), dtype_of(words))
     epsilon = node.attrs.get("epsilon", 1e-12)
     result = normalise(builder, total, 1, weight, shift, epsilon, centre=True)
-    node.attrs.get("mask_index_type")  # It serves shape inference.
+    node.attrs.get("mask_index_type")  # Only onnxruntime's shape inference reads it.
     if mask is None:
         return node.outputs(result, builder.broadcast(relax.const(0, "int32"), [batch]), total)
     is_token = op.equal(node.fitted(mask, [batch, length], "mask"), relax.const(1, dtype_of(mask)))

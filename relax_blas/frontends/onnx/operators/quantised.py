@@ -34,7 +34,7 @@ def _matmul_n_bits(node: OnnxNode) -> relax.Expr:
         (node.inputs[index] for index in range(6)),
     )
     n, k, bits, block = attrs["N"], attrs["K"], attrs.get("bits", 4), attrs["block_size"]
-    attrs.get("accuracy_level")  # It allows less precision than we use.
+    attrs.get("accuracy_level")  # It permits a lower precision, and never asks for one.
     if bits not in (4, 8):
         raise ModelError(f"bits={bits} is not supported")
     blocks = ceil_div(k, block)
@@ -54,7 +54,7 @@ def _matmul_n_bits(node: OnnxNode) -> relax.Expr:
         zero = by_row(zero, blocks, "zero_points")
     else:
         zero = unpacked(by_row(zero, ceil_div(blocks * bits, 8), "zero_points"), blocks)
-    if groups is not None:  # Each column names its group.
+    if groups is not None:  # `g_idx` gives the group of each column, as with GPTQ's act-order.
         scale, zero = (
             x
             if isinstance(x, int)
@@ -63,12 +63,13 @@ def _matmul_n_bits(node: OnnxNode) -> relax.Expr:
         )
     size = block if groups is None else 1
     weight = dequantize_weight(unpacked(codes, k), scale, zero, group_size=size, dtype=node.dtype)
+    a = node.fitted(a, [*shape_of(a)[:-1], k], "A")
     product = builder.matmul(a, builder.transpose(builder.emit(weight)), bias)
     return builder.cast(product, node.dtype)
 
 
 def _along(node: OnnxNode, parameter: relax.Expr | None, is_left: bool) -> relax.Expr | None:
-    """A vector of scales or zero points has one for each row of A, or for each column of B."""
+    """Shapes a vector of scales or zero points to broadcast by A's rows, or by B's columns."""
     if parameter is None or parameter.ty.ndim != 1:
         return parameter
     (size,) = shape = shape_of(parameter)
@@ -89,7 +90,7 @@ def _matmul_integer(node: OnnxNode) -> relax.Expr:
 
 
 @converts("QLinearMatMul")
-def _quantised_matmul(node: OnnxNode) -> relax.Expr:
+def _quantized_matmul(node: OnnxNode) -> relax.Expr:
     builder, (a, a_scale, a_zero, b, b_scale, b_zero, scale, zero) = node.builder, node.inputs
     scales = _along(node, a_scale, True), _along(node, b_scale, False), _along(node, scale, True)
     left, right, result = (builder.cast(x, "float32") for x in scales)

@@ -1,25 +1,25 @@
-"""Operators that look at all of an axis."""
+"""Reductions, scans, and the operators that sort or search an axis."""
 
 import math
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax import op
 
-from ....ops.expressions import dtype_of, is_float, shape_of, widened
+from ....ops.expressions import as_index, dtype_of, is_float, shape_of, widened
+from ...common.slicing import replaced
 from ...errors import ModelError
-from .registry import OnnxNode, checked_axis, constant, converts, in_float32
+from ..sizes import is_static
+from .registry import OnnxNode, checked_axis, converts, in_float32
 
 converts("CumSum", "GlobalAveragePool", "GlobalLpPool")(in_float32)
 
 
 def _axes(node: OnnxNode) -> list[int]:
-    axes, rank = node.attrs.get("axes", ()), node.x.ty.ndim
-    if node.inputs[1] is not None:
-        if (given := constant(node.inputs[1])) is None and shape_of(node.inputs[1]) != [0]:
-            raise ModelError("its axes must be constants")
-        axes = () if given is None else given.reshape(-1).tolist()
+    axes, rank = node.known(1, "axes", []), node.x.ty.ndim
+    if axes is None:
+        raise ModelError("its axes must be constants")
     if not node.attrs.get("noop_with_empty_axes") and not axes:
         axes = range(rank)
     return sorted({checked_axis(axis, rank) for axis in axes})
@@ -39,7 +39,7 @@ def _reduce(node: OnnxNode) -> relax.Expr:
     x = builder.cast(node.x, _working_type(node))
 
     def over_axes(reduction: Any, terms: relax.Expr, keep: bool = keep) -> relax.Expr:
-        # Without axes there is nothing to reduce, but the steps before and after remain.
+        # With `noop_with_empty_axes` only the reduction is skipped, not the square or the log.
         return builder.emit(reduction(terms, axes, keep) if axes else terms)
 
     match node.name.removeprefix("Reduce"):
@@ -53,7 +53,7 @@ def _reduce(node: OnnxNode) -> relax.Expr:
             result = op.log(over_axes(op.sum, x))
         case "LogSumExp":
             top, dtype = over_axes(op.max, x, True), dtype_of(x)
-            # Subtracting an infinite maximum would make NaN of it.
+            # Subtracting an infinite maximum would give inf - inf, which is NaN.
             is_finite = op.abs(top) < relax.const(math.inf, dtype)
             top = builder.emit(op.where(is_finite, top, relax.const(0, dtype)))
             total = over_axes(op.sum, op.exp(x - top))
@@ -63,18 +63,39 @@ def _reduce(node: OnnxNode) -> relax.Expr:
     return builder.cast(builder.emit(result), node.dtype)
 
 
+@converts("ArgMax", "ArgMin")
+def _arg_extreme(node: OnnxNode) -> relax.Expr:
+    size = shape_of(node.x)[node.axis(0)]
+    node.sizes.require(size > 0, f"{size} > 0")
+    node.attrs["axis"] = node.axis(0)  # Before opset 11, TVM's converter takes no negative one.
+    return node.by_tvm(node.inputs)
+
+
 @converts("TopK")
 def _top_k(node: OnnxNode) -> relax.Expr:
     """TVM sorts only signed types of 32 and 64 bits, and one NaN spoils the order of the rest."""
     if node.dtype == "uint64":
         raise ModelError("uint64 is not supported")
-    builder, axis = node.builder, node.axis(-1)
+    builder, axis, counts = node.builder, node.axis(-1), node.known(1, "k")
+    if counts is None or not is_static(counts):
+        raise ModelError("its k must be a constant")
+    (count,), size = counts, shape_of(node.x)[axis]
+    node.sizes.require(
+        tirx.all(as_index(count) >= 0, as_index(count) <= size), f"0 <= {count} <= {size}"
+    )
+    is_largest = bool(node.attrs.get("largest", 1))
+    node.attrs.get("sorted")  # A sorted result serves for both values.
+    if count == 0:  # In Relax that means all.
+        shape = replaced(shape_of(node.x), axis, 0)
+        return relax.Tuple([builder.empty(shape, dtype) for dtype in (node.dtype, "int64")])
     if is_float(node.dtype):
         keys = builder.widen(node.x)
         keys = builder.emit(op.where(op.isnan(keys), relax.const(math.inf, dtype_of(keys)), keys))
     else:
         keys = builder.cast(node.x, str(np.promote_types(node.dtype, "int32")))
-    positions = builder.emit(builder.emit(node.by_tvm([keys, node.inputs[1]]))[1])
+    positions = builder.emit(
+        builder.emit(op.topk(keys, count, axis, "both", is_largest, "int64"))[1]
+    )
     return relax.Tuple([op.gather_elements(node.x, positions, axis), positions])
 
 

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from ....descriptions.dtypes import HALF
 from ....ops.builder import Builder
-from ....ops.expressions import dtype_of, is_tensor, shape_of
+from ....ops.expressions import as_index, dtype_of, is_empty, is_tensor, shape_of
+from ....ops.gathering import INDEX_ERROR
 from ....ops.shapes import Dimension, differ
 from ...common.writes import WriteLog
 from ...errors import ModelError
-
-if TYPE_CHECKING:
-    from ..shapes import ShapeTracker
+from ..sizes import Sizes
 
 
 @dataclass(frozen=True)
 class OnnxNode:
+    """The node that is being converted, with its inputs as Relax expressions."""
+
     builder: Builder
     name: str
     # An absent input reads as None.
@@ -29,8 +30,8 @@ class OnnxNode:
     opset: int
     # TVM's converter for this node, applied to the given inputs.
     by_tvm: Callable[[Iterable[Any]], Any]
-    shapes: "ShapeTracker"
-    # What `once` has emitted in this scope.
+    sizes: Sizes
+    # The cache of `once`, for the current branch.
     emitted: dict[Any, Any]
     writes: WriteLog
 
@@ -50,27 +51,42 @@ class OnnxNode:
         return self.attrs["tvm_custom"]["num_outputs"]
 
     def outputs(self, *results: relax.Expr) -> relax.Expr:
-        """As many as the node names. It may name more, which `check_graph` has found unused."""
+        """One result for each output. Outputs past the `results` are unused, and get a filler."""
         named = [*results, *results[:1] * self.output_count][: self.output_count]
         return named[0] if len(named) == 1 else relax.Tuple(named)
 
     def once(self, emit: Callable[..., relax.Expr], *args: Any) -> relax.Expr:
-        """`emit(builder, *args)`, shared with the other layers that ask for the same."""
+        """`emit(builder, *args)`, memoized so that layers share one mask or table of positions."""
         key = (emit, *(x if isinstance(x, int) else (hash(x),) for x in args))
         if key not in self.emitted:
-            self.emitted[key] = emit(self.builder, *args), args  # Their hashes are addresses.
+            # The arguments are kept alive, because their hashes are their addresses.
+            self.emitted[key] = emit(self.builder, *args), args
         return self.emitted[key][0]
 
+    def known(self, position: int, attribute: str = "", default: Any = None) -> Any:
+        """The integers in an input, or None if they depend on a tensor's values.
+
+        If the input is absent they come from the `attribute` that held them in older opsets.
+        """
+        if (x := self.inputs[position]) is None:
+            given = self.attrs.get(attribute, default)
+            return None if given is None else np.atleast_1d(given).tolist()
+        if (value := constant(x)) is None:
+            value = np.empty(0) if is_empty(shape_of(x)) else self.sizes.value(x)
+        return None if value is None else value.reshape(-1).tolist()
+
     def fitted(self, x: relax.Expr, shape: list[Dimension], name: str) -> relax.Expr:
-        """`x` as a tensor of `shape`. A call of the model checks what cannot be told now."""
+        """`x`, which must have this shape. Symbolic sizes are checked when the model is called."""
         own = shape_of(x)
         if len(own) != len(shape) or any(map(differ, own, shape)):
             raise ModelError(f"{name} has the shape {own}, but must have {shape}")
-        return self.shapes.resized(x, shape)
+        return self.sizes.resized(x, shape)
 
 
 Converter = Callable[[OnnxNode], Any]
 CONVERTERS: dict[str, Converter] = {}
+# These are tried first. Each gives None unless its inputs have values that `Sizes` knows.
+SHAPE_ARITHMETIC: dict[str, Converter] = {}
 
 
 def converts(*names: str) -> Callable[[Converter], Converter]:
@@ -81,13 +97,36 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
     return register
 
 
-def in_float32(node: OnnxNode) -> Any:
-    """TVM's converter, where that would round each of its steps to half precision."""
+def in_float32(node: OnnxNode, inputs: Iterable[Any] | None = None) -> Any:
+    """Applies TVM's converter in float32, since it would round each step to half precision."""
+    inputs = node.inputs if inputs is None else inputs
     if node.dtype not in HALF:
-        return node.by_tvm(node.inputs)
-    result = node.by_tvm(node.builder.widen(x) if is_tensor(x) else x for x in node.inputs)
+        return node.by_tvm(inputs)
+    result = node.by_tvm(node.builder.widen(x) if is_tensor(x) else x for x in inputs)
     first = result if is_tensor(result) else node.builder.blocks.normalize(result[0])
     return node.outputs(node.builder.cast(first, node.dtype))
+
+
+def validated(
+    builder: Builder, x: relax.Expr, is_valid: Callable[..., Any], error: str, *args: Any
+) -> relax.Expr:
+    """The integers `x`, from a kernel that raises the `error` unless each `is_valid(it, *args)`."""
+
+    def element(index: list[Any], x: Any, *args: Any) -> Any:
+        value = x(*index)
+        holds = is_valid(value.astype("int64"), *args)
+        return tirx.if_then_else(holds, value, tirx.const(0, x.dtype))
+
+    return builder.compute("validated", shape_of(x), element, x, *args, error=error)
+
+
+def in_range(builder: Builder, x: relax.Expr, low: Dimension, end: Dimension) -> relax.Expr:
+    """The indices `x`, which must lie in [low, end)."""
+
+    def is_inside(index: Any, low: Any, end: Any) -> Any:
+        return tirx.all(index >= low, index < end)
+
+    return validated(builder, x, is_inside, INDEX_ERROR, as_index(low), as_index(end))
 
 
 def checked_axis(axis: int, rank: int) -> int:

@@ -1,4 +1,7 @@
-"""Rotary embedding, as `x * cos + turned(x) * sin`, where `turned` makes (-b, a) of each (a, b)."""
+"""Rotary embedding, as `x * cos + rotate_half(x) * sin`.
+
+`rotate_half` maps each pair (a, b) of a head to (-b, a).
+"""
 
 from typing import Any
 
@@ -28,10 +31,10 @@ def _microsoft_rotary(node: OnnxNode) -> relax.Expr:
     if node.attrs.get("scale", 1) != 1:
         raise ModelError("a scale is not supported")
     shape, heads = shape_of(with_rank(x, "the input", 3, 4)), node.attrs.get("num_heads", 0)
-    if not heads and len(shape) == 3:  # The whole of each head turns.
+    if not heads and len(shape) == 3:  # All of a head is then rotated, so the table gives its size.
         width, pairs = shape[2], shape_of(with_rank(cos, "cos_cache", 2))[1]
         heads = width // max(2 * pairs, 1) if all(isinstance(n, int) for n in (width, pairs)) else 0
-    if with_rank(positions, "position_ids", 0, 1, 2).ty.ndim < 2:  # That of the first token.
+    if with_rank(positions, "position_ids", 0, 1, 2).ty.ndim < 2:  # The first token's position.
         positions = node.once(_consecutive, positions, shape[-2])
     return _rotated_input(node, heads, cos, sin, positions)
 
@@ -60,14 +63,14 @@ def rotated(
     width: int,
     interleaved: bool,
 ) -> relax.Expr:
-    """Turns the first `width` elements of each head of `x`, which is [batch, heads, length, size].
+    """Rotates the first `width` elements of each head of `x`: [batch, heads, length, head_dim].
 
-    The tables have a column for each pair. Their rows are picked by `positions`, which is
-    [batch, length], or else they are [batch, length, pairs].
+    With `positions` of [batch, length], the tables are [positions, pairs] and a row is looked up
+    for each token. Without, they are [batch, length, pairs].
     """
     builder, (batch, _, length, size) = node.builder, shape_of(x)
     if not all(isinstance(n, int) for n in (width, size)) or width % 2 or not 0 < width <= size:
-        raise ModelError(f"{width} elements of a head of {size} cannot be turned in pairs")
+        raise ModelError(f"{width} elements of a head of {size} cannot be rotated in pairs")
 
     def by_token(tensor: relax.Expr, name: str, *columns: int) -> relax.Expr:
         rows = shape_of(with_rank(tensor, name, 2 + len(columns)))[0]
@@ -82,14 +85,14 @@ def rotated(
         ids = by_token(positions, "position_ids")
         return node.once(_looked_up, table, ids, width, interleaved)
 
-    # With the length first, a result of rank 3 needs no copy.
+    # Computed in [batch, length, heads, head_dim], so a result of rank 3 needs no transpose.
     tokens = builder.permute(x, HEADS_FIRST)
     part = builder.widen(window(builder, tokens, 3, 0, width, 1))
     cosines, sines = (
         builder.widen(angles(cos, "cos_cache")),
         builder.widen(angles(sin, "sin_cache")),
     )
-    turned = op.multiply(_turned(builder, part, interleaved), sines)
+    turned = op.multiply(_rotate_half(builder, part, interleaved), sines)
     result = builder.cast(builder.emit(op.add(op.multiply(part, cosines), turned)), dtype_of(x))
     if width < size:
         rest = window(builder, tokens, 3, width, size - width, 1)
@@ -97,7 +100,7 @@ def rotated(
     return builder.permute(result, HEADS_FIRST)
 
 
-def _turned(builder: Builder, x: relax.Expr, interleaved: bool) -> relax.Expr:
+def _rotate_half(builder: Builder, x: relax.Expr, interleaved: bool) -> relax.Expr:
     pairs = shape_of(x)[3] // 2
     second, step = (1, 2) if interleaved else (pairs, 1)
     a, b = (window(builder, x, 3, start, pairs, step) for start in (0, second))
@@ -108,6 +111,7 @@ def _turned(builder: Builder, x: relax.Expr, interleaved: bool) -> relax.Expr:
 
 
 def _doubled(builder: Builder, table: relax.Expr, interleaved: bool) -> relax.Expr:
+    """A table of [batch, length, pairs], with each column repeated for both elements of a pair."""
     batch, length, pairs = shape_of(table)
     doubled = builder.emit(op.repeat(table, 2, 2) if interleaved else op.concat([table] * 2, 2))
     return builder.reshape(doubled, [batch, length, 1, 2 * pairs])

@@ -1,7 +1,7 @@
 """What ONNX's and onnxruntime's attention operators share: heads, caches, masks and the scores.
 
-Operands are [batch, heads, length, size]. Masks are comparisons of positions and flags for each
-key, from which an offloaded attention needs no [queries, keys] tensor.
+Operands are [batch, heads, length, head_dim]. A mask is emitted as comparisons of positions, or as
+one flag for each key. The attention finder knows those forms, and stores no [queries, keys] tensor.
 """
 
 import math
@@ -25,20 +25,20 @@ from .registry import OnnxNode
 
 @dataclass
 class Scoring:
-    """Each tensor broadcasts to [batch, heads, queries, keys]."""
+    """How the scores are scaled and masked. Tensors broadcast to [batch, heads, queries, keys]."""
 
     scale: float | None = None
     # A score s becomes cap * tanh(s / cap), before the biases.
     cap: float = 0
     biases: list[relax.Expr] = field(default_factory=list)
-    # Booleans, all of which must hold for a query to see a key.
+    # Booleans, all of which must hold for a query to attend to a key.
     flags: list[relax.Expr] = field(default_factory=list)
-    # Where the first query stands among the keys: a size, or a tensor with one for each sequence.
+    # The first query's position among the keys: a size, or a tensor with one for each sequence.
     offset: Any = 0
-    # How many keys a query sees before and after its own position, if there is a limit.
+    # The sliding window: how many keys before and after its own position a query attends to.
     before: int | None = None
     after: int | None = None
-    # For each head, a score that takes its share of the softmax and has no value.
+    # Attention sinks: for each head, one more logit in the softmax, which weighs no value.
     sinks: relax.Expr | None = None
 
 
@@ -58,7 +58,7 @@ def head_size(width: Dimension, heads: int) -> int:
 
 
 def split_heads(builder: Builder, x: relax.Expr, heads: int) -> relax.Expr:
-    """From [batch, length, heads * size]."""
+    """From [batch, length, heads * head_dim] to [batch, heads, length, head_dim]."""
     batch, length, width = shape_of(x)
     split = builder.reshape(x, [batch, length, heads, head_size(width, heads)])
     return builder.permute(split, HEADS_FIRST)
@@ -72,7 +72,7 @@ def merge_heads(builder: Builder, x: relax.Expr) -> relax.Expr:
 def agreeing(
     node: OnnxNode, query: relax.Expr, key: relax.Expr, value: relax.Expr
 ) -> tuple[relax.Expr, relax.Expr]:
-    """The keys and the values, with their sizes spelled as the queries' are."""
+    """Checks the keys and values against the query, and gives them the query's symbolic sizes."""
     (batch, heads, _, size), (_, groups, keys, _) = shape_of(query), shape_of(key)
     if not all(isinstance(each, int) for each in (heads, groups, size)):
         raise ModelError("the number and the size of its heads must be static")
@@ -93,7 +93,7 @@ def appended(node: OnnxNode, past: relax.Expr | None, new: relax.Expr) -> relax.
 
 
 def over_scores(node: OnnxNode, x: relax.Expr, scores: list[Dimension], name: str) -> relax.Expr:
-    """`x` with four axes, each of which is that of the `scores` or 1."""
+    """A mask or a bias as a tensor of rank 4 that broadcasts to the shape of the `scores`."""
     own = [1, 1, 1, 1, *shape_of(with_rank(x, name, 0, 1, 2, 3, 4))][-4:]
     wanted = [1 if same_size(size, 1) else full for size, full in zip(own, scores, strict=True)]
     return node.fitted(node.builder.reshape(x, own), wanted, name)
@@ -115,7 +115,7 @@ def query_positions(builder: Builder, offset: relax.Expr, queries: Dimension) ->
 def attend(
     node: OnnxNode, query: relax.Expr, key: relax.Expr, value: relax.Expr, scoring: Scoring
 ) -> relax.Expr:
-    """A query that sees no key gives zero."""
+    """Attention, as one operator where Relax has one. A query with every key masked gives zero."""
     if scoring.cap or scoring.sinks is not None:
         return in_steps(node, query, key, value, scoring)[0]
     builder, wide = node.builder, widened(dtype_of(query))
@@ -140,7 +140,7 @@ def in_steps(
     scoring: Scoring,
     precision: str | None = None,
 ) -> tuple[relax.Expr, list[relax.Expr]]:
-    """The result; and the scores as scaled, as capped, as masked, and as probabilities."""
+    """Attention as matmuls. Also gives the scores after scaling, capping, masking and softmax."""
     builder, dtype = node.builder, dtype_of(query)
     (_, heads, queries, size), (_, groups, keys, _) = shape_of(query), shape_of(key)
     if heads != groups:
@@ -173,6 +173,7 @@ def _with_sinks(builder: Builder, scores: relax.Expr, sinks: relax.Expr) -> rela
 
 
 def _band(node: OnnxNode, scoring: Scoring, queries: Dimension, keys: Dimension) -> list[Any]:
+    """The masks of the causal limit and of the sliding window."""
     builder, offset = node.builder, scoring.offset
     limits = [(scoring.after, 1, op.tril, op.less_equal)]
     limits += [(scoring.before, -1, op.triu, op.greater_equal)]

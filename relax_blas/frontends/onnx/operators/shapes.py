@@ -1,0 +1,221 @@
+"""Operators that read a shape, change one, or make a tensor of one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import relax, tirx
+
+from ....ops.expressions import as_index, is_integer, shape_of
+from ....ops.shapes import Dimension, same_size, simplify
+from ...common.slicing import arange
+from ...errors import ModelError
+from ..protos import dtype_named
+from ..sizes import LARGEST_SHAPE, as_array, equals, is_static
+from .registry import OnnxNode, checked_axis, converts, in_range, validated
+
+
+@converts("Shape")
+def _shape(node: OnnxNode) -> relax.Expr:
+    sizes = shape_of(node.x)[node.attrs.get("start") : node.attrs.get("end")]
+    return node.sizes.tensor(as_array(sizes), "int64")
+
+
+@converts("Size")
+def _size(node: OnnxNode) -> relax.Expr:
+    count = simplify(math.prod(shape_of(node.x)))
+    return node.sizes.tensor(as_array([count]).reshape(()), "int64")
+
+
+@converts("Unsqueeze")
+def _unsqueeze(node: OnnxNode) -> relax.Expr:
+    axes, shape = node.known(1, "axes"), shape_of(node.x)
+    if axes is None:
+        return _with_axes_from_tensor(node, len(shape) + shape_of(node.inputs[1])[0])
+    for axis in sorted(checked_axis(axis, node.x.ty.ndim + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return node.sizes.reshaped(node.x, shape)
+
+
+@converts("Squeeze")
+def _squeeze(node: OnnxNode) -> relax.Expr:
+    axes, shape = node.known(1, "axes", []), shape_of(node.x)
+    if axes is None:
+        return _with_axes_from_tensor(node, len(shape))
+    dropped = {checked_axis(axis, len(shape)) for axis in axes}
+    for axis, size in enumerate(shape):
+        if axis in dropped:
+            node.sizes.require_equal(size, 1)
+        elif not axes and equals(size, 1):
+            dropped.add(axis)
+        elif not axes:  # The rank of the result is fixed now, so a dynamic axis has to stay.
+            wording = f"{size} != 1 (to drop that axis, fix it with `sizes`)"
+            node.sizes.require(tirx.NE(as_index(size), as_index(1)), wording)
+    kept = [size for axis, size in enumerate(shape) if axis not in dropped]
+    return (
+        node.sizes.reshaped(node.x, kept)
+        if is_static(shape)
+        else node.builder.reshape(node.x, kept)
+    )
+
+
+def _with_axes_from_tensor(node: OnnxNode, rank: int) -> relax.Expr:
+    """`Squeeze` or `Unsqueeze` by TVM's converter, which checks neither axes nor sizes."""
+    result = node.by_tvm([node.x, in_range(node.builder, node.inputs[1], -rank, rank)])
+    return node.sizes.reshaped(node.x, shape_of(result))
+
+
+@converts("Flatten")
+def _flatten(node: OnnxNode) -> relax.Expr:
+    shape, axis = shape_of(node.x), node.attrs.get("axis", 1)
+    axis = axis if axis == len(shape) else checked_axis(axis, len(shape))
+    return node.sizes.reshaped(
+        node.x, [simplify(math.prod(x)) for x in (shape[:axis], shape[axis:])]
+    )
+
+
+def _target_shape(node: OnnxNode) -> list[Dimension]:
+    if (shape := node.known(1)) is None:
+        raise ModelError("its shape depends on a tensor's values")
+    return shape
+
+
+@converts("Reshape")
+def _reshape(node: OnnxNode) -> relax.Expr:
+    own, shape = shape_of(node.x), _target_shape(node)
+    is_inferred = any(equals(size, -1) for size in shape)
+    if not node.attrs.get("allowzero"):
+        shape = [own[i] if equals(size, 0) else size for i, size in enumerate(shape)]
+        # A dynamic size that turns out to be 0 would stand for the input's too. The count of
+        # elements shows that, unless a -1 makes up for it.
+        for size, copied in zip(shape, own, strict=False) if is_inferred else ():
+            if not isinstance(size, int) and not same_size(size, copied):
+                node.sizes.require(tirx.any(size > 0, as_index(copied) <= 0), f"{size} > 0")
+    given = [size for size in shape if not equals(size, -1)]
+    if is_inferred and any(equals(size, 0) for size in given):
+        raise ModelError(f"the -1 in {shape} cannot be inferred for an empty tensor")
+    shape = [_quotient(node, own, given) if equals(size, -1) else size for size in shape]
+    return node.sizes.reshaped(node.x, shape)
+
+
+def _factors(sizes: Sequence[Dimension]) -> list[Dimension]:
+    factors = []
+    for size in map(simplify, sizes):
+        factors += _factors([size.a, size.b]) if isinstance(size, tirx.Mul) else [size]
+    return factors
+
+
+def _quotient(
+    node: OnnxNode, dividend: Sequence[Dimension], divisor: Sequence[Dimension]
+) -> Dimension:
+    """The quotient of two products, with the factors that they share cancelled."""
+    top, bottom = _factors(dividend), []
+    for factor in _factors(divisor):
+        twin = next((i for i, other in enumerate(top) if same_size(factor, other)), None)
+        if twin is None:
+            bottom.append(factor)
+        else:
+            del top[twin]
+    rest = math.prod(bottom)
+    if not isinstance(rest, int):  # The host would crash on a division by zero, ahead of any check.
+        node.sizes.require(rest > 0, f"{rest} > 0")
+        rest = tirx.max(rest, 1)
+    return simplify(math.prod(top) // rest)
+
+
+@converts("Expand")
+def _expand(node: OnnxNode) -> relax.Expr:
+    shapes = shape_of(node.x), _target_shape(node)
+    own, wanted = ([1] * (max(map(len, shapes)) - len(each)) + each for each in shapes)
+    for axis, (size, other) in enumerate(zip(own, wanted, strict=True)):
+        if equals(other, 1) or same_size(size, other):
+            wanted[axis] = size
+        elif isinstance(size, int) and size != 1:
+            fits = tirx.any(*(tirx.EQ(as_index(other), as_index(n)) for n in (1, size)))
+            node.sizes.require(fits, f"{other} to be 1 or {size}")
+            wanted[axis] = size
+        elif not equals(size, 1):  # As in elementwise operators, a dynamic axis is not broadcast.
+            own[axis] = other
+    x = node.sizes.resized(node.x, own[len(own) - node.x.ty.ndim :])
+    return node.builder.broadcast(x, wanted)
+
+
+@converts("Tile")
+def _tile(node: OnnxNode) -> relax.Expr:
+    builder, own, counts = node.builder, shape_of(node.x), node.known(1)
+    if counts is None:
+        counts = node.sizes.read(as_sizes(node, node.inputs[1]))
+    if len(counts) != len(own):
+        raise ModelError(f"it has {len(counts)} repeats for an input of rank {len(own)}")
+    if all(equals(count, 1) for count in counts):
+        return node.x
+
+    def element(index: list[Any], x: Any) -> Any:
+        axes = zip(index, x.shape, counts, strict=True)
+        return x(*(i if equals(count, 1) else i % size for i, size, count in axes))
+
+    shape = [simplify(size * count) for size, count in zip(own, counts, strict=True)]
+    return builder.compute("tile", _not_negative(node, shape), element, node.x)
+
+
+def as_sizes(node: OnnxNode, x: relax.Expr) -> relax.Expr:
+    """The integers `x`, which are about to be read as sizes and so must not be negative."""
+    return validated(node.builder, x, lambda size: size >= 0, "ValueError: a size is negative")
+
+
+def _not_negative(node: OnnxNode, shape: list[Dimension]) -> list[Dimension]:
+    for size in shape:
+        node.sizes.require(size >= 0, f"{size} >= 0")
+    return shape
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(node: OnnxNode) -> relax.Expr:
+    shape = node.known(0)
+    shape = node.sizes.read(as_sizes(node, node.x)) if shape is None else _not_negative(node, shape)
+    attrs = node.attrs
+    fill = onnx.numpy_helper.to_array(attrs["value"]) if "value" in attrs else np.float32(0)
+    if is_static(shape) and math.prod(shape) <= LARGEST_SHAPE:
+        return relax.const(np.full(shape, fill.reshape(())), str(fill.dtype))
+    return node.builder.broadcast(relax.const(fill.reshape(()), str(fill.dtype)), shape)
+
+
+@converts("EyeLike")
+def _eye(node: OnnxNode) -> relax.Expr:
+    code, diagonal = node.attrs.get("dtype"), node.attrs.get("k", 0)
+    rows, columns = shape_of(node.x)
+    eye = node.builder.compute(
+        "eye", [rows, columns], lambda i: tirx.EQ(i[0] + diagonal, i[1]).astype("int32")
+    )
+    return node.builder.cast(eye, dtype_named(code) if code else node.dtype)
+
+
+@converts("Range")
+def _range(node: OnnxNode) -> relax.Expr:
+    bounds = [node.known(position) if is_integer(node.dtype) else None for position in range(3)]
+    if any(bound is None for bound in bounds) or not is_static(bounds[2]):
+        return node.by_tvm(node.inputs)
+    (start,), (end,), (step,) = filter(None, bounds)
+    if step == 0:
+        raise ModelError("its step is 0")
+    span = end - start if step > 0 else start - end
+    length = simplify(tirx.max(as_index((span + abs(step) - 1) // abs(step)), as_index(0)))
+    if is_static([start, length]) and length <= LARGEST_SHAPE:
+        return relax.const(np.arange(length) * step + start, node.dtype)
+    return arange(node.builder, start, step, length, node.dtype)
+
+
+@converts("DepthToSpace", "SpaceToDepth")
+def _move_blocks(node: OnnxNode) -> relax.Expr:
+    block, shape = node.attrs["blocksize"], shape_of(node.x)
+    sizes, divisor = (shape[1:2], block**2) if node.name == "DepthToSpace" else (shape[2:], block)
+    for size in sizes:
+        require_multiple(node, size, divisor)
+    return node.by_tvm(node.inputs)
+
+
+def require_multiple(node: OnnxNode, size: Dimension, divisor: int) -> None:
+    condition = tirx.EQ(as_index(size % divisor), as_index(0))
+    node.sizes.require(condition, f"{size} to be a multiple of {divisor}")
