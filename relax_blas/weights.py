@@ -4,8 +4,8 @@ import ctypes
 import json
 import math
 import os
-import tempfile
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches numpy the names of bfloat16 and FP8)
@@ -16,22 +16,26 @@ import tvm
 from tqdm import tqdm
 
 from .errors import ModelError
+from .host.checksums import checksum
+from .host.staging import replacing_file
 
 # safetensors keeps no order, so the file lists each name, with numpy's name for its dtype.
 _PARAMETERS = "relax_blas.parameters"
+# That of each tensor, by name. Files of release 0.1 have none.
+_CHECKSUMS = "relax_blas.checksums"
 
 
 def save_weights(arrays: Mapping[str, np.ndarray], path: str | os.PathLike[str]) -> None:
     """Writes aside and renames, so that a failure leaves an earlier file as it was."""
     listing = json.dumps([[name, array.dtype.name] for name, array in arrays.items()])
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    with tempfile.TemporaryDirectory(dir=Path(path).parent, prefix=".partial") as folder:
-        written = Path(folder, "weights")
+    checksums = {name: checksum(array.reshape(-1).view("uint8")) for name, array in dense.items()}
+    metadata = {_PARAMETERS: listing, _CHECKSUMS: json.dumps(checksums)}
+    with replacing_file(Path(path)) as written:
         written.touch()
         mode = written.stat().st_mode  # safetensors would let only the owner read it.
-        safetensors.numpy.save_file(dense, written, {_PARAMETERS: listing})
+        safetensors.numpy.save_file(dense, written, metadata)
         written.chmod(mode)
-        written.replace(path)
 
 
 def load_weights(
@@ -40,12 +44,13 @@ def load_weights(
     """The tensors in an importer's `weights_file`, in the order in which functions take them."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            listing = (file.metadata() or {}).get(_PARAMETERS)
+            metadata = file.metadata() or {}
             shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
-    except (OSError, safetensors.SafetensorError) as error:
+        dtypes = dict(json.loads(metadata.get(_PARAMETERS, "[]")))
+        checksums = json.loads(metadata.get(_CHECKSUMS, "null"))
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise ModelError(f"cannot read the weights in {path}: {error}") from error
-    dtypes = dict(json.loads(listing or "[]"))
-    if listing is None or dtypes.keys() != shapes.keys():
+    if _PARAMETERS not in metadata or dtypes.keys() != shapes.keys():
         raise ModelError(f"{path} is not the weights_file of from_torch or from_onnx")
     sizes = {name: math.prod(shapes[name]) * np.dtype(dtypes[name]).itemsize for name in shapes}
     # safetensors cannot give numpy FP8, but has checked that the tensors fill the file's end.
@@ -55,9 +60,15 @@ def load_weights(
     tensors = {}
     # The largest come first, so that their mapped pages add nothing to the peak.
     largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    for name in tqdm(largest_first, "Loading weights", leave=False, disable=None, delay=1):
-        tensors[name] = tvm.runtime.empty(shapes[name], dtypes[name], device)
-        if sizes[name]:
-            mapped = np.memmap(path, "uint8", "r", offsets[name], sizes[name])
+    with open(path, "rb") as file, ThreadPoolExecutor(1) as hasher:
+        for name in tqdm(largest_first, "Loading weights", leave=False, disable=None, delay=1):
+            tensors[name] = tvm.runtime.empty(shapes[name], dtypes[name], device)
+            if not sizes[name]:
+                continue
+            mapped = np.memmap(file, "uint8", "r", offsets[name], sizes[name])
+            # Hashing is faster than the copy, and runs beside it on the same pages.
+            found = hasher.submit(checksum, mapped) if checksums else None
             copy_in(tensors[name], ctypes.c_void_p(mapped.ctypes.data), sizes[name])
+            if found and found.result() != checksums.get(name):
+                raise ModelError(f"{path} is damaged: {name} does not match its checksum")
     return [tensors[name] for name in dtypes]

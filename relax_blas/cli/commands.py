@@ -4,7 +4,6 @@ import argparse
 import importlib.metadata
 import json
 import os
-import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from ..transform.passes import explain
 from .accuracy import compare
 from .block import transformer_block
 from .inputs import random_inputs
-from .library import backends_in, load_library, parameter_types, target_kind_of
+from .library import backends_in, load_library, parameter_types, target_kind_of, write_library
 from .models import import_model, load_example
 
 _PACKAGES = ("relax-blas", "apache-tvm", "apache-tvm-ffi", "torch", "onnx", "onnxruntime")
@@ -171,12 +170,8 @@ def _compile_file(options: argparse.Namespace) -> None:
     with stage("Importing the model"):
         mod = import_model(Path(options.model), dict(options.size))
     executable = _build(mod, target, options.tune)
-    # Built aside and renamed, so that a failure leaves an earlier library as it was.
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".relax-blas-") as folder:
-        library = Path(folder, "model.so")
-        with stage("Linking"):
-            executable.export_library(str(library))
-        os.replace(library, output)
+    with stage("Linking"):
+        write_library(executable, output)
     print(f"\nWrote {output}")
 
 

@@ -1,4 +1,4 @@
-"""Loads a compiled library, and finds out from it what it takes and where it runs."""
+"""Writes and loads a compiled library, and finds out what it takes and where it runs."""
 
 import contextlib
 import json
@@ -16,13 +16,27 @@ from tvm.runtime.vm import VMInstrumentReturnKind
 from ..backends import BACKENDS
 from ..frontends.common.size_formulas import parse_size
 from ..frontends.errors import ModelError, first_line
+from ..host.checksums import file_checksum
+from ..host.staging import replacing_file
 
 # The fields of a 64-bit little-endian ELF file that say how far its parts reach.
 _ELF_MAGIC = b"\x7fELF\x02\x01"
 _ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")
 _ELF_SEGMENT = struct.Struct("<8xQ16xQ")
+# `compile` appends this and the checksum of all before it, in hex. The loader ignores them.
+_TRAILER_MAGIC = b"RELAXBLS.XXH3:"
+_TRAILER_BYTES = len(_TRAILER_MAGIC) + 16
 
 _PARAMETER = re.compile(r'annotation=R\.Tensor\(\((.*)\), dtype="(\w+)"')
+
+
+def write_library(executable: tvm.runtime.Executable, path: Path) -> None:
+    with replacing_file(path) as new:
+        # The object files hold the weights too, so they must go with the staging folder.
+        executable.export_library(str(new), workspace_dir=str(new.parent))
+        trailer = _TRAILER_MAGIC + file_checksum(new).encode()
+        with new.open("ab") as file:
+            file.write(trailer)
 
 
 def _check_whole(path: Path) -> None:
@@ -44,11 +58,19 @@ def _check_whole(path: Path) -> None:
 
         require_bytes(_ELF_HEADER.size)
         segments, sections, step, count, section_step, section_count = _ELF_HEADER.unpack(header)
-        require_bytes(sections + section_step * section_count)
+        require_bytes(end := sections + section_step * section_count)
         for position in (segments + step * index for index in range(count)):
             require_bytes(position + _ELF_SEGMENT.size)
             file.seek(position)
             require_bytes(sum(_ELF_SEGMENT.unpack(file.read(_ELF_SEGMENT.size))))
+
+        file.seek(size - _TRAILER_BYTES)
+        trailer = file.read()
+        # A trailer that is itself damaged still shows, as bytes after the section headers.
+        if trailer.startswith(_TRAILER_MAGIC) or end < size <= end + _TRAILER_BYTES:
+            require_bytes(end + _TRAILER_BYTES)
+            if trailer != _TRAILER_MAGIC + file_checksum(path, size - _TRAILER_BYTES).encode():
+                raise ModelError(f"{path} is damaged: it does not match its checksum")
 
 
 def load_library(path: Path) -> tvm_ffi.Module:

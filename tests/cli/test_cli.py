@@ -205,6 +205,22 @@ def test_a_bad_library_gets_one_line(library, tmp_path, capfd, damage, options, 
     assert re.fullmatch(f"relax-blas: .*{message}.*\n", capfd.readouterr().err)
 
 
+def test_a_library_that_compile_wrote_is_checked_whole(layer, capfd):
+    path = layer.with_name("model.so")
+    assert main(["compile", str(layer), "-o", str(path), "--target", "llvm"]) == 0
+    whole = path.read_bytes()
+    spans = [(x, x + 512) for x in range(0, len(whole), 512)]
+    # The section headers' offset, the last page, and the checksum alone.
+    spans += [(40, 48), (-4096, None), (-9, None)]
+    for start, stop in spans:
+        damaged = bytearray(whole)
+        damaged[start:stop] = bytes(len(whole[start:stop]))
+        if damaged != whole:
+            path.write_bytes(damaged)
+            assert main(["run", str(path)]) == 1
+            assert re.fullmatch("relax-blas: .*(damaged|not a 64-bit).*\n", capfd.readouterr().err)
+
+
 def test_compile_for_a_gpu_that_is_not_there(layer, capsys):
     output = layer.with_name("hopper.so")
     assert main(["compile", str(layer), "-o", str(output), "--target", "sm_90a"]) == 0
@@ -248,7 +264,7 @@ def test_bad_input_gets_one_line(tmp_path, capfd, command, name, content, option
 
 
 def test_a_failure_while_linking_leaves_the_output_intact(layer, monkeypatch, capsys):
-    def fail(_executable, path):
+    def fail(_executable, path, **_options):
         with open(path, "wb") as file:
             file.write(b"half")
         raise OSError("No space left on device")

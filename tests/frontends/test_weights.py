@@ -1,5 +1,7 @@
 """`weights="parameters"`: the weights stay outside the module, and entry points share them."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -14,6 +16,7 @@ import relax_blas
 from relax_blas.frontends.errors import ModelError
 from relax_blas.target_libs import stock_pipeline
 from relax_blas.transform.passes import offload
+from relax_blas.weights import save_weights
 from support import models
 from support.models import onnx_layer, onnx_model
 from support.processes import run_python
@@ -91,6 +94,20 @@ def test_a_bad_file_or_option_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ModelError, match="cannot read the weights"):
         relax_blas.load_weights(path, tvm.cpu())
+
+
+def test_a_damaged_file_is_refused_and_one_without_checksums_opens(tmp_path):
+    path, arrays = tmp_path / "w", {"b": np.arange(1.0, 9.0), "empty": np.ones(0), "a": np.ones(2)}
+    save_weights(arrays, path)
+    whole = path.read_bytes()
+    for start in range(0, len(whole), 8):
+        path.write_bytes(whole[:start] + bytes(8) + whole[start + 8 :])
+        with pytest.raises(ModelError, match=r"cannot read the weights|is damaged"):
+            relax_blas.load_weights(path, tvm.cpu())
+    listing = json.dumps([[name, "float64"] for name in arrays])
+    safetensors.numpy.save_file(arrays, path, {"relax_blas.parameters": listing})
+    loaded = relax_blas.load_weights(path, tvm.cpu())
+    assert [x.numpy().tolist() for x in loaded] == [x.tolist() for x in arrays.values()]
 
 
 def test_onnx_models_share_equal_weights(target, tmp_path):

@@ -15,12 +15,11 @@ from functools import cache
 from pathlib import Path
 
 import psutil
-from filelock import FileLock
 from tqdm import tqdm
 
 from ...host import libraries
 from ...host.arch import gencode_flags
-from ...host.cache import cache_folder, publish, read_sealed, sealed
+from ...host.cache import entry_lock, entry_path, publish, read_sealed, sealed, trim
 
 _FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
 _LINK_FLAGS = ("-shared", "-cudart=none", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=-s")
@@ -130,19 +129,19 @@ def build(sources: Sequence[Source]) -> list[bytes]:
             built = pool.map(_build_once, missing)
             progress = tqdm(built, "Compiling kernels", len(missing), leave=False, disable=None)
             binaries.update(zip(missing, progress, strict=True))
+        trim()
     return [binaries[source] or b"" for source in sources]
 
 
 def _entry_path(source: Source) -> Path:
     tools = find_toolchain()
     flags = [*_FLAGS, *_LINK_FLAGS, *gencode_flags(source.architecture)]
-    key = repr([source.text, flags, tools.version, tools.fingerprint, os.uname().machine])
-    return cache_folder("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
+    return entry_path("kernels", [source.text, flags, tools.version, tools.fingerprint])
 
 
 def _build_once(source: Source) -> bytes:
     path = _entry_path(source)
-    with FileLock(path.with_suffix(".lock")):
+    with entry_lock(path):
         if binary := read_sealed(path):  # Another process was quicker.
             return binary
         binary = _link(source)

@@ -12,7 +12,7 @@ import torch
 import tvm
 import tvm_ffi
 
-from ...host.cache import cache_folder, publish, read_sealed, sealed
+from ...host.cache import entry_path, publish, read_sealed, sealed, trim
 from ...host.libraries import load_binary
 from ...transform.building import build_key, build_library
 
@@ -20,10 +20,7 @@ logger = logging.getLogger("relax_blas")
 
 
 def library_for(
-    mod: tvm.IRModule,
-    target: tvm.target.Target,
-    options: Mapping[str, Any],
-    is_reported: bool = True,
+    mod: tvm.IRModule, target: tvm.target.Target, options: Mapping[str, Any]
 ) -> tuple[str, tvm_ffi.Module]:
     """The library of a module, and the name under which it is kept."""
     content = build_key(target, options) + tvm.ir.save_json(mod)
@@ -33,9 +30,10 @@ def library_for(
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "graph.so")
         report = build_library(mod, target, options, path)
-        entry = pickle.dumps((report if is_reported else None, path.read_bytes()))
+        entry = pickle.dumps((report, path.read_bytes()))
     try:
         publish(_path(name), sealed(entry))
+        trim()
     except OSError as error:  # The graph still runs, as on a machine whose home is read-only.
         logger.warning("relax_blas cannot keep a compiled graph: %s", error)
     return name, _load(entry)
@@ -47,11 +45,10 @@ def kept_library(name: str) -> tvm_ffi.Module | None:
 
 
 def _path(name: str) -> Path:
-    return cache_folder("graphs") / f"{name}.bin"
+    return entry_path("graphs", name)
 
 
 def _load(entry: bytes) -> tvm_ffi.Module:
     report, binary = pickle.loads(entry)
-    if report:
-        logger.info("%s", report)
+    logger.info("%s", report)
     return load_binary(binary)
