@@ -1,4 +1,7 @@
-"""Checkpoints as their formats' own libraries write or read them. Each needs its library."""
+"""Checkpoints as their formats' own libraries write or read them.
+
+The `test` extra has compressed-tensors. The exhaustive tests need libraries that it lacks.
+"""
 
 import numpy as np
 import pytest
@@ -9,7 +12,6 @@ from relax_blas.generation.checkpoints import load_model
 from support import checkpoint_formats as formats
 from support import language_models as lm
 
-pytestmark = pytest.mark.exhaustive
 LAYER, N, K = "model.layers.0.mlp.up_proj", 256, 128
 
 
@@ -60,12 +62,14 @@ def test_compressed_tensors(tmp_path, scheme):
     assert_read(tmp_path, expected.detach(), 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_autoawq(tmp_path):
     library, layer = pytest.importorskip("awq.utils.packing_utils"), stored(tmp_path, "awq")
     given = layer["qweight"], layer["qzeros"], layer["scales"].double()
     assert_read(tmp_path, library.dequantize_gemm(*given, 4, formats.GROUP).T, 0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "bits"), [("gptq from GPTQModel", 4), ("gptq 2 in bytes", 8)])
 def test_gptqmodel(tmp_path, name, bits):
     library = pytest.importorskip("gptqmodel.nn_modules.qlinear.torch")
@@ -78,3 +82,33 @@ def test_gptqmodel(tmp_path, name, bits):
         convert_gptq_v1_to_v2_format_module(layer, bits, torch.int32)
     layer.post_init()
     assert_read(tmp_path, layer.dequantize_weight().T, 2**-10)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"target_modules": "all-linear", "alpha_pattern": {"mlp.up_proj": 3}}),
+        ("llama", {"rank_pattern": {"v_proj": 2}, "use_rslora": True}),
+        ("llama", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("llama", {"target_modules": ["lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens", "norm"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("qwen2", {"bias": "all"}),
+        ("gemma", {"target_modules": ["embed_tokens"]}),
+        ("gpt2", {"fan_in_fan_out": True}),
+    ],
+)
+@torch.no_grad()
+def test_peft(tmp_path, family, options):
+    library, model = pytest.importorskip("peft"), lm.build(family)
+    lm.save(model, tmp_path)
+    model = library.get_peft_model(model, library.LoraConfig(r=4, lora_alpha=6, **options))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.normal_(std=0.2)
+    model.save_pretrained(tmp_path)
+    ids = torch.randint(lm.VOCABULARY, (2, 9))
+    actual, expected = (each(ids).logits for each in (load_model(tmp_path, None), model.eval()))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 
 from relax_blas import TextGenerator
@@ -42,6 +41,10 @@ def test_each_reader_gives_the_values_that_were_packed(tmp_path, name):
         exhaustive("qwen3_moe", "nvfp4"),
         exhaustive("deepseek_v3", "fp8"),
         exhaustive("qwen2", "compressed int8"),
+        exhaustive("llama", "fp8 from GPTQModel"),
+        exhaustive("llama", "modelopt fp8"),
+        exhaustive("llama", "modelopt nvfp4"),
+        exhaustive("gpt_neox", "gptq"),
     ],
 )
 def test_greedy_tokens(target, tmp_path, family, name):
@@ -110,6 +113,18 @@ def test_the_command_rounds_and_offloads(target, tmp_path, capsys, family, kind)
         ("compressed int4", {"transform_config": {"R1": {}}}, "transform_config"),
         ("fp8", {"weight_block_size": [8, 8]}, "do not fit a weight of 64 x 64"),
         ("fp8", {"quant_method": "bitsandbytes"}, "quantised by bitsandbytes"),
+        ("fp8", {"quant_method": None}, "no quant_method"),
+        ("fp8", {"weight_scale_semantics": "log"}, "weight_scale_semantics=log"),
+        ("fp8", {"dynamic": {"q": {"weight_scale_semantics": "inverse"}}}, "semantics=inverse"),
+        ("fp8", {"expert_dtype": "fp4"}, "expert_dtype=fp4"),
+        ("fp8 from GPTQModel", {"rotation": "hadamard"}, "rotation=hadamard"),
+        ("gptq", {"is_marlin_format": True}, "is_marlin_format=True"),
+        ("gptq", {"checkpoint_format": "gptq", "format": "gptq_v2"}, "format=gptq_v2"),
+        ("gptq", {"dynamic": {"+:q_proj": {"bits": 2}}}, "bits=2"),
+        ("awq", {"backend": "llm-awq"}, "backend=llm-awq"),
+        ("awq", {"rotation": "random"}, "rotation=random"),
+        ("compressed int4", {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
+        ("modelopt nvfp4", {"quant_algo": "W4A16_AWQ"}, "quant_algo=w4a16_awq"),
     ],
 )
 def test_an_unknown_variant_is_refused_by_name(tmp_path, name, changes, words):
@@ -121,12 +136,104 @@ def test_an_unknown_variant_is_refused_by_name(tmp_path, name, changes, words):
         load_model(tmp_path, None)
 
 
-def test_a_missing_tensor_is_named_and_nothing_is_rounded_twice(tmp_path):
+def test_nothing_is_rounded_twice(tmp_path):
     formats.save_quantised(lm.build("llama", **WIDE), tmp_path, "awq")
     with pytest.raises(ValueError, match="already quantised"):
         load_model(tmp_path, None, "int4")
-    tensors = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
-    del tensors["model.layers.0.mlp.up_proj.qzeros"]
-    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(ModelError, match="up_proj lacks its qzeros"):
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("awq", "qzeros"),
+        ("gptq in another order", "g_idx"),
+        ("compressed int4", "weight_zero_point"),
+        ("nvfp4", "weight_global_scale"),
+    ],
+)
+def test_a_missing_tensor_is_named(tmp_path, name, part):
+    formats.save_quantised(lm.build("llama", **WIDE), tmp_path, name)
+    with formats.changed_tensors(tmp_path) as tensors:
+        del tensors[f"model.layers.0.mlp.up_proj.{part}"]
+    with pytest.raises(ModelError, match=f"up_proj lacks its {part}"):
         load_model(tmp_path, None)
+
+
+def without_settings(folder):
+    settings = json.loads((folder / "config.json").read_bytes())
+    del settings["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize("name", ["fp8", "compressed channels", "gptq"])
+def test_codes_without_settings_are_refused(tmp_path, name):
+    formats.save_quantised(lm.build("llama", **WIDE), tmp_path, name)
+    without_settings(tmp_path)
+    with pytest.raises(
+        ModelError, match=r"down_proj.q?weight holds codes .* no quantization_config"
+    ):
+        load_model(tmp_path, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "settings"),
+    [
+        ("modelopt fp8", "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": formats.GROUP}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": formats.GROUP}),
+    ],
+)
+def test_settings_in_a_file_of_their_own(tmp_path, name, file, settings):
+    expected = formats.save_quantised(lm.build("llama", **WIDE), tmp_path, name)
+    without_settings(tmp_path)
+    (tmp_path / file).write_text(json.dumps(settings))
+    formats.assert_same_weights(load_model(tmp_path, None), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "activation"),
+    [("bloom", "gelu_impl"), exhaustive("gpt_neox", "act")],
+)
+def test_awq_divides_an_activation_by_its_scales(target, tmp_path, family, activation):
+    expected = formats.save_quantised(lm.build(family, **WIDE), tmp_path / "in", "awq")
+    unscaled = lm.greedy(expected, PROMPT, 8)
+    path, mlp = next(x for x in expected.named_modules() if x[0].endswith(".mlp"))
+    scales = torch.rand(mlp.dense_4h_to_h.in_features) + 0.1
+    mlp.dense_4h_to_h.weight.data /= scales
+    with formats.changed_tensors(tmp_path / "in") as tensors:
+        tensors[f"{path}.{activation}.scales"] = scales
+    compile_checkpoint(str(tmp_path / "in"), tmp_path / "out", 16, target=target)
+    (tokens,) = lm.by_prompt(TextGenerator(tmp_path / "out").tokens([PROMPT], 8), 1)
+    assert tokens == lm.greedy(expected, PROMPT, 8) != unscaled
+
+
+def test_experts_whose_codes_are_stacked(tmp_path):
+    expected = formats.save_quantised(lm.build("qwen3_moe", **WIDE), tmp_path, "fp8")
+    path = "model.layers.0.mlp.experts"
+    with formats.changed_tensors(tmp_path) as tensors:
+        for part, suffix in ("weight", ""), ("weight_scale_inv", "_scale_inv"):
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{path}.{i}.{name}_proj.{part}") for i in range(8)])
+                for name in ("gate", "up", "down")
+            )
+            tensors[f"{path}.gate_up_proj{suffix}"] = torch.cat([gate, up], 1)
+            tensors[f"{path}.down_proj{suffix}"] = down
+    formats.assert_same_weights(load_model(tmp_path, None), expected)
+
+
+def test_a_missing_expert_is_refused(tmp_path):
+    formats.save_quantised(lm.build("mixtral", **WIDE), tmp_path, "fp8")
+    with formats.changed_tensors(tmp_path) as tensors:
+        for key in [key for key in tensors if ".experts.2.w3." in key]:
+            del tensors[key]
+    with pytest.raises(ModelError, match=r"gate_up_proj: .* all layers of 4 experts"):
+        load_model(tmp_path, None)
+
+
+def test_what_transformers_keeps_in_float32_stays_so(tmp_path):
+    formats.save_quantised(lm.build("deepseek_v3", **WIDE), tmp_path / "codes", "fp8")
+    plain = lm.save(lm.build("deepseek_v3", **WIDE), tmp_path / "plain")
+    read, wanted = (load_model(x, "float16").state_dict() for x in (tmp_path / "codes", plain))
+    dtypes = {name: x.dtype for name, x in wanted.items() if name in read}
+    assert {name: read[name].dtype for name in dtypes} == dtypes
+    assert set(dtypes.values()) == {torch.float16, torch.float32}

@@ -1,11 +1,14 @@
 """Writes a model as a quantised checkpoint, from drawn codes and each format's own layout."""
 
+import contextlib
 import json
+import re
 from functools import partial
 
 import numpy as np
 import safetensors.torch
 import torch
+from transformers import AutoModelForCausalLM
 
 from support import language_models as lm
 from support.cases.narrow import E2M1, spread
@@ -60,10 +63,22 @@ def _by_channel(n, k):
     return {"weight": codes, "weight_scale": scales}, codes * scales.double()
 
 
-def _fp8(n, k):
-    codes, scales = torch.randn(n, k).to(torch.float8_e4m3fn), torch.rand(-(-n // 32), k // 32) / 3
-    values = codes.double() * torch.from_numpy(spread(scales.numpy(), (32, 32), (n, k)))
+def _fp8(n, k, block=32):
+    codes = torch.randn(n, k).to(torch.float8_e4m3fn)
+    scales = torch.rand(-(-n // block), -(-k // block)) / 3
+    values = codes.double() * torch.from_numpy(spread(scales.numpy(), (block, block), (n, k)))
     return {"weight": codes, "weight_scale_inv": scales}, values
+
+
+def _fp8_divided(n, k):
+    codes, divisors = (torch.randn(n, k) * 50).to(torch.float8_e4m3fn), torch.rand(n) * 200 + 100
+    return {"weight": codes, "weight_scale_inv": divisors}, codes.double() / divisors[:, None]
+
+
+def _modelopt_fp8(n, k):
+    codes, scale = torch.randn(n, k).to(torch.float8_e4m3fn), torch.rand(()) / 5 + 0.1
+    tensors = {"weight": codes, "weight_scale": scale, "input_scale": torch.rand(())}
+    return tensors, codes.double() * scale
 
 
 def _fp4(*shape):
@@ -78,6 +93,12 @@ def _nvfp4(n, k):
     scales = (torch.rand(n, k // 16) + 1).to(torch.float8_e4m3fn)
     tensors = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": whole}
     return tensors, values * _each(scales.double(), 16) / whole.double()
+
+
+def _modelopt_nvfp4(n, k):
+    tensors, values = _nvfp4(n, k)
+    codes, whole = tensors.pop("weight_packed"), 1 / tensors.pop("weight_global_scale")[0]
+    return tensors | {"weight": codes, "weight_scale_2": whole}, values
 
 
 def _mxfp4(*shape):
@@ -109,7 +130,10 @@ FORMATS = {
         _GPTQ | {"bits": 8, "checkpoint_format": "gptq_v2"},
     ),
     "awq": (_awq, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"}),
-    "compressed int4": (_compressed, _scheme("pack-quantized", num_bits=4, group_size=GROUP)),
+    "compressed int4": (
+        _compressed,
+        _scheme("pack-quantized", num_bits=4, group_size=GROUP, symmetric=False),
+    ),
     "compressed int8": (
         partial(_compressed, bits=8, is_symmetric=True),
         _scheme("pack-quantized", num_bits=8, group_size=GROUP),
@@ -118,36 +142,69 @@ FORMATS = {
     "compressed mxfp4": (_compressed_mxfp4, _scheme("mxfp4-pack-quantized", group_size=32)),
     "nvfp4": (_nvfp4, _scheme("nvfp4-pack-quantized", num_bits=4, group_size=16)),
     "fp8": (_fp8, {"quant_method": "fp8", "weight_block_size": [32, 32]}),
+    "fp8 in default blocks": (partial(_fp8, block=128), {"quant_method": "fp8"}),
+    "fp8 from GPTQModel": (
+        _fp8_divided,
+        {"quant_method": "fp8", "weight_scale_method": "row", "weight_scale_semantics": "inverse"},
+    ),
+    "modelopt fp8": (_modelopt_fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
+    "modelopt nvfp4": (_modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
 }
+_NOT_ROUNDED = re.compile(r"embed|wte|wpe|lm_head|router|gate\.weight$")
 
 
 def save_quantised(model, folder, name):
     """Returns the model with the values that the checkpoint holds."""
     path = lm.save(model, folder) / "model.safetensors"
     wide, narrow = safetensors.torch.load(path.read_bytes()), {}
+    transposed = {x for x, module in model.named_modules() if type(module).__name__ == "Conv1D"}
     for key, tensor in wide.items():
         layer, _, last = key.rpartition(".")
+        is_linear = last == "weight" and tensor.ndim == 2 and not _NOT_ROUNDED.search(key)
         if name == "mxfp4" and tensor.ndim == 3:
             codes, scales, values = _mxfp4(*tensor.mT.shape)
             narrow |= {f"{key}_blocks": codes.unflatten(-1, (-1, 16)), f"{key}_scales": scales}
             tensor.copy_(values.mT)
-        elif name != "mxfp4" and last == "weight" and ("_proj" in key or ".experts." in key):
+        elif name != "mxfp4" and is_linear and not len(tensor) % 8 + tensor.shape[1] % GROUP:
+            tensor = tensor.T if layer in transposed else tensor
             tensors, values = FORMATS[name][0](*tensor.shape)
             narrow |= {f"{layer}.{part}": x.contiguous() for part, x in tensors.items()}
             tensor.copy_(values)
         else:
             narrow[key] = tensor
     safetensors.torch.save_file(wide, path)
-    expected = type(model).from_pretrained(folder, attn_implementation="eager")
-    for weight in expected.parameters():
+    expected = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    for weight in [*expected.parameters(), *expected.buffers()]:
         weight.data = weight.data.clone()  # They are mapped from the file.
     safetensors.torch.save_file(narrow, path)
-    settings = json.loads((folder / "config.json").read_bytes())
-    settings["quantization_config"] = (
-        FORMATS[name][1] if name in FORMATS else {"quant_method": name}
-    )
-    (folder / "config.json").write_text(json.dumps(settings))
+    settings = FORMATS[name][1] if name in FORMATS else {"quant_method": name}
+    change_json(folder / "config.json", quantization_config=settings)
     return expected
+
+
+def change_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+@contextlib.contextmanager
+def changed_tensors(folder):
+    """Gives a checkpoint's tensors, and saves what is made of them."""
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    yield tensors
+    (folder / "model.safetensors").unlink()  # A model may have mapped it.
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
+def assert_same_weights(read, expected):
+    """Every parameter and stored buffer of `expected`, whether `read` has codes for it or not."""
+    for name, wanted in expected.state_dict().items():
+        path, _, leaf = name.rpartition(".")
+        module = read.get_submodule(path)
+        if hasattr(module, f"{leaf}_codes"):
+            wanted = wanted.mT if getattr(module, f"{leaf}_form")[-1] else wanted
+            np.testing.assert_allclose(values_in(module, leaf), wanted, rtol=1e-6, err_msg=name)
+        else:
+            torch.testing.assert_close(getattr(module, leaf), wanted, rtol=0, atol=0, msg=name)
 
 
 def values_in(module, name="weight"):

@@ -1,6 +1,6 @@
 """The layouts of published checkpoints. A reader makes a `Quantised` of a layer's tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,63 +12,21 @@ from ...descriptions.sizes import ceil_div
 from ...errors import ModelError
 from .weights import Quantised, of_integers
 
-# A layer's tensors by the last part of their names, and its N and K. None if it is not quantised.
-Tensors = Mapping[str, torch.Tensor]
+# A layer's tensors by the last part of their names.
+Tensors = dict[str, torch.Tensor]
+# It takes them with the layer's N and K, and removes each tensor that it uses, so that the rest
+# can be accounted for. It returns None if the layer is not quantised.
 Reader = Callable[[Tensors, int, int], Quantised | None]
+# The last parts of the names of all that a reader may use.
+WEIGHT_PARTS = {
+    *("weight", "qweight", "qzeros", "scales", "g_idx", "blocks", "weight_packed", "weight_shape"),
+    *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
+    *("weight_zero_point", "weight_g_idx"),
+}
 
 # The nibble of a word in which AWQ has each of eight columns.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
-_COMPRESSED_FORMATS = {
-    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"),
-}
 _BYTES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
-
-
-def reader_for(settings: Mapping[str, Any]) -> Reader:
-    """For a `quantization_config`."""
-    method = str(settings.get("quant_method")).lower()
-
-    def require(key: str, *known: Any, within: Mapping[str, Any] = settings) -> Any:
-        """The first is the default."""
-        value = known[0] if within.get(key) in (None, {}) else within[key]
-        if (value := value.lower() if isinstance(value, str) else value) not in known:
-            raise ModelError(f"{method} weights with {key}={value} are not supported")
-        return value
-
-    if method == "gptq":
-        require("pack_dtype", "int32"), require("rotation", None), require("adapter", None)
-        forms = {require(key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")}
-        groups = [settings, *(settings.get("dynamic") or {}).values()]
-        for each in groups:
-            require("bits", 4, 8, within=each)
-        borrows = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer")).lower()
-        return partial(_gptq, _group_sizes(groups), "gptq_v2" not in forms, borrows)
-    if method == "awq":
-        require("bits", 4), require("version", "gemm"), require("format", "gemm")
-        require("zero_point", True)
-        return partial(_awq, _group_sizes([settings]))
-    if method == "compressed-tensors":
-        require("format", "dense", within=settings.get("sparsity_config") or {})
-        require("transform_config", None)
-        groups = list((settings.get("config_groups") or {}).values())
-        for each in [settings, *groups]:
-            require("format", "mixed-precision", "dense", *_COMPRESSED_FORMATS, within=each)
-        schemes = [each["weights"] for each in groups if each.get("weights")]
-        for scheme in schemes:
-            require("num_bits", 4, 8, within=scheme)
-        blocks = [tuple(x["block_structure"]) for x in schemes if x.get("block_structure")]
-        return partial(_compressed, blocks + _group_sizes(schemes))
-    if method == "fp8":
-        block = settings.get("weight_block_size")
-        return partial(_compressed, [tuple(block)] if block else [])
-    if method == "mxfp4":
-        return _mxfp4
-    raise ModelError(f"weights quantised by {method} are not supported")
-
-
-def _group_sizes(settings: list[Any]) -> list[tuple[int, int]]:
-    return [(1, each["group_size"]) for each in settings if (each.get("group_size") or 0) > 0]
 
 
 def _block(known: list[tuple[int, int]], scale: torch.Tensor, n: int, k: int) -> tuple[int, int]:
@@ -107,12 +65,13 @@ def _in_groups(
     return result if torch.equal(order, places) else replace(result, columns=order)
 
 
-def _gptq(
+def gptq(
     known: list[tuple[int, int]], is_less_one: bool, borrows: bool, layer: Tensors, n: int, k: int
 ) -> Quantised | None:
     if "qweight" not in layer:
         return None
-    bits, scale, words = _bits(len(layer["qweight"]), k), layer["scales"].T, layer["qzeros"]
+    packed, scale, words = layer.pop("qweight"), layer.pop("scales").T, layer.pop("qzeros")
+    bits = _bits(len(packed), k)
     # Version 1 stores each zero point less one. GPTQModel subtracts from the whole word.
     if is_less_one and borrows:
         words = words + (0x11111111 if bits == 4 else 0x01010101)
@@ -121,37 +80,69 @@ def _gptq(
         zero = zero + 1 & 2**bits - 1
     group = _block(known, scale, n, k)[1]
     weight = partial(of_integers, bits=bits, scale=scale, zero=zero, group=group)
-    return _in_groups(weight, _unpacked(layer["qweight"].T, bits)[:, :k], layer.get("g_idx"))
+    return _in_groups(weight, _unpacked(packed.T, bits)[:, :k], layer.pop("g_idx", None))
 
 
-def _awq(known: list[tuple[int, int]], layer: Tensors, n: int, k: int) -> Quantised | None:
+def awq(known: list[tuple[int, int]], layer: Tensors, n: int, k: int) -> Quantised | None:
     if "qweight" not in layer:
         return None
     codes, zero = (
-        _unpacked(layer[name], 4).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
+        _unpacked(layer.pop(name), 4).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
         for name in ("qweight", "qzeros")
     )
-    return of_integers(codes, 4, layer["scales"].T, zero, _block(known, layer["scales"].T, n, k)[1])
+    scale = layer.pop("scales").T
+    return of_integers(codes, 4, scale, zero, _block(known, scale, n, k)[1])
 
 
-def _compressed(known: list[tuple[int, int]], layer: Tensors, n: int, k: int) -> Quantised | None:
-    """compressed-tensors, and FP8, which names its scales otherwise."""
-    codes = layer.get("weight_packed", layer.get("weight"))
-    if codes is None or ("weight_packed" not in layer and codes.dtype not in _BYTES):
-        return None
-    scale = layer["weight_scale_inv" if "weight_scale_inv" in layer else "weight_scale"]
+def _has_codes(layer: Tensors) -> bool:
+    return "weight" in layer and layer["weight"].dtype in _BYTES
+
+
+def _scale_matrix(scale: torch.Tensor) -> torch.Tensor:
     scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
-    scale = scale.reshape(-1, 1) if scale.ndim < 2 else scale
-    block, zero = _block(known, scale, n, k), layer.get("weight_zero_point")
+    return scale.reshape(-1, 1) if scale.ndim < 2 else scale
+
+
+def fp8(
+    known: list[tuple[int, int]], divides: bool, layer: Tensors, n: int, k: int
+) -> Quantised | None:
+    """Despite its name, `weight_scale_inv` multiplies, unless GPTQModel wrote it."""
+    if not _has_codes(layer):
+        return None
+    name = "weight_scale_inv" if divides or "weight_scale_inv" in layer else "weight_scale"
+    scale = _scale_matrix(layer.pop(name))
+    scale = 1 / scale.float() if divides else scale
+    return Quantised(layer.pop("weight"), None, scale, _block(known, scale, n, k))
+
+
+def modelopt(layer: Tensors, n: int, k: int) -> Quantised | None:
+    """FP8, or NVFP4 whose scale for the tensor multiplies."""
+    if "weight" not in layer or layer["weight"].dtype != torch.uint8:
+        return fp8([], False, layer, n, k)
+    whole = layer.pop("weight_scale_2").float().reshape(())
+    codes, scale = layer.pop("weight"), layer.pop("weight_scale")
+    return Quantised(codes, E2M1, scale, (1, 16), tensor_scale=whole)
+
+
+def compressed(known: list[tuple[int, int]], layer: Tensors, n: int, k: int) -> Quantised | None:
+    if "weight_packed" not in layer and not _has_codes(layer):
+        return None
+    codes = layer.pop("weight_packed" if "weight_packed" in layer else "weight")
+    if "weight_shape" in layer and layer.pop("weight_shape").tolist() != [n, k]:
+        raise ModelError(f"its weight_shape is not {n} x {k}")
+    scale = _scale_matrix(layer.pop("weight_scale"))
+    block, zero = _block(known, scale, n, k), layer.pop("weight_zero_point", None)
     if codes.dtype == torch.uint8:
-        divisor = layer.get("weight_global_scale")
-        whole = None if divisor is None else 1 / divisor.float().reshape(())
+        if zero is not None and zero.float().any():
+            raise ModelError("FP4 with a weight_zero_point is not supported")
+        # NVFP4's scales are too narrow to do without one for the tensor. MXFP4 has none.
+        is_nvfp4 = scale.dtype == torch.float8_e4m3fn or "weight_global_scale" in layer
+        whole = 1 / layer.pop("weight_global_scale").float().reshape(()) if is_nvfp4 else None
         return Quantised(codes, E2M1, scale, block, tensor_scale=whole)
+    groups = layer.pop("weight_g_idx", None)
     if codes.dtype != torch.int32:
         zero = zero.reshape(scale.shape) if zero is not None and zero.float().any() else None
-        return _in_groups(
-            lambda x: Quantised(x, None, scale, block, zero), codes, layer.get("weight_g_idx")
-        )
+        return _in_groups(lambda x: Quantised(x, None, scale, block, zero), codes, groups)
     bits = _bits(codes.shape[1], k)
     if zero is None:
         zero = 2 ** (bits - 1)
@@ -163,11 +154,11 @@ def _compressed(known: list[tuple[int, int]], layer: Tensors, n: int, k: int) ->
     def weight(unpacked: torch.Tensor) -> Quantised:
         return replace(of_integers(unpacked, bits, scale, zero, block[1]), block=block)
 
-    return _in_groups(weight, _unpacked(codes, bits)[:, :k], layer.get("weight_g_idx"))
+    return _in_groups(weight, _unpacked(codes, bits)[:, :k], groups)
 
 
-def _mxfp4(layer: Tensors, _n: int, _k: int) -> Quantised | None:
+def mxfp4(layer: Tensors, _n: int, _k: int) -> Quantised | None:
     if "blocks" not in layer:
         return None
-    scale = layer["scales"].view(torch.float8_e8m0fnu)
-    return Quantised(layer["blocks"].flatten(-2), E2M1, scale, (1, 32))
+    scale = layer.pop("scales").view(torch.float8_e8m0fnu)
+    return Quantised(layer.pop("blocks").flatten(-2), E2M1, scale, (1, 32))

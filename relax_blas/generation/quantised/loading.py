@@ -1,97 +1,230 @@
 """Fills a model from a quantised checkpoint, without ever holding a weight at its full width."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
-import safetensors.torch
 import torch
 from torch import nn
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 from ...errors import ModelError
-from .formats import Reader
-from .weights import EXPERT_PARTS, Quantised, install, is_transposed, of_experts
+from ..stored_tensors import Destination, Renamer
+from .formats import WEIGHT_PARTS, Tensors
+from .settings import Settings, reader_for
+from .weights import EXPERT_WEIGHTS, Quantised, install, is_transposed, of_experts, split_rows
 
-# These would change what a layer computes.
-_UNREAD = (".act.scales", ".pre_quant_scale")
+Weight: TypeAlias = Quantised | torch.Tensor
+
+# The part of a weight that holds all experts, as in `experts.down_proj_blocks`.
+_FUSED_PART = re.compile(
+    rf"(.+\.(?:{'|'.join(EXPERT_WEIGHTS)}))_(?:weight_)?(blocks|scales|scale|scale_inv)"
+)
 
 
-def without_weights(make: Any) -> Any:
-    """`make()` with parameters that hold no data. Its buffers are computed as ever."""
+def load_quantized(
+    model_class: Any,
+    config: Any,
+    tensors: Mapping[str, torch.Tensor],
+    dtype: str | None,
+    attention: str,
+    settings: Settings,
+) -> tuple[Any, list[str], list[str]]:
+    """The model, the names of the weights that it lacks, and the keys of the unused tensors."""
+    wanted = getattr(torch, dtype) if dtype else config.dtype or torch.bfloat16
 
     def hollow(_module: nn.Module, _name: str, x: nn.Parameter) -> nn.Parameter:
         return x if x.is_meta else nn.Parameter(x.to("meta"), requires_grad=False)
 
+    # Its parameters hold no data. Its buffers are computed as ever.
     with nn.modules.module.register_module_parameter_registration_hook(hollow):
-        return make()
+        model = model_class._from_config(config, dtype=wanted, attn_implementation=attention)
+    stored = _stored_weights(tensors)
+    lacking = _Filler(model, settings, wanted).fill(stored)
+    return model, lacking, [each.keys[part] for each in stored for part in each.parts]
 
 
-class Checkpoint:
-    def __init__(self, shards: Iterable[Path], read: Reader) -> None:
-        self._read = read
-        self._layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-        for path in shards:
-            for key, tensor in safetensors.torch.load_file(path).items():
-                layer, _, name = key.replace(".block_sparse_moe.", ".mlp.").rpartition(".")
-                self._layers[layer][name] = tensor
-                if key.endswith(_UNREAD):
-                    raise ModelError(f"scales for activations, as {key}, are not supported")
+@dataclass
+class _Stored:
+    """What one tensor of the unquantised checkpoint became: itself, or codes with their scales."""
 
-    def fill(self, model: Any) -> list[str]:
-        """Returns the names of the parameters that it lacks."""
-        stored, prefix = model.state_dict(), f"{model.base_model_prefix}."
-        for path, module in list(model.named_modules()):
-            layer = path if path in self._layers else path.removeprefix(prefix)
-            for name, old in [*module._parameters.items(), *module._buffers.items()]:
-                if f"{path}.{name}".lstrip(".") in stored:
-                    try:
-                        self._fill(module, name, old, layer if layer in self._layers else path)
-                    except KeyError as error:
-                        raise ModelError(f"{path} lacks its {error.args[0]}") from error
-                    except ModelError as error:
-                        raise ModelError(f"cannot read {path}: {error}") from error
-        last = model.get_output_embeddings()
-        if (
-            model.config.tie_word_embeddings
-            and last._parameters.get("weight", torch.ones(())).is_meta
-        ):
-            last.weight = model.get_input_embeddings().weight
-        return [name for name, x in model.named_parameters() if x.is_meta]
+    key: str
+    # Those that are still unused. The tensor itself is the part `weight`.
+    parts: Tensors = field(default_factory=dict)
+    # The checkpoint's key for each part.
+    keys: dict[str, str] = field(default_factory=dict)
 
-    def _fill(self, module: nn.Module, name: str, old: torch.Tensor, path: str) -> None:
-        layer, new = self._layers.get(path, {}), None
-        if old.ndim > 1 and (name == "weight" or name in EXPERT_PARTS):
-            n, k = (old.mT if is_transposed(module) else old).shape[-2:]
-            if name == "weight":
-                new = self._read(layer, n, k)
-            elif merged := {
-                x.removeprefix(f"{name}_"): y for x, y in layer.items() if x.startswith(name)
-            }:
-                merged |= {"weight": layer[name]} if name in layer else {}
-                new = self._read(merged, n, k)
-            else:
-                new = self._experts(path, name, len(old), n, k)
+
+def _stored_weights(tensors: Mapping[str, torch.Tensor]) -> list[_Stored]:
+    stored: dict[str, _Stored] = {}
+    for key, tensor in tensors.items():
+        layer, _, leaf = key.rpartition(".")
+        has_weight = any(f"{layer}.{x}" in tensors for x in ("weight", "qweight", "weight_packed"))
+        whole, part = key, "weight"
+        if has_weight and leaf in WEIGHT_PARTS:
+            whole, part = f"{layer}.weight", leaf
+        elif fused := _FUSED_PART.fullmatch(key):
+            whole, part = fused[1], fused[2] if fused[2] in WEIGHT_PARTS else f"weight_{fused[2]}"
+        each = stored.setdefault(whole, _Stored(whole))
+        each.parts[part], each.keys[part] = tensor, key
+    return list(stored.values())
+
+
+def _expert_converters() -> list[Any]:
+    """Quantisers make linear layers of experts, also where the family's own checkpoints do not."""
+    layers = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
+    return [
+        WeightConverter(
+            [f".experts.*.{name}.weight" for name in names],
+            f".experts.{fused}",
+            [MergeModulelist(0), Concatenate(1)],
+        )
+        for fused, names in layers.items()
+    ]
+
+
+class _Filler:
+    def __init__(self, model: Any, settings: Settings, dtype: torch.dtype) -> None:
+        self._model, self._read, self._state = model, reader_for(settings), model.state_dict()
+        self._is_awq = str(settings.get("quant_method")).lower() == "awq"
+        # The patterns of the tensors that transformers keeps in float32, such as routers.
+        self._wide = [x.replace("*", ".*") for x in model._get_dtype_plan(dtype)]
+        self._tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+    def fill(self, stored: list[_Stored]) -> list[str]:
+        """Takes from `stored` what it uses. Returns the names of the weights that it lacks."""
+        rename = Renamer(self._model, _expert_converters())
+        sources: dict[str, list[tuple[Destination, _Stored]]] = defaultdict(list)
+        for each in stored:
+            if (destination := rename(each.key)).name in self._state:
+                sources[destination.name].append((destination, each))
+            elif self._is_awq and each.key.endswith(".scales"):
+                self._scale_activation(destination.name.removesuffix(".scales"), each)
+        filled: dict[str, Weight] = {}
+        for name in filter(sources.__contains__, self._state):
+            try:
+                for target, weight in self._converted(name, sources[name]).items():
+                    if target in filled:
+                        raise ModelError("the checkpoint has it twice")
+                    self._set(target, weight)
+                    filled[target] = weight
+            except ModelError as error:
+                raise ModelError(f"cannot read {name}: {error}") from error
+        for pair in self._tied.items():
+            for target, source in pair, pair[::-1]:
+                if target not in filled and source in filled:
+                    filled[target] = filled[source]
+                    is_plain = isinstance(filled[source], torch.Tensor)
+                    self._set(target, getattr(*self._owner(source)) if is_plain else filled[source])
+        # A family may declare a buffer optional. It then keeps its initial value.
+        optional = self._model._keys_to_ignore_on_load_missing or ()
+        return [
+            name
+            for name, old in self._state.items()
+            if name not in filled and (old.is_meta or not any(re.search(x, name) for x in optional))
+        ]
+
+    def _owner(self, name: str) -> tuple[nn.Module, str]:
+        path, _, leaf = name.rpartition(".")
+        return self._model.get_submodule(path), leaf
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        """That of a matmul's weight is given as [..., N, K]."""
+        old, (module, leaf) = self._state[name], self._owner(name)
+        is_matrix = old.ndim > 1 and leaf in ("weight", *EXPERT_WEIGHTS)
+        return tuple((old.mT if is_matrix and is_transposed(module) else old).shape)
+
+    def _converted(self, name: str, group: list[tuple[Destination, _Stored]]) -> dict[str, Weight]:
+        """Does for codes what transformers' converters do for plain tensors."""
+        (destination, first), shape = group[0], self._shape(name)
+        converter = destination.converter
+        operations = converter.operations if converter else []
+        steps = [(type(x).__name__, getattr(x, "dim", None)) for x in operations]
+        if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+            return {name: self._experts(name, [x for x in group if x[0].converter is converter])}
+        if steps in ([("Chunk", 0)], [("Split", 0)]):
+            names = [
+                name.replace(converter.target_patterns[0], x) for x in converter.target_patterns
+            ]
+            sizes = [self._shape(x)[0] for x in names]
+            whole = self._weight(first, (sum(sizes), *shape[1:]))
+            if whole.shape[0] != sum(sizes):
+                raise ModelError(f"{first.key} does not fit config.json")
+            pieces = (
+                split_rows(whole, sizes) if isinstance(whole, Quantised) else whole.split(sizes)
+            )
+            return dict(zip(names, pieces, strict=True))
+        if steps:
+            raise ModelError(f"transformers' {steps[0][0]} of {first.key} is not supported")
+        if len(shape) == 3 and first.parts.keys() - {"weight", "blocks", "scales"}:
+            return {name: self._stacked_experts(name, first)}
+        return {name: self._weight(first, shape)}
+
+    def _weight(self, stored: _Stored, shape: tuple[int, ...]) -> Weight:
+        layer = stored.key.removesuffix(".weight")
+        try:
+            is_matrix = len(shape) == 2 or "blocks" in stored.parts
+            if is_matrix and (weight := self._read(stored.parts, *shape[-2:])):
+                return weight.check(layer)
+            plain = stored.parts.pop("weight")
+        except KeyError as error:
+            raise ModelError(f"{layer} lacks its {error.args[0]}") from error
+        return plain
+
+    def _experts(self, name: str, group: list[tuple[Destination, _Stored]]) -> Weight:
+        """From linear layers for each expert, in the order of their numbers."""
+        (count, n, k), patterns = self._shape(name), group[0][0].converter.source_patterns
+        columns = [[x for where, x in group if where.pattern == pattern] for pattern in patterns]
+        for column in columns:
+            if [x.key.split(".")[-3] for x in column] != [str(i) for i in range(count)]:
+                raise ModelError(f"the checkpoint does not have all layers of {count} experts")
+        shape = (n // len(patterns), k)
+        experts = [[self._weight(x, shape) for x in row] for row in zip(*columns, strict=True)]
+        return self._joined(name, experts)
+
+    def _stacked_experts(self, name: str, stored: _Stored) -> Weight:
+        """From codes and scales that have an axis for the experts."""
+        count, n, k = self._shape(name)
+        if is_transposed(self._owner(name)[0]):
+            raise ModelError("codes that are stacked as [experts, K, N] are not supported")
+        stacked = {part: x for part, x in stored.parts.items() if x.shape[:1] == (count,)}
+        stacked.pop("weight_shape", None), stored.parts.pop("weight_shape", None)
+        each = [
+            _Stored(stored.key, {part: x[i] for part, x in stacked.items()}) for i in range(count)
+        ]
+        weight = self._joined(name, [[self._weight(x, (n, k))] for x in each])
+        for part in stacked.keys() - each[0].parts.keys():
+            del stored.parts[part]
+        return weight
+
+    def _joined(self, name: str, experts: list[list[Any]]) -> Weight:
+        kinds = {isinstance(part, Quantised) for expert in experts for part in expert}
+        if len(kinds) > 1:
+            raise ModelError("only some of its experts are quantised")
+        if kinds == {True}:
+            return of_experts(experts)
+        plain = torch.stack([torch.cat(expert) for expert in experts])
+        return plain.mT if is_transposed(self._owner(name)[0]) else plain
+
+    def _set(self, name: str, new: Weight) -> None:
+        old, (module, leaf) = self._state[name], self._owner(name)
         if isinstance(new, Quantised):
-            install(module, name, new.check(f"{path}.{name}"), is_transposed(module))
-        elif (new := layer.get(name) if new is None else new) is not None:
-            if new.shape != old.shape:
-                raise ModelError(f"its {name} does not fit config.json")
-            if old.is_floating_point() and (new.itemsize == 1 or not new.is_floating_point()):
-                raise ModelError(f"config.json does not explain its {name} in {new.dtype}")
-            new = new.to(old.dtype)
-            setattr(module, name, nn.Parameter(new, False) if name in module._parameters else new)
+            install(module, leaf, new, is_transposed(module))
+            return
+        if new.shape != old.shape:
+            raise ModelError("it does not fit config.json")
+        if old.is_floating_point() and (new.itemsize == 1 or not new.is_floating_point()):
+            raise ModelError(f"config.json does not explain its codes in {new.dtype}")
+        new = new.to(torch.float32 if any(re.search(x, name) for x in self._wide) else old.dtype)
+        is_wrapped = leaf in module._buffers or isinstance(new, nn.Parameter)
+        setattr(module, leaf, new if is_wrapped else nn.Parameter(new, False))
 
-    def _experts(self, path: str, name: str, count: int, n: int, k: int) -> Any:
-        """A checkpoint has each expert as linear layers of its own."""
-        spellings = (x for x in EXPERT_PARTS[name] if f"{path}.0.{x[0]}" in self._layers)
-        if not (parts := next(spellings, None)):
-            return None
-        layers = [[self._layers[f"{path}.{index}.{x}"] for x in parts] for index in range(count)]
-        experts = [[self._read(x, n // len(parts), k) for x in expert] for expert in layers]
-        read = [[part.check(path) for part in expert if part] for expert in experts]
-        if not any(read):
-            return torch.stack([torch.cat([x["weight"] for x in expert]) for expert in layers])
-        if any(len(expert) < len(parts) for expert in read):
-            raise ModelError("some of its experts are missing, or are not quantised")
-        return of_experts(read)
+    def _scale_activation(self, path: str, stored: _Stored) -> None:
+        """AWQ divides an activation's result, where no linear layer is there to absorb a scale."""
+        modules = dict(self._model.named_modules())
+        module = modules.get(path, modules.get(f"{self._model.base_model_prefix}.{path}"))
+        if module is not None and not module.state_dict():
+            module.register_buffer("scales", stored.parts.pop("weight").flatten())
+            module.register_forward_hook(lambda own, _given, x: x / own.scales.to(x.dtype))

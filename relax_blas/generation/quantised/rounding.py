@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .weights import EXPERT_PARTS, Quantised, install, is_transposed, of_experts, of_integers
+from .weights import EXPERT_WEIGHTS, Quantised, install, is_transposed, of_experts, of_integers
 
 _GROUPS = (128, 64, 32)
 
@@ -49,7 +49,7 @@ def quantise(model: Any, kind: str) -> None:
             is_transposed(module) and hasattr(module, "weight")
         )
         names = ["weight"] if is_linear and module is not last else []
-        names += [name for name in EXPERT_PARTS if name in module._parameters]
+        names += [name for name in EXPERT_WEIGHTS if name in module._parameters]
         for name in names:
             weight = getattr(module, name)
             weight = weight.mT if is_transposed(module) else weight

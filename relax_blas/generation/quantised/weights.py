@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,12 +16,10 @@ from ...errors import ModelError
 from ...frontends.torch.aten import quantised  # noqa: F401  (defines the operator)
 
 _TENSORS = ("codes", "scale", "zero", "tensor_scale")
-# For each weight of a module of experts, the names under which checkpoints keep an expert's parts.
-EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
-    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
-    "up_proj": [("up_proj",)],
-    "down_proj": [("down_proj",), ("w2",)],
-}
+# The weights of a module of experts, which hold all its experts along their first axis.
+EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+# Modules that keep weights as [K, N], and have no `is_transposed` to say so.
+_TRANSPOSED = ("Conv1D", "Llama4TextExperts")
 
 
 @dataclass(frozen=True)
@@ -103,11 +102,29 @@ def of_experts(experts: Sequence[Sequence[Quantised]]) -> Quantised:
     return replace(first, block=(rows, first.block[1]), origin=origin, **joined)
 
 
+def split_rows(weight: Quantised, sizes: Sequence[int]) -> list[Quantised]:
+    """The layers that a checkpoint keeps as one, such as Q, K and V."""
+    rows = math.gcd(weight.block[0], *sizes)
+    counts = [size // rows for size in sizes]
+    pieces = {"codes": weight.codes.split(list(sizes))}
+    for name in "scale", "zero":
+        if (x := getattr(weight, name)) is not None:
+            spread = x.repeat_interleave(weight.block[0] // rows, 0)
+            pieces[name] = spread[: sum(counts)].split(counts)
+    weight = replace(weight, block=(rows, weight.block[1]))
+    return [
+        replace(weight, **{name: each[index].clone() for name, each in pieces.items()})
+        for index in range(len(sizes))
+    ]
+
+
 def install(module: nn.Module, name: str, weight: Quantised, is_transposed: bool) -> None:
     """Makes a parameter a property that dequantises. The module's own code then runs as it is."""
     old, shape = getattr(module, name), weight.shape
     if tuple(old.shape) != ((*shape[:-2], *shape[:-3:-1]) if is_transposed else shape):
         raise ModelError(f"a weight of shape {shape} does not fit the model's {tuple(old.shape)}")
+    if weight.columns is not None and isinstance(module, nn.Embedding):
+        raise ModelError("an embedding whose columns are reordered (g_idx) is not supported")
     delattr(module, name)
     for part in _TENSORS:
         module.register_buffer(f"{name}_{part}", getattr(weight, part))
@@ -135,4 +152,4 @@ def _with_property(kind: type, name: str) -> type:
 
 def is_transposed(module: nn.Module) -> bool:
     """Whether it keeps its weights as [K, N], as GPT-2's layers and gpt-oss's experts do."""
-    return type(module).__name__ == "Conv1D" or bool(getattr(module, "is_transposed", False))
+    return type(module).__name__ in _TRANSPOSED or bool(getattr(module, "is_transposed", False))

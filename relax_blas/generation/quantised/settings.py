@@ -1,0 +1,192 @@
+"""Finds a checkpoint's quantisation settings, and honours or refuses each that gives meaning."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import ModelError
+from ..checkpoint_files import read_json
+from . import formats
+from .weights import Quantised
+
+Settings = Mapping[str, Any]
+
+# Where tools keep settings that config.json lacks, and the method that each file stands for.
+_OTHER_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+_SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+_CODES = (".weight", ".qweight", ".weight_packed", "_proj", "_blocks")
+_COMPRESSED_FORMATS = (
+    *("mixed-precision", "dense", "pack-quantized", "int-quantized", "float-quantized"),
+    *("naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+_DEFAULT_GROUP = 128
+
+
+def find_settings(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Settings | None:
+    """None if the checkpoint is not quantised."""
+    config = read_json(folder / "config.json")
+    for each in config, config.get("text_config") or {}:
+        if settings := each.get("quantization_config") or each.get("compression_config"):
+            return settings
+    narrow = [key for key, x in tensors.items() if key.endswith(_CODES) and _is_narrow(x)]
+    for name, method in _OTHER_FILES.items():
+        # A checkpoint that was widened again may still have such a file.
+        if narrow and (folder / name).exists():
+            return {"quant_method": method} | read_json(folder / name)
+    scaled = {key.rpartition(".")[0] for key in tensors if "scale" in key.rpartition(".")[2]}
+    for key in narrow:
+        # FP8 with no scale is only a narrow float.
+        if not tensors[key].is_floating_point() or key.rpartition(".")[0] in scaled:
+            raise ModelError(
+                f"{key} holds codes in {tensors[key].dtype}, but {folder / 'config.json'} has no "
+                "quantization_config to say how they and their scales are read"
+            )
+    return None
+
+
+def _is_narrow(tensor: torch.Tensor) -> bool:
+    return tensor.itemsize == 1 or not tensor.is_floating_point()
+
+
+def reader_for(settings: Settings) -> formats.Reader:
+    """For a `quantization_config`."""
+    settings = {_SYNONYMS.get(key, key): value for key, value in settings.items()}
+    method = str(settings.get("quant_method") or "").lower()
+    if not method and "quant_algo" not in settings:
+        raise ModelError("a quantization_config with no quant_method is not supported")
+    if (method := method or "modelopt") not in _METHODS:
+        raise ModelError(f"weights quantised by {method} are not supported")
+    try:
+        return _METHODS[method](settings)
+    except _Unknown as error:
+        raise ModelError(f"{method} weights with {error} are not supported") from None
+
+
+class _Unknown(Exception):
+    """A setting, with a value that no reader knows."""
+
+
+def _require(settings: Settings, key: str, *known: Any) -> Any:
+    """The first is the default."""
+    value = known[0] if settings.get(key) in (None, {}) else settings[key]
+    if (value := value.lower() if isinstance(value, str) else value) not in known:
+        raise _Unknown(f"{key}={value}")
+    return value
+
+
+def _with_overrides(settings: Settings) -> list[Settings]:
+    """The settings of most layers, then those that GPTQModel gives to some."""
+    overrides = (settings.get("dynamic") or {}).values()
+    return [settings, *({**settings, **each} for each in overrides if each)]
+
+
+def _group_sizes(groups: Sequence[Settings], default: int = 0) -> list[tuple[int, int]]:
+    sizes = (each.get("group_size", default) or 0 for each in groups)
+    return [(1, size) for size in sizes if size > 0]
+
+
+def _needing(read: formats.Reader, *names: str) -> formats.Reader:
+    """The settings promise these tensors, without which `read` would assume their defaults."""
+
+    def checked(layer: formats.Tensors, n: int, k: int) -> Quantised | None:
+        lacking = [name for name in names if name not in layer]
+        if (weight := read(layer, n, k)) and lacking:
+            raise KeyError(lacking[0])
+        return weight
+
+    return checked
+
+
+def _require_plain_layers(settings: Settings) -> None:
+    """GPTQModel's options for any method."""
+    _require(settings, "pack_dtype", "int32")
+    _require(settings, "rotation", None)
+    _require(settings, "adapter", None)
+
+
+def _gptq(settings: Settings) -> formats.Reader:
+    groups = _with_overrides(settings)
+    # The setting has two names. If they disagree, so do the libraries on which to believe.
+    key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
+    form = _require(settings, key, "gptq", "gptq_v2")
+    for each in groups:
+        _require_plain_layers(each)
+        _require(each, "bits", 4, 8)
+        _require(each, "format", form)
+        _require(each, "is_marlin_format", False)
+    borrows = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer")).lower()
+    read = partial(formats.gptq, _group_sizes(groups, _DEFAULT_GROUP), form == "gptq", borrows)
+    is_reordered = all(x.get("desc_act") and not x.get("static_groups") for x in groups)
+    return _needing(read, "g_idx") if is_reordered else read
+
+
+def _awq(settings: Settings) -> formats.Reader:
+    groups = _with_overrides(settings)
+    for each in groups:
+        _require_plain_layers(each)
+        _require(each, "bits", 4)
+        _require(each, "zero_point", True)
+        for key in "version", "format", "checkpoint_format":
+            _require(each, key, "gemm")
+    # The other backends are kernels for the same layout.
+    if settings.get("backend") == "llm-awq":
+        raise _Unknown("backend=llm-awq")
+    return partial(formats.awq, _group_sizes(groups, _DEFAULT_GROUP))
+
+
+def _fp8(settings: Settings) -> formats.Reader:
+    groups = _with_overrides(settings)
+    # Only GPTQModel has these two settings, and its scales always divide.
+    divides = bool(settings.get("weight_scale_semantics") or settings.get("weight_scale_method"))
+    for each in groups:
+        _require_plain_layers(each)
+        _require(each, "weight_scale_semantics", "inverse" if divides else None)
+        _require(each, "weight_scale_method", None, "tensor", "row", "block")
+        _require(each, "scale_fmt", "float", "ue8m0")
+        _require(each, "expert_dtype", "fp8")
+    blocks = (x.get("weight_block_size") or (_DEFAULT_GROUP, _DEFAULT_GROUP) for x in groups)
+    return partial(formats.fp8, [(rows, columns) for rows, columns in blocks], divides)
+
+
+def _compressed(settings: Settings) -> formats.Reader:
+    _require(settings.get("sparsity_config") or {}, "format", "dense")
+    _require(settings, "moe_sparsity_config", None)
+    _require(settings, "transform_config", None)
+    groups = list((settings.get("config_groups") or {}).values())
+    for each in [settings, *groups]:
+        _require(each, "format", *_COMPRESSED_FORMATS)
+    schemes = [each["weights"] for each in groups if each.get("weights")]
+    for scheme in schemes:
+        _require(scheme, "num_bits", 4, 8)
+        _require(scheme, "type", "int", "float")
+        _require(scheme, "strategy", None, "tensor", "channel", "group", "tensor_group", "block")
+    blocks = [tuple(x["block_structure"]) for x in schemes if x.get("block_structure")]
+    promised = {
+        "weight_zero_point": [x.get("symmetric") is False for x in schemes],
+        "weight_g_idx": [x.get("actorder") in ("group", "dynamic", True) for x in schemes],
+    }
+    read = partial(formats.compressed, blocks + _group_sizes(schemes))
+    return _needing(read, *(name for name, each in promised.items() if each and all(each)))
+
+
+def _modelopt(settings: Settings) -> formats.Reader:
+    known = ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4")
+    _require(settings.get("quantization") or settings, "quant_algo", *known)
+    return formats.modelopt
+
+
+_METHODS = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed,
+    "modelopt": _modelopt,
+    "mxfp4": lambda _settings: formats.mxfp4,
+}
