@@ -6,12 +6,23 @@ from typing import Any
 def longest_sequence(model: Any) -> int | None:
     """Beyond it the model has no positions, or changes its rotary frequencies as it goes."""
     config = model.config.get_text_config()
-    limits = [getattr(config, "max_position_embeddings", None)]
+    stated = getattr(config, "max_position_embeddings", None)
+    if not stated:
+        return None
     rope = getattr(config, "rope_parameters", None) or {}
+    reaches, changes = [stated], []
+    # There is one set of parameters, or one for each type of layer.
     for each in [rope, *(x for x in rope.values() if isinstance(x, dict))]:
-        if each.get("rope_type") == "longrope":
-            limits.append(each["original_max_position_embeddings"])
-    return min(filter(None, limits), default=None)
+        kind = each.get("rope_type", "default")
+        original = each.get("original_max_position_embeddings") or stated
+        if kind == "longrope":
+            changes.append(min(original, stated))
+        elif "dynamic" in kind:
+            changes.append(stated)
+        elif kind != "default":
+            # YaRN and the like stretch the original length. A config may state either length.
+            reaches.append(int(original * (each.get("factor") or 1)))
+    return min([max(reaches), *changes])
 
 
 def fix_frequencies(model: Any) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from relax_blas import TextGenerator
 from relax_blas.generation.compiling import compile_checkpoint
+from relax_blas.generation.positions import longest_sequence
 from relax_blas.generation.steps import Batch
 from support import language_models as lm
 
@@ -63,3 +64,34 @@ def test_logits_in_bfloat16(target, tmp_path):
         with torch.no_grad():
             own, exact = (each(ids).logits[:, 4:-1].double().numpy() for each in (model, precise))
         assert np.abs(np.stack(logits, 1) - exact).max() <= 2 * np.abs(own - exact).max()
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0}
+_BANDS = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("rope", "longest"),
+    [
+        ({"rope_type": "default"}, 128),
+        (_YARN, 512),
+        (_YARN | {"original_max_position_embeddings": 100}, 400),
+        (_YARN | {"original_max_position_embeddings": 32}, 128),
+        ({"rope_type": "linear", "factor": 2.0}, 256),
+        (_BANDS | {"factor": 8.0, "original_max_position_embeddings": 64}, 512),
+        (_BANDS | {"factor": 8.0, "original_max_position_embeddings": 8}, 128),
+        ({"rope_type": "dynamic", "factor": 4.0}, 128),
+        (lm.FAMILIES["phi3"]["rope_parameters"] | {"factor": 2.0}, 64),
+    ],
+)
+def test_the_length_that_a_rope_type_reaches(rope, longest):
+    assert (
+        longest_sequence(lm.build("llama", rope_parameters={"rope_theta": 1e4} | rope)) == longest
+    )
+
+
+def test_yarn_goes_past_max_position_embeddings(target, tmp_path):
+    rope = _YARN | {"rope_theta": 1e4}
+    model = lm.build("llama", max_position_embeddings=8, rope_parameters=rope)
+    tokens = compiled(model, tmp_path, target).tokens(PROMPTS[:1], 23)
+    assert lm.by_prompt(tokens, 1) == [lm.greedy(model, PROMPTS[0], 23)]
