@@ -1,17 +1,24 @@
 """Renders a checkpoint's chat template, which is a stranger's program, in a sandbox."""
 
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
+import numpy as np
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import ModelError
 
+# Mappings, dataclasses or pydantic models, such as the messages of OpenAI's client.
 Messages = Sequence[Mapping[str, Any]]
+
+# The names that APIs give to a reply's reasoning, in order of precedence.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 class _Generation(Extension):
@@ -21,33 +28,96 @@ class _Generation(Extension):
 
     def parse(self, parser: Any) -> Any:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body)
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
-def render(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
-    """With the settings, the functions and the variables that `transformers` gives it."""
+@lru_cache(maxsize=16)
+def _compiled(template: str) -> jinja2.Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
     sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return sandbox.from_string(template)
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, (dict, Mapping)):  # The first is the much quicker test.
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return value.model_dump() if hasattr(value, "model_dump") else None
+
+
+def is_chat(prompt: Sequence[Any]) -> bool:
+    return len(prompt) > 0 and _fields(next(iter(prompt))) is not None
+
+
+def _plain(value: Any, escape: Callable[[str], str]) -> Any:
+    """JSON's types alone. The sandbox would let a template call any other object's methods."""
+    if isinstance(value, str):
+        return escape(str.__str__(value))  # That of an enum would give its name.
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, list | tuple):
+        items = [_plain(each, escape) for each in value]
+        return items if isinstance(value, list) else tuple(items)
+    if (fields := _fields(value)) is not None:
+        return {_plain(key, str): _plain(each, escape) for key, each in fields.items()}
+    return f"<{type(value).__name__}>"
+
+
+def _normalized(message: Any, escape: Callable[[str], str]) -> dict[str, Any]:
+    """APIs send `content=None` and `tool_calls=None`, where templates expect no such key."""
+    if (given := _fields(message)) is None:
+        raise ValueError(f"a message must be a dict, not {type(message).__name__}")
+    fields = {key: _plain(value, escape) for key, value in given.items() if value is not None}
+    for name in _REASONING:
+        if name in fields:
+            return {"thinking": fields[name]} | fields | {"reasoning_content": fields[name]}
+    return fields
+
+
+def render_in_pieces(
+    template: str,
+    messages: Messages,
+    special_tokens: Mapping[str, str],
+    escape: Callable[[str], str] = str,
+) -> Iterator[str]:
+    """With the settings, the functions and the variables that `transformers` gives it.
+
+    Each string in the messages first goes through `escape`.
+    """
     variables = {
         **special_tokens,
-        "messages": messages,
+        "messages": [_normalized(message, escape) for message in messages],
         "tools": None,
         "documents": None,
         "add_generation_prompt": True,
-        "raise_exception": _refuse,
-        "strftime_now": lambda layout: datetime.now().strftime(layout),
     }
     try:
-        return sandbox.from_string(template).render(variables)
+        yield from _compiled(template).generate(variables)
     except Exception as error:
         raise ModelError(f"the model's chat template failed: {error}") from error

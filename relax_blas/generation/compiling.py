@@ -1,22 +1,32 @@
 """Turns a `transformers` checkpoint into the folder that `TextGenerator` reads."""
 
-import hashlib
+import contextlib
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import tvm
-from filelock import FileLock
 
-from ..frontends.errors import require
-from ..host.cache import cache_folder
+from ..frontends.errors import ModelError, require
+from ..host.cache import cache_limit, entry_lock, entry_path, model_in_use, remove_model, trim
 from ..host.devices import best_target
 from ..host.progress import stage
 from ..transform.building import build_key, build_library
 from ..transform.report import Report
 from . import ROUNDINGS
 from .checkpoints import load_model, load_tokenizer, locate
-from .folder import LIBRARY, TOKENIZER, WEIGHTS, Manifest, is_compiled, replacing, write_manifest
+from .fingerprints import fingerprint
+from .folder import (
+    LIBRARY,
+    TOKENIZER,
+    WEIGHTS,
+    DamagedFolderError,
+    Manifest,
+    checksum_of,
+    replacing,
+    write_manifest,
+)
 
 DTYPES = ("float32", "float16", "bfloat16")
 _DEFAULT_LENGTH = 4096
@@ -68,34 +78,75 @@ def compile_model(
     tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))
     ends = model.generation_config.eos_token_id
     ends = tokenizer.eos_token_id if ends is None else ends
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
     manifest = Manifest(
         device=target.kind.name if "gpu" in target.keys else "cpu",
         max_length=length,
         vocabulary=vocabulary,
         caches=caches,
         end_tokens=[] if ends is None else [ends] if isinstance(ends, int) else list(ends),
-        chat_template=template and template.removeprefix("\N{BYTE ORDER MARK}"),
-        special_tokens={
-            k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)
-        },
         sizes={name: (folder / name).stat().st_size for name in (LIBRARY, WEIGHTS)},
+        checksums={name: checksum_of(folder / name) for name in (LIBRARY, WEIGHTS, TOKENIZER)},
+        **tokenizer_settings(tokenizer),
     )
     write_manifest(manifest, folder)
     return report
 
 
-def compiled_in_cache(source: str, target: Any = None, **options: Any) -> Path:
-    """Compiles a checkpoint once, for as long as its files and the options stay as they are."""
+def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
+    """The fields of a `Manifest` for what `transformers` adds to the `tokenizers` library."""
+    template = tokenizer.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    variables = tokenizer.special_tokens_map
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    may_clean_up = not is_bpe or getattr(tokenizer, insists, False)
+    settings = {
+        "chat_template": template and template.removeprefix("\N{BYTE ORDER MARK}"),
+        "special_tokens": {k: v for k, v in variables.items() if isinstance(v, str)},
+        "split_special_tokens": bool(tokenizer.split_special_tokens),
+        "clean_up_spaces": bool(tokenizer.clean_up_tokenization_spaces and may_clean_up),
+    }
+    if template and getattr(tokenizer, "sanitize_control_tokens", False):
+        settings["control_tokens"] = list(tokenizer._get_control_tokens(template))
+    if hasattr(tokenizer, "set_infilling_processor") and tokenizer.fill_token:
+        settings["infilling"] = {
+            "fill_token": str(tokenizer.fill_token),
+            "bos": [tokenizer.bos_token_id] if tokenizer.add_bos_token else [],
+            "prefix": [tokenizer.prefix_id],
+            "suffix": [tokenizer.suffix_id],
+            "middle": [tokenizer.middle_id],
+            "eos": [tokenizer.eos_token_id] if tokenizer.add_eos_token else [],
+        }
+    return settings
+
+
+def load_from_cache(
+    source: str, load: Callable[[Path], None], target: Any = None, **options: Any
+) -> None:
+    """Calls `load` with a checkpoint's folder in the cache, compiling one if none is intact."""
+    cache_limit()  # A bad setting is reported before the minutes of compiling.
     checkpoint, target = locate(source), _target(target)
-    files = [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in checkpoint.glob("*.*")]
-    key = repr([checkpoint.resolve(), sorted(files), build_key(target, options)])
-    folder = cache_folder("models") / hashlib.sha256(key.encode()).hexdigest()[:32]
-    with FileLock(folder.with_suffix(".lock")):
-        if not is_compiled(folder):
-            compile_checkpoint(str(checkpoint), folder, target=target, **options)
-    return folder
+    content = fingerprint(checkpoint)
+    folder = entry_path("models", [checkpoint.resolve(), content, build_key(target, options)], "")
+
+    def is_loaded() -> bool:
+        with contextlib.suppress(FileNotFoundError, DamagedFolderError), model_in_use(folder):
+            load(folder)
+            return True
+        return False
+
+    if is_loaded():
+        return
+    with entry_lock(folder):
+        if is_loaded():  # Another process was quicker.
+            return
+        remove_model(folder)
+        compile_checkpoint(str(checkpoint), folder, target=target, **options)
+        if fingerprint(checkpoint) != content:
+            remove_model(folder)
+            raise ModelError(f"{checkpoint} changed while it was being compiled; try again")
+        trim()
+        load(folder)
 
 
 def _target(given: Any) -> tvm.target.Target:

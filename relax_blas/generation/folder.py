@@ -3,20 +3,26 @@
 import contextlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..errors import ModelError
+from ..host.cache import MODEL_FILES
+from ..host.checksums import file_checksum
+from ..host.staging import PREFIX, prepare_to_replace, remove_abandoned, staging_folder
 
-FORMAT = 1
-MANIFEST, LIBRARY = "relax_blas.json", "model.so"
-WEIGHTS, TOKENIZER = "weights.safetensors", "tokenizer.json"
-FILES = (MANIFEST, LIBRARY, WEIGHTS, TOKENIZER)
+FORMAT = 2
+MANIFEST, LIBRARY, WEIGHTS, TOKENIZER = FILES = MODEL_FILES
 # In one batch. `decode` has its memory planned, and its kernels chosen, for so many.
 MOST_SEQUENCES = 64
+# The subfolder that holds a complete new model while its files replace those of the old one.
+_INCOMING = f"{PREFIX}new"
+
+
+class DamagedFolderError(ModelError):
+    """A file is missing or not as it was written. Compiling again mends that."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,30 @@ class Manifest:
     chat_template: str | None
     # The template's variables, such as `bos_token`.
     special_tokens: dict[str, str]
-    # The bytes of each other file, which tell one that has been cut short.
+    # The bytes of the library and the weights, which tell a file that has been cut short.
     sizes: dict[str, int]
+
+    # Format 1 has none of the fields below.
+    checksums: dict[str, str] = field(default_factory=dict)
+    # The rest are settings of the tokenizer that `transformers` keeps outside tokenizer.json.
+    split_special_tokens: bool = False
+    clean_up_spaces: bool = False
+    # With `sanitize_control_tokens`, the tokens that are plain text when a message holds them.
+    control_tokens: list[str] | None = None
+    # Code Llama's `fill_token`, and the lists of tokens `bos`, `prefix`, `suffix`, `middle`, `eos`.
+    infilling: dict[str, Any] | None = None
 
 
 def is_compiled(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or (folder / LIBRARY).exists()
+    return any((folder / name).exists() for name in (MANIFEST, LIBRARY, _INCOMING))
+
+
+def checksum_of(path: Path) -> str:
+    """Of the weights only the header, whose checksums `load_weights` checks as it reads."""
+    if path.name != WEIGHTS:
+        return file_checksum(path)
+    with path.open("rb") as file:
+        return file_checksum(path, 8 + int.from_bytes(file.read(8), "little"))
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
@@ -45,44 +69,67 @@ def write_manifest(manifest: Manifest, folder: Path) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Also checks the other files against it."""
+    _finish_replacing(folder)
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         version = content.pop("format")
         manifest = Manifest(**content) if version <= FORMAT else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"cannot read {folder / MANIFEST}: {error}") from error
+        raise DamagedFolderError(f"cannot read {folder / MANIFEST}: {error}") from error
     if manifest is None:
         raise ModelError(f"{folder} has format {version}, so upgrade relax_blas")
     for path in (folder / name for name in FILES):
         if not path.is_file():
-            raise ModelError(f"{path} is missing")
+            raise DamagedFolderError(f"{path} is missing")
         if (size := path.stat().st_size) != (wanted := manifest.sizes.get(path.name, size)):
-            raise ModelError(f"{path} is damaged: it has {size} bytes, not {wanted}")
+            raise DamagedFolderError(f"{path} is damaged: it has {size} bytes, not {wanted}")
+        if path.name in manifest.checksums and checksum_of(path) != manifest.checksums[path.name]:
+            raise DamagedFolderError(f"{path} is damaged: it does not match its checksum")
     return manifest
 
 
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """An empty folder, which takes the place of `folder` if the block succeeds."""
+    """An empty folder, whose files take the place of the model in `folder` if the block succeeds.
+
+    An existing folder itself stays, with its permissions and the user's other files.
+    """
     folder = folder.resolve()
     if not folder.parent.is_dir():
         raise ValueError(f"the folder {folder.parent} does not exist")
-    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    if not is_free and not (folder / MANIFEST).exists():
-        raise ValueError(f"{folder} exists and is not a compiled model, so it is not replaced")
-    scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".relax-blas-"))
-    new, old = scratch / "new", scratch / "old"
-    try:
-        new.mkdir()
+    remove_abandoned(folder.parent)
+    _check_replaceable(folder)
+    with staging_folder(folder if folder.exists() else folder.parent) as new:
         yield new
-    except BaseException:
-        shutil.rmtree(scratch)
-        raise
-    # From here on nothing is deleted after a failure, as `scratch` may hold the user's files.
-    if folder.exists():
-        os.rename(folder, old)
-    os.rename(new, folder)
-    for path in old.glob("*"):
-        if path.name not in FILES:
-            path.rename(folder / path.name)
-    shutil.rmtree(scratch)
+        _check_replaceable(folder)
+        if not folder.exists():
+            new.rename(folder)
+            return
+        written = os.listdir(new)
+        for name in written:
+            prepare_to_replace(new / name, folder / name)
+        # From this rename on the new model counts: whoever opens the folder next can finish.
+        new.rename(folder / _INCOMING)
+        _finish_replacing(folder)
+        for name in set(FILES).difference(written):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _check_replaceable(folder: Path) -> None:
+    _finish_replacing(folder)
+    if not folder.exists() or (folder / MANIFEST).exists():
+        return
+    if not folder.is_dir() or any(not name.startswith(PREFIX) for name in os.listdir(folder)):
+        raise ValueError(f"{folder} exists and is not a compiled model, so it is not replaced")
+
+
+def _finish_replacing(folder: Path) -> None:
+    incoming = folder / _INCOMING
+    if not incoming.is_dir():
+        return
+    for name in FILES:
+        with contextlib.suppress(FileNotFoundError):  # It has been moved already.
+            (incoming / name).replace(folder / name)
+    with contextlib.suppress(FileNotFoundError):
+        incoming.rmdir()

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import operator
 import os
 import sys
 import time
@@ -14,14 +13,11 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from ..errors import ModelError
-from .chat import Messages, render
-from .folder import MOST_SEQUENCES, TOKENIZER, is_compiled, read_manifest
-from .sampling import check_settings, draw
+from .chat import is_chat
+from .folder import MOST_SEQUENCES, TOKENIZER, DamagedFolderError, is_compiled, read_manifest
+from .prompts import Prompt, PromptEncoder
+from .sampling import NO_TOKEN, NOT_FINITE, check_settings, draw
 from .text import Text
-
-# Text, the messages of a chat, or tokens.
-Prompt = str | Messages | Sequence[int]
 
 
 @dataclass
@@ -54,55 +50,31 @@ class TextGenerator:
     def __init__(self, model: str | os.PathLike[str], device: int = 0, **options: Any) -> None:
         folder = Path(model)
         if not is_compiled(folder):
-            from .compiling import compiled_in_cache
+            from .compiling import load_from_cache
 
-            folder = compiled_in_cache(os.fspath(model), **options)
+            load_from_cache(os.fspath(model), lambda cached: self._load(cached, device), **options)
         elif options:
             raise ValueError(f"{folder} is already compiled, so it takes no {', '.join(options)}")
+        else:
+            self._load(folder, device)
+        self._batch: Any = None
+        self._call: object = None
+        self.max_length, self.statistics = self._manifest.max_length, Statistics()
+
+    def _load(self, folder: Path, device: int) -> None:
         self._manifest = read_manifest(folder)
         try:
             self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
         except Exception as error:
-            raise ModelError(f"cannot read {folder / TOKENIZER}: {error}") from error
+            raise DamagedFolderError(f"cannot read {folder / TOKENIZER}: {error}") from error
+        self._encoder = PromptEncoder(self._tokenizer, self._manifest)
         with _without_torch():
-            from .steps import Batch, Model
+            from .steps import Model
         self._model = Model(folder, self._manifest, device)
-        self._batch: Batch | None = None
-        self._call: object = None
-        self.max_length, self.statistics = self._manifest.max_length, Statistics()
 
     def encode(self, prompt: Prompt, chat: bool = True) -> list[int]:
         """With `chat`, text is a user's message in the model's template, if it has one."""
-        template = self._manifest.chat_template
-        if isinstance(prompt, str) and not (chat and template):
-            tokens = self._tokenize(prompt, True)
-        elif isinstance(prompt, str) or any(isinstance(each, dict) for each in prompt):
-            if not template:
-                raise ValueError("the model has no chat template, so it takes only text")
-            messages: Any = (
-                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            )
-            text = render(template, messages, self._manifest.special_tokens)
-            tokens = self._tokenize(text, False)
-        else:
-            tokens = list(map(operator.index, prompt))  # type: ignore[arg-type]
-        if not tokens:
-            raise ValueError("the prompt is empty")
-        if len(tokens) > self.max_length:
-            raise ValueError(
-                f"the prompt has {len(tokens)} tokens, but the model was compiled with "
-                f"--max-length {self.max_length}"
-            )
-        if unknown := [token for token in tokens if not 0 <= token < self._manifest.vocabulary]:
-            raise ValueError(f"the prompt has the token {unknown[0]}, which the model lacks")
-        return tokens
-
-    def _tokenize(self, text: str, adds_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError("the prompt is not valid UTF-8") from error
-        return self._tokenizer.encode(text, add_special_tokens=adds_special_tokens).ids
+        return self._encoder.encode(prompt, chat)
 
     def tokens(
         self,
@@ -126,10 +98,12 @@ class TextGenerator:
         self._call, self.statistics = call, statistics
 
         def choose(batch: Any, indices: list[int]) -> Callable[[], list[int]]:
-            if temperature:
-                rows = zip(batch.logits, indices, strict=True)
-                batch.set_tokens([draw(x, temperature, top_p, randoms[i]) for x, i in rows])
-            return batch.ask_tokens()
+            if not temperature:
+                return batch.ask_tokens()
+            rows = zip(batch.logits, indices, strict=True)
+            drawn = [draw(x, temperature, top_p, randoms[i]) for x, i in rows]
+            batch.set_tokens(drawn)
+            return lambda: drawn
 
         def run() -> Iterator[tuple[int, int]]:
             for indices in _groups(encoded, self.max_length + 1 - max_new_tokens):
@@ -168,6 +142,8 @@ class TextGenerator:
                 batch.decode()
             chosen = zip(indices, read(), strict=True)
             new = {index: token for index, token in chosen if index in active}
+            if NO_TOKEN in new.values():
+                raise ValueError(NOT_FINITE)
             active = {i for i, token in new.items() if token not in self._manifest.end_tokens}
             statistics.new_tokens += len(new)
             if step:
@@ -188,7 +164,7 @@ class TextGenerator:
         self, prompts: str | Sequence[Prompt], max_new_tokens: int = 256, **settings: Any
     ) -> str | list[str]:
         """The new text for one text, or for each of a list of prompts."""
-        if isinstance(prompts, str) or any(isinstance(each, dict) for each in prompts):
+        if isinstance(prompts, str) or is_chat(prompts):
             return "".join(self.stream(prompts, max_new_tokens, **settings))  # type: ignore[arg-type]
         texts = [""] * len(prompts)
         for index, piece in self._pieces(prompts, max_new_tokens, settings):
@@ -201,7 +177,8 @@ class TextGenerator:
         chat = settings.get("chat", True) and bool(self._manifest.chat_template)
         encoded = [self.encode(prompt, chat) for prompt in prompts]
         # A continuation keeps the space that its first token starts with. A reply does not.
-        texts = [Text(self._tokenizer, [] if chat else tokens) for tokens in encoded]
+        clean_up = self._manifest.clean_up_spaces
+        texts = [Text(self._tokenizer, [] if chat else tokens, clean_up) for tokens in encoded]
         steps = self.tokens(encoded, most, **settings)
         ends = self._manifest.end_tokens
         pieces = ((i, texts[i].add(token)) for i, token in steps if token not in ends)

@@ -4,6 +4,10 @@ import math
 
 import numpy as np
 
+# What a step gives in place of a token if its largest logit is NaN or infinite.
+NO_TOKEN = -1
+NOT_FINITE = "the model's logits are not finite; try a wider --dtype"
+
 
 def check_settings(temperature: float, top_p: float) -> None:
     if not 0 <= temperature < math.inf:
@@ -15,7 +19,7 @@ def check_settings(temperature: float, top_p: float) -> None:
 def draw(logits: np.ndarray, temperature: float, top_p: float, random: np.random.Generator) -> int:
     """From the fewest likeliest tokens whose probabilities add up to `top_p`."""
     if not np.isfinite(logits.max()):
-        raise ValueError("the model's logits are not finite; try a wider --dtype")
+        raise ValueError(NOT_FINITE)
     with np.errstate(over="ignore"):
         weights = np.exp((logits - logits.max()) / np.float32(max(temperature, 1e-30)))
     total = weights.sum(dtype="float64")

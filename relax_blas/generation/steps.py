@@ -14,11 +14,12 @@ import tvm_ffi
 from cuda.bindings.driver import CUevent_flags, CUstreamCaptureMode
 from tvm import relax
 
-from ..errors import ModelError
+from ..frontends.errors import ModelError, first_line
 from ..host.devices import ask_driver
 from ..host.libraries import load_binary
 from ..weights import load_weights
-from .folder import LIBRARY, WEIGHTS, Manifest
+from .folder import LIBRARY, WEIGHTS, DamagedFolderError, Manifest
+from .sampling import NO_TOKEN
 
 _call_lending = tvm.get_global_func("relax_blas.call_lending")
 _copy_in = tvm.get_global_func("runtime.TVMTensorCopyFromBytes")
@@ -29,8 +30,15 @@ class Model:
         self.manifest, self.device = manifest, tvm.device(manifest.device, index)
         if not self.device.exist:
             raise ModelError(f"{folder} needs the device {self.device}, which is not here")
-        self.vm = relax.VirtualMachine(load_binary((folder / LIBRARY).read_bytes()), self.device)
-        self.weights = load_weights(folder / WEIGHTS, self.device)
+        try:
+            library = load_binary((folder / LIBRARY).read_bytes())
+        except RuntimeError as error:
+            raise ModelError(f"cannot load {folder / LIBRARY}: {first_line(error)}") from error
+        self.vm = relax.VirtualMachine(library, self.device)
+        try:
+            self.weights = load_weights(folder / WEIGHTS, self.device)
+        except ModelError as error:
+            raise DamagedFolderError(error) from error
 
 
 class _Lender:
@@ -45,28 +53,30 @@ class _Lender:
         self._count += 1
         return self._blocks[self._count - 1]
 
-    def call(self, function: Any, arguments: Sequence[Any]) -> tvm.runtime.Tensor:
+    def call(self, function: Any, arguments: Sequence[Any]) -> list[tvm.runtime.Tensor]:
         self._count = 0
-        return _call_lending(arguments[0], self.__call__, function, *arguments)[0]
+        # Each result is followed by whether its memory is its own.
+        return list(_call_lending(arguments[0], self.__call__, function, *arguments))[::2]
 
 
 class _Mailbox:
     """Brings a GPU's tokens to the host in its stream's order. Two copies may be under way."""
 
-    def __init__(self, tokens: tvm.runtime.Tensor, stream: int) -> None:
-        self._tokens, self._stream = tokens, stream
+    def __init__(self, size: int, stream: int) -> None:
+        self._stream = stream
         pinned = tvm.device(tvm_ffi.DLDeviceType.kDLCUDAHost, 0)
         slots = []
         for _ in range(2):
             event = ask_driver("cuEventCreate", CUevent_flags.CU_EVENT_DISABLE_TIMING)
             weakref.finalize(self, ask_driver, "cuEventDestroy", event).atexit = False
-            slots.append((tvm.runtime.empty(tokens.shape, "int64", pinned), event))
+            slots.append((tvm.runtime.empty([size], "int64", pinned), event))
         self._slots = itertools.cycle(slots)
 
-    def post(self) -> Callable[[], list[int]]:
-        (slot, event), size = next(self._slots), 8 * self._tokens.shape[0]
+    def post(self, tokens: tvm.runtime.Tensor) -> Callable[[], list[int]]:
+        (slot, event), size = next(self._slots), 8 * tokens.shape[0]
         address = slot.data_ptr()
-        ask_driver("cuMemcpyDtoHAsync", address, self._tokens.data_ptr(), size, self._stream)
+        self._source = tokens  # Its memory must outlast the copy, and `decode` drops a prefill's.
+        ask_driver("cuMemcpyDtoHAsync", address, tokens.data_ptr(), size, self._stream)
         ask_driver("cuEventRecord", event, self._stream)
 
         def read() -> list[int]:
@@ -96,7 +106,7 @@ class Batch:
             self._stream = device.create_raw_stream()
             weakref.finalize(self, device.free_raw_stream, self._stream).atexit = False
             self._context = ask_driver("cuStreamGetCtx", self._stream)
-            self._mailbox = _Mailbox(self._tokens, self._stream)
+            self._mailbox = _Mailbox(size, self._stream)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         longest = max(map(len, prompts))
@@ -109,7 +119,7 @@ class Batch:
             self._slot.copyfrom(np.array(0, "int64"))
             ids = tvm.runtime.tensor(padded, self._model.device)
             lender = _Lender(self._model.device)  # Its memory must last until the wait.
-            self._logits = lender.call(self._model.vm["prefill"], [ids, *self._state])
+            self._results = lender.call(self._model.vm["prefill"], [ids, *self._state])
         self._wait()
 
     def decode(self) -> None:
@@ -120,15 +130,26 @@ class Batch:
                 self._replay = self._captured() if self._stream else None
             else:
                 self._replay()
-        self._logits = self._decoded
+        self._results = self._decoded
 
     def ask_tokens(self) -> Callable[[], list[int]]:
         """The likeliest of each sequence, which `decode` takes unless they are set.
 
-        On a GPU the next step may be started before they are read.
+        A sequence that overflowed gives `NO_TOKEN`. On a GPU the next step may be started before
+        the tokens are read.
         """
+        is_checked = len(self._results) > 1
+        tokens = self._results[1] if is_checked else self._tokens
         with self._on_stream():
-            return self._mailbox.post() if self._mailbox else self._tokens.numpy()[:, 0].tolist
+            read = self._mailbox.post(tokens) if self._mailbox else tokens.numpy()[:, 0].tolist
+        return read if is_checked else lambda: self._checked(read())
+
+    def _checked(self, tokens: list[int]) -> list[int]:
+        """A library of format 1 returns only logits, and chooses token 0 from a row of NaN."""
+        if 0 not in tokens:
+            return tokens
+        overflowed = np.isnan(self.logits[:, 0]) & np.equal(tokens, 0)
+        return np.where(overflowed, NO_TOKEN, tokens).tolist()
 
     def set_tokens(self, tokens: Sequence[int]) -> None:
         self._wait()
@@ -137,13 +158,13 @@ class Batch:
     @property
     def logits(self) -> np.ndarray:
         self._wait()
-        return self._logits.numpy()
+        return self._results[0].numpy()
 
     def _wait(self) -> None:
         """TVM copies to and from the host on another stream."""
         self._model.device.sync(self._stream)
 
-    def _decode(self) -> tvm.runtime.Tensor:
+    def _decode(self) -> list[tvm.runtime.Tensor]:
         return self._lender.call(self._model.vm["decode"], [self._tokens, *self._state])
 
     def _clear_caches(self) -> None:

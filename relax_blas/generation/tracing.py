@@ -15,6 +15,7 @@ from ..frontends.torch.importer import exported, import_programs
 from ..matching.graph import UPPER_BOUNDS
 from .folder import MOST_SEQUENCES
 from .positions import fix_frequencies
+from .sampling import NO_TOKEN
 
 _CACHED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -38,8 +39,10 @@ class _Layer(StaticLayer):
 
 
 class _Step(torch.nn.Module):
-    """Returns the last logits, leaves the likeliest in `tokens`, and moves `slot` on.
+    """Leaves the likeliest next tokens in `tokens`, and moves `slot` on.
 
+    It returns the last logits, and those tokens for the host, with `NO_TOKEN` after an overflow.
+    `tokens` itself stays valid, as a GPU starts the next step before the host has looked.
     `starts` holds the slot at which each sequence begins, after its padding.
     """
 
@@ -52,9 +55,11 @@ class _Step(torch.nn.Module):
 
     def forward(self, prompts: Any, tokens: Any, starts: Any, slot: Any, caches: Any) -> Any:
         logits, _ = self.run(prompts, starts, slot, caches)
-        tokens.copy_(logits.argmax(1, keepdim=True))
+        likeliest = logits.argmax(1, keepdim=True)  # NaN counts as the largest.
+        is_finite = logits.gather(1, likeliest).abs() < torch.inf
+        tokens.copy_(likeliest)
         slot.add_(prompts.shape[1])
-        return logits
+        return logits, torch.where(is_finite, likeliest, NO_TOKEN)
 
     def run(self, ids: Any, starts: Any, slot: Any, caches: list[Any]) -> tuple[Any, Cache]:
         """Without `caches`, each layer makes its own."""

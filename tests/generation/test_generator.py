@@ -1,5 +1,6 @@
 """`TextGenerator`, the commands, and the folder between them."""
 
+import itertools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from relax_blas.cli import main
 from relax_blas.frontends.errors import ModelError
 from relax_blas.generation import chat, compiling, folder, sampling
 from relax_blas.generation.text import Text
+from relax_blas.weights import save_weights
 from support import language_models as lm
 from support.processes import run_python, run_without_extras
 
@@ -161,7 +163,7 @@ def test_a_character_that_is_split_over_tokens_comes_whole():
 )
 def test_a_template_stays_in_its_sandbox(template):
     with pytest.raises(ModelError, match="chat template failed"):
-        chat.render(template, [], {})
+        list(chat.render_in_pieces(template, [], {}))
 
 
 @pytest.mark.parametrize(
@@ -179,16 +181,82 @@ def test_a_bad_request_gets_one_line(compiled, capsys, options, words):
     assert_one_line(capsys, ["generate", compiled, *options], words)
 
 
+def _zeroed(share):
+    def damage(path):
+        content = bytearray(path.read_bytes())
+        start = int(share * (len(content) - 256))
+        while not any(content[start : start + 256]):
+            start -= 256
+        content[start : start + 256] = bytes(256)
+        path.write_bytes(content)
+
+    return damage
+
+
 @pytest.mark.parametrize("name", folder.FILES)
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 100)])
+@pytest.mark.parametrize(
+    "damage", [os.remove, lambda path: os.truncate(path, 100), *map(_zeroed, (0, 0.3, 0.6, 1))]
+)
 def test_a_damaged_folder_gets_one_line(compiled, tmp_path, capsys, name, damage):
     damage(shutil.copytree(compiled, tmp_path / "m") / name)
     assert_one_line(capsys, ["generate", tmp_path / "m", "--prompt", "a"], name)
 
 
+def test_the_weights_of_another_model_are_refused(compiled, tmp_path, capsys):
+    path = shutil.copytree(compiled, tmp_path / "m") / folder.WEIGHTS
+    with safetensors.safe_open(path, "numpy") as file:
+        names = [name for name, _ in json.loads(file.metadata()["relax_blas.parameters"])]
+        arrays = {name: -file.get_tensor(name) for name in names}
+    save_weights(arrays, path)
+    assert_one_line(capsys, ["generate", path.parent, "--prompt", "a"], path.name, "checksum")
+
+
+def test_a_folder_of_format_1_opens(model, compiled, tmp_path):
+    old = shutil.copytree(compiled, tmp_path / "m")
+    with safetensors.safe_open(compiled / folder.WEIGHTS, "numpy") as file:
+        listing = {"relax_blas.parameters": file.metadata()["relax_blas.parameters"]}
+    tensors = safetensors.torch.load_file(compiled / folder.WEIGHTS)
+    safetensors.torch.save_file(tensors, old / folder.WEIGHTS, listing)
+    content = json.loads((old / folder.MANIFEST).read_text())
+    names = ["device", "max_length", "vocabulary", "caches"]
+    names += ["end_tokens", "chat_template", "special_tokens"]
+    sizes = {name: (old / name).stat().st_size for name in content["sizes"]}
+    content = {"format": 1, "sizes": sizes} | {name: content[name] for name in names}
+    (old / folder.MANIFEST).write_text(json.dumps(content))
+    assert TextGenerator(old).generate("a", 4) == reply(model, "a", 4)
+
+
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, capsys):
-    (tmp_path / folder.MANIFEST).write_text('{"format": 2}')
-    assert_one_line(capsys, ["generate", tmp_path, "--prompt", "a"], "format 2", "upgrade")
+    (tmp_path / folder.MANIFEST).write_text('{"format": 3}')
+    assert_one_line(capsys, ["generate", tmp_path, "--prompt", "a"], "format 3", "upgrade")
+
+
+@torch.no_grad()
+def test_an_overflow_is_an_error(target, tmp_path):
+    model, all_nan, one_infinite = lm.build("llama", torch.float16, tie_word_embeddings=False), 7, 8
+    embedding, layer = model.model.embed_tokens.weight, model.model.layers[0]
+    # Each of the two tokens has a channel to itself, which overflows in the norm or in the head.
+    embedding[:, :2] = layer.self_attn.o_proj.weight[:2] = layer.mlp.down_proj.weight[:2] = 0
+    embedding[all_nan, 0] = embedding[one_infinite, 1] = 100
+    model.model.norm.weight[0] = model.lm_head.weight[9, 1] = 6e4
+    model.lm_head.weight[:, 0] = 0
+    compiling.compile_model(model, lm.byte_tokenizer(), tmp_path, LENGTH, target)
+    generator = TextGenerator(tmp_path)
+    assert len(list(generator.tokens([[5], [6]], 3))) == 6
+    for bad, temperature in itertools.product((all_nan, one_infinite), (0, 1)):
+        with pytest.raises(ValueError, match="logits are not finite"):
+            list(generator.tokens([[5], [5, bad]], 3, temperature=temperature))
+    batch = generator._batch
+    batch.prefill([[5], [6]])
+    for bad in (all_nan, one_infinite):  # A GPU runs the first step, and replays the second.
+        batch.set_tokens([bad, 5])
+        batch.decode()
+        assert [token == sampling.NO_TOKEN for token in batch.ask_tokens()()] == [True, False]
+        assert 0 <= batch._tokens.numpy().min() <= batch._tokens.numpy().max() < lm.VOCABULARY
+    # A library of format 1 returns only the logits.
+    batch.prefill([[all_nan], [6]])
+    del batch._results[1]
+    assert [token == sampling.NO_TOKEN for token in batch.ask_tokens()()] == [True, False]
 
 
 def _configured(**changes):
