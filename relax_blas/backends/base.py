@@ -47,7 +47,7 @@ class Support:
     verified: Verified = Verified.COMPILED
 
 
-class Appeal(IntEnum):
+class Priority(IntEnum):
     """How a backend ranks itself against others that accept an operation, short of timing them."""
 
     LAST_RESORT = 0
@@ -104,8 +104,8 @@ class Implementation(ABC, Generic[Kind]):
         """`check` for a function that someone else partitioned, where a slow way beats none."""
         return self.check(description, device)
 
-    def appeal(self, description: Kind, device: Device) -> Appeal:
-        return Appeal.LIBRARY
+    def priority(self, description: Kind, device: Device) -> Priority:
+        return Priority.LIBRARY
 
     def candidates(self, description: Kind, device: Device, m: int, batch: int) -> list[str]:
         """The tactics for one size, most promising first; that one is the untuned choice."""

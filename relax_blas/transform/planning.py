@@ -10,7 +10,7 @@ from functools import partial
 
 from tvm import relax
 
-from ..backends.base import Appeal, Backend
+from ..backends.base import Backend, Priority
 from ..descriptions.signature import Description, Precision
 from ..host.devices import Device
 from ..matching.finders import FINDERS
@@ -126,11 +126,11 @@ class Planner:
                 plan.append(launch)
         return plan
 
-    def _preference(self, plan: Plan) -> tuple[bool, int, int, Appeal]:
-        appeal = min(x.implementation.appeal(x.match.description, self.device) for x in plan)
+    def _preference(self, plan: Plan) -> tuple[bool, int, int, Priority]:
+        priority = min(x.implementation.priority(x.match.description, self.device) for x in plan)
         parts = [part for launch in plan for part in launch.match.parts]
         fused = sum(len(set(part.fused) - {"cast"}) for part in parts)
-        return appeal != Appeal.LAST_RESORT, len(parts) - len(plan), fused, appeal
+        return priority != Priority.LAST_RESORT, len(parts) - len(plan), fused, priority
 
     def _with_tools(self, plans: list[Plan]) -> bool:
         """False if a backend that would be used lacks its compiler, and so has been dropped."""

@@ -11,7 +11,7 @@ from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size, ceil_div
 from ...host.arch import ARCHITECTURES
 from ...host.devices import Device
-from ..base import Appeal, Support, Verified
+from ..base import Priority, Support, Verified
 from .compiler import Source
 from .generator import Generator, Parameters
 from .steps import statements
@@ -88,8 +88,8 @@ class DepthwiseGenerator(Generator[Conv]):
             return f"the epilogue takes at most {_MOST_INPUTS} tensors, and none in float64"
         return None
 
-    def appeal(self, conv: Conv, device: Device) -> Appeal:
-        return Appeal.FASTER_THAN_LIBRARY
+    def priority(self, conv: Conv, device: Device) -> Priority:
+        return Priority.FASTER_THAN_LIBRARY
 
     def tactics(
         self, conv: Conv, architecture: str, m: int, batch: int, sm_count: int

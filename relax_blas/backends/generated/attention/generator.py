@@ -10,7 +10,7 @@ from ....descriptions.operands import Operand
 from ....descriptions.sizes import ONE, ZERO, Size, ceil_div
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
-from ...base import Appeal, Support, Verified
+from ...base import Priority, Support, Verified
 from ..compiler import Source
 from ..generator import Generator, Parameters
 from ..text import ELEMENTS, constant_members
@@ -83,13 +83,13 @@ class AttentionGenerator(Generator[Attention]):
             return "a constant is beyond the range of float32"
         return None
 
-    def appeal(self, attention: Attention, device: Device) -> Appeal:
+    def priority(self, attention: Attention, device: Device) -> Priority:
         is_decode = attention.m.static is not None and attention.m.factor <= 16
         if is_decode or all(tactics.has_prefill(attention, name) for name in device.architectures):
             # cuDNN reads one bias faster, but must first store any sum of biases and flags.
             is_one_bias = len(attention.biases) == 1 and not attention.mask.flags
-            return Appeal.IF_IT_FUSES_MORE if is_one_bias else Appeal.FASTER_THAN_LIBRARY
-        return Appeal.IF_IT_FUSES_MORE
+            return Priority.IF_IT_FUSES_MORE if is_one_bias else Priority.FASTER_THAN_LIBRARY
+        return Priority.IF_IT_FUSES_MORE
 
     def tactics(
         self, attention: Attention, architecture: str, m: int, batch: int, sm_count: int

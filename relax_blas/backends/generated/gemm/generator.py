@@ -11,7 +11,7 @@ from ....descriptions.gemm import BlockScale, Gemm
 from ....descriptions.operands import Operand
 from ....descriptions.sizes import ONE, ZERO, Size
 from ....host.devices import Device
-from ...base import Appeal, Support
+from ...base import Priority, Support
 from ..compiler import Source
 from ..generator import Generator, Parameters
 from . import blackwell, hopper, portable
@@ -62,21 +62,21 @@ class GemmGenerator(Generator[Gemm]):
             return f"{reason}, for which {portable.check(gemm) or few}"
         return reason
 
-    def appeal(self, gemm: Gemm, device: Device) -> Appeal:
+    def priority(self, gemm: Gemm, device: Device) -> Priority:
         names = device.architectures
         if gemm.routing or gemm.has_narrow_weights:
-            return Appeal.FASTER_THAN_LIBRARY
+            return Priority.FASTER_THAN_LIBRARY
         if gemm.is_fp8 and any(_family(name) is blackwell for name in names):
-            return Appeal.LAST_RESORT  # These kernels have never been run.
+            return Priority.LAST_RESORT  # These kernels have never been run.
         if any(_family(name) is not hopper for name in names):
-            return Appeal.IF_IT_FUSES_MORE
+            return Priority.IF_IT_FUSES_MORE
         weights = gemm.products[0].n.factor * gemm.k.factor
         is_decode = weights >= _LEAST_WEIGHTS and (
             _has_few_rows(gemm, _PORTABLE_FIRST)
             or (bool(gemm.m.symbols) and _has_few_rows(gemm, portable.MOST_ROWS))
         )
         is_faster = is_decode or (not _own_refusal(gemm, names[0]) and hopper.beats_library(gemm))
-        return Appeal.FASTER_THAN_LIBRARY if is_faster else Appeal.IF_IT_FUSES_MORE
+        return Priority.FASTER_THAN_LIBRARY if is_faster else Priority.IF_IT_FUSES_MORE
 
     def tactics(
         self, gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int
