@@ -13,6 +13,7 @@ from ...host import arch
 from ...host.devices import Device
 from ..base import Implementation, Job, Kind, Lowered, Tactics, m_buckets
 from . import compiler
+from .arguments import Fields, plan_of
 
 # An H100's, for compiling without the GPU.
 _TYPICAL_SM_COUNT = 132
@@ -40,9 +41,13 @@ class Generator(Implementation[Kind]):
     def source(self, description: Kind, architecture: str, tactic: str) -> compiler.Source:
         """A kernel that exports the entry of src/kernels/abi/entry.h."""
 
-    @abstractmethod
+    def arguments(self, description: Kind) -> Fields:
+        """A value for each field of the struct that the kernel's entry fills."""
+        return {}
+
     def parameters(self, description: Kind) -> Parameters:
-        """In the order in which the kernel reads them."""
+        """In the order in which the kernel reads them, if it has no named `arguments`."""
+        raise NotImplementedError
 
     def candidates(self, description: Kind, device: Device, m: int, batch: int) -> list[str]:
         return self.tactics(description, device.tuned_architecture, m, batch, _sm_count(device))
@@ -60,8 +65,9 @@ class Generator(Implementation[Kind]):
                 index = indices.setdefault(self.source(job.description, name, tactic), len(indices))
                 binaries.append({"max_m": max_m, "choice": index, "tactic": tactic})
             architectures.append({"capability": arch.parse(name)[0], "binaries": binaries})
-        plan = {"architectures": architectures, **to_json(self.parameters(job.description))}
-        return plan, list(indices)
+        fields = self.arguments(job.description)
+        passed = plan_of(fields) if fields else to_json(self.parameters(job.description))
+        return {"architectures": architectures, **passed}, list(indices)
 
     def _chosen(self, job: Job[Kind], architecture: str) -> Tactics:
         if job.tactics and architecture == job.device.tuned_architecture:

@@ -1,8 +1,8 @@
 // The one entry through which the runtime calls a generated kernel of any kind.
 //
 // A kernel is a shared object that defines RELAX_BLAS_ENTRY. The runtime knows nothing of what it
-// computes: the module's plan lists the arguments and the sizes to pass, and the kernel reads them
-// in the same order. Exported libraries embed such objects, so a change here needs a new version of
+// computes: the module's plan lists the arguments and the sizes to pass, which arguments.h reads
+// into named fields. Exported libraries embed such objects, so a change here needs a new version of
 // the payload's format.
 #pragma once
 

@@ -4,8 +4,8 @@
 // `AwaitPreviousKernel` of kernels/sm80/overlap.cuh before it touches global memory.
 #pragma once
 
+#include "kernels/abi/arguments.h"
 #include "kernels/abi/cubin.h"
-#include "kernels/abi/entry.h"
 
 namespace relax_blas::abi {
 

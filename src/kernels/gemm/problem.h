@@ -1,17 +1,7 @@
-// Reads a call of the entry as GEMMs with one batch axis, which is what the kernels launch.
-//
-// backends/generated/gemm/generator.py lists the sizes in this order:
-//   the batch's rank, its sizes, M, K, a, its scales, the routes, their repeats, the number of
-//   products, and for each product N, the number of its epilogue's inputs, b, its scales, zero
-//   points and shifts, the output, and those inputs.
-// An operand is the bytes of an element, which are 0 if it is absent. Otherwise its strides follow,
-// and it takes the next buffer. One that starts inside its buffer has the bytes negated, and its
-// offset before the strides. Codes of 4 bits are counted in bytes.
+// The arguments of a GEMM of any family, and their split into problems with one batch axis.
 #pragma once
 
-#include <cstdlib>
-
-#include "kernels/abi/entry.h"
+#include "kernels/abi/arguments.h"
 #include "kernels/math/elements.h"
 
 namespace relax_blas::gemm {
@@ -54,70 +44,56 @@ struct Problem {
   Product products[kMaxProducts];
 };
 
-class ProblemReader {
- public:
-  // The kernel strides along `axis`, and `index` counts through the other batch axes.
-  ProblemReader(const abi::Call& call, int axis, int64_t index)
-      : call_(call), rank_(call.sizes[0]), batch_(call.sizes + 1), axis_(axis), index_(index) {}
-
-  Problem Read() {
-    Problem problem{};
-    problem.call = &call_;
-    problem.batch = axis_ < 0 ? 1 : batch_[axis_];
-    problem.m = *size_++;
-    problem.k = *size_++;
-    problem.a = NextOperand();
-    problem.a_scale = NextOperand();
-    problem.routes = NextOperand();
-    problem.repeats = *size_++;
-    for (int64_t count = *size_++, i = 0; i < count; ++i) {
-      Product& product = problem.products[i];
-      product.n = *size_++;
-      const int64_t inputs = *size_++;
-      product.b.values = NextOperand();
-      for (Operand& blocks : product.b.blocks) blocks = NextOperand();
-      product.output = NextOperand();
-      for (int input = 0; input < inputs; ++input) product.inputs[input] = NextOperand();
-    }
-    return problem;
-  }
-
- private:
-  Operand NextOperand() {
-    const int64_t element_bytes = std::abs(*size_);
-    int64_t offset = *size_++ < 0 ? *size_++ : 0;
-    if (element_bytes == 0) return {};
-    const int64_t* strides = size_;
-    size_ += rank_ + 2;
-    for (int64_t axis = rank_ - 1, rest = index_; axis >= 0 && rest > 0; --axis) {
-      if (axis == axis_) continue;
-      offset += rest % batch_[axis] * strides[axis];
-      rest /= batch_[axis];
-    }
-    return {static_cast<char*>(*buffer_++) + offset * element_bytes, axis_ < 0 ? 0 : strides[axis_],
-            strides[rank_], strides[rank_ + 1]};
-  }
-
-  const abi::Call& call_;
-  const int64_t rank_;
-  const int64_t* const batch_;
-  const int axis_;
-  const int64_t index_;
-  const int64_t* size_ = batch_ + rank_;
-  void* const* buffer_ = call_.buffers;
+// The fields that backends/generated/gemm/problem.py fills. Strides run over (*batch, row, column).
+struct Arguments {
+  abi::Sizes batch;
+  int64_t m, k, repeats;
+  abi::Tensor a, a_scale, routes;
+  struct {
+    int64_t n;
+    abi::Tensor b, scale, zero, shift, output, inputs[kMaxInputs];
+  } products[kMaxProducts];
 };
 
-// Leaves the longest batch axis to `launch`, and calls it for each index of the others.
-inline const char* ForEachProblem(const abi::Call& call, const char* (*launch)(const Problem&)) {
+// The problem whose batch is `axis`, or 1 if that is -1, at a flat `index` into the other axes.
+inline Problem Slice(const abi::Call& call, const Arguments& arguments, int axis, int64_t index) {
+  const abi::Sizes& batch = arguments.batch;
+  auto slice = [&](const abi::Tensor& x) -> Operand {
+    if (x.element_bytes == 0) return {};
+    int64_t offset = 0;
+    for (int64_t other = batch.count - 1, rest = index; other >= 0 && rest > 0; --other) {
+      if (other == axis) continue;
+      offset += rest % batch[other] * x.strides[other];
+      rest /= batch[other];
+    }
+    return {x.data + offset * x.element_bytes, axis < 0 ? 0 : x.strides[axis],
+            x.strides[batch.count], x.strides[batch.count + 1]};
+  };
+  Problem problem{&call, axis < 0 ? 1 : batch[axis], arguments.m, arguments.k};
+  problem.a = slice(arguments.a), problem.a_scale = slice(arguments.a_scale);
+  problem.routes = slice(arguments.routes), problem.repeats = arguments.repeats;
+  for (int i = 0; i < kMaxProducts; ++i) {
+    const auto& from = arguments.products[i];
+    Product& to = problem.products[i];
+    to.n = from.n, to.output = slice(from.output);
+    to.b = {slice(from.b), {slice(from.scale), slice(from.zero), slice(from.shift)}};
+    for (int input = 0; input < kMaxInputs; ++input) to.inputs[input] = slice(from.inputs[input]);
+  }
+  return problem;
+}
+
+// Leaves the longest batch axis to `kLaunch`, and calls it for each index of the others.
+template <const char* (*kLaunch)(const Problem&)>
+const char* ForEachProblem(const abi::Call& call, const Arguments& arguments) {
   int longest = -1;
   int64_t length = 1, count = 1;
-  for (int axis = 0; axis < call.sizes[0]; ++axis) {
-    const int64_t size = call.sizes[1 + axis];
+  for (int axis = 0; axis < arguments.batch.count; ++axis) {
+    const int64_t size = arguments.batch[axis];
     count *= size;
     if (size > length) longest = axis, length = size;
   }
   for (int64_t index = 0; index < count / length; ++index) {
-    if (const char* error = launch(ProblemReader(call, longest, index).Read())) return error;
+    if (const char* error = kLaunch(Slice(call, arguments, longest, index))) return error;
   }
   return nullptr;
 }

@@ -12,6 +12,7 @@ from ....descriptions.operands import Operand
 from ....descriptions.sizes import ONE, ZERO, Size
 from ...base import Support, Verified
 from ..compiler import Source
+from . import problem
 
 _ALL = Support(("e4m3", "e5m2", "MXFP8"), Verified.COMPILED)
 SUPPORT = {
@@ -170,11 +171,9 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
     ]
     text = (
         '#include "kernels/gemm/blackwell/matmul.cuh"\n'
+        "using namespace relax_blas;\n"
         "using namespace relax_blas::blackwell;\n"
-        "RELAX_BLAS_ENTRY(const relax_blas::abi::Call& call) {\n"
-        f"  using Kernel = Matmul<{', '.join(parameters)}>;\n"
-        "  return relax_blas::gemm::ForEachProblem(call, Kernel::Launch);\n"
-        "}\n"
+        + problem.entry(gemm, f"Matmul<{', '.join(parameters)}>::Launch")
     )
     return Source(text, architecture, _COMPILER_BYTES)
 

@@ -6,15 +6,13 @@ from dataclasses import replace
 from math import ceil, sqrt
 from types import ModuleType
 
-from ....descriptions.dtypes import NIBBLES, itemsize
-from ....descriptions.gemm import BlockScale, Gemm
-from ....descriptions.operands import Operand
-from ....descriptions.sizes import ONE, ZERO, Size
+from ....descriptions.gemm import Gemm
 from ....host.devices import Device
 from ...base import Priority, Support
+from ..arguments import Fields
 from ..compiler import Source
-from ..generator import Generator, Parameters
-from . import blackwell, hopper, portable
+from ..generator import Generator
+from . import blackwell, hopper, portable, problem
 
 # Up to so many rows, the portable kernel is also the faster one on Hopper.
 _PORTABLE_FIRST, _FEW_ROUTES = 16, 32
@@ -102,40 +100,5 @@ class GemmGenerator(Generator[Gemm]):
         assert family
         return family.source(gemm, architecture, tactic)
 
-    def parameters(self, gemm: Gemm) -> Parameters:
-        """src/kernels/gemm/problem.h specifies the order."""
-        parameters = Parameters(sizes=[Size(len(gemm.batch)), *gemm.batch, gemm.m, gemm.k])
-        sizes = parameters.sizes
-
-        def add(operand: Operand | None) -> None:
-            if not operand:
-                sizes.append(ZERO)
-                return
-            size = itemsize(operand.dtype)
-            if operand.dtype in NIBBLES:
-                offset, *strides = (
-                    replace(x, factor=x.factor // 2)
-                    for x in (operand.offset, *operand.strides[:-1])
-                )
-                operand = replace(operand, offset=offset, strides=(*strides, ONE))
-            sizes.extend([Size(size)] if operand.offset == ZERO else [Size(-size), operand.offset])
-            sizes.extend(operand.strides)
-            parameters.buffers.append(operand.argument)
-
-        def add_blocks(*given: BlockScale | None) -> None:
-            for block in given:
-                add(block.operand if block else None)
-
-        add(gemm.a.operand)
-        add_blocks(gemm.a.scale)
-        add(gemm.routing.routes if gemm.routing else None)
-        sizes.append(Size(gemm.routing.repeats if gemm.routing else 1))
-        sizes.append(Size(len(gemm.products)))
-        for product in gemm.products:
-            inputs = [step.operand for step in product.epilogue if step.operand]
-            sizes.extend([product.n, Size(len(inputs))])
-            add(product.b.operand)
-            add_blocks(product.b.scale, product.b.zero, product.b.shift)
-            for operand in (product.output, *inputs):
-                add(operand)
-        return parameters
+    def arguments(self, gemm: Gemm) -> Fields:
+        return problem.fields(gemm)

@@ -8,7 +8,7 @@ from ....descriptions.sizes import ZERO
 from ...base import Support, Verified
 from ..compiler import Source
 from ..text import ELEMENTS, constant_members
-from . import epilogue, hopper_model, loading, transposed
+from . import epilogue, hopper_model, loading, problem, transposed
 from .hopper_model import beats_library
 from .hopper_tactics import (
     HopperTactic,
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(L::kThreads, L::kBlocksPerSm)
   {folder}::Run(params);
 }}
 #else
-RELAX_BLAS_ENTRY(const abi::Call& call) {{ return gemm::ForEachProblem(call, Launch<L>); }}
+{entry}
 #endif
 """
 
@@ -131,6 +131,7 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         inputs="".join(f"    if (index == {i}) return {x};\n" for i, x in enumerate(inputs)),
         blocks=loading.function(gemm),
         mma=chosen.mma(gemm),
+        entry=problem.entry(gemm, "Launch<L>"),
         apply=epilogue.function(gemm),
     )
     return Source(text, architecture, embeds_cubin=True)

@@ -11,7 +11,7 @@ from ....host.arch import ARCHITECTURES
 from ...base import Support, Verified
 from ..compiler import Source
 from ..text import ELEMENTS, constant_members
-from . import epilogue, loading
+from . import epilogue, loading, problem
 
 SUPPORT = {
     f"sm_{number}": Support(("f16", "bf16", *loading.FEATURES), Verified.COMPILED)
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(Layout<Config>::kThreads,
   Run(params);
 }}
 #else
-RELAX_BLAS_ENTRY(const abi::Call& call) {{ return gemm::ForEachProblem(call, Launch<Config>); }}
+{entry}
 #endif
 """
 
@@ -127,6 +127,7 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         constants=constant_members(constants),
         inputs="".join(inputs),
         blocks=loading.function(gemm),
+        entry=problem.entry(gemm, "Launch<Config>"),
         apply=epilogue.function(gemm),
     )
     return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)
