@@ -133,7 +133,7 @@ def test_onnx_models_share_equal_weights(target, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["linear", "circular"])
-def test_onnx_writes_its_cache_in_place(target, mode):
+def test_onnx_writes_its_cache_in_place_if_asked(target, mode):
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["" : 24]>
         g (float[2, 4, 3] cache, float[2, 2, 3] x, int64[2] at) => (float[2, 4, 3] y, float[] z) {{
@@ -142,7 +142,8 @@ def test_onnx_writes_its_cache_in_place(target, mode):
             z = Add(y, before)
         }}""")
     device, at = tvm.device_from_target(target), np.array([0, 3 if mode == "circular" else 2])
-    executable = tvm.compile(relax_blas.from_onnx(model), target, relax_pipeline="blas")
+    mod = relax_blas.from_onnx(model, in_place=["cache"])
+    executable = tvm.compile(mod, target, relax_pipeline="blas")
     old, x = np.ones((2, 4, 3), "float32"), np.arange(12, dtype="float32").reshape(2, 2, 3)
     given = [tvm.runtime.tensor(each, device) for each in (old, x, at)]
     y, z = relax.VirtualMachine(executable, device)["main"](*given)
