@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from matplotlib.figure import Figure
+from PIL import Image
 
 from suites import PROGRAM_SUITES, label, lacking, missing_from
 from workloads import GEMM_SUITES, OURS
@@ -278,3 +279,7 @@ def chart(suite: dict, path: Path) -> None:
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     figure.suptitle(suite["machine"], fontsize=8)
     figure.savefig(path, dpi=100)
+    # A palette makes the file a quarter of the size.
+    Image.open(path).convert("RGB").quantize(32, Image.Quantize.FASTOCTREE).save(
+        path, optimize=True
+    )

@@ -68,6 +68,11 @@ def _machine(suite: str) -> str:
     return f"{torch.cuda.get_device_name()}, {host}torch {torch.__version__}, {libraries}"
 
 
+def _as_json(results: dict) -> str:
+    """Compact, but with a line for each row, so that a diff shows which rows were measured."""
+    return json.dumps(results, separators=(",", ":")).replace('{"workload"', '\n{"workload"') + "\n"
+
+
 def _parser(names: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -122,7 +127,7 @@ def main(arguments: list[str] | None = None) -> None:
                 continue
             print({key: value for key, value in row.items() if key != "kernels"}, flush=True)
             results[suite]["rows"] = _with_row(suite, results[suite]["rows"], row)
-            path.write_text(json.dumps(results, indent=1) + "\n")
+            path.write_text(_as_json(results))
     tables = report.tables({name: results[name] for name in names if name in results})
     (options.output / "README.md").write_text(tables, encoding="utf-8")
     if "fused" in results:
