@@ -20,6 +20,14 @@ _MAY_ALIAS = (
 _MAY_ONLY_RESHAPE = ("permute_dims", "broadcast_to", "strided_slice", "split", "take", "call_tir")
 
 
+def may_write(value: relax.Expr) -> bool:
+    """Whether a binding may overwrite some tensor, as far as its own value shows."""
+    if not isinstance(value, relax.Call):
+        return isinstance(value, relax.If)
+    name = op_name(value)
+    return name is None or name in IN_PLACE or not value.op.get_attr("FPurity")
+
+
 def has_in_place_calls(mod: tvm.IRModule) -> bool:
     names = set()
     for function in mod.functions.values():
@@ -39,10 +47,14 @@ def _overwritten(call: relax.Call) -> list[relax.Var]:
 class Aliases:
     """Groups the variables of a function that may share memory. Its parameters are distinct."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_writes: bool = True) -> None:
+        """`has_writes` is false if the module has no in-place call, and then nothing is tracked."""
+        self.has_writes = has_writes
         self._parent: dict[relax.Expr, relax.Expr] = {}
 
     def add(self, binding: relax.Binding) -> None:
+        if not self.has_writes:
+            return
         name = op_name(binding.value)
         if name in IN_PLACE:
             shared = _overwritten(binding.value)

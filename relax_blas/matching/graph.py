@@ -1,22 +1,26 @@
-"""A run of pure bindings, indexed so that the matcher can walk it in both directions."""
+"""The one way to ask about a run of bindings, for finders and for rewrite rules alike."""
 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TypeAlias
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
 
 from ..descriptions.dtypes import FLOAT
-from ..descriptions.sizes import Size
-from ..ops.expressions import dtype_of, is_constant, op_name
-from .effects import RESHAPES, Aliases
-from .view import Shape
+from ..descriptions.sizes import ONE, Size
+from ..ops.expressions import dtype_of, is_constant, is_integer, op_name
+from .effects import RESHAPES, Aliases, may_write
+from .view import Shape, View
+from .view_operators import Change, ViewOf, view_of
 
 _SIZE_OPS = {"Add": "+", "Sub": "-", "FloorDiv": "//", "FloorMod": "%", "Min": "min", "Max": "max"}
 
@@ -31,7 +35,10 @@ def upper_bounds(function: relax.Function) -> dict[str, int]:
 
 
 class Graph:
-    """Definitions, users and shapes, and what earlier matches have taken."""
+    """The producers, users, shapes and constants of some bindings.
+
+    Each index is built on first use, so a graph that is asked nothing costs nothing.
+    """
 
     def __init__(
         self,
@@ -39,25 +46,8 @@ class Graph:
         aliases: Aliases | None = None,
         bounds: Mapping[str, int] | None = None,
     ) -> None:
-        """Without `aliases`, no binding overwrites a tensor. `bounds` are the function's own."""
-        self.bounds = bounds or {}
-        self.position = {binding.var: index for index, binding in enumerate(bindings)}
-        self.values = {b.var: b.value for b in bindings if isinstance(b, relax.VarBinding)}
-        self.users: dict[relax.Var, list[relax.Var]] = defaultdict(list)
-        for binding in bindings:
-            for used in relax.analysis.free_vars(binding.value):
-                self.users[used].append(binding.var)
-        self._aliases = aliases
-        # The positions at which each group of aliases is overwritten.
-        self._writes: dict[relax.Expr, list[int]] = defaultdict(list)
-        for index, binding in enumerate(bindings):
-            for group in aliases.overwritten_by(binding.value) if aliases else ():
-                self._writes[group].append(index)
-        self._size_position: dict[relax.Var, int] = {}
-        for index, binding in enumerate(bindings):
-            if isinstance(binding, relax.MatchCast):
-                for size in relax.analysis.definable_tir_vars_in_type(binding.ty):
-                    self._size_position.setdefault(size, index)
+        """Without `aliases`, any write may overwrite any tensor. `bounds` are the function's."""
+        self._bindings, self._aliases, self.bounds = bindings, aliases, bounds or {}
         self.atoms: list[Atom] = []
         self._atom_index: dict[Atom, int] = {}
         self._shapes: dict[relax.Expr, Shape | None] = {}
@@ -65,34 +55,98 @@ class Graph:
         self.claimed: set[relax.Var] = set()
         self.pinned: set[relax.Expr] = set()
 
+    @cached_property
+    def position(self) -> dict[relax.Var, int]:
+        return {binding.var: index for index, binding in enumerate(self._bindings)}
+
+    @cached_property
+    def values(self) -> dict[relax.Var, relax.Expr]:
+        """What each variable is bound to, unless by a `MatchCast`."""
+        return {b.var: b.value for b in self._bindings if isinstance(b, relax.VarBinding)}
+
+    @cached_property
+    def users(self) -> dict[relax.Var, list[relax.Var]]:
+        """The variables whose bindings read each one, in order."""
+        users = defaultdict(list)
+        for binding in self._bindings:
+            for used in relax.analysis.free_vars(binding.value):
+                users[used].append(binding.var)
+        return users
+
+    @cached_property
+    def _writes(self) -> dict[relax.Expr | None, list[int]]:
+        """The positions that overwrite each group of aliases, or under None, any tensor."""
+        if self._aliases is None:
+            return {None: [i for i, each in enumerate(self._bindings) if may_write(each.value)]}
+        writes = defaultdict(list)
+        for index, binding in enumerate(self._bindings if self._aliases.has_writes else ()):
+            for group in self._aliases.overwritten_by(binding.value):
+                writes[group].append(index)
+        return writes
+
+    @cached_property
+    def _size_position(self) -> dict[relax.Var, int]:
+        """Where a `MatchCast` first defines each shape variable."""
+        return {
+            size: index
+            for index, binding in reversed(list(enumerate(self._bindings)))
+            if isinstance(binding, relax.MatchCast)
+            for size in relax.analysis.definable_tir_vars_in_type(binding.ty)
+        }
+
     def calls_of(self, *operators: str) -> list[relax.Var]:
         return [var for var, value in self.values.items() if op_name(value) in operators]
 
-    def can_gather(self, bindings: Collection[relax.Var], place: relax.Var) -> bool:
-        """Whether these bindings read the same values when all are computed at `place`."""
-        if not self._writes or not self._aliases:
-            return True
-        members = set(bindings)
-        for var in members:
-            for read in relax.analysis.free_vars(self.values[var]):
-                other = read if read in members else place
-                first, last = sorted([self.position[var], self.position[other]])
-                writes = self._writes.get(self._aliases.group(read), ())
-                if any(first <= write <= last for write in writes):
-                    return False
-        return True
-
     def producer(self, expr: relax.Expr) -> relax.Expr | None:
+        """What `expr` is bound to, if the caller may look through it."""
         return None if expr in self.claimed else self.values.get(expr)
+
+    def value_of(self, expr: relax.Expr | None) -> relax.Expr | None:
+        """`producer`, through any aliases. What is not a variable is its own value."""
+        while isinstance(expr, relax.Var):
+            expr = self.producer(expr)
+        return expr
+
+    def call(self, expr: relax.Expr | None, *operators: str) -> relax.Call | None:
+        """The call that computes `expr`, if it is to one of these operators."""
+        value = self.value_of(expr)
+        return value if op_name(value) in operators else None
+
+    def is_internal(self, var: relax.Var) -> bool:
+        """Whether `users` is all that needs this value."""
+        return isinstance(var, relax.DataflowVar) and var not in self.pinned
+
+    def sole_user(self, var: relax.Expr) -> relax.Var | None:
+        """The one binding that needs `var`, if there is only one."""
+        users = self.users.get(var, ())
+        return users[0] if len(users) == 1 and self.is_internal(var) else None
+
+    def consumer(self, var: relax.Expr) -> relax.Expr | None:
+        """The value of `sole_user`."""
+        return self.values.get(self.sole_user(var))
 
     def exists_before(self, expr: relax.Expr, position: int) -> bool:
         if isinstance(expr, relax.ShapeExpr):
             return all(self._size_position.get(size, -1) < position for size in expr.values)
         return self.position.get(expr, -1) < position
 
-    def is_internal(self, var: relax.Var) -> bool:
-        """Whether `users` is all that needs this value."""
-        return isinstance(var, relax.DataflowVar) and var not in self.pinned
+    def is_overwritten(self, tensor: relax.Expr, first: int, last: int) -> bool:
+        """Whether a binding at one of the positions from `first` to `last` may write to it."""
+        writes = self._writes.get(self._aliases.group(tensor) if self._aliases else None, [])
+        index = bisect_left(writes, first)
+        return index < len(writes) and writes[index] <= last
+
+    def can_gather(self, bindings: Collection[relax.Var], place: relax.Var) -> bool:
+        """Whether these bindings read the same values when all are computed at `place`."""
+        if not any(self._writes.values()):
+            return True
+        members = set(bindings)
+        for var in members:
+            for read in relax.analysis.free_vars(self.values[var]):
+                other = read if read in members else place
+                if self.is_overwritten(read, *sorted([self.position[var], self.position[other]])):
+                    return False
+        return True
 
     def claim(self, computed: Sequence[relax.Var], read: Sequence[relax.Expr]) -> None:
         self.claimed.update(computed)
@@ -138,22 +192,60 @@ class Graph:
             self.atoms.append(atom)
         return Size(1, (self._atom_index[atom],))
 
+    def before_views(self, expr: relax.Expr) -> ViewOf:
+        """`expr` as a view of the tensor before all its aliases and view operators."""
+        changes: list[Change] = []
+        bindings: tuple[relax.Var, ...] = ()
+        while (value := self.producer(expr)) is not None:
+            if isinstance(value, relax.Var) or is_constant(value):
+                expr, bindings = value, (expr, *bindings)
+            elif step := view_of(self, expr):
+                expr, bindings = step.source, step.bindings + bindings
+                changes.append(step.change)
+            else:
+                break
+
+        def change(whole: View) -> View | None:
+            view: View | None = whole
+            for each in reversed(changes):
+                view = view and each(view)
+            return view
+
+        return ViewOf(expr, change, bindings)
+
+    def keeps_order(self, var: relax.Var) -> bool:
+        """Whether `var` is an alias or a reshape, or permutes only axes of size one."""
+        value, shape = self.producer(var), self.shape(var)
+        if isinstance(value, relax.Var) or op_name(value) in RESHAPES:
+            return True
+        step = view_of(self, var) if op_name(value) == "permute_dims" else None
+        if not step or not shape or not (source := self.shape(step.source)):
+            return False
+        return step.change(View.contiguous(source)) == View.contiguous(shape)
+
+    def uniform(self, expr: relax.Expr) -> tuple[float, list[relax.Var]] | None:
+        """The value that all elements have, rounded as the graph does, and the bindings for it."""
+        source, _, bindings = self.before_views(expr)
+        if is_constant(source):
+            is_single = math.prod(source.value.shape) == 1
+            return (source.value.numpy().item(), [*bindings]) if is_single else None
+        name, dtype = op_name(call := self.producer(source)), dtype_of(source)
+        if name in ("ones", "zeros"):
+            return int(name == "ones"), [source, *bindings]
+        if call is None or name not in ("astype", "full", "sqrt"):
+            return None
+        is_number = dtype in FLOAT or (name != "sqrt" and (is_integer(dtype) or dtype == "bool"))
+        if not is_number or not (inner := self.uniform(call.args[name == "full"])):
+            return None
+        with np.errstate(over="ignore", invalid="ignore"):
+            exact = np.sqrt(inner[0]) if name == "sqrt" else np.array(inner[0])
+            return exact.astype(dtype).item(), [*inner[1], source, *bindings]
+
     def scalar(self, expr: relax.Expr) -> tuple[float, list[relax.Var]] | None:
-        """The finite value of a one-element constant, and the bindings that lead to it."""
-        if is_constant(expr):
-            if math.prod(expr.value.shape) != 1:
-                return None
-            value = float(expr.value.numpy().reshape(()))
-            return (value, []) if math.isfinite(value) else None
-        call = self.producer(expr)
-        name = op_name(call)
-        if call is None or name not in ("astype", "sqrt", *RESHAPES) or dtype_of(expr) not in FLOAT:
-            return None
-        if not (inner := self.scalar(call.args[0])) or (name == "sqrt" and inner[0] < 0):
-            return None
-        exact = math.sqrt(inner[0]) if name == "sqrt" else inner[0]
-        rounded = self.scalar(relax.const(exact, dtype_of(expr)))
-        return (rounded[0], [*inner[1], expr]) if rounded else None
+        """`uniform` for a tensor of one finite element, which a kernel can hold as a constant."""
+        shape = self.shape(expr) if is_constant(expr) or dtype_of(expr) in FLOAT else None
+        found = shape is not None and all(size == ONE for size in shape) and self.uniform(expr)
+        return (float(found[0]), found[1]) if found and math.isfinite(found[0]) else None
 
     def unify(
         self, expr: relax.Expr, template: relax.Expr, hole: relax.Var

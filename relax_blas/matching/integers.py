@@ -11,7 +11,7 @@ from tvm import relax
 from ..ops.expressions import dtype_of, is_constant, is_integer, op_name
 from .effects import RESHAPES
 from .graph import Graph
-from .moves import move_of
+from .view_operators import view_of
 
 _LONGEST_TABLE = 64
 _MAX_DEPTH = 10
@@ -65,7 +65,7 @@ def is_within(inner: Range, outer: Range) -> bool:
 
 def _computed_range(graph: Graph, var: relax.Var, depth: int) -> Range | None:
     """As if nothing wrapped around."""
-    if move := move_of(graph, var):
+    if move := view_of(graph, var):
         return range_of(graph, move.source, depth)
     if (call := graph.producer(var)) is None:
         return None

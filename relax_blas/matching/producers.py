@@ -12,8 +12,8 @@ from ..descriptions.sizes import ZERO, Size
 from ..ops import fp8_codes
 from ..ops.expressions import dtype_of, is_constant, op_name
 from .graph import Graph
-from .moves import move_of
 from .view import Shape, View
+from .view_operators import view_of
 
 # Enough for the longest real spelling, an MXFP8 operand, and a bound on the search.
 _MAX_DEPTH = 14
@@ -98,7 +98,7 @@ def _absorb(
     if isinstance(value, relax.Var) or is_constant(value):
         return trace(graph, value, depth)
     name = op_name(value)
-    if move := move_of(graph, var):
+    if move := view_of(graph, var):
         terms = (term.viewed(move.change) for term in trace(graph, move.source, depth))
         return [term.through(*move.bindings[:-1]) for term in terms if term]
     if name == "astype" and widens(dtype_of(value.args[0]), dtype_of(var)):

@@ -24,7 +24,7 @@ def _fold(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if rewrite.target.kind.name != "cuda" or not (found := _chain(rewrite, call)):
         return None
     conv, steps = found
-    user = rewrite.sole_user(rewrite.var)
+    user = rewrite.graph.consumer(rewrite.var)
     if op_name(user) in _STEPS and _chain(rewrite, user, call):
         return None
     weight, wide = unwidened(rewrite, conv.args[1]), widened(dtype_of(call))
@@ -73,11 +73,11 @@ def _chain(
         is_swapped = x is not None and not x.same_as(call.args[0])
         if (
             x is None
-            or rewrite.sole_user(x) is None
+            or rewrite.graph.sole_user(x) is None
             or (is_swapped and op_name(call) in _STEPS[1::2])
         ):
             return None
-        call = current if x.same_as(rewrite.var) else rewrite.value_of(x)
+        call = current if x.same_as(rewrite.var) else rewrite.graph.value_of(x)
     if op_name(call) not in CONVOLUTIONS or not is_real(call, *call.args) or not logical_axes(call):
         return None
     by_channel = (_vector(step, call) is not None for step in steps if op_name(step) != "astype")

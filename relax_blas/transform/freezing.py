@@ -11,12 +11,11 @@ import tvm
 from tvm import relax
 
 from ..descriptions.dtypes import itemsize
-from ..matching.effects import RESHAPES, Aliases
+from ..matching.effects import RESHAPES, Aliases, may_write
 from ..matching.functions import extract
 from ..matching.graph import Graph
 from ..ops.expressions import dtype_of, has_shape, op_name, shape_of, values_read
 from .repacking.planner import bindings_of
-from .rules import may_write
 
 # It takes the frozen parameters, and returns what `main` takes after its own.
 PREPARE = "prepare"

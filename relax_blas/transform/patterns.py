@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tvm import relax
 
 from ..descriptions.dtypes import HALF
-from ..ops.expressions import dtype_of, has_shape, is_constant, shape_of, widened
+from ..ops.expressions import dtype_of, has_shape, shape_of, widened
 from ..ops.reductions import ROW_MAXIMUM
 from ..ops.shapes import same_shape
 from .rules import Rewrite
@@ -26,23 +26,14 @@ def is_real(*tensors: relax.Expr) -> bool:
 
 def operand(rewrite: Rewrite, x: relax.Expr | None, *operators: str) -> relax.Expr | None:
     """The first argument of the call that computes `x`, if it is to one of these operators."""
-    call = rewrite.producer(x, *operators)
+    call = rewrite.graph.call(x, *operators)
     return None if call is None else call.args[0]
 
 
 def uniform_value(rewrite: Rewrite, x: relax.Expr) -> float | None:
-    """The value of every element, for a one-element constant and what is filled with one."""
-    if is_constant(x):
-        return float(x.value.numpy().reshape(())) if math.prod(x.value.shape) == 1 else None
-    if (call := rewrite.producer(x, "ones", "zeros")) is not None:
-        return float(call.op.name.endswith("ones"))
-    if (call := rewrite.producer(x, "full")) is not None:
-        same_dtype = dtype_of(call.args[1]) == dtype_of(x)
-        return uniform_value(rewrite, call.args[1]) if same_dtype else None
-    if (call := rewrite.producer(x, "broadcast_to", "reshape")) is not None:
-        return uniform_value(rewrite, call.args[0])
-    source = unwidened(rewrite, x)
-    return None if source.same_as(x) else uniform_value(rewrite, source)
+    """The value that all elements have, as a float."""
+    found = rewrite.graph.uniform(x)
+    return float(found[0]) if found else None
 
 
 def unwidened(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
@@ -84,8 +75,8 @@ def source_of_row_maxima(rewrite: Rewrite, top: relax.Expr) -> relax.Expr | None
     if inner is not None:
         x = source_of_row_maxima(rewrite, inner)
         return x if x is not None and dtype_of(top) in (dtype_of(x), widened(dtype_of(x))) else None
-    x, reduction = None, rewrite.producer(top, "max")
-    kernel = rewrite.producer(operand(rewrite, top, "reshape"), "call_tir")
+    x, reduction = None, rewrite.graph.call(top, "max")
+    kernel = rewrite.graph.call(operand(rewrite, top, "reshape"), "call_tir")
     if reduction is not None and reduced_axes(reduction) == [top.ty.ndim - 1]:
         x = reduction.args[0]
     elif kernel is not None and ROW_MAXIMUM in rewrite.blocks.get()[kernel.args[0]].attrs:
@@ -97,10 +88,10 @@ def source_of_row_maxima(rewrite: Rewrite, top: relax.Expr) -> relax.Expr | None
 
 def source_of_hidden_rows(rewrite: Rewrite, hidden: relax.Expr) -> tuple[relax.Expr, int] | None:
     """The tensor and the axis, if `hidden` says which of its rows are -inf throughout."""
-    every = rewrite.producer(operand(rewrite, hidden, "astype"), "min")
+    every = rewrite.graph.call(operand(rewrite, hidden, "astype"), "min")
     if every is None or not every.attrs.keepdims or len(axes := reduced_axes(every)) != 1:
         return None
-    test = rewrite.producer(operand(rewrite, every.args[0], "astype"), "equal")
+    test = rewrite.graph.call(operand(rewrite, every.args[0], "astype"), "equal")
     if test is None or not keeps_shape(test, test.args[0]):
         return None
     return (test.args[0], axes[0]) if uniform_value(rewrite, test.args[1]) == -math.inf else None

@@ -41,7 +41,7 @@ class Rewriter:
         writes, report = has_in_place_calls(mod), self._reporter.report
         for var in functions:
             self._caller, count = var.name_hint, len(report.operations)
-            self._aliases = Aliases() if writes else None
+            self._aliases = Aliases(writes)
             self._bounds = upper_bounds(functions[var])
             function = self._visit(in_dataflow[var])
             if any(operation.backend for operation in report.operations[count:]):
@@ -69,9 +69,8 @@ class Rewriter:
             else binding
             for binding in block.bindings
         ]
-        if self._aliases:
-            for binding in bindings:
-                self._aliases.add(binding)
+        for binding in bindings:
+            self._aliases.add(binding)
         if not isinstance(block, relax.DataflowBlock):
             return relax.BindingBlock(bindings)
         return relax.DataflowBlock(list(self._offload(bindings)))

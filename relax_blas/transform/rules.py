@@ -6,54 +6,60 @@ where it has nothing to do, and no type is inferred again.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
 
 import tvm
 from tvm import relax
 
-from ..matching.effects import IN_PLACE
+from ..matching.effects import may_write
+from ..matching.graph import Graph
 from ..ops.builder import Builder
 from ..ops.expressions import op_name
 
 
-class _Scope:
-    """The bindings of one `SeqExpr`, as far as they have been visited."""
+class Scope(Graph):
+    """A `SeqExpr` as a rule sees it: producers as rewritten so far, and users as before the pass.
 
-    def __init__(self, sequence: relax.SeqExpr) -> None:
-        self.sequence = sequence
-        # Only those whose arguments may be read again here: in this block, and since any write.
-        self.values: dict[relax.Var, relax.Expr] = {}
+    A rule replaces a variable by its producer's arguments, so it sees a producer only if those can
+    still be read at `here`: in the same block, with no write in between.
+    """
+
+    def __init__(self, sequence: relax.SeqExpr, blocks: relax.BlockBuilder) -> None:
+        bindings = [binding for block in sequence.blocks for binding in block.bindings]
+        super().__init__([*bindings, relax.VarBinding(relax.Var("result"), sequence.body)])
+        self.sequence, self._blocks = sequence, blocks
+        # The positions of the block's first binding, and of the one that is being visited.
+        self.start = self.here = 0
+        # The old value of each binding that this pass has replaced.
         self.replaced: dict[relax.Var, relax.Expr] = {}
 
-    @cached_property
-    def users(self) -> dict[relax.Var, list[tuple[relax.Var | None, relax.Expr]]]:
-        """The bindings that read each variable. The sequence's result has no variable."""
-        users = defaultdict(list)
-        bound = [
-            (each.var, each.value) for block in self.sequence.blocks for each in block.bindings
-        ]
-        for user, value in [*bound, (None, self.sequence.body)]:
-            for var in relax.analysis.free_vars(value):
-                users[var].append((user, value))
-        return users
+    def producer(self, expr: relax.Expr) -> relax.Expr | None:
+        if (position := self.position.get(expr)) is None:  # A rule may have emitted it.
+            is_var = isinstance(expr, relax.Var)
+            return relax.BlockBuilder.lookup_binding(self._blocks, expr) if is_var else None
+        is_near = self.start <= position < self.here
+        is_readable = is_near and not self.is_overwritten(expr, position, self.here - 1)
+        return self.values.get(expr) if is_readable else None
+
+    def is_internal(self, var: relax.Var) -> bool:
+        return True  # The sequence's result is among the users.
+
+    def was_replaced(self, var: relax.Expr) -> bool:
+        return var in self.replaced
 
 
 class _Blocks(relax.BlockBuilder):
-    """Shows the definition of a variable only where a rule may read its arguments instead."""
+    """Lets a `Builder` see the same producers as the rule that uses it."""
 
-    visiting: _Scope
+    scope: Scope
 
     def lookup_binding(self, var: relax.Var) -> relax.Expr | None:
-        value = self.visiting.values.get(var)
-        return super().lookup_binding(var) if value is None else value
+        return self.scope.producer(var)
 
 
 class Rewrite(Builder):
-    """A builder at the place of one call, which is bound to `var` in `function`."""
-
-    blocks: _Blocks
+    """Emits the replacement of the call that is bound to `var` in `function`, and holds `graph`."""
 
     def __init__(
         self, blocks: _Blocks, target: tvm.target.Target, function: relax.Function, var: relax.Var
@@ -61,29 +67,7 @@ class Rewrite(Builder):
         super().__init__(blocks)
         placed = var.ty.vdevice if isinstance(var.ty, relax.TensorType) else None
         self.target = target if placed is None else placed.target
-        self.function, self.var = function, var
-
-    def producer(self, expr: relax.Expr | None, *operators: str) -> relax.Call | None:
-        """The call that computes `expr`, if it is to one of these operators."""
-        value = self.value_of(expr)
-        return value if op_name(value) in operators else None
-
-    def value_of(self, expr: relax.Expr | None) -> relax.Expr | None:
-        while isinstance(expr, relax.Var):
-            expr = self.blocks.lookup_binding(expr)
-        return expr
-
-    def users(self, var: relax.Expr) -> list[tuple[relax.Var | None, relax.Expr]]:
-        """The variable and the value of each binding that read `var` before this pass."""
-        return self.blocks.visiting.users.get(var, [])
-
-    def sole_user(self, var: relax.Expr) -> relax.Expr | None:
-        """The one value that read `var` before this pass, if there was only one."""
-        users = self.users(var)
-        return users[0][1] if len(users) == 1 else None
-
-    def was_replaced(self, var: relax.Expr) -> bool:
-        return var in self.blocks.visiting.replaced
+        self.graph, self.function, self.var = blocks.scope, function, var
 
 
 # Returns the call's replacement, which has the call's type, or None to leave it.
@@ -152,38 +136,34 @@ class _Walk:
             if not (yes.same_as(expr.true_branch) and no.same_as(expr.false_branch)):
                 return _typed_as(expr, relax.If(expr.cond, yes, no))
         elif isinstance(expr, relax.SeqExpr):
-            scope = _Scope(expr)
+            scope = Scope(expr, self._blocks)
             visited = [self._visit_block(scope, block) for block in expr.blocks]
             if scope.replaced:
                 return _typed_as(expr, relax.SeqExpr(_without_orphans(scope, visited), expr.body))
         return expr
 
-    def _visit_block(self, scope: _Scope, block: relax.BindingBlock) -> list[relax.Binding]:
-        scope.values.clear()
-        result = []
+    def _visit_block(self, scope: Scope, block: relax.BindingBlock) -> list[relax.Binding]:
+        scope.start, result = scope.here, []
         for binding in block.bindings:
-            if not isinstance(binding, relax.VarBinding):
-                result.append(binding)
-                continue
-            replacement = self._replacement(scope, binding, isinstance(block, relax.DataflowBlock))
+            replacement = []
+            if isinstance(binding, relax.VarBinding):
+                is_dataflow = isinstance(block, relax.DataflowBlock)
+                replacement = self._replacement(scope, binding, is_dataflow)
             if replacement:
                 scope.replaced[binding.var] = binding.value
-            for each in replacement or [binding]:
-                if may_write(each.value):
-                    scope.values.clear()
-                else:
-                    scope.values[each.var] = each.value
-                result.append(each)
+                scope.values[binding.var] = replacement[-1].value
+            result += replacement or [binding]
+            scope.here += 1
         return result
 
     def _replacement(
-        self, scope: _Scope, binding: relax.VarBinding, dataflow: bool
+        self, scope: Scope, binding: relax.VarBinding, dataflow: bool
     ) -> list[relax.Binding]:
         var, value, blocks = binding.var, binding.value, self._blocks
         if isinstance(value, relax.Function | relax.If):
             inner = self.visit(value)
             return [] if inner.same_as(value) else [relax.VarBinding(var, inner)]
-        blocks.visiting = scope
+        blocks.scope = scope
         for rule in self._rules.get(op_name(value) or "", ()):
             blocks._begin_dataflow_block() if dataflow else blocks._begin_binding_block()
             try:
@@ -208,16 +188,9 @@ def _typed_as(original: relax.Expr, expr: relax.Expr) -> relax.Expr:
     return expr
 
 
-def may_write(value: relax.Expr) -> bool:
-    if not isinstance(value, relax.Call):
-        return isinstance(value, relax.If)
-    name = op_name(value)
-    return name is None or name in IN_PLACE or not value.op.get_attr("FPurity")
-
-
-def _without_orphans(scope: _Scope, blocks: list[list[relax.Binding]]) -> list[relax.BindingBlock]:
+def _without_orphans(scope: Scope, blocks: list[list[relax.Binding]]) -> list[relax.BindingBlock]:
     """Drops what the rules left unread. TVM's own removal of dead code takes quadratic time."""
-    original = {binding.var for block in scope.sequence.blocks for binding in block.bindings}
+    original = scope.position
     readers = Counter({var: len(users) for var, users in scope.users.items()})
     for value in scope.replaced.values():
         readers.subtract(relax.analysis.free_vars(value))
@@ -227,7 +200,7 @@ def _without_orphans(scope: _Scope, blocks: list[list[relax.Binding]]) -> list[r
         for binding in reversed(bindings):
             var, value = binding.var, binding.value
             counted = var in original and var not in scope.replaced
-            orphan = not readers[var] and (var in scope.users or var not in original)
+            orphan = not readers[var] and (scope.users.get(var) or var not in original)
             if orphan and isinstance(binding, relax.VarBinding) and not may_write(value):
                 readers.subtract(relax.analysis.free_vars(value) if counted else ())
             else:

@@ -75,7 +75,7 @@ class _Sum:
 
 def condition_of(cursor: Cursor, holds: bool = True) -> Condition | None:
     """Where the tensor is nonzero or, without `holds`, where it is zero."""
-    spelled = _spelled(cursor.unmoved(), holds)
+    spelled = _spelled(cursor.before_views(), holds)
     if spelled and spelled.is_small:
         return spelled
     terms = tuple(term for term in cursor.terms() if term.dtype == "bool")
@@ -139,8 +139,8 @@ def _compared(at: Cursor, relation: str) -> Condition | None:
         return _both(condition_of(left, relation == "not_equal"), Condition(bindings=zero[1]))
     if relation.startswith("greater"):
         left, right, relation = right, left, relation.replace("greater", "less")
-    is_distance = relation.startswith("less") and left.unmoved().name == "abs"
-    low, high = _sum(left.unmoved().argument(0) if is_distance else left), _sum(right)
+    is_distance = relation.startswith("less") and left.before_views().name == "abs"
+    low, high = _sum(left.before_views().argument(0) if is_distance else left), _sum(right)
     if low is None or high is None or relation == "not_equal":
         return None
     margin = -high + _Sum(constants=(Size(relation == "less"),))
@@ -182,7 +182,7 @@ def _sum(cursor: Cursor) -> _Sum | None:
     """An integer tensor as a sum of a key's position, a query's position and constants."""
     if cursor.dtype not in _INTEGERS:
         return None
-    at = cursor.unmoved()
+    at = cursor.before_views()
     if uniform := at.uniform():
         # A far larger one could overflow what it is added to.
         return _Sum((), (Size(int(uniform[0])),), uniform[1]) if abs(uniform[0]) < 2**30 else None

@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
 from tvm import relax
 
 from ...descriptions.dtypes import FLOAT
-from ...ops.expressions import dtype_of, is_constant, op_name
-from ..effects import RESHAPES
+from ...ops.expressions import dtype_of, op_name
 from ..graph import Graph
-from ..moves import move_of
 from ..producers import Term, trace
 from ..view import Shape, View
+from ..view_operators import Change
 
-Change = Callable[[View], "View | None"]
 Bindings = tuple[relax.Var, ...]
-
-
-def keeps_order(graph: Graph, var: relax.Var) -> bool:
-    """Whether `var` is an alias or a reshape, or a permutation that moves only axes of size one."""
-    value, shape = graph.producer(var), graph.shape(var)
-    if isinstance(value, relax.Var) or op_name(value) in RESHAPES:
-        return True
-    move = move_of(graph, var) if op_name(value) == "permute_dims" and shape else None
-    source = graph.shape(move.source) if move else None
-    return bool(
-        move and source and move.change(View.contiguous(source)) == View.contiguous(shape or ())
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,13 +60,8 @@ class Cursor:
         shape = self.shape or ()
         return self.to(self.call.args[index], lambda view: view.broadcast(shape), (self.expr,))
 
-    def unmoved(self) -> Cursor:
-        """Before the calls that only move elements."""
-        if isinstance(self.call, relax.Var) or is_constant(self.call):
-            return self.to(self.call, lambda view: view, (self.expr,)).unmoved()
-        if self.call is not None and (move := move_of(self.graph, self.expr)):
-            return self.to(move.source, move.change, tuple(move.bindings)).unmoved()
-        return self
+    def before_views(self) -> Cursor:
+        return self.to(*self.graph.before_views(self.expr))
 
     def view(self) -> View | None:
         return None if self.shape is None else self.to_frame(View.contiguous(self.shape))
@@ -98,16 +76,8 @@ class Cursor:
 
     def uniform(self) -> tuple[float, Bindings] | None:
         """The value that every element has, with the bindings that say so."""
-        at = self.unmoved()
-        if is_constant(at.expr):
-            single = math.prod(at.expr.value.shape) == 1
-            return (at.expr.value.numpy().item(), at.path) if single else None
-        if at.name in ("ones", "zeros"):
-            return int(at.name == "ones"), (*at.path, at.expr)
-        if at.name in ("astype", "full") and (inner := at.argument(at.name == "full").uniform()):
-            with np.errstate(over="ignore", invalid="ignore"):
-                return np.array(inner[0]).astype(at.dtype).item(), inner[1]
-        return None
+        found = self.graph.uniform(self.expr)
+        return (found[0], (*self.path, *found[1])) if found else None
 
     def scaling(self) -> tuple[Cursor, float] | None:
         """What this is a constant multiple of, and that constant."""

@@ -14,7 +14,7 @@ from ..effects import RESHAPES
 from ..graph import Graph
 from ..producers import Term
 from ..view import Shape, View
-from .cursor import Bindings, Change, Cursor, keeps_order
+from .cursor import Bindings, Change, Cursor
 from .scores import Scores, read_scores
 
 
@@ -118,7 +118,7 @@ def _to_second_matmul(graph: Graph, found: Outline, var: relax.Var) -> Outline |
             is_whole = bool(found.sinks) and after == (*found.leading, found.queries, found.keys)
             following = step if is_whole and _starts_at_zero(graph, user) else None
         else:
-            following = step if name == "astype" or keeps_order(graph, user) else None
+            following = step if name == "astype" or graph.keeps_order(user) else None
         if following and (result := _to_second_matmul(graph, following, user)):
             return result
     return None
@@ -136,12 +136,12 @@ def _starts_at_zero(graph: Graph, var: relax.Var) -> bool:
 def _guarded(graph: Graph, found: Outline, guard: relax.Var, var: relax.Var) -> Outline | None:
     """With the zeros that `guard` puts in place of the probabilities `var` where those are NaN."""
     condition, zero, kept = graph.values[guard].args
-    constant = Cursor(graph, zero, lambda view: view).uniform()
+    constant = graph.uniform(zero)
     if not kept.same_as(var) or not constant or constant[0] != 0:
         return None
     if graph.shape(guard) != graph.shape(var):
         return None
-    found = replace(found, bindings=found.bindings + constant[1], zeroes_empty_rows=True)
+    found = replace(found, bindings=(*found.bindings, *constant[1]), zeroes_empty_rows=True)
     softmax, between = _uncast(graph, var)
     test = graph.producer(condition)
     if test is not None and op_name(test) == "isnan":
@@ -200,7 +200,7 @@ def _framing(found: Outline, shape: Shape, shared: Size | None, transposed: bool
 
 def scaled_terms(cursor: Cursor, depth: int = 8) -> list[tuple[Term, frozenset[str]]]:
     """Its readings, first those before a constant factor, each with the roundings that it skips."""
-    at, deeper = cursor.unmoved(), []
+    at, deeper = cursor.before_views(), []
     skipped = frozenset({at.dtype} & set(HALF))
     if depth and at.name == "astype" and at.dtype in FLOAT:
         inner = scaled_terms(at.argument(0), depth - 1)

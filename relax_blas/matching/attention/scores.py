@@ -11,7 +11,7 @@ from ...descriptions.attention import MAX_BIASES
 from ...descriptions.dtypes import FLOAT, HALF, widens
 from ..producers import Term
 from .conditions import Condition, condition_of, triangle
-from .cursor import Bindings, Cursor, keeps_order
+from .cursor import Bindings, Cursor
 
 _MAX_DEPTH = 24
 # A sum with such a number is that number, in float32, for any sane score.
@@ -99,7 +99,7 @@ def _step(at: Cursor, depth: int) -> Scores | None:
     name, shape = at.name, at.shape or ()
     if isinstance(at.call, relax.Var):
         return before(replace(at, expr=at.call))
-    if keeps_order(at.graph, at.expr):
+    if at.graph.keeps_order(at.expr):
         return read_scores(at.to(at.call.args[0], lambda view: view.reshape(shape), ()), depth)
     if name == "astype":
         return before(at.argument(0))
@@ -127,7 +127,7 @@ def _hiding(at: Cursor, filled: int, replaces: bool = False) -> list[Addend]:
 
 
 def _addends(cursor: Cursor) -> list[Addend]:
-    readings, parts = cursor.float_terms(), _parts(cursor.unmoved())
+    readings, parts = cursor.float_terms(), _parts(cursor.before_views())
     if len(parts) == 1:
         return [replace(parts[0], readings=readings)]
     biases = [part.readings[0].source for part in parts if not part.visible]

@@ -14,9 +14,9 @@ from ...ops import fp8_codes
 from ...ops.expressions import dtype_of, op_name
 from ..effects import RESHAPES
 from ..graph import Graph
-from ..moves import view_change
 from ..producers import Factor, Term, along_axis, is_zero, trace
 from ..view import Shape, View
+from ..view_operators import view_change
 from .activations import spelled_out_activation
 
 _MAX_STEPS = 12

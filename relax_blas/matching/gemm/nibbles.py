@@ -16,9 +16,9 @@ from ...descriptions.sizes import ONE, ZERO, Size
 from ...ops.expressions import dtype_of, is_integer, op_name
 from ..graph import Graph
 from ..integers import table_of
-from ..moves import move_of
 from ..producers import Term
 from ..view import Run, View
+from ..view_operators import view_of
 
 _MAX_DEPTH = 12
 
@@ -28,7 +28,7 @@ def unpacked(graph: Graph, var: relax.Var, depth: int = _MAX_DEPTH) -> Term | No
     if call is None or shape is None or depth == 0 or not is_integer(dtype_of(var)):
         return None
     name = op_name(call)
-    if move := move_of(graph, var):
+    if move := view_of(graph, var):
         term = unpacked(graph, move.source, depth - 1)
         term = term and term.viewed(move.change)
         return term and term.through(*move.bindings)
@@ -67,7 +67,7 @@ def _extracted(graph: Graph, var: relax.Var) -> Term | None:
 def _words(graph: Graph, expr: relax.Expr) -> Term | None:
     """The tensor whose bits are the low ones of `expr`."""
     call, shape = graph.producer(expr), graph.shape(expr)
-    if move := move_of(graph, expr):
+    if move := view_of(graph, expr):
         inner = _words(graph, move.source)
         if moved := inner and inner.viewed(move.change):
             return moved.through(*move.bindings)

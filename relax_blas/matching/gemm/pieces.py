@@ -14,8 +14,8 @@ from tvm import relax
 from ...descriptions.sizes import ONE, ZERO, Size, volume
 from ...ops.expressions import op_name
 from ..graph import Graph
-from ..moves import Change, move_of
 from ..view import View
+from ..view_operators import Change, view_of
 from .consumers import Link, PendingStep
 from .describe import Branch
 from .operands import Blocks, Side, matrix_strides, read_blocks
@@ -47,7 +47,7 @@ def pieces_of(graph: Graph, whole: Branch) -> list[Branch]:
 def _piece(graph: Graph, whole: Branch, var: relax.Var) -> tuple[_Columns, Link] | None:
     """The columns that `var` holds, if it has the same ones of every row, in order."""
     *rows, n = frame = whole.site.frame
-    move, shape = move_of(graph, var), graph.shape(whole.end)
+    move, shape = view_of(graph, var), graph.shape(whole.end)
     view = move.change(View.contiguous(shape)) if move and shape else None
     width = view and volume(view.shape).divided_by(volume(rows))
     if not move or not view or not width or not width.static:

@@ -11,9 +11,9 @@ from ...ops.expressions import dtype_of, is_constant, is_integer, op_name
 from ...ops.quantised import fp4_values
 from ..graph import Graph
 from ..integers import is_within, limits_of, range_of
-from ..moves import move_of
 from ..producers import Factor, Term, along_axis, is_zero, trace
 from ..view import Shape, View
+from ..view_operators import view_of
 from .nibbles import unpacked
 from .routing import routed, routes_of
 
@@ -69,7 +69,7 @@ class _Reader:
     def _absorb(self, var: relax.Var, value: relax.Expr, shape: Shape, depth: int) -> Term | None:
         if isinstance(value, relax.Var) or is_constant(value):
             return self.read(value, depth)
-        if move := move_of(self.graph, var):
+        if move := view_of(self.graph, var):
             inner = self.read(move.source, depth)
             moved = inner and inner.viewed(move.change)
             return moved and moved.through(*move.bindings[:-1])

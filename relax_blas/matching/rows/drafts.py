@@ -12,9 +12,9 @@ from ...descriptions.dtypes import HALF, widens
 from ...descriptions.sizes import ONE, ZERO
 from ...ops.expressions import dtype_of, op_name
 from ..graph import Graph
-from ..moves import move_of
 from ..producers import Term, trace
 from ..view import Shape, View
+from ..view_operators import view_of
 
 READ_DTYPES = (*HALF, "float32")
 
@@ -104,7 +104,7 @@ def moved_like(graph: Graph, term: Term, model: Term) -> Term | None:
     """`term`, which has the shape of `model`'s source, after the moves that lead to `model`."""
     moved: Term | None = term
     for var in model.bindings:
-        if moved and (move := move_of(graph, var)):
+        if moved and (move := view_of(graph, var)):
             moved = moved.viewed(move.change)
     return moved
 

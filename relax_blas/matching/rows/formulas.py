@@ -18,8 +18,8 @@ from ...descriptions.sizes import volume
 from ...ops.expressions import dtype_of, op_name
 from ..effects import RESHAPES
 from ..graph import Graph
-from ..moves import move_of
 from ..view import View
+from ..view_operators import view_of
 
 MAX_COLUMNS = 1024
 _MAX_DEPTH = 24
@@ -136,7 +136,7 @@ class Evaluator:
         return Formula(sums, arithmetic, tuple(var for part in parts for var in part.moves))
 
     def _moved(self, var: relax.Var, rank: int, summed: bool, depth: int) -> Formula | None:
-        move, lead = move_of(self._graph, var), var.ty.ndim - rank
+        move, lead = view_of(self._graph, var), var.ty.ndim - rank
         if move is None or (shape := self._graph.shape(move.source)) is None:
             return None
         whole = View.contiguous(shape)

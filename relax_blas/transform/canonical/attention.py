@@ -29,23 +29,23 @@ from .table import CANONICAL
 
 
 def _read(rewrite: Rewrite, value: relax.Expr) -> AttentionCall | None:
-    call = rewrite.producer(value, *ATTENTIONS)
+    call = rewrite.graph.call(value, *ATTENTIONS)
     return AttentionCall.of(call) if call is not None and is_real(*call.args) else None
 
 
 def _unrepeated(rewrite: Rewrite, x: relax.Expr, axis: int) -> relax.Expr | None:
     """The tensor each of whose slices along `axis` is repeated to give `x`."""
-    if (call := rewrite.producer(x, "repeat")) is not None:
+    if (call := rewrite.graph.call(x, "repeat")) is not None:
         along = call.attrs.axis is not None and int(call.attrs.axis) % x.ty.ndim == axis
         return call.args[0] if along else None
-    if (call := rewrite.producer(x, "permute_dims")) is not None:
+    if (call := rewrite.graph.call(x, "permute_dims")) is not None:
         order = permutation(call)
         source = _unrepeated(rewrite, call.args[0], order[axis])
         return None if source is None else rewrite.permute(source, order)
     if not (narrow := unwidened(rewrite, x)).same_as(x):
         source = _unrepeated(rewrite, narrow, axis)
         return None if source is None else rewrite.widen(source)
-    spread = rewrite.producer(operand(rewrite, x, "reshape"), "broadcast_to")
+    spread = rewrite.graph.call(operand(rewrite, x, "reshape"), "broadcast_to")
     if spread is None or not is_real(spread, spread.args[0]) or spread.ty.ndim != x.ty.ndim + 1:
         return None
     source, shape = spread.args[0], shape_of(x)
@@ -74,7 +74,7 @@ def _corner(rewrite: Rewrite, attention: AttentionCall, bias: relax.Expr) -> str
     matrix = operand(rewrite, bias, "reshape", "expand_dims")
     if has_shape(matrix) and same_shape(shape_of(matrix)[-2:], shape_of(bias)[-2:]):
         bias = matrix
-    triangle = rewrite.producer(bias, "triu")
+    triangle = rewrite.graph.call(bias, "triu")
     queries, keys = shape_of(attention.query)[1], shape_of(attention.key)[1]
     if (
         triangle is None
@@ -94,7 +94,7 @@ def _with_causal_mask(rewrite: Rewrite, attention: AttentionCall) -> AttentionCa
         return attention
     if corner := _corner(rewrite, attention, bias):
         return replace(attention, bias=None, causal=corner)
-    for rest, mask in either_order(rewrite.producer(bias, "add")):
+    for rest, mask in either_order(rewrite.graph.call(bias, "add")):
         fits = is_real(rest, mask) and rest.ty.ndim == 4
         if fits and same_size(shape_of(rest)[-1], shape_of(bias)[-1]):
             if corner := _corner(rewrite, attention, mask):
@@ -110,7 +110,7 @@ def _simplified(rewrite: Rewrite, attention: AttentionCall) -> AttentionCall:
 def _operands(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     attention = _read(rewrite, call)
     # `_hidden_rows` comes next, and must see the bias as it is.
-    if attention is None or op_name(rewrite.sole_user(rewrite.var)) == "where":
+    if attention is None or op_name(rewrite.graph.consumer(rewrite.var)) == "where":
         return None
     simpler = _simplified(rewrite, attention)
     return None if simpler is attention else simpler.call()
@@ -122,19 +122,21 @@ def _hidden_rows(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     attention = _read(rewrite, result)
     if attention is None or attention.bias is None or not keeps_shape(call, result):
         return None
-    moved = rewrite.producer(condition, "permute_dims")
+    moved = rewrite.graph.call(condition, "permute_dims")
     if moved is None or permutation(moved) != HEADS_FIRST or uniform_value(rewrite, zero) != 0:
         return None
     rows = source_of_hidden_rows(rewrite, moved.args[0])
     if rows is None or not rows[0].same_as(attention.bias) or rows[1] != 3:
         return None
-    return None if rewrite.sole_user(result) is None else _simplified(rewrite, attention).call()
+    return (
+        None if rewrite.graph.sole_user(result) is None else _simplified(rewrite, attention).call()
+    )
 
 
 @CANONICAL.on("astype")
 def _half_precision(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     attention = _read(rewrite, call.args[0]) if dtype_of(call) in HALF else None
-    if attention is None or rewrite.sole_user(call.args[0]) is None:
+    if attention is None or rewrite.graph.sole_user(call.args[0]) is None:
         return None
     query, key, value = all_unwidened(rewrite, attention.query, attention.key, attention.value)
     if dtype_of(query) != dtype_of(call):

@@ -15,10 +15,10 @@ def _bounded(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     condition, x, other = call.args
     if not is_real(x) or not keeps_shape(call, x):
         return None
-    for compared, invalid in either_order(rewrite.producer(condition, "logical_or")):
+    for compared, invalid in either_order(rewrite.graph.call(condition, "logical_or")):
         test, nan = (
-            rewrite.producer(compared, "greater", "less"),
-            rewrite.producer(invalid, "isnan"),
+            rewrite.graph.call(compared, "greater", "less"),
+            rewrite.graph.call(invalid, "isnan"),
         )
         if test is None or nan is None or not all(each.args[0].same_as(x) for each in (test, nan)):
             continue

@@ -39,17 +39,17 @@ def _quantised_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 def _dequantised(rewrite: Rewrite, x: relax.Expr, axis: int) -> _Dequantised | None:
     """`(codes - zero) * scale` in float32, or its transpose, if neither varies along `axis`."""
-    if x.ty.ndim == 2 and (swap := rewrite.producer(x, "permute_dims")) is not None:
+    if x.ty.ndim == 2 and (swap := rewrite.graph.call(x, "permute_dims")) is not None:
         is_swap = swap.attrs.axes is None or int(swap.attrs.axes[0]) % 2 == 1
         if not is_swap or not (inner := _dequantised(rewrite, swap.args[0], -3 - axis)):
             return None
         codes, zero, scale = (y if y is None else _transposed(rewrite, y) for y in inner)
         return _Dequantised(codes, zero, scale)
-    scaled = rewrite.producer(x, "multiply")
+    scaled = rewrite.graph.call(x, "multiply")
     if scaled is None or dtype_of(x) != "float32" or x.ty.ndim < 2:
         return None
     (values, scale), zero = scaled.args, None
-    if (centred := rewrite.producer(values, "subtract")) is not None:
+    if (centred := rewrite.graph.call(values, "subtract")) is not None:
         values, given = centred.args
         if (zero := _whole_numbers(rewrite, given)) is None:
             return None

@@ -30,7 +30,7 @@ def _same(rewrite: Rewrite, a: relax.Expr, b: relax.Expr, depth: int = 3) -> boo
     if a.same_as(b):
         return True
     operators = ("subtract", "mean", "astype", "exp")
-    x, y = rewrite.producer(a, *operators), rewrite.producer(b, *operators)
+    x, y = rewrite.graph.call(a, *operators), rewrite.graph.call(b, *operators)
     if not depth or x is None or y is None or not x.op.same_as(y.op):
         return False
     return tvm_ffi.structural_equal(x.attrs, y.attrs) and all(
@@ -39,14 +39,14 @@ def _same(rewrite: Rewrite, a: relax.Expr, b: relax.Expr, depth: int = 3) -> boo
 
 
 def _reduction(rewrite: Rewrite, value: relax.Expr, operator: str) -> Rows | None:
-    call = rewrite.producer(value, operator)
+    call = rewrite.graph.call(value, operator)
     if call is None or not call.attrs.keepdims or not is_real(call.args[0]):
         return None
     x = call.args[0]
-    view = rewrite.producer(x, "memory.view")  # It may only be there to stop TVM's fusion.
+    view = rewrite.graph.call(x, "memory.view")  # It may only be there to stop TVM's fusion.
     if view is not None and keeps_shape(view, view.args[0]):
         if all(
-            isinstance(each, relax.Tuple) or rewrite.producer(each, "null_value") is not None
+            isinstance(each, relax.Tuple) or rewrite.graph.call(each, "null_value") is not None
             for each in view.args[2:]
         ):
             x = view.args[0]
@@ -54,7 +54,7 @@ def _reduction(rewrite: Rewrite, value: relax.Expr, operator: str) -> Rows | Non
 
 
 def _mean(rewrite: Rewrite, value: relax.Expr) -> Rows | None:
-    quotient = rewrite.producer(value, "divide")
+    quotient = rewrite.graph.call(value, "divide")
     if quotient is None:
         return _reduction(rewrite, value, "mean")
     rows = _reduction(rewrite, quotient.args[0], "sum")
@@ -68,10 +68,10 @@ def _mean(rewrite: Rewrite, value: relax.Expr) -> Rows | None:
 def _base(rewrite: Rewrite, value: relax.Expr, exponent: float) -> relax.Expr | None:
     """What `value` is this power of: 2, 0.5 or -0.5."""
     if (
-        call := rewrite.producer(value, {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}[exponent])
+        call := rewrite.graph.call(value, {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}[exponent])
     ) is not None:
         return call.args[0]
-    call = rewrite.producer(value, "power", "multiply", "divide")
+    call = rewrite.graph.call(value, "power", "multiply", "divide")
     if call is None:
         return None
     (left, right), name = call.args, op_name(call)
@@ -86,7 +86,7 @@ def _base(rewrite: Rewrite, value: relax.Expr, exponent: float) -> relax.Expr | 
 
 def _centred(rewrite: Rewrite, deviation: relax.Expr, axes: list[int]) -> relax.Expr | None:
     """The `x` of `x - mean(x)`."""
-    difference = rewrite.producer(deviation, "subtract")
+    difference = rewrite.graph.call(deviation, "subtract")
     if difference is None or not (rows := _mean(rewrite, difference.args[1])):
         return None
     return rows[0] if rows[1] == axes and _same(rewrite, rows[0], difference.args[0]) else None
@@ -108,7 +108,7 @@ def _norm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     divides = op_name(call) == "divide"
     for values, factor in [tuple(call.args)] if divides else either_order(call):
         padded = _base(rewrite, factor, 0.5 if divides else -0.5)
-        for spread, constant in either_order(rewrite.producer(padded, "add")):
+        for spread, constant in either_order(rewrite.graph.call(padded, "add")):
             epsilon = uniform_value(rewrite, constant)
             axes = _axes_of_spread(rewrite, spread, values)
             if epsilon is None or not axes or not keeps_shape(call, values):
@@ -124,7 +124,7 @@ def _norm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _affine(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """Moves a weight or a bias into the norm before it, if that has none."""
     for normed, vector in either_order(call):
-        norm = rewrite.producer(normed, "nn.layer_norm", "nn.rms_norm")
+        norm = rewrite.graph.call(normed, "nn.layer_norm", "nn.rms_norm")
         if (
             norm is None
             or not is_real(call, vector, *norm.args)
@@ -135,7 +135,7 @@ def _affine(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         rank = len(attrs.axes)
         trailing = [int(axis) % x.ty.ndim - x.ty.ndim for axis in attrs.axes] == [*range(-rank, 0)]
         fits = trailing and same_shape(shape_of(vector), shape_of(x)[-rank:])
-        if not fits or rewrite.sole_user(normed) is None:
+        if not fits or rewrite.graph.sole_user(normed) is None:
             continue
         if bias and uniform_value(rewrite, bias[0]) != 0:
             continue
@@ -150,7 +150,7 @@ def _affine(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 @CANONICAL.on("nn.softmax")
 def _unshifted(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """A softmax subtracts each row's maximum anyway."""
-    shifted = rewrite.producer(unwidened(rewrite, call.args[0]), "subtract")
+    shifted = rewrite.graph.call(unwidened(rewrite, call.args[0]), "subtract")
     if shifted is None or not is_real(call) or call.attrs.axis % call.ty.ndim != call.ty.ndim - 1:
         return None
     rows = source_of_row_maxima(rewrite, shifted.args[1])
@@ -161,7 +161,7 @@ def _unshifted(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 @CANONICAL.on("divide")
 def _softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    shifted = rewrite.producer(operand(rewrite, call.args[0], "exp"), "subtract")
+    shifted = rewrite.graph.call(operand(rewrite, call.args[0], "exp"), "subtract")
     if shifted is None:
         return None
     top, total = (

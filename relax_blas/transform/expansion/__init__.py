@@ -36,15 +36,15 @@ def _softmax_of_router(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """On a GPU it shares the launch of the `topk` beside it, so no backend should take it."""
     if rewrite.target.kind.name == "llvm":
         return None
-    before = call.args[0]
-    while (step := rewrite.value_of(before)) is not None and _is_move(step):
+    graph, before = rewrite.graph, call.args[0]
+    while (step := graph.value_of(before)) is not None and _is_move(step):
         before = step.tuple_value if isinstance(step, relax.TupleGetItem) else step.args[0]
     after = [rewrite.var]
     for var in after:
-        after += [user for user, value in rewrite.users(var) if _is_move(value)]
-    beside = [step, *(value for var in after for _, value in rewrite.users(var))]
+        after += [user for user in graph.users[var] if _is_move(graph.values.get(user))]
+    beside = [step, *(graph.values.get(user) for var in after for user in graph.users[var])]
     return lower_softmax(rewrite, call) if any(map(is_short_top, beside)) else None
 
 
-def _is_move(value: relax.Expr) -> bool:
+def _is_move(value: relax.Expr | None) -> bool:
     return isinstance(value, relax.TupleGetItem) or op_name(value) in ("astype", *RESHAPES)

@@ -25,14 +25,14 @@ def _arranged(rewrite: Rewrite, x: relax.Expr, layout: str, wanted: str) -> rela
 
 
 def _is_stored_as(rewrite: Rewrite, x: relax.Expr, layout: str, wanted: str) -> bool:
-    source = rewrite.producer(x, "permute_dims")
+    source = rewrite.graph.call(x, "permute_dims")
     order = range(len(layout)) if source is None else permutation(source)
     return [order[layout.index(name)] for name in wanted] == list(range(len(layout)))
 
 
 def narrowed(rewrite: Rewrite, x: relax.Expr, weight: relax.Expr) -> list[relax.Expr]:
     """Also where an earlier convolution's permute has moved behind the cast."""
-    if (permute := rewrite.producer(x, "permute_dims")) is not None:
+    if (permute := rewrite.graph.call(x, "permute_dims")) is not None:
         source, narrow = all_unwidened(rewrite, permute.args[0], weight)
         if not narrow.same_as(weight):
             return [rewrite.permute(source, permutation(permute)), narrow]

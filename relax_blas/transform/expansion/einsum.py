@@ -132,7 +132,7 @@ def _matrix_axes(
 def _einsum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     (fields,), dtype = call.args, dtype_of(call)
     if isinstance(fields, relax.Var):
-        bound = rewrite.blocks.lookup_binding(fields)
+        bound = rewrite.graph.producer(fields)
         fields = bound if isinstance(bound, relax.Tuple) else fields
     tensors = [
         fields.fields[i] if isinstance(fields, relax.Tuple) else rewrite.blocks.emit(fields[i])

@@ -49,12 +49,12 @@ def _instance_norm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _regrouped_norm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     steps: list[relax.Call] = []
     x = call.args[0]
-    while (step := rewrite.producer(x, "astype", "multiply", "add")) is not None:
-        if rewrite.sole_user(x) is None or not keeps_shape(step, step.args[0]):
+    while (step := rewrite.graph.call(x, "astype", "multiply", "add")) is not None:
+        if rewrite.graph.sole_user(x) is None or not keeps_shape(step, step.args[0]):
             return None
         steps, x = [step, *steps], step.args[0]
-    norm = rewrite.producer(x, "nn.layer_norm")
-    if norm is None or rewrite.sole_user(x) is None or not _is_bare(rewrite, norm):
+    norm = rewrite.graph.call(x, "nn.layer_norm")
+    if norm is None or rewrite.graph.sole_user(x) is None or not _is_bare(rewrite, norm):
         return None
     source, frame = operand(rewrite, unwidened(rewrite, norm.args[0]), "reshape"), shape_of(norm)
     if source is None or (images := images_before(rewrite, source)) is None:

@@ -44,12 +44,12 @@ def images_before(rewrite: Rewrite, x: relax.Expr) -> relax.Expr | None:
 
 def _trailing_permute(rewrite: Rewrite, x: relax.Expr) -> relax.Call | None:
     """On a GPU, also a model's own from images whose channels are last."""
-    if (permute := rewrite.producer(x, "permute_dims")) is None:
+    if (permute := rewrite.graph.call(x, "permute_dims")) is None:
         return None
     rank = permute.args[0].ty.ndim
     is_from_last = rank > 3 and permutation(permute) == _from_last(rank)
     is_own = is_from_last and rewrite.target.kind.name == "cuda"
-    return permute if is_own or rewrite.was_replaced(x) else None
+    return permute if is_own or rewrite.graph.was_replaced(x) else None
 
 
 @EXPANSIONS.on("permute_dims")
@@ -74,7 +74,7 @@ def _sink(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             _is_small(y, order) or _source(rewrite, y, order) is not None for y in call.args
         ):
             continue
-        users = {op_name(user) for _, user in rewrite.users(rewrite.var)}
+        users = {op_name(rewrite.graph.values.get(x)) for x in rewrite.graph.users[rewrite.var]}
         if op_name(call) == "astype" and dtype_of(call) == "float32" and users == {"reshape"}:
             return None  # The permute would end there, and move twice the bytes.
         narrow = unwidened(rewrite, permute.args[0])
@@ -159,7 +159,7 @@ def _sink_through_groups(rewrite: Rewrite, call: relax.Call) -> relax.Expr | Non
 
 @EXPANSIONS.on("concat")
 def _sink_through_concat(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    parts = rewrite.value_of(call.args[0])
+    parts = rewrite.graph.value_of(call.args[0])
     if not isinstance(parts, relax.Tuple) or call.attrs.axis is None:
         return None
     if (first := _trailing_permute(rewrite, parts.fields[0])) is None:

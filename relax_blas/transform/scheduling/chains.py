@@ -16,11 +16,11 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from ...matching.effects import may_write
 from ...ops.expressions import dtype_of, has_shape, is_float, is_integer, op_name, shape_of
 from ...ops.shapes import same_shape
 from ..lowering.primitives.scalars import like
 from ..lowering.routers.stages import Loop, accesses, plain_loop, substituted, varying
-from ..rules import may_write
 from .kernels import is_open
 
 # LLVM's time grows faster than a loop's length.

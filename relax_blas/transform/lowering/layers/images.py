@@ -190,6 +190,7 @@ def _back_to_narrow(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """These kernels leave a widening, which with this cast would be a copy."""
     narrow = unwidened(rewrite, call.args[0])
     is_ours = (
-        rewrite.was_replaced(call.args[0]) and rewrite.producer(narrow, "call_tir") is not None
+        rewrite.graph.was_replaced(call.args[0])
+        and rewrite.graph.call(narrow, "call_tir") is not None
     )
     return narrow if is_ours and dtype_of(narrow) == dtype_of(call) else None

@@ -17,8 +17,8 @@ from .table import LAYERS
 def _routed_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """TVM would first copy a whole weight for each row."""
     a, b = call.args
-    swap = rewrite.producer(b, "permute_dims")
-    take = rewrite.producer(b if swap is None else swap.args[0], "take")
+    swap = rewrite.graph.call(b, "permute_dims")
+    take = rewrite.graph.call(b if swap is None else swap.args[0], "take")
     if take is None or take.attrs.mode != "wrap" or take.attrs.axis != 0:
         return None
     weights, routes = take.args

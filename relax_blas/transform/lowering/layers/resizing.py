@@ -21,12 +21,12 @@ _MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 @LAYERS.on("repeat")
 def _enlarge(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """Repeats of the pixels along several axes are one kernel, at the last."""
-    if op_name(rewrite.sole_user(rewrite.var)) == "repeat" or call.ty.ndim < 4:
+    if op_name(rewrite.graph.consumer(rewrite.var)) == "repeat" or call.ty.ndim < 4:
         return None
     first, counts, earlier = call, [1] * call.ty.ndim, call
     while earlier is not None and earlier.attrs.axis is not None:
         counts[int(earlier.attrs.axis)] *= int(earlier.attrs.repeats)
-        first, earlier = earlier, rewrite.producer(earlier.args[0], "repeat")
+        first, earlier = earlier, rewrite.graph.call(earlier.args[0], "repeat")
     if call.attrs.axis is None or counts[-1] > 1 or (x := vector_images(rewrite, first)) is None:
         return None
 

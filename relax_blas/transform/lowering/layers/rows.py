@@ -22,7 +22,7 @@ def has_rows(*tensors: relax.Expr) -> bool:
 
 def result_dtype(rewrite: Rewrite) -> str:
     """The dtype in which the call's result is used: its own, or that of the cast that follows."""
-    user = rewrite.sole_user(rewrite.var)
+    user = rewrite.graph.consumer(rewrite.var)
     narrowed = user is not None and op_name(user) == "astype" and dtype_of(user) in HALF
     return dtype_of(user if user is not None and narrowed else rewrite.var)
 

@@ -112,14 +112,14 @@ def _guarded(rewrite: Rewrite, guard: relax.Expr | None, softmax: relax.Call) ->
 
 @LAYERS.on("nn.softmax", "nn.log_softmax")
 def lower_softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    if not has_rows(call.args[0]) or _guarded(rewrite, rewrite.sole_user(rewrite.var), call):
+    if not has_rows(call.args[0]) or _guarded(rewrite, rewrite.graph.consumer(rewrite.var), call):
         return None
     return _lowered(rewrite, call, zero_hidden_rows=False)
 
 
 @LAYERS.on("where")
 def _guarded_softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    softmax = rewrite.producer(call.args[2], "nn.softmax")
+    softmax = rewrite.graph.call(call.args[2], "nn.softmax")
     if softmax is None or not has_rows(softmax.args[0]) or not _guarded(rewrite, call, softmax):
         return None
     return _lowered(rewrite, softmax, zero_hidden_rows=True)

@@ -35,7 +35,7 @@ def _move_channels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     rows, columns = math.prod(shape[1 : order[1]]), math.prod(shape[order[1] :])
     is_narrow = any(isinstance(size, int) and size < _TILE for size in (rows, columns))
     # TVM would make one kernel of the permute and of what computes its operand.
-    if is_narrow and op_name(rewrite.value_of(x)) not in (None, "call_dps_packed"):
+    if is_narrow and op_name(rewrite.graph.value_of(x)) not in (None, "call_dps_packed"):
         return None
     options = {"primfunc_name_hint": "move_channels", "primfunc_attrs": SCHEDULED}
     lanes = 16 // itemsize(dtype_of(x))

@@ -27,9 +27,9 @@ _Check = Callable[[Any, Callable[[Any], tirx.Stmt]], tirx.Stmt]
 
 def checked(rewrite: Rewrite, result: relax.Expr | None) -> relax.Expr | None:
     """`result` from a kernel that raises its error, if it is from one that names an error."""
-    if (view := rewrite.producer(result, "memory.view")) is not None:
+    if (view := rewrite.graph.call(result, "memory.view")) is not None:
         return rewrite.emit(relax.Call(view.op, [checked(rewrite, view.args[0]), *view.args[1:]]))
-    call = rewrite.producer(result, *_CALLS)
+    call = rewrite.graph.call(result, *_CALLS)
     kernel = None if call is None else rewrite.blocks.get()[call.args[0]]
     if call is None or kernel is None or ERROR_ATTRIBUTE not in kernel.attrs:
         return result

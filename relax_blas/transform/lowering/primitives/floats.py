@@ -90,7 +90,7 @@ def _may_cancel(rewrite: Rewrite, call: relax.Call) -> bool:
 
 def _may_flush(rewrite: Rewrite, call: relax.Call) -> bool:
     """Whether an operand, such as an exponential or a reciprocal, has kept its denormals."""
-    return _is_too_coarse(rewrite, call) and any(map(rewrite.was_replaced, call.args))
+    return _is_too_coarse(rewrite, call) and any(map(rewrite.graph.was_replaced, call.args))
 
 
 def _has_literal_zero(rewrite: Rewrite, call: relax.Call) -> bool:
@@ -184,7 +184,7 @@ def _wave_on_cpu(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """Also in float64 between two casts, as the importers spell it for a GPU's sake."""
     (x,), dtype = call.args, dtype_of(call)
     if dtype == "float64":
-        before, after = rewrite.producer(x, "astype"), rewrite.sole_user(rewrite.var)
+        before, after = rewrite.graph.call(x, "astype"), rewrite.graph.consumer(rewrite.var)
         if before is None or op_name(after) != "astype" or dtype_of(after) not in _NARROW:
             return None
         x = before.args[0]

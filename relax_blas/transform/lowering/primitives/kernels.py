@@ -109,7 +109,7 @@ def vector_kernel(
 
 def origin(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
     """What a variable was bound to, or the variable itself if it is a parameter."""
-    while isinstance(x, relax.Var) and (bound := rewrite.blocks.lookup_binding(x)) is not None:
+    while isinstance(x, relax.Var) and (bound := rewrite.graph.producer(x)) is not None:
         x = bound
     return x
 

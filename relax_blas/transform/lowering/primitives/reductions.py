@@ -65,7 +65,7 @@ def _few_terms(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     is_outer = len(axes) == 1 and axes[0] < x.ty.ndim - 1
     if dtype not in FLOAT or not is_outer or not isinstance(count, int) or not 1 < count <= _FEW:
         return None
-    view = rewrite.producer(x, "memory.view")  # See `summable`.
+    view = rewrite.graph.call(x, "memory.view")  # See `summable`.
     if view is not None and isinstance(view.args[3], relax.Tuple) and view.args[0].ty == x.ty:
         x = view.args[0]
 

@@ -19,7 +19,7 @@ from .kernels import SCHEDULED, each_thread, rule
 def _valid(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
     """The call's indices, each of which is in range and counts from the start."""
     x, ids, _ = call.args
-    kernel = rewrite.producer(ids, "call_tir")
+    kernel = rewrite.graph.call(ids, "call_tir")
     if kernel is not None and kernel.args[0].name_hint.startswith(VALID_INDICES):
         return ids
     if op_name(call) == "scatter_nd":

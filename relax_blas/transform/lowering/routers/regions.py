@@ -11,10 +11,10 @@ import tvm
 from tvm import relax
 
 from ....descriptions.dtypes import itemsize
-from ....matching.effects import RESHAPES
+from ....matching.effects import RESHAPES, may_write
 from ....ops.expressions import dtype_of, has_shape, op_name, shape_of, values_read
 from ....ops.shapes import Dimension
-from ...rules import may_write, open_functions
+from ...rules import open_functions
 from .kernel import Slot, Step, emit_kernel
 from .stages import Stage, is_short_top, split, stage_of
 

@@ -1,9 +1,9 @@
-"""The operators that only move elements, as changes to a `View`."""
+"""View operators (reshape, permute, slice, broadcast...), as changes to a strided `View`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import tvm
 from tvm import relax
@@ -11,26 +11,28 @@ from tvm import relax
 from ..descriptions.sizes import ONE
 from ..ops.expressions import is_constant, op_name
 from .effects import RESHAPES
-from .graph import Graph
 from .view import Shape, View
+
+if TYPE_CHECKING:
+    from .graph import Graph
 
 Change = Callable[[View], View | None]
 
 
-class Move(NamedTuple):
-    """A variable that holds elements of `source`. `bindings` compute it, and end with it."""
+class ViewOf(NamedTuple):
+    """A tensor as a view of `source`. `bindings` compute it, and the tensor's own is last."""
 
     source: relax.Expr
     change: Change
     bindings: tuple[relax.Var, ...]
 
 
-def move_of(graph: Graph, var: relax.Var) -> Move | None:
+def view_of(graph: Graph, var: relax.Var) -> ViewOf | None:
     """How `var` is a view of another tensor, also where it is one of the parts of a `split`."""
     value = graph.producer(var)
     if not isinstance(value, relax.TupleGetItem):
         change = None if value is None else view_change(graph, value)
-        return Move(value.args[0], change, (var,)) if change else None  # type: ignore[union-attr]
+        return ViewOf(value.args[0], change, (var,)) if change else None  # type: ignore[union-attr]
     split, shape = graph.producer(value.tuple_value), graph.shape(var)
     if split is None or shape is None or op_name(split) != "split":
         return None
@@ -44,11 +46,11 @@ def move_of(graph: Graph, var: relax.Var) -> Move | None:
         start = _integer(cuts[value.index - 1])
     if start is None or start < 0:
         return None
-    return Move(split.args[0], _windows([(axis, start, 1)], shape), (value.tuple_value, var))
+    return ViewOf(split.args[0], _windows([(axis, start, 1)], shape), (value.tuple_value, var))
 
 
 def view_change(graph: Graph, value: relax.Expr) -> Change | None:
-    """What a call does to the view of its first argument, if it only moves elements."""
+    """What a call does to the view of its first argument, if it is a view operator."""
     name, shape = op_name(value), graph.shape(value)
     if shape is None:
         return None
