@@ -11,6 +11,8 @@
 
 namespace relax_blas::abi {
 
+constexpr int64_t CeilDiv(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
 // A list whose length is not compiled in. It is valid during the call.
 struct Sizes {
   const int64_t* data;

@@ -9,8 +9,6 @@
 
 namespace relax_blas::abi {
 
-constexpr int64_t CeilDiv(int64_t x, int64_t y) { return (x + y - 1) / y; }
-
 struct Grid {
   dim3 blocks;
   int threads;

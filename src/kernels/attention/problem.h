@@ -1,101 +1,92 @@
-// One call of attention, as relax_blas/descriptions/attention.py describes it, with its addresses.
+// The problem that both attention kernels solve, and the arguments from which the host makes it.
 //
-// The plan's sizes are the sequences, heads, queries, keys and group; the bits of the scale, the
-// cap and the fill as floats; the query, key, value, output and sinks; each bias; each flag, then
-// whether it hides; and for each bound its two tensors, whether it is a last one, the number of
-// terms in its offset, and those. A tensor is its element's bytes, or 0 if it is absent, then its
-// offset and its four strides. Each tensor that is present takes the next buffer.
+// relax_blas/descriptions/attention.py defines the operation. `C` is the `Config` that
+// relax_blas/backends/generated/attention/generator.py writes.
 #pragma once
 
-#include <cstring>
-#include <initializer_list>
-
-#include "kernels/abi/entry.h"
+#include "kernels/abi/arguments.h"
 #include "kernels/math/elements.h"
 
 namespace relax_blas::attention {
 
-enum Axis { kSequence, kHead, kRow, kColumn };
-// What becomes of a hidden score.
-enum class Hiding { kLeftOut, kAdded, kReplaced };
-// Which rows that have no softmax are zero instead of NaN.
-enum class Zeroed { kNone, kEmpty, kInvalid };
+constexpr char kKernelName[] = "relax_blas_attention";
+constexpr char kTooLarge[] = "a length or a count of heads is beyond what the kernel can index";
+// The kernels index with `int`, and need headroom for sums of two indices.
+constexpr int64_t kMaxIndex = 1 << 30;
 
+enum Axis { kSequence, kHead, kRow, kColumn };
+// What happens to a masked-out score: it is -inf, has `fill` added, or is replaced by `fill`.
+enum class MaskMode { kExclude, kAddFill, kReplace };
+// Which rows of the output are zero where a plain softmax would give NaN.
+enum class ZeroRows { kNone, kFullyMasked, kAnyNaN };
+
+// An absent tensor is all zeros. A broadcast axis has a stride of zero.
 struct Tensor {
   char* data;
   int64_t strides[4];  // In bytes.
   int element_bytes;
+
+  void operator=(const abi::Tensor& x) {
+    data = x.data, element_bytes = x.element_bytes;
+    for (int axis = 0; axis < x.strides.count; ++axis) {
+      strides[axis] = x.strides[axis] * element_bytes;
+    }
+  }
 
 #ifdef __CUDACC__
   __device__ char* At(int sequence, int head, int row, int column = 0) const {
     return data + sequence * strides[kSequence] + head * strides[kHead] + row * strides[kRow] +
            column * strides[kColumn];
   }
-  __device__ bool IsSharedByRows() const { return !strides[kHead] && !strides[kRow]; }
+  // Whether it is the same for every head and query of a sequence, as a key padding mask is.
+  __device__ bool IsPerKey() const { return !strides[kHead] && !strides[kRow]; }
 #endif
 };
 
-struct Flag {
-  Tensor set;
-  bool hides;
+// True means "attend to", or "mask out" if it is `inverted`.
+struct BoolMask {
+  Tensor values;
+  bool inverted;
 };
 
+// An inclusive bound on a key's position: the query's position plus `offset`. A causal mask is an
+// upper bound, and a sliding window adds a lower one. Absent positions are the indices.
 struct Bound {
-  Tensor positions, key_positions;
+  Tensor query_positions, key_positions;
   int64_t offset;
-  bool is_last;
+  bool is_upper;
 };
 
-// `C` is the configuration that the generator writes.
 template <typename C>
 struct Problem {
-  int sequences, heads, queries, keys, group;
-  float scale, cap, fill;
+  int sequences, heads, queries, keys;
+  int group;  // Query heads for each KV head.
+  float scale, softcap, fill;
   Tensor query, key, value, output, sinks;
+  // C++ has no arrays of length zero.
   Tensor biases[C::kBiases + !C::kBiases];
-  Flag flags[C::kFlags + !C::kFlags];
+  BoolMask bool_masks[C::kBoolMasks + !C::kBoolMasks];
   Bound bounds[C::kBounds + !C::kBounds];
 };
 
-constexpr char kTooLarge[] = "a length or a count of heads is beyond what the kernel can index";
-
-// False if a size is too large.
+// The generator fills `problem`, except for the fields that `MakeProblem` derives from the others.
 template <typename C>
-bool Read(const abi::Call& call, Problem<C>& problem) {
-  const int64_t* sizes = call.sizes;
-  void* const* buffers = call.buffers;
-  bool fits = sizes[0] * sizes[1] < 1 << 30 && sizes[2] * sizes[4] < 1 << 30;
-  for (int* size :
-       {&problem.sequences, &problem.heads, &problem.queries, &problem.keys, &problem.group}) {
-    fits &= *sizes < 1 << 30;
-    *size = *sizes++;
-  }
-  for (float* number : {&problem.scale, &problem.cap, &problem.fill}) {
-    const uint32_t bits = *sizes++;
-    std::memcpy(number, &bits, sizeof(bits));
-  }
-  auto read = [&](Tensor& tensor) {
-    if (!(tensor.element_bytes = *sizes++)) return;
-    tensor.data = static_cast<char*>(*buffers++) + *sizes++ * tensor.element_bytes;
-    for (int64_t& stride : tensor.strides) stride = *sizes++ * tensor.element_bytes;
-  };
-  for (Tensor* tensor :
-       {&problem.query, &problem.key, &problem.value, &problem.output, &problem.sinks}) {
-    read(*tensor);
-  }
-  for (int i = 0; i < C::kBiases; ++i) read(problem.biases[i]);
-  for (int i = 0; i < C::kFlags; ++i) {
-    read(problem.flags[i].set);
-    problem.flags[i].hides = *sizes++;
-  }
+struct Arguments {
+  int64_t sequences, heads, queries, keys, group;
+  abi::Sizes offset_terms[C::kBounds + !C::kBounds];
+  Problem<C> problem;
+};
+
+// Returns false if a size is too large.
+template <typename C>
+bool MakeProblem(const Arguments<C>& a, Problem<C>& problem) {
+  problem = a.problem;
+  problem.sequences = a.sequences, problem.heads = a.heads, problem.group = a.group;
+  problem.queries = a.queries, problem.keys = a.keys;
   for (int i = 0; i < C::kBounds; ++i) {
-    Bound& bound = problem.bounds[i];
-    read(bound.positions);
-    read(bound.key_positions);
-    bound.is_last = *sizes++;
-    for (int64_t terms = *sizes++; terms; --terms) bound.offset += *sizes++;
+    for (int64_t term : a.offset_terms[i]) problem.bounds[i].offset += term;
   }
-  return fits;
+  return a.sequences * a.heads < kMaxIndex && a.queries * a.group < kMaxIndex && a.keys < kMaxIndex;
 }
 
 }  // namespace relax_blas::attention

@@ -1,91 +1,101 @@
-// The softmax of rows that arrive a tile at a time.
+// The online softmax, over tiles of scores in the layout of fragment.cuh.
 //
-// A row keeps its largest score so far, `top`, and the `total` of e^(score - top). When `top`
-// grows, all that has been summed is multiplied by e^(old - new). A row of -inf has a total of
-// zero, and a NaN or +inf makes it NaN.
+// Each row keeps `row_max`, its largest score so far, and `row_sum`, the sum of e^(score -
+// row_max). When row_max grows, row_sum and the output's accumulators are rescaled by e^(old -
+// new). A row that is all -inf has a row_sum of zero, and a NaN or +inf makes it NaN.
 #pragma once
 
 #include "kernels/attention/scores.cuh"
 
 namespace relax_blas::attention {
 
-// A row's state, which all that have seen other keys of it can be merged into.
-struct Tally {
-  float top = -INFINITY, total = 0;
+// One row's state over some of its keys.
+struct SoftmaxState {
+  float row_max = -INFINITY, row_sum = 0;
 
-  // Returns the factors for what has been summed under this one, and under the other.
-  __device__ float2 Merge(Tally other) {
-    const float highest = fmaxf(top, other.top), base = highest == -INFINITY ? 0 : highest;
-    const float2 factors{Exp2((top - base) * kLog2E), Exp2((other.top - base) * kLog2E)};
-    top = highest, total = total * factors.x + other.total * factors.y;
-    return factors;
+  // Adds the state over other keys. Returns the rescaling of this one's accumulators and of its.
+  __device__ float2 Merge(SoftmaxState other) {
+    const float new_max = fmaxf(row_max, other.row_max), base = new_max == -INFINITY ? 0 : new_max;
+    const float2 scales{Exp2((row_max - base) * kLog2E), Exp2((other.row_max - base) * kLog2E)};
+    row_max = new_max, row_sum = row_sum * scales.x + other.row_sum * scales.y;
+    return scales;
   }
 };
 
-// What a finished row's sums are multiplied by. If it is zero, the row is zero whatever they are.
+// The factor that turns a finished row's accumulators into its output: 1 / row_sum, with the sink
+// counted in. If it is zero, the caller must store zeros, since the accumulators may be NaN.
 template <typename C>
-__device__ float FinalFactor(const Problem<C>& problem, int sequence, int head, int query,
-                             Tally tally) {
-  float factor = 1;
+__device__ float OutputScale(const Problem<C>& problem, int sequence, int head, int query,
+                             SoftmaxState state) {
+  float scale = 1;
   if constexpr (C::kHasSinks) {
-    factor = tally.Merge({ReadFloat(C::kSinks, problem.sinks.At(sequence, head, query)), 1}).x;
+    scale = state.Merge({ReadFloat(C::kSinks, problem.sinks.At(sequence, head, query)), 1}).x;
   }
-  const bool is_zero = problem.keys == 0 || (C::kZeroed != Zeroed::kNone && tally.total == 0) ||
-                       (C::kZeroed == Zeroed::kInvalid && isnan(tally.total));
-  return is_zero ? 0 : tally.total == 0 ? NAN : __fdividef(factor, tally.total);
+  const bool is_zero = problem.keys == 0 ||
+                       (C::kZeroRows != ZeroRows::kNone && state.row_sum == 0) ||
+                       (C::kZeroRows == ZeroRows::kAnyNaN && isnan(state.row_sum));
+  return is_zero ? 0 : state.row_sum == 0 ? NAN : __fdividef(scale, state.row_sum);
 }
 
+// A whole warp calls each method.
 template <typename C>
-class Softmax {
+class OnlineSoftmax {
  public:
-  __device__ explicit Softmax(float scale) : scale_(scale) {}
+  __device__ explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
-  // Replaces scores by their exponentials. For a whole warp.
+  // Replaces a tile's scores with e^(score - row_max).
   template <int kCount>
-  __device__ void Take(float (&x)[kCount]) {
+  __device__ void Update(float (&scores)[kCount]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float top = top_[r];
+      float row_max = row_max_[r];
 #pragma unroll
-      for (int i = 2 * r; i < kCount; i += 4) top = fmaxf(top, fmaxf(x[i], x[i + 1]));
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
-      const float base = top == -INFINITY ? 0 : top, rate = C::kRaw ? scale_ * kLog2E : kLog2E;
-      // A raw exponent is one instruction, but would overflow on the lowest float as a bias.
-      const float offset = __fmul_rn(base, rate);
-      decay_[r] = Exp2(C::kRaw ? __fmul_rn(top_[r], rate) - offset : (top_[r] - base) * rate);
-      top_[r] = top;
-      float total = total_[r] * decay_[r];
-#pragma unroll
-      for (int i = 2 * r; i < kCount; i += 4) {
-#pragma unroll
-        for (int j = i; j < i + 2; ++j) {
-          x[j] = Exp2(C::kRaw ? fmaf(x[j], rate, -offset) : (x[j] - base) * rate);
-        }
-        total += x[i] + x[i + 1];
+      for (int c = 0; c < kCount / 2; c += 2) {
+        const float* pair = scores + fragment::Register(r, c);
+        row_max = fmaxf(row_max, fmaxf(pair[0], pair[1]));
       }
-      total_[r] = total;
+      row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 1));
+      row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 2));
+      const float base = row_max == -INFINITY ? 0 : row_max;
+      const float scale_log2 = C::kScaleInSoftmax ? scale_ * kLog2E : kLog2E;
+      // Scaling before subtracting makes the exponent one FMA. It would overflow on a score near
+      // the lowest float, so it is only for kernels without biases or fills.
+      const float offset = __fmul_rn(base, scale_log2);
+      rescale_[r] = Exp2(C::kScaleInSoftmax ? __fmul_rn(row_max_[r], scale_log2) - offset
+                                            : (row_max_[r] - base) * scale_log2);
+      row_max_[r] = row_max;
+      float row_sum = row_sum_[r] * rescale_[r];
+#pragma unroll
+      for (int c = 0; c < kCount / 2; c += 2) {
+        float* pair = scores + fragment::Register(r, c);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          pair[j] = Exp2(C::kScaleInSoftmax ? fmaf(pair[j], scale_log2, -offset)
+                                            : (pair[j] - base) * scale_log2);
+        }
+        row_sum += pair[0] + pair[1];
+      }
+      row_sum_[r] = row_sum;
     }
   }
 
-  // Brings sums over the earlier tiles to the last one's `top`.
+  // Brings the output's accumulators from the previous row_max to that of the last `Update`.
   template <int kCount>
-  __device__ void Rescale(float (&sums)[kCount]) const {
+  __device__ void Rescale(float (&acc_o)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] *= decay_[i / 2 % 2];
+    for (int i = 0; i < kCount; ++i) acc_o[i] *= rescale_[fragment::RowOfRegister(i)];
   }
 
-  // For a whole warp.
-  __device__ Tally Finish(int r) const {
-    float total = total_[r] + __shfl_xor_sync(kAllLanes, total_[r], 1);
-    total += __shfl_xor_sync(kAllLanes, total, 2);
-    return {C::kRaw ? top_[r] * scale_ : top_[r], total};
+  __device__ SoftmaxState Finalize(int r) const {
+    float row_sum = row_sum_[r] + __shfl_xor_sync(kAllLanes, row_sum_[r], 1);
+    row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
+    return {C::kScaleInSoftmax ? row_max_[r] * scale_ : row_max_[r], row_sum};
   }
 
  private:
   const float scale_;
-  // Each of a row's four threads has a part of its total.
-  float top_[2] = {-INFINITY, -INFINITY}, total_[2] = {0, 0}, decay_[2];
+  // `row_sum_` covers only this thread's columns, until `Finalize` adds up the quad's.
+  float row_max_[2] = {-INFINITY, -INFINITY}, row_sum_[2] = {0, 0}, rescale_[2];
 };
 
 }  // namespace relax_blas::attention

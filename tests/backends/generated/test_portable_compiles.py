@@ -22,7 +22,7 @@ def assert_compiles(mod, architecture):
 
 @pytest.mark.parametrize(
     ("family", "architecture"),
-    [("prefill, surveyed", "sm_90a"), ("portable, cache", "sm_80"), ("portable, f32", "sm_120")],
+    [("prefill, scanned", "sm_90a"), ("portable, cache", "sm_80"), ("portable, f32", "sm_120")],
 )
 def test_attention(family, architecture):
     case, tactic = ATTENTION_FAMILIES[family]

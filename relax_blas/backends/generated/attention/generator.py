@@ -1,23 +1,21 @@
-"""What the attention kernels accept, the source that configures one, and its parameters."""
+"""What the attention kernels accept, the source that configures one, and its arguments."""
 
 from __future__ import annotations
 
-import numpy as np
-
 from ....descriptions.attention import Attention
 from ....descriptions.dtypes import HALF, itemsize
-from ....descriptions.operands import Operand
-from ....descriptions.sizes import ONE, ZERO, Size, ceil_div
+from ....descriptions.sizes import ONE, ZERO, ceil_div
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
 from ...base import Priority, Support, Verified
+from ..arguments import Fields, entry_source
 from ..compiler import Source
-from ..generator import Generator, Parameters
+from ..generator import Generator
 from ..text import ELEMENTS, constant_members
 from . import tactics
 
 _DTYPES = (*HALF, "float32")
-_MAX_DEPTH = 256
+_MAX_HEAD_DIM = 256
 
 _TEMPLATE = """\
 #ifdef __CUDACC__
@@ -41,13 +39,13 @@ extern "C" __global__ void __launch_bounds__(Layout<Config>::kThreads, 1)
   Run(params);
 }}
 #else
-RELAX_BLAS_ENTRY(const abi::Call& call) {{ return Launch<Config>(call); }}
+{entry}
 #endif
 """
 _MMAS = """\
 #ifdef __CUDACC__
-  using KeyMma = gmma::MMA_64x{keys}x16_F32{element}{element}_SS<gmma::Major::K, gmma::Major::K>;
-  using ValueMma =
+  using MmaQK = gmma::MMA_64x{keys}x16_F32{element}{element}_SS<gmma::Major::K, gmma::Major::K>;
+  using MmaPV =
       gmma::MMA_64x{width}x16_F32{element}{element}_RS<gmma::Major::K, gmma::Major::MN>;
 #endif
 """
@@ -65,12 +63,12 @@ class AttentionGenerator(Generator[Attention]):
     def check_description(self, attention: Attention, device: Device) -> str | None:
         if not device.architectures:
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
-        depths, per_chunk = (
+        head_dims, per_chunk = (
             (attention.depth, attention.value_depth),
             16 // itemsize(attention.query.dtype),
         )
-        if any(depth > _MAX_DEPTH or depth % per_chunk for depth in depths):
-            return f"the size of a head must be a multiple of {per_chunk}, up to {_MAX_DEPTH}"
+        if any(size > _MAX_HEAD_DIM or size % per_chunk for size in head_dims):
+            return f"the size of a head must be a multiple of {per_chunk}, up to {_MAX_HEAD_DIM}"
         matrices = (attention.query, attention.key, attention.value, attention.output)
         if not all(x.strides[-1] == ONE and x.strides_aligned(16) for x in matrices):
             return "each head must be contiguous, and aligned to 16 bytes"
@@ -98,9 +96,9 @@ class AttentionGenerator(Generator[Attention]):
 
     def source(self, attention: Attention, architecture: str, tactic: str) -> Source:
         chosen = tactics.parse(tactic)
-        constants = _constants(attention) | {"kRows": chosen.rows, "kKeys": chosen.keys}
+        constants = _constants(attention) | {"kBlockM": chosen.rows, "kBlockN": chosen.keys}
         if isinstance(chosen, tactics.Prefill):
-            constants["kTakesTurns"] = chosen.takes_turns
+            constants["kPingpong"] = chosen.pingpong
             width, element = (
                 ceil_div(attention.value_depth, 64) * 64,
                 ELEMENTS[attention.query.dtype],
@@ -112,36 +110,42 @@ class AttentionGenerator(Generator[Attention]):
                 "kStages": chosen.stages,
                 "kResidentBlocks": chosen.resident,
             }
-            family, mmas = "portable", ""
+            family, mmas = "sm80", ""
         members = constant_members(constants)
-        text = _TEMPLATE.format(family=family, tactic=chosen, constants=members, mmas=mmas)
+        entry = entry_source("Arguments<Config>", "Launch", self.arguments(attention))
+        text = _TEMPLATE.format(
+            family=family, tactic=chosen, constants=members, mmas=mmas, entry=entry
+        )
         return Source(text, architecture, embeds_cubin=True)
 
-    def parameters(self, attention: Attention) -> Parameters:
-        """src/kernels/attention/problem.h specifies the order."""
+    def arguments(self, attention: Attention) -> Fields:
         mask = attention.mask
-        numbers = np.array([attention.scale, attention.cap or 0, mask.fill or 0], "float32")
-        sizes = [*attention.batch, attention.m, attention.keys, Size(attention.group)]
-        parameters = Parameters(sizes=[*sizes, *map(Size, numbers.view("uint32").tolist())])
-        sizes = parameters.sizes
-
-        def add(*operands: Operand | None) -> None:
-            for operand in operands:
-                sizes.append(Size(itemsize(operand.dtype) if operand else 0))
-                if operand:
-                    parameters.buffers.append(operand.argument)
-                    sizes.extend([operand.offset, *operand.strides])
-
-        add(attention.query, attention.key, attention.value, attention.output, attention.sinks)
-        add(*attention.biases)
-        for flag in mask.flags:
-            add(flag.operand)
-            sizes.append(Size(int(flag.hides)))
-        for is_last, bounds in enumerate((mask.first, mask.last)):
-            for bound in bounds:
-                add(bound.positions, bound.key_positions)
-                sizes.extend([Size(is_last), Size(len(bound.offset)), *bound.offset])
-        return parameters
+        bounds = [*((x, False) for x in mask.first), *((x, True) for x in mask.last)]
+        problem = {
+            "scale": float(attention.scale),
+            "softcap": float(attention.cap or 0),
+            "fill": float(mask.fill or 0),
+            "query": attention.query,
+            "key": attention.key,
+            "value": attention.value,
+            "output": attention.output,
+            "sinks": attention.sinks,
+            "biases": list(attention.biases),
+            "bool_masks": [{"values": x.operand, "inverted": x.hides} for x in mask.flags],
+            "bounds": [
+                {"query_positions": x.positions, "key_positions": x.key_positions, "is_upper": up}
+                for x, up in bounds
+            ],
+        }
+        return {
+            "sequences": attention.batch[0],
+            "heads": attention.batch[1],
+            "queries": attention.m,
+            "keys": attention.keys,
+            "group": attention.group,
+            "offset_terms": [bound.offset for bound, _ in bounds],
+            "problem": problem,
+        }
 
 
 def _constants(attention: Attention) -> dict[str, object]:
@@ -150,33 +154,29 @@ def _constants(attention: Attention) -> dict[str, object]:
 
     mask, dtype = attention.mask, attention.query.dtype
     bounds, biases = mask.first + mask.last, [*(x.dtype for x in attention.biases), None, None]
-    is_shifted = attention.cap or attention.biases or mask.fill or attention.rounding
+    modifies_scores = attention.cap or attention.biases or mask.fill or attention.rounding
     has_positions = any(bound.positions or bound.key_positions for bound in bounds)
-    hiding = "LeftOut" if mask.fill is None else "Replaced" if mask.replaces else "Added"
-    zeroed = (
-        "Invalid"
-        if attention.zeroes_nan_rows
-        else "Empty"
-        if attention.zeroes_empty_rows
-        else "None"
-    )
+    has_key_padding = any(x.operand.strides[1:3] == (ZERO, ZERO) for x in mask.flags)
+    mask_mode = "Exclude" if mask.fill is None else "Replace" if mask.replaces else "AddFill"
+    zero_rows = "FullyMasked" if attention.zeroes_empty_rows else "None"
     return {
         "kElement": element(dtype),
         "kOutput": element(attention.output.dtype),
-        "kDepth": attention.depth,
-        "kValueDepth": attention.value_depth,
-        "kRaw": dtype in HALF and attention.scale > 1e-30 and not is_shifted,
-        "kCapped": attention.cap is not None,
+        "kHeadDim": attention.depth,
+        "kHeadDimV": attention.value_depth,
+        # The scale is folded into the softmax's exponent, where it costs no instruction.
+        "kScaleInSoftmax": dtype in HALF and attention.scale > 1e-30 and not modifies_scores,
+        "kHasSoftcap": attention.cap is not None,
         "kBiases": len(attention.biases),
         "kFirstBias": element(biases[0]),
         "kSecondBias": element(biases[1]),
         "kBounds": len(bounds),
-        "kFlags": len(mask.flags),
-        "kSurveyed": has_positions
-        or any(x.operand.strides[1:3] == (ZERO, ZERO) for x in mask.flags),
-        "kHiding": f"Hiding::k{hiding}",
+        "kBoolMasks": len(mask.flags),
+        # Which tiles of keys to skip depends on tensors; see src/kernels/attention/span.cuh.
+        "kScansMask": has_positions or has_key_padding,
+        "kMaskMode": f"MaskMode::k{mask_mode}",
         "kRounding": element(attention.rounding),
         "kHasSinks": attention.sinks is not None,
         "kSinks": element(attention.sinks.dtype if attention.sinks else None),
-        "kZeroed": f"Zeroed::k{zeroed}",
+        "kZeroRows": f"ZeroRows::k{'AnyNaN' if attention.zeroes_nan_rows else zero_rows}",
     }

@@ -1,9 +1,9 @@
-// Attention for many queries on sm_90a: persistent, warp-specialised, and never storing a score.
+// Attention for many queries on sm_90a, in the style of FlashAttention-3.
 //
-// Each of two or three warpgroups takes 64 queries through the keys that one thread loads by TMA.
-// The probabilities stay in registers as the second MMA's operand. A tile's softmax runs while the
-// previous tile's values are multiplied, and with `C::kTakesTurns` while another warpgroup's MMAs
-// run. Any lengths are right. The order of each sum is fixed.
+// The kernel is persistent and warp-specialized. One producer thread loads Q, K and V by TMA, and
+// two or three consumer warpgroups each own 64 queries. P stays in registers as the A operand of P
+// V. A tile's softmax overlaps the previous tile's P V, and with `C::kPingpong` also another
+// warpgroup's MMAs. It takes f16 and bf16 and any lengths, and its results are deterministic.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -20,148 +20,144 @@ namespace gmma = cute::SM90::GMMA;
 template <typename C>
 class Consumer {
  public:
-  __device__ Consumer(const Params<C>& params, char* shared, Control<C>& control, int group)
+  __device__ Consumer(const Params<C>& params, char* shared, Control<C>& control, int warpgroup)
       : problem_(params.problem),
         control_(control),
         base_(cute::cast_smem_ptr_to_uint(shared)),
-        group_(group),
+        warpgroup_(warpgroup),
         queries_{control.queries},
         keys_{control.keys},
         values_{control.values},
         spans_{control.spans} {
-    if (group == L::kGroups - 1) PassTurn();
+    if (warpgroup == L::kConsumers - 1) PassTurn();
   }
 
-  __device__ void Run(const Block& block) {
+  __device__ void Run(const QueryBlock& block) {
     const Span span = NextSpan(problem_, block, control_, spans_, kAllLanes);
-    const int first_row = 64 * group_ + threadIdx.x % 128 / 32 * 16;
-    Softmax<C> softmax(problem_.scale);
-    Sums sums = {};
-    if (int tiles = TilesOf<C>(span)) {
-      const Scorer<C, C::kKeys> scorer(problem_, block, span, first_row);
-      int start = span.visited.end - C::kKeys;
+    const int first_row = 64 * warpgroup_ + threadIdx.x % 128 / 32 * 16;
+    OnlineSoftmax<C> softmax(problem_.scale);
+    OutputAccumulators acc_o = {};
+    if (int tiles = TileCount<C>(span)) {
+      const Scorer<C, C::kBlockN> scorer(problem_, block, span, first_row);
+      int start = span.visited.end - C::kBlockN;
       Scores scores;
       Probabilities probabilities;
-      auto take_scores = [&] {
+      auto softmax_step = [&] {
         sm90::Fence(scores);
         keys_.Release();
         if (--tiles == 0) queries_.Release();
         scorer.Apply(scores, start);
-        softmax.Take(scores);
-        start -= C::kKeys;
+        softmax.Update(scores);
+        start -= C::kBlockN;
       };
       queries_.AwaitFull();
       keys_.AwaitFull();
       AwaitTurn();
-      MultiplyKeys(scores);
+      GemmQK(scores);
       PassTurn();
       cute::warpgroup_wait<0>();
-      take_scores();
-      Narrow(scores, probabilities);
+      softmax_step();
+      fragment::ToOperand<C::kElement>(scores, probabilities);
       while (tiles) {
         keys_.AwaitFull();
         AwaitTurn();
-        MultiplyKeys(scores);
-        MultiplyValues(probabilities, sums);
+        GemmQK(scores);
+        GemmPV(probabilities, acc_o);
         PassTurn();
         cute::warpgroup_wait<1>();
-        take_scores();
-        FinishValues(probabilities, sums);
-        Narrow(scores, probabilities);
-        softmax.Rescale(sums);
+        softmax_step();
+        AwaitPV(probabilities, acc_o);
+        fragment::ToOperand<C::kElement>(scores, probabilities);
+        softmax.Rescale(acc_o);
       }
-      MultiplyValues(probabilities, sums);
-      FinishValues(probabilities, sums);
+      GemmPV(probabilities, acc_o);
+      AwaitPV(probabilities, acc_o);
     }
 #pragma unroll
-    for (int r = 0; r < 2; ++r) Store(block, first_row, r, softmax.Finish(r), sums);
+    for (int r = 0; r < 2; ++r) Store(block, first_row, r, softmax.Finalize(r), acc_o);
   }
 
  private:
   using L = Layout<C>;
-  using Scores = float[C::kKeys / 2];
-  using Probabilities = uint32_t[C::kKeys / 4];
-  using Sums = float[L::kValueSlabs * kSlabColumns / 2];
+  using Scores = float[C::kBlockN / 2];
+  using Probabilities = uint32_t[C::kBlockN / 4];
+  using OutputAccumulators = float[L::kValueSlabs * kSlabColumns / 2];
 
+  // Named barriers pass the tensor cores from one warpgroup to the next.
   __device__ void AwaitTurn() const {
-    if constexpr (C::kTakesTurns) NamedBarrier::sync(256, kTurnBarrier + group_);
+    if constexpr (C::kPingpong) NamedBarrier::sync(256, kTurnBarrier + warpgroup_);
   }
 
   __device__ void PassTurn() const {
-    const int next = group_ + 1 == L::kGroups ? 0 : group_ + 1;
-    if constexpr (C::kTakesTurns) NamedBarrier::arrive(256, kTurnBarrier + next);
+    const int next = warpgroup_ + 1 == L::kConsumers ? 0 : warpgroup_ + 1;
+    if constexpr (C::kPingpong) NamedBarrier::arrive(256, kTurnBarrier + next);
   }
 
-  __device__ void MultiplyKeys(Scores& scores) const {
-    const uint32_t query = base_ + queries_.slot * L::kQueryBytes + group_ * 64 * kLineBytes;
+  __device__ void GemmQK(Scores& scores) const {
+    const uint32_t query = base_ + queries_.slot * L::kQueryBytes + warpgroup_ * 64 * kLineBytes;
     const uint32_t key = base_ + L::kKeyOffset + keys_.slot * L::kKeyBytes;
     const uint64_t a = sm90::Describe<true>(query, 0), b = sm90::Describe<true>(key, 0);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < (C::kDepth + 15) / 16; ++step) {
+    for (int step = 0; step < (C::kHeadDim + 15) / 16; ++step) {
       auto advance = [&](int rows) { return (step / 4 * rows * kLineBytes + step % 4 * 32) >> 4; };
-      sm90::Issue<typename C::KeyMma>(a + advance(C::kRows), b + advance(C::kKeys), scores,
-                                      step > 0, std::make_index_sequence<C::kKeys / 2>());
+      sm90::Issue<typename C::MmaQK>(a + advance(C::kBlockM), b + advance(C::kBlockN), scores,
+                                     step > 0, std::make_index_sequence<C::kBlockN / 2>());
     }
     cute::warpgroup_commit_batch();
   }
 
-  __device__ void MultiplyValues(Probabilities& probabilities, Sums& sums) const {
+  __device__ void GemmPV(Probabilities& probabilities, OutputAccumulators& acc_o) const {
     const uint32_t value = base_ + L::kValueOffset + values_.slot * L::kValueBytes;
     values_.AwaitFull();
     sm90::Fence(probabilities);
-    sm90::Fence(sums);
+    sm90::Fence(acc_o);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < C::kKeys / 16; ++step) {
-      sm90::IssueFromRegisters<typename C::ValueMma>(
-          probabilities + 4 * step, sm90::Describe<false, C::kKeys>(value, step), sums,
-          std::make_index_sequence<sizeof(Sums) / sizeof(float)>());
+    for (int step = 0; step < C::kBlockN / 16; ++step) {
+      sm90::IssueFromRegisters<typename C::MmaPV>(
+          probabilities + 4 * step, sm90::Describe<false, C::kBlockN>(value, step), acc_o,
+          std::make_index_sequence<sizeof(OutputAccumulators) / sizeof(float)>());
     }
     cute::warpgroup_commit_batch();
   }
 
-  __device__ void FinishValues(Probabilities& probabilities, Sums& sums) {
+  __device__ void AwaitPV(Probabilities& probabilities, OutputAccumulators& acc_o) {
     cute::warpgroup_wait<0>();
     sm90::Fence(probabilities);
-    sm90::Fence(sums);
+    sm90::Fence(acc_o);
     values_.Release();
   }
 
-  __device__ static void Narrow(const Scores& scores, Probabilities& probabilities) {
-#pragma unroll
-    for (int i = 0; i < C::kKeys / 4; ++i) {
-      probabilities[i] = Pack<C::kElement>(scores[2 * i], scores[2 * i + 1]);
-    }
-  }
-
-  __device__ void Store(const Block& block, int first_row, int r, Tally tally, Sums& sums) const {
-    const int row = first_row + threadIdx.x % 32 / 4 + 8 * r, lane = threadIdx.x % 4;
+  __device__ void Store(const QueryBlock& block, int first_row, int r, SoftmaxState state,
+                        OutputAccumulators& acc_o) const {
+    const int row = fragment::Row(first_row, r), lane = threadIdx.x % 4;
     const int query = block.Query(row);
-    const float factor = FinalFactor(problem_, block.sequence, block.first_head, query, tally);
+    const float scale = OutputScale(problem_, block.sequence, block.first_head, query, state);
     char* output = problem_.output.At(block.sequence, block.first_head, query);
-    const bool exists = row < block.count;
+    const bool in_bounds = row < block.rows;
     if constexpr (C::kOutput == Element::kF32) {
 #pragma unroll
-      for (int group = 0; group < C::kValueDepth / 8; ++group) {
-        const float* pair = sums + 4 * group + 2 * r;
-        const float2 result = factor == 0 ? float2{} : float2{pair[0] * factor, pair[1] * factor};
-        if (exists) reinterpret_cast<float2*>(output)[4 * group + lane] = result;
+      for (int group = 0; group < C::kHeadDimV / 8; ++group) {
+        const float* pair = acc_o + fragment::Register(r, 2 * group);
+        const float2 result = scale == 0 ? float2{} : float2{pair[0] * scale, pair[1] * scale};
+        if (in_bounds) reinterpret_cast<float2*>(output)[4 * group + lane] = result;
       }
     } else {
-      // Neighbours trade a pair, so that a row's four threads fill a sector of 32 bytes.
+      // Neighbouring lanes swap a pair, so that a quad stores a whole 32-byte sector.
 #pragma unroll
-      for (int group = 0; group < C::kValueDepth / 8; group += 2) {
-        const float* x = sums + 4 * group + 2 * r;
-        const uint32_t low = Pack<C::kOutput>(x[0] * factor, x[1] * factor);
-        const uint32_t high = Pack<C::kOutput>(x[4] * factor, x[5] * factor);
-        const uint32_t traded = __shfl_xor_sync(kAllLanes, lane % 2 ? low : high, 1);
-        const uint2 result = factor == 0 ? uint2{}
-                             : lane % 2  ? uint2{traded, high}
-                                         : uint2{low, traded};
-        const int own = group + lane % 2;
-        if (exists && own < C::kValueDepth / 8) {
-          reinterpret_cast<uint2*>(output)[2 * own + lane / 2] = result;
+      for (int group = 0; group < C::kHeadDimV / 8; group += 2) {
+        const float* x = acc_o + fragment::Register(r, 2 * group);
+        const float* y = acc_o + fragment::Register(r, 2 * group + 2);
+        const uint32_t low = Pack<C::kOutput>(x[0] * scale, x[1] * scale);
+        const uint32_t high = Pack<C::kOutput>(y[0] * scale, y[1] * scale);
+        const uint32_t swapped = __shfl_xor_sync(kAllLanes, lane % 2 ? low : high, 1);
+        const uint2 result = scale == 0 ? uint2{}
+                             : lane % 2 ? uint2{swapped, high}
+                                        : uint2{low, swapped};
+        const int own_group = group + lane % 2;
+        if (in_bounds && own_group < C::kHeadDimV / 8) {
+          reinterpret_cast<uint2*>(output)[2 * own_group + lane / 2] = result;
         }
       }
     }
@@ -170,7 +166,7 @@ class Consumer {
   const Problem<C>& problem_;
   Control<C>& control_;
   const uint32_t base_;
-  const int group_;
+  const int warpgroup_;
   Ring<L::kQueryStages> queries_;
   Ring<L::kStages> keys_, values_;
   Ring<kSpanSlots> spans_;
@@ -179,16 +175,16 @@ class Consumer {
 template <typename C>
 __device__ void Run(const Params<C>& params) {
   using L = Layout<C>;
-  constexpr int kProducerRegisters = L::kGroups == 3 ? 32 : C::kSurveyed ? 56 : 40;
+  constexpr int kProducerRegisters = L::kConsumers == 3 ? 32 : C::kScansMask ? 56 : 40;
   extern __shared__ __align__(1024) char shared[];
   auto& control = *reinterpret_cast<Control<C>*>(shared + L::kControlOffset);
-  // The shuffle tells the compiler that a warp agrees on it.
+  // The shuffle tells the compiler that the index is uniform across the warp.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (threadIdx.x == 0) {
-    control.queries.Init(4 * L::kGroups);
-    control.keys.Init(4 * L::kGroups);
-    control.values.Init(4 * L::kGroups);
-    if (C::kSurveyed) control.spans.Init(4 * L::kGroups + 1);
+    control.queries.Init(4 * L::kConsumers);
+    control.keys.Init(4 * L::kConsumers);
+    control.values.Init(4 * L::kConsumers);
+    if (C::kScansMask) control.spans.Init(4 * L::kConsumers + 1);
     cutlass::arch::fence_view_async_shared();
   } else if (threadIdx.x == 32 && params.problem.keys) {
     for (const HeadMap* map : {&params.query, &params.key, &params.value}) {
@@ -202,13 +198,14 @@ __device__ void Run(const Params<C>& params) {
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (threadIdx.x == 0) LoadTiles(params, shared, control);
-    if constexpr (C::kSurveyed) {
-      if (warp > 0) SurveySpans(params, control, threadIdx.x - 32);
+    if constexpr (C::kScansMask) {
+      if (warp > 0) ScanMasks(params, control, threadIdx.x - 32);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / L::kGroups / 8 * 8>();
+    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / L::kConsumers / 8 * 8>();
     Consumer<C> consumer(params, shared, control, warp / 4 - 1);
-    ForEachBlock(params, [&](const Block& block) { consumer.Run(block); });
+    ForEachBlock(params.problem, params.schedule,
+                 [&](const QueryBlock& block) { consumer.Run(block); });
   }
 }
 

@@ -1,7 +1,7 @@
 // The host side of the Hopper attention kernel.
 //
-// `Launch` encodes three tensor maps and enqueues one grid. It allocates nothing and never waits,
-// so it can be captured.
+// `Launch` encodes three tensor maps and enqueues one grid. It neither allocates nor synchronizes,
+// so a CUDA graph can capture it.
 #pragma once
 
 #include <algorithm>
@@ -11,15 +11,12 @@
 
 namespace relax_blas::attention::hopper {
 
-// Heads that are worked on at once should keep their keys and values in this much of the L2 cache.
-constexpr int64_t kSectionBytes = 24 << 20;
-
 inline bool Encode(HeadMap& map, const Tensor& tensor, int sequences, int heads, int length,
-                   int depth, uint32_t box_rows) {
+                   int head_dim, uint32_t box_rows) {
   map.head_step = tensor.strides[kHead] != 0;
   map.sequence_step = tensor.strides[kSequence] != 0;
   auto stride = [&](Axis axis) { return cuuint64_t(std::max<int64_t>(tensor.strides[axis], 16)); };
-  const cuuint64_t sizes[] = {cuuint64_t(depth), cuuint64_t(length),
+  const cuuint64_t sizes[] = {cuuint64_t(head_dim), cuuint64_t(length),
                               cuuint64_t(map.head_step ? heads : 1),
                               cuuint64_t(map.sequence_step ? sequences : 1)};
   const cuuint64_t strides[] = {stride(kRow), stride(kHead), stride(kSequence)};
@@ -29,31 +26,24 @@ inline bool Encode(HeadMap& map, const Tensor& tensor, int sequences, int heads,
 }
 
 template <typename C>
-const char* Launch(const abi::Call& call) {
+const char* Launch(const abi::Call& call, const Arguments<C>& arguments) {
   Params<C> params{};
   Problem<C>& p = params.problem;
-  if (!Read(call, p)) return kTooLarge;
-  const int shared_heads = p.heads / p.group, all_heads = p.sequences * p.heads;
+  if (!MakeProblem(arguments, p)) return kTooLarge;
+  const int kv_heads = p.heads / p.group;
   bool encoded =
-      Encode(params.query, p.query, p.sequences, p.heads, p.queries, C::kDepth, C::kRows);
+      Encode(params.query, p.query, p.sequences, p.heads, p.queries, C::kHeadDim, C::kBlockM);
   if (p.keys) {
-    encoded &= Encode(params.key, p.key, p.sequences, shared_heads, p.keys, C::kDepth, C::kKeys);
+    encoded &= Encode(params.key, p.key, p.sequences, kv_heads, p.keys, C::kHeadDim, C::kBlockN);
     encoded &=
-        Encode(params.value, p.value, p.sequences, shared_heads, p.keys, C::kValueDepth, C::kKeys);
+        Encode(params.value, p.value, p.sequences, kv_heads, p.keys, C::kHeadDimV, C::kBlockN);
   }
   if (!encoded) return "a size or stride is beyond what TMA can address";
 
-  params.blocks = abi::CeilDiv(p.queries, C::kRows);
-  if (int64_t{params.blocks} * all_heads >= 1 << 30) return kTooLarge;
-  params.units = params.blocks * all_heads;
-  // Blocks differ in length only under a bound, and only then do the longest need to start first.
-  const int64_t head_bytes = std::max<int64_t>(p.keys, 1) * (C::kDepth + C::kValueDepth) * 2;
-  const int64_t fitting = C::kBounds ? std::max<int64_t>(kSectionBytes / head_bytes, 1) : 1;
-  params.sections = abi::CeilDiv(all_heads / p.group, fitting);
-  params.section_heads = abi::CeilDiv(all_heads / p.group, params.sections) * p.group;
-  const abi::Grid grid{dim3(std::min(params.units, call.sm_count)), Layout<C>::kThreads,
-                       Layout<C>::kUsedBytes};
-  return abi::Enqueue(call, "relax_blas_attention", grid, params);
+  if (!MakeSchedule(p, params.schedule)) return kTooLarge;
+  const abi::Grid grid{dim3(std::min(params.schedule.items, call.sm_count)), Layout<C>::kThreads,
+                       Layout<C>::kSharedBytes};
+  return abi::Enqueue(call, kKernelName, grid, params);
 }
 
 }  // namespace relax_blas::attention::hopper

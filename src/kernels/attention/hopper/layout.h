@@ -1,10 +1,10 @@
-// The sizes of the Hopper attention kernel's tiles, its shared memory and its parameters.
+// The Hopper attention kernel's shared memory and parameters.
 //
-// A tile of queries, keys or values is stored as slabs of 64 columns, whose 128-byte lines TMA has
-// swizzled. Columns beyond the head's size, and rows outside the sequence, are zero.
+// A tile of Q, K or V is stored as slabs of 64 columns, in TMA's 128-byte swizzle. TMA fills
+// columns beyond head_dim, and rows outside the sequence, with zeros.
 #pragma once
 
-#include "kernels/attention/problem.h"
+#include "kernels/attention/hopper/schedule.h"
 #include "kernels/sm90/tensor_map.h"
 
 namespace relax_blas::attention::hopper {
@@ -13,26 +13,27 @@ constexpr int kSlabColumns = 64, kLineBytes = 128;
 
 template <typename C>
 struct Layout {
-  static constexpr int kGroups = C::kRows / 64;  // The warpgroups that compute.
-  static constexpr int kThreads = 128 * (kGroups + 1);
-  static constexpr int kKeySlabs = (C::kDepth + 63) / 64, kValueSlabs = (C::kValueDepth + 63) / 64;
-  static constexpr int kQueryBytes = kKeySlabs * C::kRows * kLineBytes;
-  static constexpr int kKeyBytes = kKeySlabs * C::kKeys * kLineBytes;
-  static constexpr int kValueBytes = kValueSlabs * C::kKeys * kLineBytes;
+  static constexpr int kConsumers = C::kBlockM / 64;  // Warpgroups. One more is the producer.
+  static constexpr int kThreads = 128 * (kConsumers + 1);
+  static constexpr int kKeySlabs = (C::kHeadDim + 63) / 64, kValueSlabs = (C::kHeadDimV + 63) / 64;
+  static constexpr int kQueryBytes = kKeySlabs * C::kBlockM * kLineBytes;
+  static constexpr int kKeyBytes = kKeySlabs * C::kBlockN * kLineBytes;
+  static constexpr int kValueBytes = kValueSlabs * C::kBlockN * kLineBytes;
 
-  static constexpr int kRoom = 226 * 1024, kPairBytes = kKeyBytes + kValueBytes;
-  static constexpr int kQueryStages = 2 * kQueryBytes + 2 * kPairBytes <= kRoom ? 2 : 1;
-  static constexpr int kFitting = (kRoom - kQueryStages * kQueryBytes) / kPairBytes;
-  static constexpr int kStages = kFitting < 4 ? kFitting : 4;
+  static constexpr int kCapacity = 226 * 1024, kPairBytes = kKeyBytes + kValueBytes;
+  static constexpr int kQueryStages = 2 * kQueryBytes + 2 * kPairBytes <= kCapacity ? 2 : 1;
+  static constexpr int kMaxStages = (kCapacity - kQueryStages * kQueryBytes) / kPairBytes;
+  static constexpr int kStages = kMaxStages < 4 ? kMaxStages : 4;
   static_assert(kStages >= 2);
 
   static constexpr int kKeyOffset = kQueryStages * kQueryBytes;
   static constexpr int kValueOffset = kKeyOffset + kStages * kKeyBytes;
   static constexpr int kControlOffset = kValueOffset + kStages * kValueBytes;
-  static constexpr int kUsedBytes = kControlOffset + 1024;
+  static constexpr int kSharedBytes = kControlOffset + 1024;
 };
 
-// TMA has no stride of zero, so such an axis has one index, and its `step` is 0.
+// TMA allows no stride of zero. So a broadcast axis has size 1, and its index is multiplied by a
+// `step` of 0.
 struct HeadMap {
   CUtensorMap tensor;
   int head_step, sequence_step;
@@ -42,8 +43,7 @@ template <typename C>
 struct Params {
   HeadMap query, key, value;
   Problem<C> problem;
-  // A unit of work is one block of one head's queries. The heads of a section take turns.
-  int blocks, units, sections, section_heads;
+  Schedule schedule;
 };
 
 }  // namespace relax_blas::attention::hopper

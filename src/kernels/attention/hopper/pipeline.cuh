@@ -1,9 +1,9 @@
-// The order of the units of work, the rings in shared memory, and the threads that fill them.
+// The Hopper attention kernel's pipelines through shared memory, and their producers.
 //
-// Queries, keys, values and surveyed spans each have a ring. The producer waits until a slot is
-// `empty` and makes it `full`; each consuming warp releases it after its last read. Keys are
-// visited from the last to the first, in tiles that end where the span does, so nothing after it is
-// read.
+// Q, K, V and, with `C::kScansMask`, the spans each have a ring of slots. The producer waits on a
+// slot's `empty` barrier and completes its `full` one. Each consumer warp releases the slot after
+// its last read. In the producer warpgroup one thread issues TMA loads, and three warps scan the
+// masks.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -12,16 +12,16 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "kernels/attention/hopper/layout.h"
-#include "kernels/attention/span.cuh"
+#include "kernels/attention/hopper/scheduler.cuh"
 
 namespace relax_blas::attention::hopper {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 using cutlass::arch::NamedBarrier;
 
-constexpr int kSurveyWarps = 3, kSpanSlots = 2;
-// Named barriers; each further warpgroup has the next for its turn.
-constexpr int kSurveyBarrier = 0, kTurnBarrier = 1;
+constexpr int kScanWarps = 3, kSpanSlots = 2;
+// Named barriers. Consumer warpgroup i waits for its turn on `kTurnBarrier` + i.
+constexpr int kScanBarrier = 0, kTurnBarrier = 1;
 
 template <int kSlots>
 struct Barriers {
@@ -38,10 +38,10 @@ struct Control {
   Barriers<Layout<C>::kStages> keys, values;
   Barriers<kSpanSlots> spans;
   Span span[kSpanSlots];
-  int findings[kSpanSlots][kSurveyWarps][8];
+  ScanScratch scan_scratch[kSpanSlots][kScanWarps];
 };
 
-// A position in a ring.
+// One thread's position in a ring, like CUTLASS's PipelineState.
 template <int kSlots>
 struct Ring {
   Barriers<kSlots>& barriers;
@@ -53,7 +53,7 @@ struct Ring {
   __device__ void Advance() {
     if (++slot == kSlots) slot = 0, phase ^= 1;
   }
-  // For a whole warp.
+  // Each consumer warp arrives once.
   __device__ void Release() {
     if (threadIdx.x % 32 == 0) barriers.empty[slot].arrive();
     Advance();
@@ -65,34 +65,13 @@ __device__ Ring<kSlots> RingOf(Barriers<kSlots>& barriers) {
   return {barriers};
 }
 
-// Calls `visit` with each block of this thread block. Sections run down and up their queries in
-// turn, the last one down, and every other round is dealt backwards. Under a causal mask, two
-// successive rounds then give each thread block about the same work.
-template <typename C, typename Visit>
-__device__ void ForEachBlock(const Params<C>& params, Visit visit) {
-  const Problem<C>& problem = params.problem;
-  const uint32_t section_units = params.section_heads * params.blocks;
-  for (uint32_t round = 0;; ++round) {
-    const uint32_t unit = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (unit >= params.units) return;
-    const uint32_t section = unit / section_units, own = unit % section_units;
-    const uint32_t earlier = section * params.section_heads;
-    const uint32_t heads = min(params.section_heads, problem.sequences * problem.heads - earlier);
-    const uint32_t head = earlier + own % heads;
-    const bool is_rising = C::kBounds && (params.sections - section) % 2 == 0;
-    const int first = (is_rising ? own / heads : params.blocks - 1 - own / heads) * C::kRows;
-    visit(Block{int(head / problem.heads), int(head % problem.heads), 1, first,
-                min(C::kRows, problem.queries - first)});
-  }
-}
-
-// For a whole warp, or for the first lane of one.
+// The callers are `lanes` of a warp, which must include its first.
 template <typename C>
-__device__ Span NextSpan(const Problem<C>& problem, const Block& block, Control<C>& control,
+__device__ Span NextSpan(const Problem<C>& problem, const QueryBlock& block, Control<C>& control,
                          Ring<kSpanSlots>& spans, uint32_t lanes) {
-  if constexpr (!C::kSurveyed) {
-    const Survey<C> survey(problem, block);
-    return survey.Plain(survey.Candidates());
+  if constexpr (!C::kScansMask) {
+    const SpanFinder<C> finder(problem, block);
+    return finder.WithoutScan(finder.Candidates());
   } else {
     spans.AwaitFull();
     const Span span = control.span[spans.slot];
@@ -102,20 +81,15 @@ __device__ Span NextSpan(const Problem<C>& problem, const Block& block, Control<
   }
 }
 
+// `kScanWarps` warps call this, with `thread` counting from 0.
 template <typename C>
-__device__ int TilesOf(const Span& span) {
-  return span.visited.empty() ? 0 : (span.visited.end - span.visited.begin - 1) / C::kKeys + 1;
-}
-
-// For `kSurveyWarps` warps, of which `thread` is one.
-template <typename C>
-__device__ void SurveySpans(const Params<C>& params, Control<C>& control, int thread) {
+__device__ void ScanMasks(const Params<C>& params, Control<C>& control, int thread) {
   auto spans = RingOf(control.spans);
-  ForEachBlock(params, [&](const Block& block) {
-    const Survey<C> survey(params.problem, block);
-    const Span span = survey.template Scan<kSurveyWarps>(
-        survey.Candidates(), thread, control.findings[spans.slot],
-        [] { NamedBarrier::sync(32 * kSurveyWarps, kSurveyBarrier); });
+  ForEachBlock(params.problem, params.schedule, [&](const QueryBlock& block) {
+    const SpanFinder<C> finder(params.problem, block);
+    const Span span = finder.template Scan<kScanWarps>(
+        finder.Candidates(), thread, control.scan_scratch[spans.slot],
+        [] { NamedBarrier::sync(32 * kScanWarps, kScanBarrier); });
     if (thread == 0) {
       spans.AwaitEmpty();
       control.span[spans.slot] = span;
@@ -143,29 +117,29 @@ __device__ void Load(const HeadMap& map, Ring<kSlots>& ring, char* first_slot, i
   ring.Advance();
 }
 
-// For the first lane of a warp.
+// The producer's loop, which the first lane of one warp runs.
 template <typename C>
 __device__ void LoadTiles(const Params<C>& params, char* shared, Control<C>& control) {
   using L = Layout<C>;
   auto queries = RingOf(control.queries);
   auto keys = RingOf(control.keys), values = RingOf(control.values);
   auto spans = RingOf(control.spans);
-  ForEachBlock(params, [&](const Block& block) {
+  ForEachBlock(params.problem, params.schedule, [&](const QueryBlock& block) {
     const Span span = NextSpan(params.problem, block, control, spans, 1);
-    const int tiles = TilesOf<C>(span), head = block.first_head / params.problem.group;
+    const int tiles = TileCount<C>(span), head = block.first_head / params.problem.group;
     if (!tiles) return;
-    // A tile's keys are needed a step before its values.
-    for (int tile = 0, start = span.visited.end; tile <= tiles; ++tile, start -= C::kKeys) {
+    // The order is that of their use: K0, Q, K1, V0, K2, V1 and so on.
+    for (int tile = 0, start = span.visited.end; tile <= tiles; ++tile, start -= C::kBlockN) {
       if (tile < tiles) {
-        Load<L::kKeySlabs, C::kKeys>(params.key, keys, shared + L::kKeyOffset, block.sequence, head,
-                                     start - C::kKeys);
+        Load<L::kKeySlabs, C::kBlockN>(params.key, keys, shared + L::kKeyOffset, block.sequence,
+                                       head, start - C::kBlockN);
       }
       if (tile == 0) {
-        Load<L::kKeySlabs, C::kRows>(params.query, queries, shared, block.sequence,
-                                     block.first_head, block.first);
+        Load<L::kKeySlabs, C::kBlockM>(params.query, queries, shared, block.sequence,
+                                       block.first_head, block.first_row);
       } else {
-        Load<L::kValueSlabs, C::kKeys>(params.value, values, shared + L::kValueOffset,
-                                       block.sequence, head, start);
+        Load<L::kValueSlabs, C::kBlockN>(params.value, values, shared + L::kValueOffset,
+                                         block.sequence, head, start);
       }
     }
   });
