@@ -1,0 +1,196 @@
+"""The index arithmetic of the attention, row and depthwise kernels, run on the CPU."""
+
+import re
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from tvm import relax
+
+from relax_blas.backends import BACKENDS
+from support.cases.rows import CASES, group_norm_of_pixels, norm, softmax, vectors
+from support.cuda_emulator import Emulator, Launch
+from support.described_attention import Described
+from support.graphs import Graph, as_list, module_of
+from support.values import Value, assert_close
+
+pytestmark = pytest.mark.skipif(
+    bool(BACKENDS["cutlass"].missing_tool()), reason="needs CUDA's headers"
+)
+LOWEST = -3e38
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+def drawn_masks(seed, scans, queries=None, keys=None, **options):
+    """Attention with a lower bound, an upper bound and two boolean masks, each of a random kind.
+
+    All that `scans` have key padding, so they share one binary, as do all that do not.
+    """
+    random = np.random.default_rng(seed)
+    queries, keys = queries or int(random.integers(2, 80)), keys or int(random.integers(2, 150))
+    rows, columns = np.arange(queries)[:, None], np.arange(keys)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    def full(x):
+        return np.ascontiguousarray(x.reshape((1,) * (4 - x.ndim) + x.shape))
+
+    def bound(offset):
+        dtype, period = pick("int32", "int64"), random.integers(5, 60)
+        own = pick(None, rows + random.integers(-9, 9, (2, 1, 1, 1)), rows % period)
+        theirs = pick(None, None, columns, columns % period, columns + np.arange(4)[:, None, None])
+        positions = (x if x is None else full(x.astype(dtype)) for x in (own, theirs))
+        return ((int(offset), *positions) if scans else int(offset),)
+
+    def noise(*shape):
+        return full(random.random(shape) < 0.9)
+
+    left, right = random.integers(-keys // 2, keys // 2 + 2, (2, 2, 1, 1, 1))
+    padding = (columns >= left) & (columns < keys - right)
+    other = pick(noise(queries, keys), noise(4, queries, 1), *[full(rows >= 0)] * 2)
+    if scans:
+        first, other = padding, pick(other, noise(keys), *[full(columns >= 0)] * 3)
+    else:
+        first = pick(padding & (rows >= 0), full(rows >= 0))
+    far = 1 << (20 if scans else 40)
+    diagonal = pick(0, keys - queries, random.integers(-queries, keys), far)
+    window = pick(random.integers(1, 70), 2 * far)
+    return Described(
+        heads=4, group=2, queries=queries, keys=keys, first=bound(diagonal - window),
+        last=bound(diagonal), shown=(first,), hidden=(~other,), seed=seed, **options,
+    )  # fmt: skip
+
+
+def hopper_scores(emulator, attention, sm_count, head_dim=64):
+    """For dot products of 1, in tiles of 32 x 32. Those of tiles that are skipped are NaN."""
+
+    def without_mmas(text):
+        text = re.sub(r"kernels/attention/hopper/\w+\.\w+", "hopper_masks.h", text)
+        text = re.sub(r"kHeadDim = \d+", f"kHeadDim = {head_dim}", text)
+        return re.sub(r"using Mma[^;]*;", "", text)
+
+    emulator.call(
+        attention.description, attention.arguments(), "prefill 32x32", sm_count, without_mmas
+    )
+    return emulator.workspace.view("float32").reshape(attention.seen().shape)
+
+
+@pytest.mark.parametrize("fill", [None, LOWEST])
+@pytest.mark.parametrize("scans", [False, True])
+def test_hoppers_spans_give_the_dense_mask(emulator, scans, fill):
+    for seed in range(60):
+        attention = drawn_masks(seed, scans, scale=1, fill=fill, replaces=True)
+        scores, attended = hopper_scores(emulator, attention, 1 + seed % 7), attention.seen()
+        assert ((scores == 1) == attended).all(), seed
+        is_skipped = np.isnan(scores) | (scores == -np.inf)
+        # With a fill, a row that attends to nothing takes its softmax over every key.
+        may_skip = attended.any(-1, keepdims=True) | (fill is None)
+        is_filled = scores == np.float32(fill or -np.inf)
+        assert (attended | is_filled | (is_skipped & may_skip)).all(), seed
+
+
+@pytest.mark.parametrize("sm_count", [1, 5, 132])
+def test_hopper_visits_only_the_tiles_that_a_block_attends_to(emulator, sm_count):
+    """Heads this large make sections of two KV heads, and a last one of one."""
+    padding = np.arange(200) < np.array([200, 90, 0]).reshape(3, 1, 1, 1)
+    attention = Described(3, 6, 2, 150, 200, scale=1, first=(10,), last=(50,), shown=(padding,))
+    scores, attended = hopper_scores(emulator, attention, sm_count, 25000), attention.seen()
+    assert ((scores == 1) == attended).all()
+    for sequence, head, block in np.ndindex(3, 6, 5):
+        rows = sequence, head, slice(32 * block, 32 * block + 32)
+        (needed,), visited = attended[rows].any(0).nonzero(), ~np.isnan(scores[rows]).all(0)
+        assert visited.sum() <= -(-len(needed) // 32) * 32
+        assert not visited[needed.max(initial=-1) + 1 :].any()
+
+
+def check_attention(emulator, attention, tactic, sm_count):
+    arguments = attention.arguments()
+    emulator.call(attention.description, arguments, tactic, sm_count)
+    attention.verify(arguments[-1])
+
+
+def test_split_kv_counts_each_key_once(emulator):
+    """In float32, one key too many or too few is far beyond the tolerance."""
+    splits = set()
+    for seed in range(8):
+        options = {"depth": 4, "dtype": "float32", "zeroes_empty_rows": True}
+        attention = drawn_masks(seed, True, 2 + seed % 2 * 15, 383 + 67 * seed, **options)
+        check_attention(emulator, attention, "portable 32x32/2 s2 r2", 132)
+        splits.add(emulator.launches[0].blocks // (4 * -(-attention.queries // 16)))
+    assert splits == {1, 3, 4, 5, 6}
+
+
+def test_sm80_attention_on_tensor_cores(emulator):
+    random = np.random.default_rng(0)
+    for queries, keys in (1, 400), (7, 70), (3, 2):
+        bias = random.normal(size=(1, 6, queries, keys)).astype("bfloat16")
+        options = {"depth": 24, "value_depth": 40, "last": (keys - queries,), "biases": (bias,)}
+        attention = Described(1, queries=queries, keys=keys, **options)
+        check_attention(emulator, attention, "portable 16x64/4 s3 r1", 132)
+
+
+def check_graph(main, build, sm_count=132, **sizes):
+    graph = Graph(**sizes)
+    outputs = as_list(build(graph))
+    for result, value in zip(main(*graph.inputs, sm_count=sm_count), outputs, strict=True):
+        assert_close(result, value)
+
+
+@pytest.mark.parametrize("name", ["sum_used_again", "qwen_rotary"])
+def test_short_rows(emulator, name):
+    build, _, sizes = CASES[name]
+    check_graph(emulator.function(module_of(build, **sizes)), build, **sizes)
+
+
+@pytest.mark.parametrize("reduce", [norm, softmax])
+def test_each_way_to_share_a_row(emulator, reduce):
+    def build(g):
+        return reduce(g.tensor(["m", "n"]))
+
+    main = emulator.function(module_of(build, m=1, n=1), "8 per thread")
+    for m, n, sm_count, launches in [
+        (70, 5, 1, [Launch(2, 1)]),  # One thread for each row, with unaligned loads.
+        (9, 100, 132, [Launch(5, 1)]),  # Half a warp.
+        (3, 1500, 132, [Launch(3, 1)]),  # Several warps.
+        (2, 20001, 2, [Launch(10, 5)]),  # A cluster, whose CTAs loop over tiles.
+        (2, 20004, 132, [Launch(20, 1)] * 2),  # Too many splits for a cluster.
+    ]:
+        check_graph(main, build, sm_count, m=m, n=n)
+        assert emulator.launches == launches
+
+
+def test_group_norm_with_the_channels_last(emulator):
+    def build(g):
+        return group_norm_of_pixels(
+            g.tensor([2, "n", 24], "float16"), *vectors(g, 24, "float16"), 4
+        )
+
+    main = emulator.function(module_of(build, n=1))
+    for n, launches in (5, 1), (1100, 2):
+        check_graph(main, build, n=n)
+        assert len(emulator.launches) == launches
+
+
+@pytest.mark.parametrize(
+    ("channels", "stride", "dilation", "tactic"),
+    [(100, 2, 1, "strips of 4"), (8, 1, 2, "strips of 7")],
+)
+def test_depthwise_strips_cover_the_images(emulator, channels, stride, dilation, tactic):
+    def build(g):
+        x, w = g.tensor([2, "h", "w", channels]), g.tensor([channels, 3, 3, 1])
+        padded = np.pad(x.exact, [(0, 0), (2, 2), (2, 2), (0, 0)])
+        windows = sliding_window_view(padded, (2 * dilation + 1,) * 2, (1, 2))
+        terms = windows[:, ::stride, ::stride, :, ::dilation, ::dilation] * w.exact[..., 0]
+        conv = relax.op.nn.conv2d(x.expr, w.expr, stride, 2, dilation, channels, "NHWC", "OHWI")
+        error = 9 * np.finfo("float32").eps * abs(terms).sum((-2, -1))
+        return Value(g, conv, terms.sum((-2, -1)), error) + g.tensor([channels])
+
+    main = emulator.function(module_of(build, h=5, w=5), tactic)
+    # With one SM, each CTA loops over many strips.
+    for h, w, sm_count in (1, 1, 132), (6, 15, 132), (40, 33, 1):
+        check_graph(main, build, sm_count, h=h, w=w)

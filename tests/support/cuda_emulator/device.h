@@ -1,0 +1,177 @@
+// What nvcc gives to device code, for g++. It is included before a kernel's source.
+#pragma once
+
+#include <math.h>
+#include <vector_types.h>
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+#define __CUDACC__
+#undef __global__
+#undef __device__
+#undef __shared__
+#undef __launch_bounds__
+#undef __grid_constant__
+#define __global__
+#define __device__
+// Each CTA of a cluster runs on a thread of the host.
+#define __shared__ static thread_local
+#define __launch_bounds__(...)
+#define __grid_constant__
+
+namespace emulator {
+
+struct Thread {
+  uint3 thread, block;
+  dim3 threads, blocks;
+  char* dynamic_shared;
+};
+const Thread& Current();
+
+void SyncThreads();
+void SyncCluster();
+void* MapShared(void* address, unsigned rank);
+
+// A whole warp calls this, and gets the 32 bytes that each lane gave, until its next exchange.
+using Message = char[32];
+const Message* Exchange(const void* data, int bytes);
+
+template <typename To, typename From>
+To Bits(const From& x) {
+  To y;
+  std::memcpy(&y, &x, sizeof(y));
+  return y;
+}
+
+template <typename T, typename Combine>
+T WarpReduce(T x, Combine combine) {
+  const Message* lanes = Exchange(&x, sizeof(x));
+  x = Bits<T>(lanes[0]);
+  for (int lane = 1; lane < 32; ++lane) x = combine(x, Bits<T>(lanes[lane]));
+  return x;
+}
+
+}  // namespace emulator
+
+#define threadIdx emulator::Current().thread
+#define blockIdx emulator::Current().block
+#define blockDim emulator::Current().threads
+#define gridDim emulator::Current().blocks
+
+template <typename T, typename U>
+auto min(T x, U y) -> decltype(x + y) {
+  return x < y ? x : y;
+}
+template <typename T, typename U>
+auto max(T x, U y) -> decltype(x + y) {
+  return x < y ? y : x;
+}
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __fdividef(float x, float y) { return x / y; }
+inline float __fmul_rn(float x, float y) { return x * y; }
+inline float __uint_as_float(uint32_t x) { return emulator::Bits<float>(x); }
+inline uint32_t __float_as_uint(float x) { return emulator::Bits<uint32_t>(x); }
+inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) << min(shift, 32u) >> 32;
+}
+
+inline void __syncthreads() { emulator::SyncThreads(); }
+inline void* __cluster_map_shared_rank(void* x, unsigned rank) {
+  return emulator::MapShared(x, rank);
+}
+inline uint32_t __cvta_generic_to_shared(const void* x) {
+  return static_cast<const char*>(x) - emulator::Current().dynamic_shared;
+}
+
+template <typename T>
+T __shfl_sync(uint32_t, T x, int lane, int width = 32) {
+  return emulator::Bits<T>(
+      emulator::Exchange(&x, sizeof(x))[threadIdx.x % 32 / width * width + lane]);
+}
+template <typename T>
+T __shfl_xor_sync(uint32_t mask, T x, int lanes) {
+  return __shfl_sync(mask, x, threadIdx.x % 32 ^ lanes);
+}
+#define WARP_REDUCTION(name, result)                                     \
+  inline int name(uint32_t, int x) {                                     \
+    return emulator::WarpReduce(x, [](int a, int b) { return result; }); \
+  }
+WARP_REDUCTION(__reduce_min_sync, min(a, b))
+WARP_REDUCTION(__reduce_max_sync, max(a, b))
+WARP_REDUCTION(__reduce_add_sync, a + b)
+WARP_REDUCTION(__reduce_or_sync, a | b)
+WARP_REDUCTION(__any_sync, a || b)
+WARP_REDUCTION(__all_sync, a&& b)
+
+// Each `asm` statement becomes a call of the function that is named after its opcode, with its text
+// and its operands.
+namespace ptx {
+
+using emulator::Bits;
+
+inline bool Has(const char* text, const char* part) { return __builtin_strstr(text, part); }
+inline float Upcast(const char* text, uint16_t x) {
+  return Has(text, "bf16") ? Bits<float>(uint32_t{x} << 16) : float(Bits<_Float16>(x));
+}
+inline uint32_t Round(const char* text, float x) {
+  if (!Has(text, "bf16")) return Bits<uint16_t>(_Float16(x));
+  const uint32_t bits = Bits<uint32_t>(x);
+  return isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline void max(const char*, float& x, float y) { x = x > y || isnan(x) ? x : y; }
+inline void min(const char*, float& x, float y) { x = x < y || isnan(x) ? x : y; }
+inline void ex2(const char*, float& x) { x = exp2f(x); }
+inline void rcp(const char*, float& x) { x = 1 / x; }
+inline void tanh(const char*, float& x) { x = tanhf(x); }
+inline void cvt(const char* text, float& to, uint16_t x) { to = Upcast(text, x); }
+inline void cvt(const char* text, uint32_t& to, float high, float low) {
+  to = Round(text, high) << 16 | Round(text, low);
+}
+void cvt(const char*, uint16_t& fp8, float high, float low);  // Not emulated.
+
+inline void barrier(const char* text) {
+  if (Has(text, "wait")) emulator::SyncCluster();
+}
+
+// Copies are done at once, so there is nothing to commit or to wait for.
+inline void cp(const char*, int = 0) {}
+inline void cp(const char*, uint32_t shared, const void* global, int bytes) {
+  char* to = emulator::Current().dynamic_shared + shared;
+  std::memset(to, 0, 16);
+  std::memcpy(to, global, bytes);
+}
+
+inline void ldmatrix(const char* text, uint32_t& x0, uint32_t& x1, uint32_t& x2, uint32_t& x3,
+                     uint32_t shared) {
+  const auto* rows = emulator::Exchange(emulator::Current().dynamic_shared + shared, 16);
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  auto at = [&](int i, int j) -> uint32_t {
+    return Bits<uint16_t>(Has(text, "trans") ? rows[j][2 * i] : rows[i][2 * j]);
+  };
+  for (uint32_t* x : {&x0, &x1, &x2, &x3}) {
+    *x = at(row, column) | at(row, column + 1) << 16;
+    rows += 8;
+  }
+}
+
+// m16n8k16
+inline void mma(const char* text, float& d0, float& d1, float& d2, float& d3, uint32_t a0,
+                uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+  const uint32_t own[] = {a0, a1, a2, a3, b0, b1};
+  const auto* lanes = emulator::Exchange(own, sizeof(own));
+  auto at = [&](int line, int k, int word) {
+    return Upcast(text, Bits<uint16_t>(lanes[line * 4 + k % 8 / 2][4 * word + k % 2 * 2]));
+  };
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  float* d[] = {&d0, &d1, &d2, &d3};
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) {
+      *d[i] += at(row, k, i / 2 + k / 8 * 2) * at(column + i % 2, k, 4 + k / 8);
+    }
+  }
+}
+
+}  // namespace ptx
