@@ -56,6 +56,9 @@ class Results:
             if (each := pending.pop()) in self._parameters:
                 return False
             if each not in seen and (value := self._definition(each)) is not None:
+                # It is never folded, and a copy would trust its type, which has too many rows.
+                if op_name(value) == "vision.all_class_non_max_suppression":
+                    return False
                 seen.add(each)
                 pending += values_read(value)
         return True

@@ -43,9 +43,11 @@ def is_imported(case, feeds, target):
         assert_same(actual, expected, case.rtol, case.atol, case.name)
     except AssertionError:
         names = [each.name for each in model.graph.input]
-        if model.graph.node[0].op_type == "Attention" and actual[0].dtype.itemsize == 2:
+        if case.name.startswith("test_attention") and actual[0].dtype.itemsize == 2:
             # The result on record rounds every step to half precision, and is the further off.
-            model, inputs, _ = prepared(case, FEEDS["all"])
+            whole = case.name.partition("_expanded")[0]
+            operator = next(each for each in cases_in("attention") if each.name == whole)
+            model, inputs, _ = prepared(operator, FEEDS["all"])
             wide = [x.astype("float64") if "float" in x.dtype.name else x for x in inputs]
             given = dict(zip([each.name for each in model.graph.input], wide, strict=True))
             exact = ReferenceEvaluator(model).run(None, given)

@@ -1,8 +1,11 @@
 """The versions of operators that later opsets replaced, against onnxruntime."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
+from tvm_ffi import structural_equal
 
 from relax_blas import from_onnx
 from relax_blas.frontends.errors import ModelError
@@ -20,6 +23,9 @@ from support.onnx_nodes import (
 
 IMAGE = normal("float32", x=(2, 3, 5, 4))
 SCALES = {"whole": [1, 1, 2, 3], "fractional": [1, 1, 1.5, 2.7], "shrinking": [1, 1, 0.6, 0.5]}
+# Where onnxruntime departs from onnx's recorded results: it gives FP8 as bytes, a pool's `auto_pad`
+# ignores dilations, and a masked score is finite.
+DEVIATIONS = "FLOAT8|averagepool.*dilations_same|qk_matmul.*causal"
 
 
 def test_upsample_repeats_each_element(target):
@@ -111,26 +117,28 @@ def old_schemas(name):
 
 
 @pytest.mark.exhaustive
-def test_node_cases_in_older_opsets():
-    cases = [case for module in MODULES for case in cases_in(module)]
-    compared, wrong = 0, []
-    for case in cases:
+@pytest.mark.parametrize("module", MODULES)
+def test_node_cases_in_older_opsets(module):
+    """An older version may be refused only if the newest is too."""
+    for case in cases_in(module):
         node, *others = case.model.graph.node
         if others or node.domain or "_expanded" in case.name:
             continue
+        if re.search(DEVIATIONS, case.name):
+            continue
+        try:
+            from_onnx(case.model)
+        except ModelError:
+            continue
+        compiled = []
         for schema in old_schemas(node.op_type):
             model, inputs = downgraded(case, schema)
             try:
                 expected = by_onnxruntime(model, *inputs)
             except Exception:  # noqa: BLE001 (the case uses something that this version lacks)
                 continue
-            try:
-                from_onnx(model)
-            except ModelError:
-                continue
-            compared += 1
-            try:
-                assert_same(build(model, "llvm")(*inputs), expected, case.rtol, 1e-5)
-            except AssertionError:
-                wrong.append((case.name, schema.since_version))
-    assert not wrong and compared > 1000
+            mod = from_onnx(model)
+            main = next((f for other, f in compiled if structural_equal(mod, other)), None)
+            compiled.append((mod, main := main or build(model, "llvm")))
+            name = f"{case.name} in opset {schema.since_version}"
+            assert_same(main(*inputs), expected, case.rtol, 1e-5, name)

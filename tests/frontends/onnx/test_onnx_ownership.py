@@ -18,8 +18,8 @@ INPUTS = {
 WRITES = """
     new_keys = TensorScatter(keys, x, at)
     new_values = TensorScatter<mode = "circular">(values, x, at)
-    _rows = Unsqueeze(first, first)  _row = Slice(keys, first, second)
-    scattered = ScatterND(values, _rows, _row)
+    _rows = Unsqueeze(first, first)  _row = Slice(values, first, second)  _more = Exp(_row)
+    scattered = ScatterND(values, _rows, _more)
 """
 
 
@@ -40,7 +40,8 @@ def test_only_the_inputs_that_are_named_change(target, in_place):
     assert_same([x.numpy() for x in results], expected)
     for position, (name, x) in enumerate(given.items()):
         assert_same(x.numpy(), expected[position] if name in in_place else INPUTS[name], name=name)
-        assert (results[position % 2].data_ptr() == x.data_ptr()) == (name in in_place)
+    # The old `values` are read after the write, so only `keys` needs no copy.
+    assert (results[0].data_ptr() == given["keys"].data_ptr()) == ("keys" in in_place)
 
 
 def test_results_share_no_memory_with_inputs_weights_or_each_other(target):

@@ -2,14 +2,21 @@
 
 from tvm import relax
 
-from ....ops.expressions import dtype_of, is_float, shape_of
+from ....ops.expressions import dtype_of, is_empty, is_float, shape_of
 from ...common.normalisation import normalise, softmax
 from ...common.slicing import replaced
 from ...errors import ModelError
 from .registry import OnnxNode, converts, in_float32
 from .shapes import require_multiple
 
-converts("BatchNormalization", "LRN", "LogSoftmax")(in_float32)
+converts("BatchNormalization", "LRN")(in_float32)
+
+
+@converts("LogSoftmax")
+def _log_softmax(node: OnnxNode) -> relax.Expr:
+    node.axis(-1)
+    # Before opset 13 TVM's converter reshapes its input, which fails for an empty one.
+    return node.x if is_empty(shape_of(node.x)) else in_float32(node)
 
 
 @converts("MatMul")
