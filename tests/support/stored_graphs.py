@@ -122,8 +122,8 @@ def experts_with_biases(g):
     return (y + narrow.of_each(g.tensor([4, 24], F16), routes)) * g.scale(["m", 1], F16)
 
 
-def _convolved(g, source, weight, transposed=False, stride=1, **options):
-    """With the channels last, in f16."""
+def _convolved(g, source, weight, transposed=False, stride=1, rescaled=False, **options):
+    """Channels last, in f16. On a GPU a later scale is folded into the weight, which rounds it."""
     x, w = g.tensor(source, F16), g.tensor(weight, F16, spread=0.2)
     name, layout = ("conv2d_transpose", "IHWO") if transposed else ("conv2d", "OHWI")
     expr = getattr(op.nn, name)(
@@ -136,6 +136,7 @@ def _convolved(g, source, weight, transposed=False, stride=1, **options):
         return function(*tensors, stride=stride, **options).permute(0, 2, 3, 1).numpy()
 
     step = np.finfo(F32).eps * (4 + np.prod(weight[1:]) / 16)
+    step += rescaled * np.finfo(F16).eps / 2
     return Value(g, expr, convolve(x.exact, w.exact), step * convolve(abs(x.exact), abs(w.exact)))
 
 
@@ -146,7 +147,7 @@ def conv_with_residual(g):
 
 def conv_with_steps(g):
     """cuDNN applies the bias, and a second kernel the rest."""
-    y = _convolved(g, ["b", 9, 8, 16], [16, 3, 2, 8], stride=2, dilation=2, groups=2)
+    y = _convolved(g, ["b", 9, 8, 16], [16, 3, 2, 8], stride=2, rescaled=True, dilation=2, groups=2)
     y = ((y + g.tensor([16], F16)) * g.scale([16], F16) * 0.5 + 0.25).activate("silu")
     return (y / g.scale([16], F16) - g.tensor([16], F16)).clip(-1.0, 1.5)
 
