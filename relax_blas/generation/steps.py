@@ -21,7 +21,7 @@ from ..weights import load_weights
 from .folder import LIBRARY, WEIGHTS, DamagedFolderError, Manifest
 from .sampling import NO_TOKEN
 
-_call_lending = tvm.get_global_func("relax_blas.call_lending")
+_call_with_allocator = tvm.get_global_func("relax_blas.call_lending")
 _copy_in = tvm.get_global_func("runtime.TVMTensorCopyFromBytes")
 
 
@@ -41,7 +41,7 @@ class Model:
             raise DamagedFolderError(error) from error
 
 
-class _Lender:
+class _Allocator:
     """Gives every call of a function the same memory, which a captured graph can rely on."""
 
     def __init__(self, device: tvm.runtime.Device) -> None:
@@ -56,7 +56,7 @@ class _Lender:
     def call(self, function: Any, arguments: Sequence[Any]) -> list[tvm.runtime.Tensor]:
         self._count = 0
         # Each result is followed by whether its memory is its own.
-        return list(_call_lending(arguments[0], self.__call__, function, *arguments))[::2]
+        return list(_call_with_allocator(arguments[0], self.__call__, function, *arguments))[::2]
 
 
 class _Mailbox:
@@ -99,7 +99,7 @@ class Batch:
             for dtype, heads, depth in model.manifest.caches
         ]
         self._state = [self._tokens, self._starts, self._slot, *self._caches, *model.weights]
-        self._lender = _Lender(device)
+        self._allocator = _Allocator(device)
         self._replay: Callable[[], Any] | None = None
         self._stream, self._mailbox = None, None
         if model.manifest.device == "cuda":
@@ -118,8 +118,8 @@ class Batch:
             self._starts.copyfrom(np.array(starts, "int64"))
             self._slot.copyfrom(np.array(0, "int64"))
             ids = tvm.runtime.tensor(padded, self._model.device)
-            lender = _Lender(self._model.device)  # Its memory must last until the wait.
-            self._results = lender.call(self._model.vm["prefill"], [ids, *self._state])
+            allocator = _Allocator(self._model.device)  # Its memory must last until the wait.
+            self._results = allocator.call(self._model.vm["prefill"], [ids, *self._state])
         self._wait()
 
     def decode(self) -> None:
@@ -165,7 +165,7 @@ class Batch:
         self._model.device.sync(self._stream)
 
     def _decode(self) -> list[tvm.runtime.Tensor]:
-        return self._lender.call(self._model.vm["decode"], [self._tokens, *self._state])
+        return self._allocator.call(self._model.vm["decode"], [self._tokens, *self._state])
 
     def _clear_caches(self) -> None:
         """Attention that is not fused multiplies unused slots by zero, so none may hold NaN."""

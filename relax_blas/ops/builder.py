@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, te, tirx
+from tvm import relax
 
+from .. import tir
 from ..descriptions.dtypes import HALF
 from ..errors import ModelError
 from .casts import decode_fp8, encode_fp8
@@ -25,8 +26,6 @@ from .expressions import (
 from .shapes import Dimension, reshaped, same_shape, same_size
 
 ERROR_ATTRIBUTE = "relax_blas.error"
-# TVM's `OpPatternKind` of a kernel with which nothing is fused.
-OPAQUE = 8
 
 
 @contextlib.contextmanager
@@ -187,36 +186,38 @@ class Builder:
         lowering pass has the kernel raise that error where its condition is false.
         """
 
-        def kernel(shape: Sequence[Dimension], _carrier: Any, *args: Any) -> te.Tensor:
-            return te.compute(shape, lambda *index: element(list(index), *args), name=name)
+        def kernel(shape: Sequence[Dimension], _carrier: Any, *args: Any) -> tir.Tensor:
+            return tir.compute(name, shape, lambda *index: element(list(index), *args))
 
         sizes = [as_index(size) for size in shape]
         # TVM's fusion crashes on a symbol that is in no shape, so an empty tensor carries those.
         loose = _loose_symbols(sizes, args)
         carrier = self.empty([0, *loose], "int32") if loose else None
         attrs = {ERROR_ATTRIBUTE: error} if error else None
-        options = {"primfunc_name_hint": name, "primfunc_attrs": attrs}
-        return self.emit(self.blocks.call_te(kernel, sizes, carrier, *args, **options))
+        return self.emit(tir.call(self.blocks, name, kernel, sizes, carrier, *args, attrs=attrs))
+
+    def kernel(self, name: str, definition: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Emits `tir.call`, a kernel of several stages or with a reduction."""
+        return self.blocks.emit(tir.call(self.blocks, name, definition, *args, **options))
+
+    def launch(self, name: str, body: Callable[..., None], *args: Any, **options: Any) -> Any:
+        """Emits `tir.call_scheduled`, a kernel with its own loops and threads."""
+        return self.blocks.emit(tir.call_scheduled(self.blocks, name, body, *args, **options))
 
 
-def _loose_symbols(shape: Sequence[Dimension], args: Sequence[Any]) -> list[tirx.Var]:
+def _loose_symbols(shape: Sequence[Dimension], args: Sequence[Any]) -> list[tir.Variable]:
     """The symbols in a kernel's arguments that are in none of its tensors' shapes."""
     leaves = [x for each in args for x in (each if isinstance(each, list) else [each])]
     sizes = [*shape, *(size for x in leaves if is_tensor(x) for size in x.ty.shape.values)]
-
-    def symbols(values: Sequence[Any]) -> dict[tirx.Var, None]:
-        numbers = filter(tvm.ir.is_prim_expr, values)
-        return {var: None for number in numbers for var in tirx.analysis.undefined_vars(number)}
-
-    used = symbols(leaves)
-    bound = symbols(sizes) if used else {}
+    used = tir.symbols_in(*leaves)
+    bound = set(tir.symbols_in(*sizes) if used else ())
     return [var for var in used if var not in bound and dtype_of(var) == "int64"]
 
 
 _PERMUTE = tvm.ir.Op.get("relax.permute_dims")
 
 
-def read_broadcast(tensor: te.Tensor, index: Sequence[Any]) -> Any:
+def read_broadcast(tensor: tir.Tensor, index: Sequence[Any]) -> Any:
     """Read `tensor` at an index of the larger shape that it broadcasts to."""
     own = index[len(index) - len(tensor.shape) :]
     return tensor(*(0 if same_size(n, 1) else i for n, i in zip(tensor.shape, own, strict=True)))

@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from .. import tir
 from ..descriptions.dtypes import HALF
 from ..errors import ModelError
 from .shapes import Dimension
@@ -35,7 +36,7 @@ def shape_of(x: relax.Expr) -> list[Dimension]:
     """The sizes of a tensor, with the static ones as Python ints."""
     if not isinstance(x.ty.shape, relax.ShapeExpr):
         raise ModelError("the shape of a tensor is not known before it is computed")
-    return [size.value if isinstance(size, tvm.tirx.IntImm) else size for size in x.ty.shape.values]
+    return list(map(tir.as_size, x.ty.shape.values))
 
 
 def is_tensor(value: object) -> bool:
@@ -64,4 +65,4 @@ def is_empty(shape: Sequence[Dimension]) -> bool:
 
 
 def as_index(size: Dimension) -> Any:
-    return tvm.tirx.IntImm("int64", size) if isinstance(size, int) else size
+    return tir.const(size) if isinstance(size, int) else size

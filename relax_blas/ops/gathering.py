@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from .. import tir
 from .builder import Builder
 from .expressions import as_index, dtype_of, is_float, shape_of
 from .fp8_codes import reinterpret
@@ -40,7 +41,7 @@ def gather(
 
     def element(index: list[Any], x: Any, indices: Any, missing: Any) -> Any:
         position, inside = checked_position(locate(index, indices), x.shape, wrap)
-        return tirx.if_then_else(inside, x(*position), missing())
+        return tir.if_then_else(inside, x(*position), missing())
 
     return builder.compute("gather", shape, element, x, indices, missing, error=INDEX_ERROR)
 
@@ -57,9 +58,9 @@ def valid_indices(
     def element(index: list[Any], ids: Any, sizes: list[Any]) -> Any:
         size = sizes[-1]
         for axis, other in enumerate(sizes[:-1]):
-            size = tirx.Select(tirx.EQ(index[-1].astype("int64"), as_index(axis)), other, size)
+            size = tir.select(tir.equal(index[-1].astype("int64"), axis), other, size)
         (position,), inside = checked_position([ids(*index)], [size], wrap)
-        return tirx.if_then_else(inside, position, as_index(0))
+        return tir.if_then_else(inside, position, 0)
 
     limits = [as_index(size) for size in sizes]
     return builder.compute(VALID_INDICES, shape_of(ids), element, ids, limits, error=INDEX_ERROR)
@@ -71,5 +72,5 @@ def checked_position(wanted: list[Any], shape: Sequence[Any], wrap: bool) -> tup
     for i, size in zip(wanted, shape, strict=True):
         i = as_index(i).astype("int64")
         inside += [i >= (-size if wrap else 0), i < size]
-        position.append(tirx.Select(i < 0, i + size, i) if wrap else i)
-    return position, tirx.all(*inside) if inside else tirx.const(True, "bool")
+        position.append(tir.select(i < 0, i + size, i) if wrap else i)
+    return position, tir.all_of(*inside)

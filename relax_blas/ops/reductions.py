@@ -1,33 +1,18 @@
 """Reductions that both the importers and the lowering pass emit, since TVM's own fail."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from tvm import relax, te, tirx
+from tvm import relax
 
+from .. import tir
 from .builder import Builder
 from .expressions import dtype_of, has_shape, is_empty, is_float, op_name, shape_of
 from .shapes import Dimension, same_shape, same_size
 
 # Marks the kernel of a maximum over the last axis, for the passes.
 ROW_MAXIMUM = "relax_blas.row_maximum"
-_LONGEST_RUN = 32
+_MOST_PRODUCERS = 32
 _NOT_FUSED = {"matmul", "sum", "mean", "max", "min", "variance", "take", "concat", "nn.softmax"}
-
-
-def reduced(
-    name: str, reducer: Any, x: te.Tensor, axes: Sequence[int], term: Callable[..., Any]
-) -> te.Tensor:
-    """Reduces `term(index, row)` over sorted `axes` of `x`. `row` is the index without them."""
-
-    def element(*row: Any) -> Any:
-        index, inner = list(row), [te.reduce_axis((0, x.shape[axis]), f"k{axis}") for axis in axes]
-        for axis, k in zip(axes, inner, strict=True):
-            index.insert(axis, k)
-        return reducer(term(index, row), axis=inner) if inner else term(index, row)
-
-    return te.compute([n for axis, n in enumerate(x.shape) if axis not in axes], element, name=name)
 
 
 def extreme(builder: Builder, x: relax.Expr, axes: Sequence[int], largest: bool) -> relax.Expr:
@@ -39,15 +24,13 @@ def extreme(builder: Builder, x: relax.Expr, axes: Sequence[int], largest: bool)
     if not is_float(dtype):
         return builder.emit(getattr(relax.op, name)(x, list(axes)))
 
-    def better(a: Any, b: Any) -> Any:
-        return tirx.Select(tirx.any(a > b if largest else a < b, tirx.isnan(a)), a, b)
-
-    def kernel(x: te.Tensor) -> te.Tensor:
-        worst = tirx.const(-math.inf if largest else math.inf, dtype)
-        return reduced(name, te.comm_reducer(better, lambda _: worst), x, axes, lambda i, _: x(*i))
+    def kernel(x: tir.Tensor) -> tir.Tensor:
+        return tir.reduce_axes(
+            name, "maximum" if largest else "minimum", x, axes, lambda i, _: x(*i)
+        )
 
     attrs = {ROW_MAXIMUM: True} if largest and list(axes) == [x.ty.ndim - 1] else None
-    return builder.blocks.emit_te(kernel, x, primfunc_name_hint=name, primfunc_attrs=attrs)
+    return builder.kernel(name, kernel, x, attrs=attrs)
 
 
 def summable(builder: Builder, x: relax.Expr, axes: Sequence[int]) -> relax.Expr:
@@ -58,7 +41,7 @@ def summable(builder: Builder, x: relax.Expr, axes: Sequence[int]) -> relax.Expr
     """
     seen: set[relax.Expr] = set()
     pending, reads_tensor = [x], False
-    while pending and len(seen) < _LONGEST_RUN:
+    while pending and len(seen) < _MOST_PRODUCERS:
         if (value := pending.pop(0)) in seen:
             continue
         seen.add(value)
@@ -70,7 +53,7 @@ def summable(builder: Builder, x: relax.Expr, axes: Sequence[int]) -> relax.Expr
         summed = axes if same_shape(shape, shape_of(x)) else [len(shape) - 1]
         operands = _operands(call)
         broadcasts = len(operands) > 1 or op_name(call) == "broadcast_to"
-        if broadcasts and any(_is_spread(shape_of(each), shape, summed) for each in operands):
+        if broadcasts and any(_is_broadcast(shape_of(each), shape, summed) for each in operands):
             break
         pending += operands
     else:
@@ -79,7 +62,7 @@ def summable(builder: Builder, x: relax.Expr, axes: Sequence[int]) -> relax.Expr
     return builder.blocks.emit(relax.op.memory.view(x, x.ty.shape))
 
 
-def _is_spread(own: list[Dimension], shape: list[Dimension], axes: Sequence[int]) -> bool:
+def _is_broadcast(own: list[Dimension], shape: list[Dimension], axes: Sequence[int]) -> bool:
     own = [1] * (len(shape) - len(own)) + own
     return any(same_size(own[axis], 1) and not same_size(shape[axis], 1) for axis in axes)
 

@@ -1,17 +1,17 @@
 """Interpolates along one axis. Taking the axes in turn shares the work between neighbours."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from .. import tir
 from .builder import Builder
 from .expressions import as_index, dtype_of, shape_of
 from .shapes import Dimension
 
-# From a place in the result and the lengths of the source and of the result: the first of the
-# consecutive places that it reads, and the weight of each. Beyond an end, that end is read.
+# Maps an output position, the input's length and the output's to the first of the consecutive
+# input positions that it reads, and the weight of each. Positions are clamped to the input.
 Neighbours = Callable[[Any, Any, Any], tuple[Any, list[Any]]]
 
 
@@ -25,12 +25,12 @@ def resampled(
     """`x` with this `shape`. Along each axis an element has `count` neighbours."""
 
     # An inner axis is read element by element, so it is taken while the tensor is smallest.
-    def turn(axis: int) -> tuple[bool, int]:
+    def order(axis: int) -> tuple[bool, int]:
         growth = shape[axis] - shape_of(x)[axis]
         shrinks = isinstance(growth, int) and growth < 0
         return not shrinks, axis if shrinks else -axis
 
-    for axis in sorted(by_axis, key=turn):
+    for axis in sorted(by_axis, key=order):
         x = _along(builder, x, axis, shape[axis], count, by_axis[axis])
     return x
 
@@ -43,18 +43,18 @@ def _along(
 
     def place(index: list[Any], lengths: list[Any]) -> Any:
         first, _ = neighbours(index[1], *lengths)
-        return tirx.max(tirx.min(first + index[0], lengths[0] - 1), 0)
+        return tir.clamp(first + index[0], 0, lengths[0] - 1)
 
     def weight(index: list[Any], lengths: list[Any]) -> Any:
         *others, chosen = neighbours(index[1], *lengths)[1]
         for i, other in enumerate(others):
-            chosen = tirx.Select(index[0].equal(i), other, chosen)
+            chosen = tir.select(index[0].equal(i), other, chosen)
         return chosen.astype(dtype_of(x))
 
     def element(index: list[Any], x: Any, places: Any, weights: Any) -> Any:
         before, at, after = index[:axis], index[axis], index[axis + 1 :]
         terms = (x(*before, places(i, at), *after) * weights(i, at) for i in range(count))
-        return reduce(tirx.Add, terms)
+        return tir.total(terms)
 
     tables = [builder.compute(f.__name__, [count, size], f, lengths) for f in (place, weight)]
     return builder.compute("resample", shape, element, x, *tables)

@@ -8,6 +8,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from .. import tir
+
 # An int, or a symbolic size.
 Dimension = Any
 
@@ -23,8 +25,7 @@ def type_of(x: relax.Expr, name: str) -> tuple[str, list[Dimension]]:
         inferred.shape, relax.ShapeExpr
     ):
         raise ValueError(f"{name} must be a tensor of known shape, but is {inferred}")
-    sizes = inferred.shape.values
-    return str(inferred.dtype), [s.value if isinstance(s, tvm.tirx.IntImm) else s for s in sizes]
+    return str(inferred.dtype), list(map(tir.as_size, inferred.shape.values))
 
 
 def same_size(a: Dimension, b: Dimension) -> bool:
@@ -41,10 +42,9 @@ def simplify(size: Any) -> Dimension:
     if isinstance(size, int):
         return size
     analyzer = tvm.sym.Analyzer()
-    for axis in tvm.tirx.analysis.undefined_vars(size):
+    for axis in tir.symbols_in(size):
         analyzer.update(axis, tvm.sym.ConstIntBound(0, 2**31 - 1))
-    size = analyzer.simplify(size)
-    return int(size.value) if isinstance(size, tvm.tirx.IntImm) else size
+    return tir.as_size(analyzer.simplify(size))
 
 
 def same_shape(a: Sequence[Dimension], b: Sequence[Dimension]) -> bool:
@@ -78,9 +78,3 @@ def leading(x: relax.Expr, rank: int, rows: Dimension, columns: Dimension) -> re
 def inverse_order(order: Sequence[int]) -> list[int]:
     """The permutation that undoes `order`."""
     return [order.index(axis) for axis in range(len(order))]
-
-
-def unflattened(number: Any, shape: Sequence[Any]) -> list[Any]:
-    """The index of the element with this number."""
-    quotients = (number // math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return [x % shape[axis] if axis else x for axis, x in enumerate(quotients)]

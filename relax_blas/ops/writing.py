@@ -1,14 +1,14 @@
 """Overwrites some elements of a tensor, with TVM's `call_tir_inplace`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import tvm
-import tvm_ffi
-from tvm import relax, s_tir, te, tirx
+from tvm import relax
 
-from .builder import ERROR_ATTRIBUTE, OPAQUE, Builder, read_broadcast
+from .. import tir
+from .builder import ERROR_ATTRIBUTE, Builder, read_broadcast
 from .expressions import as_index, dtype_of, is_empty, is_integer, is_tensor, op_name, shape_of
 from .gathering import INDEX_ERROR, Locate, checked_position
 from .shapes import Dimension, inverse_order, same_size
@@ -22,7 +22,7 @@ class Reindexing(NamedTuple):
 
 
 def reindexing_of(call: relax.Expr | None) -> Reindexing | None:
-    """From the result of a reshape or a permutation to its operand."""
+    """Maps an index into the result of a reshape or a permutation to one into its operand."""
     if call is None or op_name(call) not in ("reshape", "permute_dims"):
         return None
     if op_name(call) == "permute_dims":
@@ -77,9 +77,9 @@ Definitions = Callable[[relax.Expr], "relax.Expr | None"]
 
 
 def inlined(x: Any, definition: Definitions) -> tuple[Any, Callable[[Any], Any]]:
-    """A kernel's arguments for `x`, and what makes `x` of them.
+    """The kernel arguments that `x` needs, and a function that rebuilds `x` from them.
 
-    TVM fuses nothing into a write, so this looks through moves, and sums of positions.
+    TVM fuses nothing into a write, so this inlines view operators and sums of indices.
     """
     call = definition(x) if is_tensor(x) else None
     if call is not None and (step := reindexing_of(call)):
@@ -117,69 +117,35 @@ def write_in_place(
         return targets
     read = [[inlined(x, definition) for x in (w.values, *w.indices)] for w in writes]
 
-    def kernel(shape: Any, targets: Any, given: Any, bounds: Any, routes: Any, _after: Any) -> Any:
-        def element(*index: Any) -> Any:
-            terms = []
-            for i, write in enumerate(writes):
-                values, *indices = (make(x) for (_, make), x in zip(read[i], given[i], strict=True))
-                wanted = write.locate([x.astype("int64") for x in index], indices)
-                position, inside = checked_position(wanted, bounds[i], write.wrap)
-                for step, sizes in zip(write.route, routes[i], strict=True):
-                    position = step.apply(position, sizes)
-                terms += [inside, targets[i](*position), values(*index)]
-            return tirx.call_extern("int32", "write", *terms)
+    def stores(index: Any, targets: Any, given: Any, bounds: Any, routes: Any, _after: Any) -> Any:
+        for i, write in enumerate(writes):
+            values, *indices = (make(x) for (_, make), x in zip(read[i], given[i], strict=True))
+            wanted = write.locate([x.astype("int64") for x in index], indices)
+            position, inside = checked_position(wanted, bounds[i], write.wrap)
+            for step, sizes in zip(write.route, routes[i], strict=True):
+                position = step.apply(position, sizes)
+            yield inside, targets[i](*position), values(*index)
 
-        return te.compute(shape, element, name="write")
-
-    function, arguments, _ = relax.utils.gen_call_tir_inputs(
-        kernel,
+    call = tir.call_scatter(
+        builder.blocks,
+        "write",
+        stores,
         [as_index(size) for size in shape],
         targets,
         [[arguments for arguments, _ in each] for each in read],
         [write.bounds for write in writes],
         [[step.sizes for step in write.route] for write in writes],
         list(after),
+        attrs={ERROR_ATTRIBUTE: INDEX_ERROR},
     )
-    name = builder.blocks.add_func(_with_stores(function, len(writes)), "write")
-    places = list(range(len(writes)))
-    result = builder.blocks.emit(
-        relax.op.call_tir_inplace(name, relax.Tuple(arguments), places, [x.ty for x in targets])
-    )
+    result = builder.blocks.emit(call)
     if len(writes) == 1:
         return [result]
-    return [builder.blocks.emit(relax.TupleGetItem(result, place)) for place in places]
-
-
-def _with_stores(function: tirx.PrimFunc, count: int) -> tirx.PrimFunc:
-    """`te` stores only in order, so the kernel lists a condition, a place and a value for each."""
-
-    def scattered(block: s_tir.SBlock) -> s_tir.SBlock:
-        if not isinstance(block.body, tirx.BufferStore):
-            return block
-        terms = list(block.body.value.args)[1:]
-        stores = [
-            tirx.IfThenElse(inside, tirx.BufferStore(place.source, value, place.indices), None)
-            for inside, place, value in zip(terms[::3], terms[1::3], terms[2::3], strict=True)
-        ]
-        written = [_region_of(place) for place in terms[1::3]]
-        targets = set(function.params[:count])
-        read = [region for region in block.reads if region.source not in targets]
-        body = tirx.SeqStmt(stores) if count > 1 else stores[0]
-        return s_tir.SBlock(block.iter_vars, read, written, block.name_hint, body)
-
-    body = tvm_ffi.structural_map(function.body, (s_tir.SBlock, scattered))
-    scatter = tirx.PrimFunc(function.params[:-1], body, attrs=function.attrs)
-    attributes = {"op_pattern": OPAQUE, ERROR_ATTRIBUTE: INDEX_ERROR}
-    return scatter.without_attr("tirx.noalias").with_attrs(attributes)
-
-
-def _region_of(load: Any) -> Any:
-    ranges = [tvm.ir.Range.from_min_extent(i, tirx.const(1, dtype_of(i))) for i in load.indices]
-    return tirx.BufferRegion(load.source, ranges)
+    return [builder.blocks.emit(relax.TupleGetItem(result, i)) for i in range(len(writes))]
 
 
 def copy_of(builder: Builder, x: relax.Expr) -> relax.Expr:
-    """In memory of its own. TVM would turn a plain copy into a view, or fold it to a constant."""
+    """A copy in new memory. TVM would turn a plain copy into a view, or fold it to a constant."""
     shape = shape_of(x)
     sizes = relax.ShapeExpr([as_index(size) for size in shape])
     fresh = builder.emit(relax.op.builtin.alloc_tensor(sizes, dtype_of(x), 0))
@@ -187,8 +153,4 @@ def copy_of(builder: Builder, x: relax.Expr) -> relax.Expr:
 
 
 def same_volume(a: relax.Expr, b: relax.Expr) -> bool:
-    volumes = [as_index(1), as_index(1)]
-    for side, x in enumerate((a, b)):
-        for size in shape_of(x):
-            volumes[side] *= size
-    return same_size(*volumes)
+    return same_size(math.prod(shape_of(a)), math.prod(shape_of(b)))

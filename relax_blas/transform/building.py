@@ -1,4 +1,4 @@
-"""Builds a module into a library whose caller lends it memory, and says what that depends on."""
+"""Builds a module into a library with an external allocator, and says what that depends on."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ import tvm
 from ..backends import BACKENDS
 from ..host import libraries
 from ..target_libs import stock_pipeline
+from .external_allocator import compile_with_external_allocator
 from .freezing import hoist_frozen
-from .lending import compile_borrowing
 from .passes import offload
 from .report import Report
 from .scheduling import schedule_large_kernels
@@ -23,7 +23,9 @@ def build_library(
 ) -> Report:
     offloaded, report = offload(mod, target, **options)
     scheduled = schedule_large_kernels(hoist_frozen(offloaded), target)
-    compile_borrowing(scheduled, target, stock_pipeline(target)).export_library(str(path))
+    compile_with_external_allocator(scheduled, target, stock_pipeline(target)).export_library(
+        str(path)
+    )
     return report
 
 

@@ -7,7 +7,7 @@ from tvm.support import nvcc
 from relax_blas.backends import BACKENDS
 from relax_blas.generation.tracing import trace
 from relax_blas.target_libs import stock_pipeline
-from relax_blas.transform.lending import compile_borrowing
+from relax_blas.transform.external_allocator import compile_with_external_allocator
 from relax_blas.transform.passes import explain, offload
 from support import language_models as lm
 from support.platforms import cuda_target, modules_of_kind
@@ -34,7 +34,7 @@ def test_a_decode_step_is_fused(mod, architecture):
 def test_tvms_kernels_compile(mod, architecture, overlaps):
     target = cuda_target(architecture)
     offloaded, _ = offload(mod, target, backends=["cublas"])
-    executable = compile_borrowing(offloaded, target, stock_pipeline(target))
+    executable = compile_with_external_allocator(offloaded, target, stock_pipeline(target))
     (kernels,) = modules_of_kind("cuda", executable.mod)
     source = kernels.inspect_source("cuda")
     assert ("griddepcontrol" in source) == overlaps == ("__restrict__" not in source)

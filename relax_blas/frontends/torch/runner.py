@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-_call_lending = tvm.get_global_func("relax_blas.call_lending")
+_call_with_allocator = tvm.get_global_func("relax_blas.call_lending")
 # A runtime that was built without the CPU backend has no threads to limit.
 _limit_threads = tvm.get_global_func("relax_blas.limit_threads", allow_missing=True) or int
 
@@ -52,7 +52,7 @@ class Runner:
 
     def _call(self, function: Any, arguments: Sequence[Any]) -> list[torch.Tensor | int]:
         with self._lock:
-            listed = list(_call_lending(self._anchor, None, function, *arguments))
+            listed = list(_call_with_allocator(self._anchor, None, function, *arguments))
         return list(map(_to_torch, listed[::2], listed[1::2]))
 
 

@@ -7,9 +7,10 @@ A kernel is read by what its loops compute, never by its name.
 import warnings
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
-from ...ops.expressions import has_shape, is_tensor, op_name
+from ... import tir
+from ...ops.expressions import op_name
 from ..rules import Rewrite, Rules, open_functions
 from .loops import has_contraction, stages_of
 from .operators import Raising
@@ -19,7 +20,7 @@ _RULES = Rules()
 
 def raise_legalized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     """Leaves a module alone unless a kernel in it holds a matmul or a convolution."""
-    kernels = (each for each in mod.functions.values() if isinstance(each, tirx.PrimFunc))
+    kernels = (each for each in mod.functions.values() if tir.is_kernel(each))
     if not any(map(has_contraction, kernels)):
         return mod
     before = _called_kernels(mod)
@@ -54,16 +55,15 @@ def _called_kernels(mod: tvm.IRModule) -> set[relax.GlobalVar]:
 
 @_RULES.on("call_tir")
 def _kernel(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    kernel, arguments = rewrite.blocks.get()[call.args[0]], call.args[1]
+    kernel = rewrite.blocks.get()[call.args[0]]
     # Such an attribute says something about the kernel that its operators would not.
     is_annotated = any(str(key).startswith("relax_blas.") for key in dict(kernel.attrs))
-    if is_annotated or not isinstance(arguments, relax.Tuple) or not (stages := stages_of(kernel)):
+    if (
+        is_annotated
+        or not (stages := stages_of(kernel))
+        or not (bound := tir.bind_call(kernel, call))
+    ):
         return None
-    types = list(call.ty.fields) if isinstance(call.ty, relax.TupleType) else [call.ty]
-    given = [*arguments.fields, *(relax.Var("result", each) for each in types)]
-    if len(given) != len(kernel.params) or not all(has_shape(x) for x in given if is_tensor(x)):
-        return None
-    raising = Raising(rewrite, kernel, stages, given, len(arguments.fields))
-    if not (results := raising.results()):
+    if not (results := Raising(rewrite, stages, bound).results()):
         return None
     return relax.Tuple(results) if isinstance(call.ty, relax.TupleType) else results[0]

@@ -6,28 +6,28 @@ from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
-from tvm import tirx
 
+from ... import tir
 from ...ops.shapes import same_size, simplify
-from .loops import Load, Stage, factors_of
+from .loops import Stage, factors_of
 
 
 class Convolution(NamedTuple):
-    image: tirx.Var
-    weight: tirx.Var
+    image: tir.Variable
+    weight: tir.Variable
     rank: int
     # Those of `relax.op.nn.conv2d` and its like.
     options: dict[str, Any]
 
 
-def convolution_of(stage: Stage, stages: dict[tirx.Var, Stage]) -> Convolution | None:
+def convolution_of(stage: Stage, stages: dict[tir.Variable, Stage]) -> Convolution | None:
     pair = factors_of(stage.term) if stage.reducer == "sum" else None
     found = (_read(stage, x, w, stages) for x, w in ([pair, pair[::-1]] if pair else ()))
     return next(filter(None, found), None)
 
 
 def _read(
-    stage: Stage, image: Any, weight: Any, stages: dict[tirx.Var, Stage]
+    stage: Stage, image: Any, weight: Any, stages: dict[tir.Variable, Stage]
 ) -> Convolution | None:
     rank, spatial, taps = len(image.indices) - 2, set(stage.axes), list(weight.indices)
     if not 1 <= rank <= 3 or not len(stage.axes) == len(taps) == rank + 2 == len(stage.reduced) + 1:
@@ -40,7 +40,7 @@ def _read(
     letters, layout = {filters[0]: "C"}, ""
     strides, dilation, pixels, groups = list[int](), list[int](), list[int](), 0
     for index, size in zip(image.indices, image.source.shape, strict=True):
-        used = tirx.analysis.undefined_vars(index)
+        used = tir.symbols_in(index)
         own, inner = ([x for x in used if x in each] for each in (spatial, set(stage.reduced)))
         if len(own) > 1 or len(inner) > 1 or not used:
             return None
@@ -73,7 +73,9 @@ def _read(
     return Convolution(source, weight.source, rank, options)
 
 
-def _groups(stage: Stage, index: Any, channels: Any, output: tirx.Var, inner: tirx.Var) -> int:
+def _groups(
+    stage: Stage, index: Any, channels: Any, output: tir.Variable, inner: tir.Variable
+) -> int:
     """0 unless `index` is the channel that a filter of a grouped convolution reads."""
     sizes = [simplify(x) for x in (channels, stage.extents[inner], stage.extents[output])]
     if not all(isinstance(size, int) and size for size in sizes):
@@ -86,7 +88,7 @@ def _groups(stage: Stage, index: Any, channels: Any, output: tirx.Var, inner: ti
 
 
 def _steps(
-    stage: Stage, index: Any, size: Any, pixel: tirx.Var, tap: tirx.Var
+    stage: Stage, index: Any, size: Any, pixel: tir.Variable, tap: tir.Variable
 ) -> tuple[int, int] | None:
     """The stride and the dilation, if the stage computes every window that fits."""
     terms = [simplify(x) for x in tvm.sym.detect_linear_equation(index, [pixel, tap])]
@@ -98,17 +100,17 @@ def _steps(
 
 
 def _unpadded(
-    buffer: tirx.Var, pixels: list[int], stages: dict[tirx.Var, Stage]
-) -> tuple[tirx.Var, list[int], list[int]]:
+    buffer: tir.Variable, pixels: list[int], stages: dict[tir.Variable, Stage]
+) -> tuple[tir.Variable, list[int], list[int]]:
     """The image, and the zeros that a stage puts before and after each of its axes of pixels."""
     as_it_is = buffer, [0] * len(pixels), [0] * len(pixels)
     stage = stages.get(buffer)
     term: Any = stage.term if stage and not stage.reducer and None not in set(stage.axes) else None
-    if not stage or getattr(getattr(term, "op", None), "name", None) != "prim.if_then_else":
+    if not stage or tir.kind_of(term) != "if_then_else":
         return as_it_is
     inside, load, fill = term.args
-    is_zero = isinstance(fill, tirx.FloatImm | tirx.IntImm) and fill.value == 0
-    if not is_zero or not isinstance(load, Load) or len(load.indices) != len(stage.axes):
+    is_zero = tir.kind_of(fill) == "constant" and fill.value == 0
+    if not is_zero or tir.kind_of(load) != "load" or len(load.indices) != len(stage.axes):
         return as_it_is
     before, after, bounds = list[int](), list[int](), []
     for axis, (var, index) in enumerate(zip(stage.axes, load.indices, strict=True)):
@@ -123,6 +125,6 @@ def _unpadded(
                 return as_it_is
             bounds += [first <= var, var < load.source.shape[axis] + first]
     analyzer = tvm.sym.Analyzer()
-    conditions = [analyzer.simplify(x) for x in (inside, tirx.all(*bounds) if bounds else inside)]
+    conditions = [analyzer.simplify(x) for x in (inside, tir.all_of(*bounds))]
     is_padding = bounds and tvm_ffi.structural_equal(*conditions)
     return (load.source, before, after) if is_padding else as_it_is

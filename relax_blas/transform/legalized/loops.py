@@ -5,122 +5,86 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
 
+from ... import tir
 from ...ops.shapes import same_size
 
-Load = tvm.ir.expr.TensorLoad
-_REDUCERS = {tirx.Add: "sum", tirx.Max: "max", tirx.Min: "min"}
+_REDUCERS = {"add": "sum", "maximum": "max", "minimum": "min"}
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     """`buffer[axes] = term`, or with a `reducer` that of `term` over the axes `reduced`."""
 
-    nest: tirx.Stmt
-    buffer: tirx.Var
+    nest: tir.Statement
+    buffer: tir.Variable
     # None stands for an axis of size 1.
-    axes: list[tirx.Var | None]
-    reduced: list[tirx.Var]
-    extents: dict[tirx.Var, Any]
+    axes: list[tir.Variable | None]
+    reduced: list[tir.Variable]
+    extents: dict[tir.Variable, Any]
     # None if the stage has no such form, and can only stay a kernel.
     term: Any
     reducer: str | None = None
 
 
-def loads_in(node: Any) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (Load, found.append))
-    return found
+def _uncast(value: tir.Value) -> tir.Value:
+    return _uncast(value.value) if tir.kind_of(value) == "cast" else value
 
 
-def uncast(value: Any) -> Any:
-    while isinstance(value, tirx.Cast):
-        value = value.value
-    return value
-
-
-def factors_of(term: Any) -> list[Any] | None:
-    """The loads of a product of two different ones."""
-    if not isinstance(term, tirx.Mul):
+def factors_of(term: tir.Value) -> list[tir.Value] | None:
+    """The two loads of a product of two different loads."""
+    if tir.kind_of(term) != "multiply":
         return None
-    pair = [uncast(term.a), uncast(term.b)]
-    are_loads = all(isinstance(each, Load) for each in pair)
+    pair = [_uncast(term.a), _uncast(term.b)]
+    are_loads = all(tir.kind_of(each) == "load" for each in pair)
     return pair if are_loads and not tvm_ffi.structural_equal(*pair) else None
 
 
-def has_contraction(kernel: tirx.PrimFunc) -> bool:
+def has_contraction(kernel: tir.Kernel) -> bool:
     """Whether it accumulates products of two tensors. It may be scheduled."""
-    found = []
-
-    def note(store: tirx.BufferStore) -> None:
-        if isinstance(store.value, tirx.Add) and _is_own_element(store.value.a, store):
-            found.append(factors_of(store.value.b))
-
-    tvm_ffi.structural_walk(kernel.body, (tirx.BufferStore, note))
-    return any(found)
+    stores = tir.stores_in(kernel.body)
+    return any(_reducer_of(store) == "sum" and factors_of(store.value.b) for store in stores)
 
 
-def stages_of(kernel: tirx.PrimFunc) -> list[Stage] | None:
-    if "tirx.is_scheduled" in kernel.attrs or not isinstance(kernel.body, s_tir.SBlockRealize):
-        return None
-    root = kernel.body.block
-    body = root.body if root.name_hint == "root" else kernel.body
-    nests = body.seq if isinstance(body, tirx.SeqStmt) else [body]
+def stages_of(kernel: tir.Kernel) -> list[Stage] | None:
+    nests = tir.nests_of(kernel) or []
     stages = [stage for stage in map(_stage, nests) if stage]
-    is_whole = len({stage.buffer for stage in stages}) == len(nests)
-    return stages if is_whole and not root.match_buffers else None
+    return stages if len({stage.buffer for stage in stages}) == len(nests) else None
 
 
-def _is_own_element(value: Any, store: tirx.BufferStore) -> bool:
-    return (
-        isinstance(value, Load)
-        and value.source.same_as(store.buffer)
-        and tvm_ffi.structural_equal(value.indices, store.indices)
+def _reducer_of(store: tir.Statement) -> str | None:
+    """The reducer of a store such as `x[i] = x[i] + term`."""
+    reducer = _REDUCERS.get(tir.kind_of(store.value) or "")
+    if not reducer or tir.kind_of(old := store.value.a) != "load":
+        return None
+    is_same = old.source.same_as(store.buffer) and tvm_ffi.structural_equal(
+        old.indices, store.indices
     )
+    return reducer if is_same else None
 
 
-def _is_zero(index: Any) -> bool:
-    return isinstance(index, tirx.IntImm) and index.value == 0
-
-
-def _stage(nest: tirx.Stmt) -> Stage | None:
-    """None unless the nest is plain loops around one block with one store."""
-    inner, loops = nest, dict[tirx.Var, Any]()
-    while isinstance(inner, tirx.For) and inner.kind == tirx.ForKind.SERIAL and _is_zero(inner.min):
-        loops[inner.loop_var], inner = inner.extent, inner.body
-    if not isinstance(inner, s_tir.SBlockRealize) or not isinstance(inner.predicate, tirx.IntImm):
+def _stage(nest: tir.Nest) -> Stage | None:
+    """None unless the nest has one store, which writes each element of its buffer."""
+    if tir.kind_of(store := nest.step) != "store":
         return None
-    block, store = inner.block, inner.block.body
-    if not isinstance(store, tirx.BufferStore) or block.match_buffers or not inner.predicate.value:
-        return None
-    extents = {}
-    for each, value in zip(block.iter_vars, inner.iter_values, strict=True):
-        if not _is_zero(value) and not (isinstance(value, tirx.Var) and value in loops):
-            return None
-        extents[each.var] = 1 if _is_zero(value) else loops.pop(value)
-    axes = [index if isinstance(index, tirx.Var) else None for index in store.indices]
+    axes = [index if tir.is_symbol(index) else None for index in store.indices]
     for axis, index, size in zip(axes, store.indices, store.buffer.shape, strict=True):
-        extent = 1 if _is_zero(index) else extents.get(axis)
+        extent = 1 if tir.is_static(index) and index.value == 0 else nest.extents.get(axis)
         if extent is None or not same_size(extent, size):
             return None
     if len({*axes} - {None}) != sum(axis is not None for axis in axes):
         return None
-    reduced = [each.var for each in block.iter_vars if each.iter_type != tirx.IterVar.DataPar]
-    term, reducer = (store.value, None) if block.init is None else _reduction(block, store)
-    reads_itself = term is not None and any(x.source.same_as(store.buffer) for x in loads_in(term))
-    is_plain = not reads_itself and all(same_size(extent, 1) for extent in loops.values())
-    return Stage(nest, store.buffer, axes, reduced, extents, term if is_plain else None, reducer)
+    term, reducer = (store.value, None) if nest.init is None else _reduction(nest.init, store)
+    if term is not None and any(x.source.same_as(store.buffer) for x in tir.loads_in(term)):
+        term = None
+    return Stage(nest.statement, store.buffer, axes, nest.reduced, nest.extents, term, reducer)
 
 
-def _reduction(block: s_tir.SBlock, store: tirx.BufferStore) -> tuple[Any, str | None]:
-    reducer, dtype = _REDUCERS.get(type(store.value)), str(store.buffer.dtype)
-    if not reducer or not _is_own_element(store.value.a, store):
+def _reduction(init: tir.Statement, store: tir.Statement) -> tuple[tir.Value, str | None]:
+    """The term and the reducer, if the reduction starts from that reducer's identity."""
+    reducer, dtype = _reducer_of(store), str(store.buffer.dtype)
+    if not reducer or tir.kind_of(init) != "store":
         return None, None
-    start = {"sum": lambda x: tirx.const(0, x), "max": tirx.min_value, "min": tirx.max_value}
-    starts_empty = isinstance(block.init, tirx.BufferStore) and tvm_ffi.structural_equal(
-        block.init.value, start[reducer](dtype)
-    )
-    return (store.value.b, reducer) if starts_empty else (None, None)
+    start = tir.const(0, dtype) if reducer == "sum" else tir.limit(dtype, highest=reducer == "min")
+    return (store.value.b, reducer) if tvm_ffi.structural_equal(init.value, start) else (None, None)

@@ -6,20 +6,18 @@ import string
 from typing import Any, NamedTuple
 
 import tvm_ffi
-from tvm import relax, s_tir, tirx
+from tvm import relax
 
+from ... import tir
 from ...descriptions.dtypes import FLOAT, widens
-from ...ops.expressions import dtype_of, is_integer, is_tensor, shape_of
+from ...ops.expressions import dtype_of, is_integer, shape_of
 from ...ops.shapes import Dimension, same_shape, same_size, simplify
 from ..rules import Rewrite
 from .convolutions import convolution_of
-from .loops import Load, Stage, factors_of, loads_in
+from .loops import Stage, factors_of
 
 op = relax.op
-_BINARY = {
-    **{tirx.Add: op.add, tirx.Sub: op.subtract, tirx.Mul: op.multiply},
-    **{tirx.Max: op.maximum, tirx.Min: op.minimum},
-}
+_BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 _FUNCTIONS = ("erf", "exp", "log", "rsqrt", "sigmoid", "sqrt", "tanh")
 
 
@@ -31,40 +29,22 @@ class _Frame(NamedTuple):
     """The shape to which a stage's loads broadcast, and the axis of each of its variables."""
 
     shape: list[Dimension]
-    places: dict[tirx.Var, int]
+    places: dict[tir.Variable, int]
 
 
 class Raising:
-    """For one call. `given` has its `count` arguments, then a variable of each result's type."""
+    """Raises one call of a kernel."""
 
-    def __init__(
-        self,
-        rewrite: Rewrite,
-        kernel: tirx.PrimFunc,
-        stages: list[Stage],
-        given: list[relax.Expr],
-        count: int,
-    ) -> None:
+    def __init__(self, rewrite: Rewrite, stages: list[Stage], call: tir.BoundCall) -> None:
         self._rewrite, self._stages = rewrite, {stage.buffer: stage for stage in stages}
-        pairs = list(zip(kernel.params, given, strict=True))
-        self._arguments, self._results = dict(pairs[:count]), dict(pairs[count:])
+        self._arguments, self._results, self._sizes = call
         self._tensors: dict[Any, relax.Expr] = dict(self._arguments)
-        self._sizes = {
-            own: size
-            for parameter, x in pairs
-            for own, size in (
-                zip(parameter.shape, x.ty.shape.values, strict=True)
-                if is_tensor(x)
-                else [(parameter, x)]
-            )
-            if isinstance(own, tirx.Var)
-        }
         self._has_product = self._has_kernel = False
 
     def results(self) -> list[relax.Expr] | None:
         """None if the kernel is better left whole: splitting it would gain no matmul."""
         known = {*self._arguments, *self._stages}
-        read = {load.source for stage in self._stages.values() for load in loads_in(stage.nest)}
+        read = {load.source for stage in self._stages.values() for load in tir.loads_in(stage.nest)}
         if not known.issuperset([*read, *self._results]) or len(known) != len(self._stages) + len(
             self._arguments
         ):
@@ -76,19 +56,10 @@ class Raising:
         return results if self._has_product or not self._has_kernel else None
 
     def _shape(self, sizes: Any) -> list[Dimension]:
-        """In the caller's symbols."""
+        """The sizes in the caller's symbols."""
+        return [simplify(tir.substitute(size, self._sizes)) for size in sizes]
 
-        def replace(var: tirx.Var) -> Any:
-            return self._sizes[var].astype(var.ty) if var in self._sizes else var
-
-        return [
-            size
-            if isinstance(size, int)
-            else simplify(tvm_ffi.structural_map(size, (tirx.Var, replace)))
-            for size in sizes
-        ]
-
-    def _tensor(self, buffer: tirx.Var) -> relax.Expr:
+    def _tensor(self, buffer: tir.Variable) -> relax.Expr:
         if buffer not in self._tensors:
             stage = self._stages[buffer]
             try:
@@ -102,9 +73,9 @@ class Raising:
     def _product(self, stage: Stage) -> relax.Expr | None:
         pair, dtype = factors_of(stage.term) or [], str(stage.buffer.dtype)
         dtypes = {str(load.source.dtype) for load in pair}
-        casts = [x for x in (stage.term.a, stage.term.b) if isinstance(x, tirx.Cast)]
+        casts = [x for x in (stage.term.a, stage.term.b) if tir.kind_of(x) == "cast"]
         is_exact = all(
-            isinstance(x.value, Load) and widens(dtype_of(x.value), dtype) for x in casts
+            tir.kind_of(x.value) == "load" and widens(dtype_of(x.value), dtype) for x in casts
         )
         if stage.reducer != "sum" or not is_exact:
             return None
@@ -130,15 +101,15 @@ class Raising:
     def _extents(self, stage: Stage, axes: list[Any]) -> list[Dimension]:
         return self._shape([1 if axis is None else stage.extents[axis] for axis in axes])
 
-    def _axes(self, stage: Stage, load: Any) -> list[tirx.Var | None]:
+    def _axes(self, stage: Stage, load: Any) -> list[tir.Variable | None]:
         """The variable that runs along each axis of the load's buffer, or None for a size of 1."""
-        axes: list[tirx.Var | None] = []
+        axes: list[tir.Variable | None] = []
         for index, size in zip(load.indices, load.source.shape, strict=True):
-            if isinstance(index, tirx.Var) and index in stage.extents and index not in set(axes):
+            if tir.is_symbol(index) and index in stage.extents and index not in set(axes):
                 is_whole = same_size(stage.extents[index], size)
                 axes.append(index)
             else:
-                is_whole = isinstance(index, tirx.IntImm) and same_size(size, 1)
+                is_whole = tir.is_static(index) and same_size(size, 1)
                 axes.append(None)
             if not is_whole:
                 raise _NoOperator
@@ -147,7 +118,7 @@ class Raising:
     def _arithmetic(self, stage: Stage) -> relax.Expr:
         """An elementwise stage or a reduction. The latter's axes are those of its largest load."""
         order = list(stage.axes)
-        if stage.reducer and (loads := loads_in(stage.term)):
+        if stage.reducer and (loads := tir.loads_in(stage.term)):
             widest = self._axes(stage, max(loads, key=lambda load: len(load.indices)))
             kept = [x for x in widest if x is not None and x not in set(stage.reduced)]
             is_alike = tvm_ffi.structural_equal(kept, [x for x in order if x is not None])
@@ -170,25 +141,26 @@ class Raising:
         return self._rewrite.emit(getattr(op, stage.reducer)(terms, axes, keepdims=True))
 
     def _value(self, stage: Stage, expr: Any, frame: _Frame) -> relax.Expr:
-        dtype, rewrite = dtype_of(expr), self._rewrite
-        if isinstance(expr, Load):
+        kind, dtype, rewrite = tir.kind_of(expr), dtype_of(expr), self._rewrite
+        if kind == "load":
             return self._load(stage, expr, frame)
-        if dtype not in FLOAT and not is_integer(dtype):
+        if dtype not in FLOAT and (not is_integer(dtype) or kind == "divide"):
             raise _NoOperator
-        if isinstance(expr, tirx.FloatImm | tirx.IntImm):
+        if kind == "constant":
             return rewrite.tensor(expr.value, dtype)
-        if isinstance(expr, tirx.Cast):
+        if kind == "cast":
             return rewrite.cast(self._value(stage, expr.value, frame), dtype)
-        name = getattr(getattr(expr, "op", None), "name", "").rpartition(".")[2]
-        if name in _FUNCTIONS:
-            return rewrite.emit(getattr(op, name)(self._value(stage, expr.args[0], frame)))
-        is_quotient = isinstance(expr, tirx.Div) and dtype in FLOAT
-        if not (operator := op.divide if is_quotient else _BINARY.get(type(expr))):
+        if kind in _FUNCTIONS:
+            return rewrite.emit(getattr(op, kind)(self._value(stage, expr.args[0], frame)))
+        if kind not in _BINARY:
             raise _NoOperator
-        a = self._value(stage, expr.a, frame)
-        if operator is op.maximum and isinstance(expr.b, tirx.FloatImm) and expr.b.value == 0:
+        a, is_zero = (
+            self._value(stage, expr.a, frame),
+            tir.kind_of(expr.b) == "constant" and expr.b.value == 0,
+        )
+        if kind == "maximum" and dtype in FLOAT and is_zero:
             return rewrite.emit(op.nn.relu(a))
-        return rewrite.emit(operator(a, self._value(stage, expr.b, frame)))
+        return rewrite.emit(getattr(op, kind)(a, self._value(stage, expr.b, frame)))
 
     def _load(self, stage: Stage, load: Any, frame: _Frame) -> relax.Expr:
         axes = self._axes(stage, load)
@@ -203,7 +175,7 @@ class Raising:
             self._tensors[key] = x
         return self._tensors[key]
 
-    def _statistic(self, buffer: tirx.Var, axes: list[Any], frame: _Frame) -> Any:
+    def _statistic(self, buffer: tir.Variable, axes: list[Any], frame: _Frame) -> Any:
         """A value for each row, computed with `keepdims`, as norms and softmax are recognized."""
         stage = self._stages.get(buffer)
         if not stage or len(axes) >= len(frame.shape) or factors_of(stage.term):
@@ -222,7 +194,9 @@ class Raising:
             return None
 
     def _is_input(self, stage: Stage) -> bool:
-        return stage.term is None or all(x.source in self._arguments for x in loads_in(stage.term))
+        return stage.term is None or all(
+            x.source in self._arguments for x in tir.loads_in(stage.term)
+        )
 
     def _placed(self, x: relax.Expr, places: list[int], frame: _Frame) -> Any:
         rewrite = self._rewrite
@@ -232,19 +206,16 @@ class Raising:
         return rewrite.reshape(x, [frame.shape[each] if each in places else 1 for each in spanned])
 
     def _as_kernel(self, stage: Stage) -> relax.Expr:
-        read = list(dict.fromkeys(load.source for load in loads_in(stage.nest)))
+        read = list(dict.fromkeys(load.source for load in tir.loads_in(stage.nest)))
         read = [buffer for buffer in read if not buffer.same_as(stage.buffer)]
-        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", stage.nest))
-
-        def kernel(parameters: list[tirx.Var]) -> tirx.PrimFunc:
-            attributes = {"tirx.noalias": True, "s_tir": True}
-            return tirx.PrimFunc([*parameters, stage.buffer], root).with_attrs(attributes)
-
-        if len(read) == 1 and relax.analysis.has_reshape_pattern(kernel(read)):
+        if len(read) == 1 and relax.analysis.has_reshape_pattern(
+            tir.kernel_of([*read, stage.buffer], stage.nest)
+        ):
             return self._tensor(read[0])
         # The kernel's own arguments are what defines its symbolic sizes.
         parameters = list(dict.fromkeys([*read, *(self._arguments if self._sizes else ())]))
-        name = self._rewrite.blocks.add_func(s_tir.renew_defs(kernel(parameters)), "stage")
+        kernel = tir.kernel_of([*parameters, stage.buffer], stage.nest)
+        name = self._rewrite.blocks.add_func(kernel, "stage")
         result = relax.TensorType(self._shape(stage.buffer.shape), str(stage.buffer.dtype))
         self._has_kernel = True
         return self._rewrite.emit(op.call_tir(name, [*map(self._tensor, parameters)], result))

@@ -1,13 +1,13 @@
 """`topk` and `argsort`: NaN is the greatest value, and equal values keep their order."""
 
 import math
+from functools import partial
 from typing import Any
 
-from tvm import relax, te, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
+from tvm import relax
 
-from ...descriptions.dtypes import FLOAT, itemsize
+from ... import tir
+from ...descriptions.dtypes import FLOAT
 from ...ops.expressions import (
     as_index,
     dtype_of,
@@ -19,7 +19,6 @@ from ...ops.expressions import (
 )
 from ...ops.gathering import gather
 from ..rules import Rewrite, Rules
-from .primitives.kernels import SCHEDULED, each_thread
 
 SORTS = Rules()
 
@@ -54,42 +53,46 @@ def _key(x: Any) -> Any:
     if is_integer(dtype_of(x)):
         return x
     x = x if dtype_of(x) == "float64" else x.astype("float32")
-    width = 8 * itemsize(dtype_of(x))
-    bits, dtype = tirx.reinterpret(f"int{width}", x), f"int{width}"
-    infinity = tirx.const(0x7FF << 52 if width == 64 else 0xFF << 23, dtype)
-    size, zero = bits & tirx.const(2 ** (width - 1) - 1, dtype), tirx.const(0, dtype)
-    return tirx.Select(size > infinity, infinity + 1, tirx.Select(bits < zero, zero - size, size))
+    bits = tir.bits_of(x)
+    infinity = tir.like(bits, 0x7FF << 52 if dtype_of(x) == "float64" else 0xFF << 23)
+    size = bits & tir.limit(dtype_of(bits), highest=True)
+    return tir.select(size > infinity, infinity + 1, tir.select(bits < 0, 0 - size, size))
 
 
 def _count_before(theirs: Any, own: Any, is_earlier: Any, descends: bool) -> Any:
     """1 if the element with the key `theirs` is sorted before that with `own`, and otherwise 0."""
     wins = theirs > own if descends else theirs < own
-    return tirx.any(wins, tirx.all(tirx.EQ(theirs, own), is_earlier)).astype("int32")
+    return tir.any_of(wins, tir.all_of(tir.equal(theirs, own), is_earlier)).astype("int32")
 
 
-def top_by_ranks(x: te.Tensor, attrs: Any) -> list[te.Tensor]:
+def top_by_ranks(x: tir.Tensor, attrs: Any) -> list[tir.Tensor]:
     """`topk` in plain loops, for a kernel that keeps a row in shared memory."""
     axis = int(attrs.axis) % len(x.shape)
     shape = [*x.shape[:axis], as_index(int(attrs.k)), *x.shape[axis + 1 :]]
-    other, each = (te.reduce_axis((as_index(0), x.shape[axis]), name) for name in "jk")
 
-    def at(tensor: te.Tensor, index: Any, place: Any) -> Any:
+    def at(tensor: tir.Tensor, index: Any, place: Any) -> Any:
         return tensor(*index[:axis], place, *index[axis + 1 :])
 
-    def rank(*i: Any) -> Any:
-        before = _count_before(at(keys, i, other), keys(*i), other < i[axis], bool(attrs.largest))
-        return te.sum(before, other)
+    def summed(name: str, shape: Any, term: Any) -> tir.Tensor:
+        return tir.compute(
+            name, shape, lambda *i: tir.reduce("sum", [x.shape[axis]], partial(term, i))
+        )
 
-    def place(*i: Any) -> Any:
-        is_here = tirx.EQ(at(ranks, i, each), i[axis].astype("int32"))
-        return te.sum(is_here.astype("int32") * each.var.astype("int32"), each)
+    def is_before(i: Any, other: Any) -> Any:
+        return _count_before(at(keys, i, other), keys(*i), other < i[axis], bool(attrs.largest))
 
-    keys = te.compute(x.shape, lambda *i: _key(x(*i)), name="keys")
-    ranks, name = te.compute(x.shape, rank, name="ranks"), str(attrs.ret_type)
-    places = te.compute(shape, place, name="places")
-    values = te.compute(shape, lambda *i: at(x, i, places(*i).astype("int64")), name="values")
-    indices = te.compute(shape, lambda *i: places(*i).astype(str(attrs.dtype)), name="indices")
-    return {"both": [values, indices], "values": [values], "indices": [indices]}[name]
+    def place_if_ranked(i: Any, place: Any) -> Any:
+        is_here = tir.equal(at(ranks, i, place), i[axis].astype("int32"))
+        return is_here.astype("int32") * place.astype("int32")
+
+    keys = tir.compute("keys", x.shape, lambda *i: _key(x(*i)))
+    ranks = summed("ranks", x.shape, is_before)
+    places = summed("places", shape, place_if_ranked)
+    values = tir.compute("values", shape, lambda *i: at(x, i, places(*i).astype("int64")))
+    indices = tir.compute("indices", shape, lambda *i: places(*i).astype(str(attrs.dtype)))
+    return {"both": [values, indices], "values": [values], "indices": [indices]}[
+        str(attrs.ret_type)
+    ]
 
 
 def _on_cpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: str) -> list[Any]:
@@ -105,34 +108,27 @@ def _on_cpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: 
 
 
 def _on_gpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: str) -> list[Any]:
-    """One launch, made for short rows: each thread counts what comes before its own element."""
+    """A rank sort, for short rows: each thread counts the elements that sort before its own."""
 
-    def kernel(x: te.Tensor, count: Any) -> Any:
-        outers, length, inners = x.shape
+    def body(source: tir.Buffer, values: tir.Buffer, places: tir.Buffer) -> None:
+        outers, length, inners = source.shape
+        with tir.each_thread(outers * length * inners) as number:
+            outer, own, inner = (
+                number // inners // length,
+                number // inners % length,
+                number % inners,
+            )
+            mine = _key(source[outer, own, inner])
+            key, rank = tir.local([1], dtype_of(mine)), tir.local([1], "int32")
+            key[0], rank[0] = mine, 0
+            with tir.serial(length) as other:
+                theirs = _key(source[outer, other, inner])
+                rank[0] += _count_before(theirs, key[0], other < own, descends)
+            at = [outer, rank[0].astype("int64"), inner]
+            with tir.when(at[1] < values.shape[1]):
+                values[at], places[at] = source[outer, own, inner], own.astype(dtype)
 
-        def body(inputs: list[Any], outputs: list[Any]) -> Any:
-            (source,), (values, places) = inputs, outputs
-            with IRBuilder() as statements, each_thread(outers * length * inners) as number:
-                outer, own = number // inners // length, number // inners % length
-                inner = number % inners
-                mine = _key(source[outer, own, inner])
-                key, rank = T.alloc_local([1], dtype_of(mine)), T.alloc_local([1], "int32")
-                T.buffer_store(key, mine, [0])
-                T.buffer_store(rank, 0, [0])
-                with T.serial(length) as other:
-                    theirs = _key(source[outer, other, inner])
-                    before = _count_before(theirs, key[0], other < own, descends)
-                    T.buffer_store(rank, rank[0] + before, [0])
-                at = [outer, rank[0].astype("int64"), inner]
-                with T.If(at[1] < count), T.Then():
-                    T.buffer_store(values, source[outer, own, inner], at)
-                    T.buffer_store(places, own.astype(dtype), at)
-            return statements.get()
-
-        shape = [outers, count, inners]
-        return te.extern([shape, shape], [x], body, dtype=[x.dtype, dtype], name="rank")
-
-    both = rewrite.blocks.emit_te(
-        kernel, x, as_index(count), primfunc_name_hint="rank", primfunc_attrs=SCHEDULED
-    )
+    outers, _, inners = shape_of(x)
+    outputs = [([outers, count, inners], each) for each in (dtype_of(x), dtype)]
+    both = rewrite.launch("rank", body, [x], outputs)
     return [rewrite.blocks.emit(relax.TupleGetItem(both, index)) for index in (0, 1)]

@@ -8,7 +8,7 @@ import torch
 import tvm
 from tvm import relax
 
-from relax_blas.transform.lending import compile_borrowing
+from relax_blas.transform.external_allocator import compile_with_external_allocator
 from support.models import assert_offloaded, device_of
 
 pytestmark = [
@@ -83,7 +83,9 @@ def test_gpu_kernels_take_their_workspaces_from_torch():
     with blocks.function("main", [x]):
         blocks.emit_func_output(relax.op.cumsum(relax.op.cumsum(x, 1), 0))
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_90"})
-    executable = compile_borrowing(blocks.get(), target, relax.get_default_pipeline(target))
+    executable = compile_with_external_allocator(
+        blocks.get(), target, relax.get_default_pipeline(target)
+    )
     host_code = executable.mod.imports[0].inspect_source("ll")
     assert "relax_blas.borrow_workspace" in host_code
     assert "TVMBackendAllocWorkspace" not in host_code

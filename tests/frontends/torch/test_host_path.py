@@ -99,8 +99,8 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
 @needs_cuda
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_reduce_overhead_replays_a_graph(monkeypatch, dynamic):
-    model, calls, call = stack(2, "cuda"), [], runner._call_lending
-    monkeypatch.setattr(runner, "_call_lending", lambda *a: calls.append(1) or call(*a))
+    model, calls, call = stack(2, "cuda"), [], runner._call_with_allocator
+    monkeypatch.setattr(runner, "_call_with_allocator", lambda *a: calls.append(1) or call(*a))
     fast = torch.compile(model, backend="relax_blas", mode="reduce-overhead", dynamic=dynamic)
     inputs = [torch.randn(4 + i % 2 * dynamic, 16, device="cuda") for i in range(12)]
     torch.testing.assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
@@ -140,8 +140,8 @@ def test_a_recording_holds_no_kernel_of_another_thread(monkeypatch):
 
     counts.add_(0)  # Loads the kernel.
     torch.cuda.synchronize()
-    call = runner._call_lending
-    monkeypatch.setattr(runner, "_call_lending", call_beside_a_thread)
+    call = runner._call_with_allocator
+    monkeypatch.setattr(runner, "_call_with_allocator", call_beside_a_thread)
     fast = torch.compile(model, backend="relax_blas", mode="reduce-overhead")
     for _ in range(5):
         torch.testing.assert_close(fast(x), model(x))

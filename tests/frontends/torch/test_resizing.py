@@ -9,7 +9,7 @@ from torch.export import Dim
 import relax_blas
 from relax_blas.frontends.torch.aten import Translator
 from relax_blas.target_libs import stock_pipeline
-from relax_blas.transform.lending import compile_borrowing
+from relax_blas.transform.external_allocator import compile_with_external_allocator
 from support.functions import operators
 from support.models import Function, assert_as_accurate_as_torch, device_of, load
 from support.platforms import cuda_target
@@ -65,7 +65,7 @@ def test_imported_with_symbolic_sizes(target):
         assert_as_accurate_as_torch(torch.from_dlpack(result), model, (x,))
     if target.kind.name == "llvm":
         offloaded = relax_blas.Offload(cuda_target())(mod)
-        compile_borrowing(offloaded, cuda_target(), stock_pipeline(cuda_target()))
+        compile_with_external_allocator(offloaded, cuda_target(), stock_pipeline(cuda_target()))
 
 
 def test_calls_that_torch_spells_out(target):

@@ -287,14 +287,14 @@ def test_a_misspelt_option_is_an_error(option, value, message):
 
 def test_each_call_has_torchs_number_of_threads(monkeypatch):
     limit, seen, before = runner._limit_threads, [], torch.get_num_threads()
-    call = runner._call_lending
+    call = runner._call_with_allocator
 
     def spy(*arguments):
         seen.append(limit(0))
         limit(seen[-1])
         return call(*arguments)
 
-    monkeypatch.setattr(runner, "_call_lending", spy)
+    monkeypatch.setattr(runner, "_call_with_allocator", spy)
     fast, x = compiled(lambda x: x @ x), torch.ones(256, 256)
     try:
         for count in (1, 2, 1):

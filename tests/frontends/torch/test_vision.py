@@ -12,7 +12,7 @@ from tvm import relax
 
 import relax_blas
 from relax_blas.target_libs import stock_pipeline
-from relax_blas.transform.lending import compile_borrowing
+from relax_blas.transform.external_allocator import compile_with_external_allocator
 from support.functions import operators
 from support.models import (
     FirstOutput,
@@ -123,7 +123,7 @@ def test_pools_and_repeats_of_images_whose_channels_are_last(target, dtype):
     if target.kind.name == "llvm":
         offloaded = relax_blas.Offload(cuda_target())(mod)
         assert operators(offloaded).count("repeat") == 0
-        compile_borrowing(offloaded, cuda_target(), stock_pipeline(cuda_target()))
+        compile_with_external_allocator(offloaded, cuda_target(), stock_pipeline(cuda_target()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -11,6 +11,7 @@ from torch.export import Dim
 from tvm import tirx
 
 import relax_blas
+from relax_blas import tir
 from relax_blas.transform import lowering
 from relax_blas.transform.lowering.routers import kernel
 from support.functions import operators, run
@@ -66,9 +67,9 @@ def on_one_thread(mod):
 def emulated(mod):
     fuse, cpu = lowering.fuse_routers, tvm.target.Target("llvm")
     with (
-        mock.patch.object(lowering.primitives.kernels, "ERROR_ATTRIBUTE", "as on a GPU"),
+        mock.patch.object(lowering.primitives.checks, "ERROR_ATTRIBUTE", "as on a GPU"),
         mock.patch.object(kernel, "_MOST_THREADS", 1),
-        mock.patch.object(kernel.T, "alloc_shared", kernel.T.alloc_local),
+        mock.patch.object(tir, "shared", tir.local),
         mock.patch.object(lowering, "fuse_routers", lambda mod, _: fuse(mod, cuda_target())),
     ):
         return on_one_thread(relax_blas.Offload(cpu, [])(mod))

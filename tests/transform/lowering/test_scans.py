@@ -8,7 +8,7 @@ from tvm.relax import op
 
 from relax_blas import Offload
 from relax_blas.target_libs import stock_pipeline
-from relax_blas.transform.lending import compile_borrowing
+from relax_blas.transform.external_allocator import compile_with_external_allocator
 from support.operators import Operators
 from support.platforms import cuda_target, modules_of_kind
 
@@ -69,7 +69,7 @@ def test_a_gpus_kernels_give_those_values_one_thread_at_a_time(monkeypatch):
 def test_no_threads_scalar_is_left_in_global_memory():
     target = cuda_target()
     mod = Offload(target, ["cublas"])(scans(100).module())
-    executable = compile_borrowing(mod, target, stock_pipeline(target))
+    executable = compile_with_external_allocator(mod, target, stock_pipeline(target))
     assert "borrow_workspace" not in executable.mod.imports[0].inspect_source("ll")
     (kernels,) = modules_of_kind("cuda", executable.mod)
     assert "blockIdx.y" not in kernels.inspect_source("cuda")

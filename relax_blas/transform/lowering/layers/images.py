@@ -1,51 +1,50 @@
-"""A GPU's kernels for images whose channels are last.
+"""A GPU's vectorized kernels for channels-last (NHWC) images.
 
-TVM would give each thread one element, which takes three times as long as the memory.
+TVM would give each thread one element, and reach a third of the memory's bandwidth.
 """
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial
 from typing import Any, NamedTuple
 
-from tvm import relax, te, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import HALF, itemsize
-from ....ops.expressions import as_index, dtype_of, op_name, shape_of
-from ....ops.shapes import ceil_div, unflattened
+from ....ops.expressions import dtype_of, op_name, shape_of
+from ....ops.shapes import ceil_div
+from ....tir import Scalars
 from ...patterns import reduced_axes, unwidened
 from ...rules import Rewrite
-from ..primitives.kernels import SCHEDULED, each_thread, vector_kernel
-from ..primitives.scalars import Scalars
 from .rows import has_rows, result_dtype
 from .table import LAYERS
 
 _LARGEST_WINDOW = 27
-# A block sums so many units of channels, with so many threads for each. Those take in turn up
-# to so many pixels, beyond which a sum in float32 would drift.
-_UNITS, _SHARERS, _MOST_PIXELS = 4, 32, 1 << 14
+# In a sum over pixels, a block has so many 16-byte vectors of channels, and splits the pixels
+# among so many threads for each. With more pixels than the last, float32 sums would drift.
+_VECTORS, _SPLITS, _MOST_PIXELS = 4, 32, 1 << 14
 
 
 class Tap(NamedTuple):
-    """A pixel that an output pixel reads. One outside the image reads the nearest inside."""
+    """An input pixel that an output pixel reads. Its load is clamped to the image."""
 
     place: list[Any]
-    counts: Any = tirx.const(True, "bool")
+    is_valid: Any = tir.const(True, "bool")
     weight: Any = 1
 
-    def inside(self, shape: Sequence[Any]) -> list[Any]:
-        return [tirx.max(tirx.min(i, n - 1), 0) for i, n in zip(self.place, shape, strict=False)]
+    def clamped(self, shape: Sequence[Any]) -> list[Any]:
+        return [tir.clamp(i, 0, n - 1) for i, n in zip(self.place, shape, strict=False)]
 
 
-# From the place of an output pixel, and the shapes of the source and of the result.
+# The taps of an output pixel, given its position and the shapes of the input and the output.
 Taps = Callable[[list[Any], Sequence[Any], Sequence[Any]], list[Tap]]
 
 
 def vector_images(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """The operand before any widening, if its last axis is whole units of 16 bytes."""
+    """The operand before any upcast, if its last axis is whole vectors of 16 bytes."""
     if rewrite.target.kind.name != "cuda" or not has_rows(call, call.args[0]):
         return None
     x = unwidened(rewrite, call.args[0])
@@ -67,38 +66,28 @@ def windows(
     """Combines the taps of each pixel in float32. A thread takes 16 bytes of channels."""
     lanes = 16 // itemsize(dtype_of(x))
 
-    def body(source: Any, result: Any) -> Any:
-        units = [*result.shape[:-1], result.shape[-1] // lanes]
-        with IRBuilder() as statements, each_thread(math.prod(units)) as number:
-            *pixel, unit = unflattened(number, units)
+    def body(source: tir.Buffer, result: tir.Buffer) -> None:
+        vectors = [*result.shape[:-1], result.shape[-1] // lanes]
+        with tir.each_thread(math.prod(vectors)) as number:
+            *pixel, vector = tir.unflatten(number, vectors)
             read = taps(pixel, source.shape, result.shape)
-            # All are loaded before one is used, and so none can be left out.
-            loaded = [T.alloc_local([lanes], dtype_of(x)) for _ in read]
-            totals, narrow = T.alloc_local([lanes], "float32"), T.alloc_local([lanes], dtype)
+            # Every load is issued before the first use, so none may be under a branch.
+            loaded = [tir.local([lanes], source.dtype) for _ in read]
+            totals, narrow = tir.local([lanes], "float32"), tir.local([lanes], dtype)
             for values, tap in zip(loaded, read, strict=True):
-                inside = tap.inside(source.shape)
-                with T.vectorized(as_index(lanes)) as i:
-                    T.buffer_store(values, source[(*inside, unit * lanes + i)], [i])
-            with T.unroll(lanes) as i:
-                T.buffer_store(totals, tirx.const(start, "float32"), [i])
+                with tir.vectorized(lanes) as i:
+                    values[i] = source[[*tap.clamped(source.shape), vector * lanes + i]]
+            with tir.unrolled(lanes) as i:
+                totals[i] = tir.const(start, "float32")
                 for values, tap in zip(loaded, read, strict=True):
                     value = values[i].astype("float32") * tap.weight
-                    value = tirx.Select(tap.counts, value, tirx.const(start, "float32"))
-                    T.buffer_store(totals, combine(totals[i], value), [i])
-                T.buffer_store(
-                    narrow, (totals[i] * tirx.const(factor, "float32")).astype(dtype), [i]
-                )
-            with T.vectorized(as_index(lanes)) as i:
-                T.buffer_store(result, narrow[i], [*pixel, unit * lanes + i])
-        return statements.get()
+                    totals[i] = combine(totals[i], tir.select(tap.is_valid, value, start))
+                narrow[i] = (totals[i] * tir.const(factor, "float32")).astype(dtype)
+            with tir.vectorized(lanes) as i:
+                result[[*pixel, vector * lanes + i]] = narrow[i]
 
-    result = rewrite.blocks.emit_te(
-        lambda x, shape: vector_kernel(shape, x, dtype, body),
-        x,
-        [as_index(size) for size in shape_of(call)],
-        primfunc_name_hint=str(op_name(call)).rpartition(".")[2],
-        primfunc_attrs=SCHEDULED,
-    )
+    name = str(op_name(call)).rpartition(".")[2]
+    result = rewrite.launch(name, body, [x], [(shape_of(call), dtype)], aligned=True)
     return rewrite.cast(result, dtype_of(call))
 
 
@@ -116,22 +105,21 @@ def _pool(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         for tap in itertools.product(*map(range, attrs.pool_size)):
             axes = zip(pixel[1:], tap, attrs.strides, attrs.dilation, attrs.padding, strict=False)
             place = [at * step + (i * gap - before) for at, i, step, gap, before in axes]
-            inside = (tirx.all(at >= 0, at < n) for at, n in zip(place, shape[1:], strict=False))
-            found.append(Tap([pixel[0], *place], tirx.all(*inside)))
+            found.append(Tap([pixel[0], *place], tir.in_bounds(place, shape[1:-1])))
         return found
 
     if "max" in str(op_name(call)):
-        larger = Scalars("cuda").extreme
-        return windows(
-            rewrite, call, x, dtype_of(x), taps, -math.inf, lambda *y: larger("maximum", *y)
-        )
+        larger = partial(Scalars("cuda").extreme, "maximum")
+        return windows(rewrite, call, x, dtype_of(x), taps, -math.inf, larger)
     if attrs.ceil_mode or (any(attrs.padding) and not attrs.count_include_pad):
         return None
-    return windows(rewrite, call, x, averaged_dtype(rewrite, call, x), taps, 0, tirx.Add, 1 / count)
+    return windows(
+        rewrite, call, x, averaged_dtype(rewrite, call, x), taps, 0, operator.add, 1 / count
+    )
 
 
 def averaged_dtype(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> str:
-    """That of the narrow operand, if the result is only cast back to it."""
+    """The dtype of `x`, if the call's result is only cast back to that. Otherwise the call's."""
     return dtype_of(x) if result_dtype(rewrite) == dtype_of(x) else dtype_of(call)
 
 
@@ -145,41 +133,34 @@ def _sum_of_pixels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
     images, *pixels, channels = shape_of(x)
     count, lanes = math.prod(pixels), 16 // itemsize(dtype_of(x))
-    if not isinstance(count, int) or count > _MOST_PIXELS or channels % (_UNITS * lanes):
+    if not isinstance(count, int) or count > _MOST_PIXELS or channels % (_VECTORS * lanes):
         return None
 
-    def body(source: Any, result: Any) -> Any:
-        groups, width = channels // (_UNITS * lanes), _UNITS * lanes
-        with (
-            IRBuilder() as statements,
-            T.thread_binding(tirx.max(source.shape[0] * groups, 1), thread="blockIdx.x") as block,
-            T.thread_binding(as_index(_UNITS * _SHARERS), thread="threadIdx.x") as thread,
-        ):
-            image, first, own = block // groups, block % groups * width, thread % _UNITS * lanes
-            values, sums = (T.alloc_local([lanes], each) for each in (dtype_of(x), "float32"))
-            parts = T.alloc_shared([_SHARERS, width], "float32")
-            with T.unroll(lanes) as i:
-                T.buffer_store(sums, tirx.const(0, "float32"), [i])
-            with T.serial(as_index(ceil_div(count, _SHARERS))) as turn:
-                pixel = turn * _SHARERS + thread // _UNITS
-                with T.If(tirx.all(pixel < count, image < source.shape[0])), T.Then():
-                    with T.vectorized(as_index(lanes)) as i:
-                        T.buffer_store(values, source[image, pixel, first + own + i], [i])
-                    with T.unroll(lanes) as i:
-                        T.buffer_store(sums, sums[i] + values[i].astype("float32"), [i])
-            with T.unroll(lanes) as i:
-                T.buffer_store(parts, sums[i], [thread // _UNITS, own + i])
-            T.evaluate(T.tvm_storage_sync("shared"))
-            with T.If(tirx.all(thread < width, image < source.shape[0])), T.Then():
-                total = reduce(tirx.Add, (parts[i, thread] for i in range(_SHARERS)))
-                T.buffer_store(result, total, [image, first + thread])
-        return statements.get()
+    def body(source: tir.Buffer, result: tir.Buffer) -> None:
+        groups, width = channels // (_VECTORS * lanes), _VECTORS * lanes
+        with tir.grid(source.shape[0] * groups, _VECTORS * _SPLITS) as (block, thread):
+            image, first, own = block // groups, block % groups * width, thread % _VECTORS * lanes
+            values, sums = (tir.local([lanes], each) for each in (source.dtype, "float32"))
+            partials = tir.shared([_SPLITS, width], "float32")
+            with tir.unrolled(lanes) as i:
+                sums[i] = tir.const(0, "float32")
+            with tir.serial(ceil_div(count, _SPLITS)) as step:
+                pixel = step * _SPLITS + thread // _VECTORS
+                with tir.when(tir.all_of(pixel < count, image < source.shape[0])):
+                    with tir.vectorized(lanes) as i:
+                        values[i] = source[image, pixel, first + own + i]
+                    with tir.unrolled(lanes) as i:
+                        sums[i] += values[i].astype("float32")
+            with tir.unrolled(lanes) as i:
+                partials[thread // _VECTORS, own + i] = sums[i]
+            tir.sync_threads()
+            with tir.when(tir.all_of(thread < width, image < source.shape[0])):
+                result[image, first + thread] = tir.total(
+                    partials[i, thread] for i in range(_SPLITS)
+                )
 
-    def kernel(x: te.Tensor) -> te.Tensor:
-        return vector_kernel([x.shape[0], channels], x, "float32", body)
-
-    options = {"primfunc_name_hint": "sum_of_pixels", "primfunc_attrs": SCHEDULED}
-    sums = rewrite.blocks.emit_te(kernel, rewrite.reshape(x, [images, count, channels]), **options)
+    flat, output = rewrite.reshape(x, [images, count, channels]), ([images, channels], "float32")
+    sums = rewrite.launch("sum_of_pixels", body, [flat], [output], aligned=True)
     if op_name(call) == "mean":
         sums = rewrite.emit(sums / relax.const(count, "float32"))
     return rewrite.reshape(rewrite.cast(sums, dtype_of(call)), shape_of(call))
@@ -187,7 +168,7 @@ def _sum_of_pixels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 @LAYERS.on("astype")
 def _back_to_narrow(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """These kernels leave a widening, which with this cast would be a copy."""
+    """The kernels above end in an upcast. With this downcast, that would be a mere copy."""
     narrow = unwidened(rewrite, call.args[0])
     is_ours = (
         rewrite.graph.was_replaced(call.args[0])

@@ -6,8 +6,9 @@ TVM's own refuse bfloat16 or float64, or take the variance as E[x^2] - E[x]^2, w
 import math
 from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import HALF
 from ....ops.builder import read_broadcast
 from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
@@ -24,18 +25,18 @@ def _kernel(
     """The call's norm over the last `rank` axes of `x`."""
     name, dtype = call.op.name.rpartition(".")[2], dtype_of(call)
     centre, wide, summed = name != "rms_norm", widened(dtype), sum_dtype(rewrite, x, rank)
-    # Less its first element, a row has a mean near its spread, and no digits are spent on the rest.
+    # Shifting a row by its first element keeps a large mean from costing the variance its digits.
     shifts = centre and dtype_of(x) not in HALF and not is_single(shape_of(x)[-rank:])
 
-    def kernel(x: te.Tensor, weight: te.Tensor | None, bias: te.Tensor | None) -> te.Tensor:
+    def kernel(x: tir.Tensor, weight: tir.Tensor | None, bias: tir.Tensor | None) -> tir.Tensor:
         count = math.prod(x.shape[-rank:], start=as_index(1)).astype(summed)
 
         def load(row: Any, column: Any) -> Any:
             value = x(*row, *column).astype(wide)
             return value - x(*row, *[0] * rank) if shifts else value
 
-        def total(name: str, term: Any) -> te.Tensor:
-            return reduce_rows(name, te.sum, x, rank, lambda row, k: term(row, k).astype(summed))
+        def total(name: str, term: Any) -> tir.Tensor:
+            return reduce_rows(name, "sum", x, rank, lambda row, k: term(row, k).astype(summed))
 
         sums = total("total", load) if centre else None
 
@@ -48,7 +49,7 @@ def _kernel(
         def element(*index: Any) -> Any:
             row, column = index[:-rank], index[-rank:]
             variance = (squares(*row) / count).astype(wide)
-            factor = te.rsqrt(variance + tirx.const(call.attrs.epsilon, wide))
+            factor = tir.intrinsic("rsqrt", variance + tir.const(call.attrs.epsilon, wide))
             value = deviation(row, column) * factor
             if weight is not None:
                 value *= read_broadcast(weight, index).astype(wide)
@@ -56,13 +57,13 @@ def _kernel(
                 value += read_broadcast(bias, index).astype(wide)
             return value.astype(dtype)
 
-        return te.compute(x.shape, element, name=name)
+        return tir.compute(name, x.shape, element)
 
-    return rewrite.blocks.emit_te(kernel, x, weight, bias, primfunc_name_hint=name)
+    return rewrite.kernel(name, kernel, x, weight, bias)
 
 
 def _operands(rewrite: Rewrite, call: relax.Call) -> tuple[relax.Expr, Any, Any]:
-    """The data, and the weight and the bias if they count."""
+    """The data, the weight and the bias. The last two are None where they have no effect."""
     x, weight, *bias = (unwidened(rewrite, each) for each in call.args)
     is_rms = op_name(call) == "nn.rms_norm"
     scales = (is_rms or call.attrs.scale) and uniform_value(rewrite, weight) != 1

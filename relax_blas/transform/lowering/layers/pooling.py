@@ -6,14 +6,14 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import itemsize
 from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
+from ....tir import Scalars, cpu_math
 from ...patterns import unwidened
 from ...rules import Rewrite
-from ..primitives import cpu_functions as cpu
-from ..primitives.scalars import Scalars
 from .rows import has_rows
 from .table import LAYERS
 
@@ -39,27 +39,26 @@ def _spatial_axes(call: relax.Call) -> list[int] | None:
 
 def _bits(number: float, dtype: str) -> Any:
     integers = dtype.replace("float", "int")
-    return tirx.const(np.array(number, dtype).view(integers).item(), integers)
+    return tir.const(np.array(number, dtype).view(integers).item(), integers)
 
 
 def _flipped(bits: Any) -> Any:
     """Maps a float's bits to an integer that is ordered as the float is, and back."""
     dtype = dtype_of(bits)
-    sign = bits >> tirx.const(8 * itemsize(dtype) - 1, dtype)
-    return bits ^ (sign & tirx.max_value(dtype))
+    sign = bits >> tir.const(8 * itemsize(dtype) - 1, dtype)
+    return bits ^ (sign & tir.limit(dtype, highest=True))
 
 
 def _rank(value: Any) -> Any:
     """An integer by which to compare floats, with NaN above all."""
-    dtype = dtype_of(value).replace("float", "int")
-    bits, top = tirx.reinterpret(dtype, value), tirx.max_value(dtype)
-    infinity = _bits(math.inf, dtype_of(value))
-    return tirx.Select((bits & top) > infinity, top, _flipped(bits))
+    bits, infinity = tir.bits_of(value), _bits(math.inf, dtype_of(value))
+    top = tir.limit(dtype_of(bits), highest=True)
+    return tir.select((bits & top) > infinity, top, _flipped(bits))
 
 
 @LAYERS.on(*_pools("max"))
 def _maximum_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """On the CPU, a padded copy and then a pass along each axis. None has a branch in a row."""
+    """On the CPU, a padded copy and then a pass along each axis, with no branch in its loop."""
     if (axes := _spatial_axes(call)) is None or rewrite.target.kind.name != "llvm":
         return None
     attrs, wide, shape = call.attrs, widened(dtype_of(call)), shape_of(call)
@@ -70,15 +69,15 @@ def _maximum_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     )
     margins = dict(zip(axes, attrs.padding, strict=False))
 
-    def padded(index: list[Any], x: te.Tensor, _shape: list[Any]) -> Any:
+    def padded(index: list[Any], x: tir.Tensor, _shape: list[Any]) -> Any:
         source = [at - margins.get(axis, 0) for axis, at in enumerate(index)]
-        inside = tirx.all(*(tirx.all(source[a] >= 0, source[a] < x.shape[a]) for a in axes))
-        return tirx.if_then_else(inside, x(*source).astype(wide), tirx.const(-math.inf, wide))
+        inside = tir.in_bounds([source[a] for a in axes], [x.shape[a] for a in axes])
+        return tir.if_then_else(inside, x(*source).astype(wide), -math.inf)
 
-    def along(axis: int, index: list[Any], x: te.Tensor, _shape: list[Any]) -> Any:
+    def along(axis: int, index: list[Any], x: tir.Tensor, _shape: list[Any]) -> Any:
         size, stride, gap = spans[axis]
         places = (index[axis] * stride + tap * gap for tap in range(size))
-        return reduce(cpu.larger, (x(*index[:axis], at, *index[axis + 1 :]) for at in places))
+        return reduce(cpu_math.maximum, (x(*index[:axis], at, *index[axis + 1 :]) for at in places))
 
     sizes = [as_index(size) for size in shape]
     for axis, (size, stride, gap) in spans.items():
@@ -103,33 +102,35 @@ def _maximum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             return values[0]
         return scalars.extreme("maximum", largest(values[::2]), largest(values[1::2]))
 
-    def kernel(x: te.Tensor, shape: list[Any]) -> te.Tensor:
+    def kernel(x: tir.Tensor, shape: list[Any]) -> tir.Tensor:
         def read(index: Any, tap: Any) -> tuple[Any, Any]:
             """Whether a tap of a window is inside the data, and the value there."""
             source = list(index)
             for i, axis in enumerate(axes):
                 start = index[axis] * attrs.strides[i] - attrs.padding[i]
                 source[axis] = start + tap[i] * attrs.dilation[i]
-            inside = tirx.all(*(tirx.all(source[a] >= 0, source[a] < x.shape[a]) for a in axes))
+            inside = tir.in_bounds([source[a] for a in axes], [x.shape[a] for a in axes])
             return inside, x(*source).astype(wide)
 
         def unrolled(*index: Any) -> Any:
-            taps, padding = itertools.product(*map(range, window)), tirx.const(-math.inf, wide)
-            return largest([tirx.if_then_else(*read(index, tap), padding) for tap in taps])
+            taps, padding = itertools.product(*map(range, window)), tir.const(-math.inf, wide)
+            return largest([tir.if_then_else(*read(index, tap), padding) for tap in taps])
 
         def highest_rank(*index: Any) -> Any:
-            tap = [te.reduce_axis((0, size), f"k{i}") for i, size in enumerate(window)]
-            (inside, value), padding = read(index, tap), _flipped(_bits(-math.inf, wide))
-            return te.max(tirx.if_then_else(inside, _rank(value), padding), axis=tap)
+            def rank(*tap: Any) -> Any:
+                inside, value = read(index, tap)
+                return tir.if_then_else(inside, _rank(value), _flipped(_bits(-math.inf, wide)))
+
+            return tir.reduce("max", window, rank)
 
         # On a GPU, TVM gives each reduction 256 threads, and takes only its own reducers.
         if math.prod(window) <= (_UNROLLED_WINDOW if is_one_call else _UNROLLED_SELECTS):
-            return te.compute(shape, unrolled, name="max_pool")
-        ranks = te.compute(shape, highest_rank, name="ranks")
-        return te.compute(shape, lambda *i: tirx.reinterpret(wide, _flipped(ranks(*i))), "max_pool")
+            return tir.compute("max_pool", shape, unrolled)
+        ranks = tir.compute("ranks", shape, highest_rank)
+        return tir.compute("max_pool", shape, lambda *i: tir.reinterpret(_flipped(ranks(*i)), wide))
 
     x, shape = unwidened(rewrite, call.args[0]), [as_index(size) for size in shape_of(call)]
-    result = rewrite.blocks.emit_te(kernel, x, shape, primfunc_name_hint="max_pool")
+    result = rewrite.kernel("max_pool", kernel, x, shape)
     return rewrite.cast(result, dtype_of(call))
 
 

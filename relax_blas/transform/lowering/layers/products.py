@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from tvm import relax, te
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import HALF
 from ....ops.convolution import CONVOLUTIONS, convolved
 from ....ops.expressions import dtype_of, shape_of, widened
@@ -30,16 +31,20 @@ def _routed_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
     wide = widened(dtype_of(call))
 
-    def kernel(a: te.Tensor, weights: te.Tensor, routes: te.Tensor) -> te.Tensor:
+    def kernel(a: tir.Tensor, weights: tir.Tensor, routes: tir.Tensor) -> tir.Tensor:
         def element(row: Any, i: Any, j: Any) -> Any:
-            k = te.reduce_axis((0, a.shape[2]), "k")
-            expert = routes(row).astype("int64") % weights.shape[0]
-            weight = weights(expert, k, j) if swap is None else weights(expert, j, k)
-            return te.sum(a(row, i, k).astype(wide) * weight.astype(wide), k)
+            def term(k: Any) -> Any:
+                expert = routes(row).astype("int64") % weights.shape[0]
+                weight = weights(expert, k, j) if swap is None else weights(expert, j, k)
+                return a(row, i, k).astype(wide) * weight.astype(wide)
 
-        return te.compute([*a.shape[:2], weights.shape[2 if swap is None else 1]], element)
+            return tir.reduce("sum", [a.shape[2]], term)
 
-    product = rewrite.blocks.emit_te(kernel, a, weights, routes, primfunc_name_hint="routed")
+        return tir.compute(
+            "routed", [*a.shape[:2], weights.shape[2 if swap is None else 1]], element
+        )
+
+    product = rewrite.kernel("routed", kernel, a, weights, routes)
     return rewrite.cast(product, dtype_of(call))
 
 

@@ -1,13 +1,14 @@
 """Upsampling. TVM's own has one element to a thread, and may crash on symbolic sizes."""
 
 import math
+import operator
 from collections.abc import Sequence
-from functools import reduce
 from itertools import product
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
 from ....ops.resampling import resampled
 from ...rules import Rewrite
@@ -20,7 +21,7 @@ _MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 
 @LAYERS.on("repeat")
 def _enlarge(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """Repeats of the pixels along several axes are one kernel, at the last."""
+    """A chain of repeats along several spatial axes is one kernel, emitted at the last."""
     if op_name(rewrite.graph.consumer(rewrite.var)) == "repeat" or call.ty.ndim < 4:
         return None
     first, counts, earlier = call, [1] * call.ty.ndim, call
@@ -37,15 +38,15 @@ def _enlarge(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 
 def _position(mode: str, at: Any, source: Any, result: Any) -> tuple[Any, Any]:
-    """The numerator and the denominator of a pixel's place in the source, plus one."""
+    """The numerator and the denominator of an output pixel's position in the input, plus one."""
     if mode == "asymmetric":
         return at * source + result, result
     if mode == "align_corners":
-        gaps = tirx.max(result - 1, 1)
+        gaps = tir.maximum(result - 1, 1)
         return at * (source - 1) + gaps, gaps
     numerator = (2 * at + 1) * source + result
     if mode == "pytorch_half_pixel":
-        numerator = tirx.Select(result > 1, numerator, 2 * result)
+        numerator = tir.select(result > 1, numerator, 2 * result)
     return numerator, 2 * result
 
 
@@ -68,7 +69,9 @@ def _resize(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         numerator, denominator = _position(mode, *along)
         after = numerator // denominator
         # TVM crashes if it can bound a float that is divided by a symbol. `abs` hides the bounds.
-        share = tirx.abs((numerator % denominator).astype(wide)) / denominator.astype(wide)
+        share = tir.intrinsic("abs", (numerator % denominator).astype(wide)) / denominator.astype(
+            wide
+        )
         return [(after - 1, 1 - share), (after, share)] if is_linear else [(after - 1, 1)]
 
     def taps(pixel: list[Any], source: Sequence[Any], result: Sequence[Any]) -> list[Tap]:
@@ -89,15 +92,16 @@ def _resize(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return rewrite.cast(result, dtype_of(call))
     if attrs.layout == "NHWC" and (images := vector_images(rewrite, call)) is not None:
         dtype = averaged_dtype(rewrite, call, images) if is_linear else dtype_of(images)
-        return windows(rewrite, call, images, dtype, taps, -0.0, tirx.Add)
+        return windows(rewrite, call, images, dtype, taps, -0.0, operator.add)
     if isinstance(math.prod([*shape_of(x)[first:][:2], *shape_of(call)[first:][:2]]), int):
         return None
 
     def element(index: list[Any], x: Any, shape: list[Any]) -> Any:
         terms = (
-            x(*tap.inside(x.shape)).astype(wide) * tap.weight for tap in taps(index, x.shape, shape)
+            x(*tap.clamped(x.shape)).astype(wide) * tap.weight
+            for tap in taps(index, x.shape, shape)
         )
-        return reduce(tirx.Add, terms).astype(x.dtype)
+        return tir.total(terms).astype(x.dtype)
 
     shape = [as_index(size) for size in shape_of(call)]
     return rewrite.compute("resize2d", shape, element, x, shape)

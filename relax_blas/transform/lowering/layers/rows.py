@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import relax, te
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import HALF
 from ....ops.expressions import dtype_of, is_empty, op_name, shape_of, widened
 from ....ops.shapes import inverse_order, is_single
@@ -35,13 +36,13 @@ def sum_dtype(rewrite: Rewrite, x: relax.Expr, rank: int) -> str:
 
 
 def reduce_rows(
-    name: str, reducer: Any, x: te.Tensor, rank: int, term: Callable[..., Any]
-) -> te.Tensor:
+    name: str, reducer: str, x: tir.Tensor, rank: int, term: Callable[..., Any]
+) -> tir.Tensor:
     """Reduces `term(row, column)` over the last `rank` axes of `x`."""
     if is_single(x.shape[-rank:]):  # On CUDA, TVM runs what follows such a reduction twice.
-        return te.compute(x.shape[:-rank], lambda *row: term(row, [0] * rank), name=name)
-    axes = [te.reduce_axis((0, size), f"k{i}") for i, size in enumerate(x.shape[-rank:])]
-    return te.compute(x.shape[:-rank], lambda *row: reducer(term(row, axes), axis=axes), name=name)
+        return tir.compute(name, x.shape[:-rank], lambda *row: term(row, [0] * rank))
+    axes = range(len(x.shape))[-rank:]
+    return tir.reduce_axes(name, reducer, x, axes, lambda index, row: term(row, index[-rank:]))
 
 
 def along_last_axes(

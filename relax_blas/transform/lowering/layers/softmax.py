@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import HALF
 from ....ops.expressions import dtype_of, op_name, widened
+from ....tir import Scalars, like
 from ...patterns import source_of_hidden_rows, uniform_value, unwidened
 from ...rules import Rewrite
-from ..primitives.scalars import Scalars, like
 from .rows import along_last_axes, has_rows, reduce_rows, result_dtype, sum_dtype
 from .table import LAYERS
 
@@ -21,8 +22,8 @@ def _log1p(scalars: Scalars, x: Any) -> Any:
     series = like(x, 0)
     for n in range(7, 0, -1):
         series = x * (like(x, 1 / n) - series)
-    return tirx.Select(
-        tirx.abs(x) < like(x, 1 / 8), series, scalars.function("log", x + like(x, 1))
+    return tir.select(
+        tir.intrinsic("abs", x) < like(x, 1 / 8), series, scalars.function("log", x + like(x, 1))
     )
 
 
@@ -33,60 +34,60 @@ def _softmax_kernel(
     *,
     used_as: str | None = None,
     log: bool = False,
-    zero_hidden_rows: bool = False,
+    zero_masked_rows: bool = False,
 ) -> relax.Expr:
     """Softmax over the last axis.
 
     `used_as` is the dtype that the result will be rounded to, if that is not `dtype`.
     """
     wide, summed = widened(dtype_of(x)), sum_dtype(rewrite, x, 1)
-    zero = tirx.const(0, wide)
+    zero = tir.const(0, wide)
     scalars = Scalars(rewrite.target.kind.name, precise=(used_as or dtype) not in HALF)
     name = "log_softmax" if log else "softmax"
 
-    def kernel(x: te.Tensor) -> te.Tensor:
-        scores = te.compute(x.shape, lambda *index: x(*index).astype(wide), name="scores")
+    def kernel(x: tir.Tensor) -> tir.Tensor:
+        scores = tir.compute("scores", x.shape, lambda *index: x(*index).astype(wide))
         # The maximum starts from the lowest finite number, so a row of -inf sums to 0, not NaN.
-        top = reduce_rows("top", te.max, x, 1, lambda row, k: scores(*row, *k))
-        powers = te.compute(
-            x.shape, lambda *i: scalars.function("exp", scores(*i) - top(*i[:-1])), name="powers"
+        row_max = reduce_rows("row_max", "max", x, 1, lambda row, k: scores(*row, *k))
+        powers = tir.compute(
+            "powers", x.shape, lambda *i: scalars.function("exp", scores(*i) - row_max(*i[:-1]))
         )
 
-        def total_of(name: str, term: Callable[..., Any]) -> te.Tensor:
-            return reduce_rows(name, te.sum, x, 1, lambda row, k: term(*row, *k).astype(summed))
+        def total_of(name: str, term: Callable[..., Any]) -> tir.Tensor:
+            return reduce_rows(name, "sum", x, 1, lambda row, k: term(*row, *k).astype(summed))
 
         if log:
-            # The largest scores are summed apart, since their ones would swallow small powers.
-            def is_top(*index: Any) -> Any:
-                return tirx.EQ(scores(*index), top(*index[:-1]))
+            # The maxima are summed apart: each adds exp(0) = 1, which would swallow small terms.
+            def is_max(*index: Any) -> Any:
+                return tir.equal(scores(*index), row_max(*index[:-1]))
 
-            ties = total_of("ties", lambda *i: tirx.Select(is_top(*i), powers(*i), zero))
-            rest = total_of("rest", lambda *i: tirx.Select(is_top(*i), zero, powers(*i)))
+            ties = total_of("ties", lambda *i: tir.select(is_max(*i), powers(*i), zero))
+            rest = total_of("rest", lambda *i: tir.select(is_max(*i), zero, powers(*i)))
 
             def logarithm(*index: Any) -> Any:
                 row = index[:-1]
-                # Times 1, or TVM would add the rest to the ties first.
+                # The opaque product keeps TVM from reordering this as (ties + rest) - 1.
                 excess = scalars.multiply(ties(*row).astype(wide) - 1, like(zero, 1))
                 log_total = _log1p(scalars, excess + rest(*row).astype(wide))
-                return scalars.subtract(scores(*index) - top(*row), log_total).astype(dtype)
+                return scalars.subtract(scores(*index) - row_max(*row), log_total).astype(dtype)
 
-            return te.compute(x.shape, logarithm, name=name)
+            return tir.compute(name, x.shape, logarithm)
 
-        total = total_of("total", powers)
+        row_sum = total_of("row_sum", powers)
 
         def element(*index: Any) -> Any:
-            divisor = total(*index[:-1]).astype(wide)
+            divisor = row_sum(*index[:-1]).astype(wide)
             value = scalars.divide(powers(*index), divisor)
-            if zero_hidden_rows:
-                value = tirx.Select(tirx.EQ(divisor, zero), zero, value)
+            if zero_masked_rows:
+                value = tir.select(tir.equal(divisor, zero), zero, value)
             return value.astype(dtype)
 
-        return te.compute(x.shape, element, name=name)
+        return tir.compute(name, x.shape, element)
 
-    return rewrite.blocks.emit_te(kernel, x, primfunc_name_hint=name)
+    return rewrite.kernel(name, kernel, x)
 
 
-def _lowered(rewrite: Rewrite, call: relax.Call, zero_hidden_rows: bool) -> relax.Expr:
+def _lowered(rewrite: Rewrite, call: relax.Call, zero_masked_rows: bool) -> relax.Expr:
     def kernel(rows: relax.Expr) -> relax.Expr:
         return _softmax_kernel(
             rewrite,
@@ -94,7 +95,7 @@ def _lowered(rewrite: Rewrite, call: relax.Call, zero_hidden_rows: bool) -> rela
             dtype_of(call),
             used_as=result_dtype(rewrite),
             log=op_name(call) == "nn.log_softmax",
-            zero_hidden_rows=zero_hidden_rows,
+            zero_masked_rows=zero_masked_rows,
         )
 
     return along_last_axes(rewrite, unwidened(rewrite, call.args[0]), [call.attrs.axis], kernel)
@@ -114,7 +115,7 @@ def _guarded(rewrite: Rewrite, guard: relax.Expr | None, softmax: relax.Call) ->
 def lower_softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if not has_rows(call.args[0]) or _guarded(rewrite, rewrite.graph.consumer(rewrite.var), call):
         return None
-    return _lowered(rewrite, call, zero_hidden_rows=False)
+    return _lowered(rewrite, call, zero_masked_rows=False)
 
 
 @LAYERS.on("where")
@@ -122,4 +123,4 @@ def _guarded_softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     softmax = rewrite.graph.call(call.args[2], "nn.softmax")
     if softmax is None or not has_rows(softmax.args[0]) or not _guarded(rewrite, call, softmax):
         return None
-    return _lowered(rewrite, softmax, zero_hidden_rows=True)
+    return _lowered(rewrite, softmax, zero_masked_rows=True)

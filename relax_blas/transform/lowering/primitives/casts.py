@@ -3,21 +3,22 @@
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import E8M0, FLOAT, FP8, HALF, itemsize
 from ....ops.expressions import dtype_of, is_integer, widened
+from ....tir import Scalars, like
 from ...rules import Rewrite
 from .kernels import device_kind, mapped, origin, rule, scalars_for
-from .scalars import Scalars, like
 
 
 def _rounded_to_bfloat16(x: Any) -> Any:
     """A float32 rounded to the nearest bfloat16, ties to even, and still a float32."""
-    bits = tirx.reinterpret("uint32", x)
+    bits = tir.reinterpret(x, "uint32")
     odd = (bits >> like(bits, 16)) & like(bits, 1)
     rounded = (bits + like(bits, 0x7FFF) + odd) & like(bits, 0xFFFF0000)
-    return tirx.Select(tirx.isnan(x), like(x, np.nan), tirx.reinterpret("float32", rounded))
+    return tir.select(tir.intrinsic("isnan", x), np.nan, tir.reinterpret(rounded, "float32"))
 
 
 @rule("astype")
@@ -32,15 +33,15 @@ def _fp8_on_llvm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     wide = rewrite.cast(x, "float32")
     if dtype == "float32":
         return wide
-    return _converted(rewrite, call, wide) or rewrite.emit(relax.op.astype(wide, dtype))
+    return _mended_cast(rewrite, call, wide) or rewrite.emit(relax.op.astype(wide, dtype))
 
 
 @rule("astype")
 def _cast(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    return _converted(rewrite, call, call.args[0])
+    return _mended_cast(rewrite, call, call.args[0])
 
 
-def _converted(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Expr | None:
+def _mended_cast(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Expr | None:
     source, dtype, scalars = dtype_of(x), dtype_of(call), scalars_for(rewrite)
     known = all(each in (*FLOAT, "bool") or is_integer(each) for each in (source, dtype))
     if source == dtype or not known or not _is_faulty(rewrite, call, x):

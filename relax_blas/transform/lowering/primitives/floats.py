@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import FLOAT, HALF
 from ....ops.expressions import dtype_of, is_tensor, op_name, widened
+from ....tir import Scalars, cpu_math, like
+from ....tir.scalars import FROM_LIBM, RELATIONS
 from ...rules import Rewrite
-from . import cpu_functions as cpu
 from .kernels import copied, device_kind, mapped, origin, rule, scalar_value, scalars_for
-from .scalars import FROM_LIBM, RELATIONS, Scalars, like
 
 _NARROW = (*HALF, "float32")
 # Whether TVM's own lowering of a call would be wrong.
@@ -36,8 +37,8 @@ def _in_floats(
         return function(scalars, *(x.astype(widened(dtype)) for x in values)).astype(dtype_of(call))
 
     operands = call.args if operands is None else operands
-    if scalars.is_vectorised and dtype == "bfloat16" and all(map(is_tensor, operands)):
-        operands = [copied(rewrite, x, "float32") for x in operands]  # See cpu_functions.py.
+    if scalars.is_vectorized and dtype == "bfloat16" and all(map(is_tensor, operands)):
+        operands = [copied(rewrite, x, "float32") for x in operands]  # See tir/cpu_math.py.
     return mapped(rewrite, call, element, operands)
 
 
@@ -128,12 +129,14 @@ def _gelu_tanh(scalars: Scalars, x: Any) -> Any:
 def _selu(scalars: Scalars, x: Any) -> Any:
     below = like(x, 1.6732632423543772) * scalars.subtract(scalars.function("exp", x), like(x, 1))
     positive = scalars.compare("greater", x, like(x, 0))
-    return like(x, 1.0507009873554805) * tirx.Select(positive, x, below)
+    return like(x, 1.0507009873554805) * tir.select(positive, x, below)
 
 
 def _log_add_exp(scalars: Scalars, a: Any, b: Any) -> Any:
     # Equal infinities have no difference.
-    gap = tirx.Select(scalars.compare("equal", a, b), like(a, 0), tirx.abs(scalars.subtract(a, b)))
+    gap = tir.select(
+        scalars.compare("equal", a, b), 0, tir.intrinsic("abs", scalars.subtract(a, b))
+    )
     return scalars.extreme("maximum", a, b) + scalars.function(
         "log1p", scalars.function("exp", -gap)
     )
@@ -141,31 +144,31 @@ def _log_add_exp(scalars: Scalars, a: Any, b: Any) -> Any:
 
 def _sign(scalars: Scalars, x: Any) -> Any:
     above, below = (scalars.compare(name, x, like(x, 0)) for name in ("greater", "less"))
-    return tirx.Select(above, like(x, 1), tirx.Select(below, like(x, -1), like(x, 0)))
+    return tir.select(above, 1, tir.select(below, like(x, -1), 0))
 
 
 def _remainder(scalars: Scalars, a: Any, b: Any) -> tuple[Any, Any]:
     """C's remainder, and whether its sign is not the divisor's, as Python's is."""
     rest, zero = scalars.function("fmod", a, b), like(a, 0)
     opposite = scalars.compare("less", rest, zero) ^ scalars.compare("less", b, zero)
-    return rest, tirx.all(scalars.compare("not_equal", rest, zero), opposite)
+    return rest, tir.all_of(scalars.compare("not_equal", rest, zero), opposite)
 
 
 def _floor_mod(scalars: Scalars, a: Any, b: Any) -> Any:
     rest, opposite = _remainder(scalars, a, b)
-    return tirx.Select(opposite, rest + b, rest)
+    return tir.select(opposite, rest + b, rest)
 
 
 def _floor_divide(scalars: Scalars, a: Any, b: Any) -> Any:
     # The floor of the rounded quotient would make 1 // 0.1 ten, not nine.
     rest, opposite = _remainder(scalars, a, b)
-    whole = tirx.round(scalars.divide(scalars.subtract(a, rest), b))
-    floor = tirx.Select(opposite, scalars.subtract(whole, like(a, 1)), whole)
-    return tirx.Select(scalars.compare("equal", b, like(b, 0)), scalars.divide(a, b), floor)
+    whole = tir.intrinsic("round", scalars.divide(scalars.subtract(a, rest), b))
+    floor = tir.select(opposite, scalars.subtract(whole, like(a, 1)), whole)
+    return tir.select(scalars.compare("equal", b, like(b, 0)), scalars.divide(a, b), floor)
 
 
 def _against_infinity(relation: str, scalars: Scalars, x: Any) -> Any:
-    return scalars.compare(relation, tirx.abs(x), like(x, math.inf))
+    return scalars.compare(relation, tir.intrinsic("abs", x), like(x, math.inf))
 
 
 @rule("power")
@@ -180,7 +183,7 @@ def _small_power(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 
 @rule("sin", "cos")
-def _wave_on_cpu(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+def _sin_or_cos_on_cpu(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """Also in float64 between two casts, as the importers spell it for a GPU's sake."""
     (x,), dtype = call.args, dtype_of(call)
     if dtype == "float64":
@@ -192,7 +195,7 @@ def _wave_on_cpu(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
 
     def element(x: Any) -> Any:
-        value = cpu.wave(str(op_name(call)), x)
+        value = cpu_math.sin_or_cos(str(op_name(call)), x)
         return value.astype(widened(dtype)).astype(dtype)
 
     return mapped(rewrite, call, element, [copied(rewrite, x, "float32")])
@@ -219,7 +222,7 @@ for _name in ("sqrt", "rsqrt", "sin", "cos", "floor", "ceil"):
 for _name in FROM_LIBM:
     _mend(_name, _function(_name), _is_half, _has_fast_math, _on_llvm)
 for _name in ("round", "trunc"):
-    _mend(_name, lambda _, x, name=_name: getattr(tirx, name)(x), _is_half)
+    _mend(_name, lambda _, x, name=_name: tir.intrinsic(name, x), _is_half)
 
 for _name, _activation in {
     "sigmoid": lambda s, x: _over_one_plus_exp(s, like(x, 1), x),
@@ -236,7 +239,7 @@ for _name in ("maximum", "minimum"):
 for _name in RELATIONS:
     _faults = () if _name == "not_equal" else (_repeats_operand, _on_gpu)
     _mend(_name, lambda s, a, b, name=_name: s.compare(name, a, b), *_faults)
-_mend("isnan", lambda _, x: tirx.isnan(x), _is_half)
+_mend("isnan", lambda _, x: tir.intrinsic("isnan", x), _is_half)
 _mend("isinf", partial(_against_infinity, "equal"), _is_half, _on_gpu)
 _mend("isfinite", partial(_against_infinity, "less"))
 
@@ -259,6 +262,6 @@ def _softplus(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     def softplus(scalars: Scalars, x: Any) -> Any:
         beta, threshold = like(x, call.attrs.beta), like(x, call.attrs.threshold)
         curved = scalars.divide(scalars.function("log1p", scalars.function("exp", x * beta)), beta)
-        return tirx.Select(scalars.compare("greater", x * beta, threshold), x, curved)
+        return tir.select(scalars.compare("greater", x * beta, threshold), x, curved)
 
     return _in_floats(rewrite, call, softplus)

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import itemsize
 from ....ops.expressions import dtype_of, is_integer, op_name
+from ....tir import Scalars, like
 from ...rules import Rewrite
 from .checks import checked
 from .kernels import device_kind, mapped, rule, scalar_value
-from .scalars import Scalars, like
 
 
 def _mend(name: str, function: Callable[..., Any]) -> None:
@@ -36,20 +37,20 @@ _mend("subtract", lambda s, a, b: s.wrapping("-", a, b))
 _mend("multiply", lambda s, a, b: s.wrapping("*", a, b))
 _mend("square", lambda s, x: s.wrapping("*", x, x))
 _mend("negative", _negative)
-_mend("abs", lambda s, x: tirx.Select(x < like(x, 0), _negative(s, x), x))
+_mend("abs", lambda s, x: tir.select(x < like(x, 0), _negative(s, x), x))
 _mend("bitwise_not", lambda s, x: s.wrapping("+", ~x, like(x, 0)))
 _mend("sign", lambda s, x: s.wrapping("-", *(c.astype(dtype_of(x)) for c in (x > 0, x < 0))))
 
 
 _ON_BOOLS = {
-    "equal": lambda a, b: tirx.Not(a ^ b),
+    "equal": lambda a, b: tir.logical_not(a ^ b),
     "not_equal": lambda a, b: a ^ b,
-    "less": lambda a, b: tirx.And(tirx.Not(a), b),
-    "less_equal": lambda a, b: tirx.Or(tirx.Not(a), b),
-    "greater": lambda a, b: tirx.And(a, tirx.Not(b)),
-    "greater_equal": lambda a, b: tirx.Or(a, tirx.Not(b)),
-    "maximum": tirx.Or,
-    "minimum": tirx.And,
+    "less": lambda a, b: tir.all_of(tir.logical_not(a), b),
+    "less_equal": lambda a, b: tir.any_of(tir.logical_not(a), b),
+    "greater": lambda a, b: tir.all_of(a, tir.logical_not(b)),
+    "greater_equal": lambda a, b: tir.any_of(a, tir.logical_not(b)),
+    "maximum": tir.any_of,
+    "minimum": tir.all_of,
 }
 
 
@@ -73,21 +74,21 @@ def _shift(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     scalars = Scalars(device_kind(rewrite))
 
     def shifted(x: Any, count: Any) -> Any:
-        inside = tirx.EQ(count >> like(x, width.bit_length() - 1), like(x, 0))
-        count = tirx.Select(inside, count, like(x, width - 1))
+        inside = tir.equal(count >> like(x, width.bit_length() - 1), 0)
+        count = tir.select(inside, count, width - 1)
         if left:
-            power = scalars.cast(tirx.const(1, "uint64") << count.astype("uint64"), dtype)
-            return tirx.Select(inside, scalars.wrapping("*", x, power), like(x, 0))
-        return x >> count if _is_signed(x) else tirx.Select(inside, x >> count, like(x, 0))
+            power = scalars.cast(tir.const(1, "uint64") << count.astype("uint64"), dtype)
+            return tir.select(inside, scalars.wrapping("*", x, power), 0)
+        return x >> count if _is_signed(x) else tir.select(inside, x >> count, 0)
 
     return mapped(rewrite, call, shifted)
 
 
 _DIVISIONS = {
-    "divide": tirx.truncdiv,
-    "mod": tirx.truncmod,
-    "floor_divide": tirx.floordiv,
-    "floor_mod": tirx.floormod,
+    "divide": "truncdiv",
+    "mod": "truncmod",
+    "floor_divide": "floordiv",
+    "floor_mod": "floormod",
 }
 
 
@@ -99,11 +100,11 @@ def _division(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     name, scalars = str(op_name(call)), Scalars(device_kind(rewrite))
 
     def divided(a: Any, b: Any) -> Any:
-        result = _DIVISIONS[name](a, b)
+        result = tir.intrinsic(_DIVISIONS[name], a, b)
         if _is_signed(a):
             by_minus_one = like(a, 0) if name.endswith("mod") else _negative(scalars, a)
-            result = tirx.if_then_else(tirx.EQ(b, like(b, -1)), by_minus_one, result)
-        return tirx.if_then_else(tirx.NE(b, like(b, 0)), result, like(a, 0))
+            result = tir.if_then_else(tir.equal(b, -1), by_minus_one, result)
+        return tir.if_then_else(tir.not_equal(b, 0), result, 0)
 
     # As in torch, a GPU does not stop for it.
     error = "ValueError: an integer is divided by zero"

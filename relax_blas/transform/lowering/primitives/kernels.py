@@ -1,15 +1,12 @@
 """What the rules share: their table, and the kernel that replaces an elementwise operator."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import relax, te, tirx
-from tvm.script.ir_builder import tirx as T
+from tvm import relax
 
-from ....ops.builder import OPAQUE, read_broadcast
+from ....ops.builder import read_broadcast
 from ....ops.expressions import (
-    as_index,
     dtype_of,
     has_shape,
     is_constant,
@@ -17,15 +14,11 @@ from ....ops.expressions import (
     op_name,
     shape_of,
 )
-from ....ops.shapes import ceil_div
+from ....tir import Scalars
 from ...rules import Rewrite, Rule, Rules
-from .scalars import Scalars
 from .usage import usage_in
 
 PRIMITIVES = Rules()
-# The attributes of a kernel that has its own loops and threads.
-SCHEDULED = {"op_pattern": OPAQUE, "tirx.is_scheduled": True}
-_THREADS = 128
 
 
 def rule(*operators: str) -> Callable[[Rule], Rule]:
@@ -78,33 +71,6 @@ def copied(rewrite: Rewrite, x: relax.Expr, dtype: str) -> relax.Expr:
     if dtype_of(x) == dtype:
         return x
     return rewrite.compute("tir_cast", shape_of(x), lambda i, x: x(*i).astype(dtype), x)
-
-
-@contextmanager
-def each_thread(count: Any) -> Iterator[Any]:
-    """Within an `IRBuilder`: statements for so many threads, given the number of each."""
-    with (
-        T.thread_binding(tirx.max(ceil_div(count, _THREADS), 1), thread="blockIdx.x") as block,
-        T.thread_binding(as_index(_THREADS), thread="threadIdx.x") as thread,
-        T.If(block * _THREADS + thread < count),
-        T.Then(),
-    ):
-        yield block * _THREADS + thread
-
-
-def vector_kernel(
-    shape: Sequence[Any], x: te.Tensor, dtype: str, body: Callable[..., Any]
-) -> te.Tensor:
-    """The buffers start at no offset, or TVM could not prove a vector aligned."""
-    buffers = [[tirx.decl_buffer(*each)] for each in ((x.shape, x.dtype), (shape, dtype))]
-    return te.extern(
-        shape,
-        [x],
-        lambda i, o: body(*i, *o),
-        dtype=dtype,
-        in_buffers=buffers[0],
-        out_buffers=buffers[1],
-    )
 
 
 def origin(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
-from tvm import relax, te, tirx, topi
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import FLOAT, HALF, itemsize
-from ....ops.builder import OPAQUE
 from ....ops.expressions import as_index, dtype_of, is_empty, is_integer, op_name, shape_of, widened
-from ....ops.reductions import extreme, reduced, summable
+from ....ops.reductions import extreme, summable
 from ....ops.shapes import Dimension, ceil_div, is_single
+from ....tir import like
 from ...rules import Rewrite
 from .kernels import copied, rule, scalars_for
-from .scalars import like
 
 # Beyond this many terms, the error of a serial float32 sum can pass 1e-5.
 _SHORT = 512
@@ -22,10 +22,10 @@ _SHORT = 512
 _SHORT_ON_GPU = 16384
 _FEW = 16
 # The elements that one thread of a GPU compares.
-_RIVALS = 64
+_PER_THREAD = 64
 
 
-def accumulator(dtype: str, count: Dimension, kind: str = "llvm") -> str:
+def accumulator_dtype(dtype: str, count: Dimension, kind: str = "llvm") -> str:
     """The dtype in which a kind of target sums `count` floats."""
     longest = {"llvm": _SHORT, "cuda": _SHORT_ON_GPU, "rocm": _SHORT_ON_GPU}.get(kind)
     if longest is None or (isinstance(count, int) and count <= longest):
@@ -69,10 +69,10 @@ def _few_terms(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if view is not None and isinstance(view.args[3], relax.Tuple) and view.args[0].ty == x.ty:
         x = view.args[0]
 
-    def element(index: list[Any], x: te.Tensor) -> Any:
+    def element(index: list[Any], x: tir.Tensor) -> Any:
         before, after = index[: axes[0]], index[axes[0] + bool(call.attrs.keepdims) :]
         terms = (x(*before, as_index(i), *after).astype(widened(dtype)) for i in range(count))
-        return reduce(tirx.Add, terms).astype(dtype)
+        return tir.total(terms).astype(dtype)
 
     return rewrite.compute("terms", shape_of(call), element, x)
 
@@ -85,7 +85,7 @@ def _sum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if isinstance(count, int) and count == 0:
         return None
     if dtype in FLOAT:
-        wide = accumulator(dtype, count, scalars.kind)
+        wide = accumulator_dtype(dtype, count, scalars.kind)
     elif is_integer(dtype) and name == "sum":
         # LLVM assumes that a sum does not overflow.
         wide = "int64" if scalars.kind == "llvm" and itemsize(dtype) < 8 else dtype
@@ -96,43 +96,43 @@ def _sum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if wide == dtype and isinstance(count, int) and exact:
         return None if source.same_as(x) else relax.Call(call.op, [source], call.attrs)
 
-    def total(x: te.Tensor) -> te.Tensor:
-        return reduced("total", te.sum, x, axes, lambda i, _: x(*i).astype(wide))
+    def total(x: tir.Tensor) -> tir.Tensor:
+        return tir.reduce_axes("total", "sum", x, axes, lambda i, _: x(*i).astype(wide))
 
-    def squares(x: te.Tensor, sums: te.Tensor, count: Dimension) -> te.Tensor:
+    def squares(x: tir.Tensor, sums: tir.Tensor, count: Dimension) -> tir.Tensor:
         def square(index: list[Any], row: Any) -> Any:
             mean = scalars.divide(sums(*row), as_index(count).astype(wide))
             deviation = scalars.subtract(x(*index).astype(wide), mean)
             return deviation * deviation
 
-        return reduced("squares", te.sum, x, axes, square)
+        return tir.reduce_axes("squares", "sum", x, axes, square)
 
-    def finish(index: Sequence[Any], sums: te.Tensor, count: Dimension) -> Any:
+    def finish(index: Sequence[Any], sums: tir.Tensor, count: Dimension) -> Any:
         dropped = axes if call.attrs.keepdims else ()
         value = sums(*(i for axis, i in enumerate(index) if axis not in dropped))
         if not isinstance(count, int):
-            value = tirx.Select(count > 0, value, like(value, 0))
+            value = tir.select(count > 0, value, 0)
         if name != "sum":
             value = scalars.divide(value, as_index(count).astype(wide))
         value = scalars.function("sqrt", value) if name == "std" else value
         return value.astype(widened(dtype)).astype(dtype)
 
-    def kernel(x: te.Tensor, shape: list[Any], count: Dimension) -> te.Tensor:
+    def kernel(x: tir.Tensor, shape: list[Any], count: Dimension) -> tir.Tensor:
         sums = total(x) if name in ("sum", "mean") else squares(x, total(x), count)
-        return te.compute(shape, lambda *index: finish(index, sums, count), name=name)
+        return tir.compute(name, shape, lambda *index: finish(index, sums, count))
 
     if rewrite.target.kind.name == "llvm" and isinstance(count, int):
         # A kernel for each loop, so that the threads can share it.
-        sums = rewrite.blocks.emit_te(total, source)
+        sums = rewrite.kernel("total", total, source)
         if name in ("variance", "std"):
-            sums = rewrite.blocks.emit_te(squares, source, sums, count)
+            sums = rewrite.kernel("squares", squares, source, sums, count)
         return rewrite.compute(name, shape_of(call), finish, sums, count)
     if scalars.kind != "llvm" and (name == "sum" or (name == "mean" and is_single(shape_of(call)))):
         # The last step then fuses with what follows. Inside a sum to one number, it would crash
         # TVM's GPU scheduler.
-        sums = rewrite.blocks.emit_te(total, source)
+        sums = rewrite.kernel("total", total, source)
         return rewrite.compute(name, shape_of(call), finish, sums, count)
-    return rewrite.blocks.emit_te(kernel, source, call.ty.shape, count, primfunc_name_hint=name)
+    return rewrite.kernel(name, kernel, source, call.ty.shape, count)
 
 
 @rule("prod")
@@ -142,11 +142,13 @@ def _product(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if dtype == "bool" or is_empty(shape_of(x)) or (dtype not in HALF and isinstance(count, int)):
         return None
     x = copied(rewrite, x, widened(dtype))
-    product = rewrite.blocks.emit_te(topi.prod, x, axes, call.attrs.keepdims)
+    product = rewrite.kernel(
+        "prod", partial(tir.stock_reduction, "prod"), x, axes, call.attrs.keepdims
+    )
 
-    def finish(index: list[Any], product: te.Tensor, count: Dimension) -> Any:
+    def finish(index: list[Any], product: tir.Tensor, count: Dimension) -> Any:
         value = product(*index)
-        return tirx.Select(as_index(count) > 0, value, like(value, 1)).astype(dtype)
+        return tir.select(as_index(count) > 0, value, 1).astype(dtype)
 
     return rewrite.compute("prod", shape_of(call), finish, product, count)
 
@@ -163,38 +165,37 @@ def _extreme(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _rank(x: Any, largest: bool) -> Any:
     """An integer that orders floats as torch does: NaN always wins, and -0 equals 0."""
     x = x.astype(widened(dtype_of(x)))
-    bits = tirx.reinterpret(f"int{8 * itemsize(dtype_of(x))}", x)
-    top = tirx.max_value(dtype_of(bits))
-    ordered = tirx.Select(bits < like(bits, 0), -(bits & top), bits)
-    return tirx.Select(tirx.isnan(x), top if largest else -top, ordered)
+    bits = tir.bits_of(x)
+    top = tir.limit(dtype_of(bits), highest=True)
+    ordered = tir.select(bits < like(bits, 0), -(bits & top), bits)
+    return tir.select(tir.intrinsic("isnan", x), top if largest else -top, ordered)
 
 
 def _tournament(rewrite: Rewrite, x: relax.Expr, key: Callable[[Any], Any]) -> relax.Expr:
-    """The position of each row's first largest key. TVM would give a whole row to one thread."""
-    positions = tirx.const(2**32, "int64")
+    """An argmax of `key` as a tree of kernels. TVM would give a whole row to one thread.
 
-    def round_of(x: te.Tensor, is_first: bool) -> te.Tensor:
+    Each int64 holds a key above its negated position, so a maximum prefers the first of equals.
+    """
+    positions = tir.const(2**32, "int64")
+
+    def round_of(x: tir.Tensor, is_first: bool) -> tir.Tensor:
         length = int(x.shape[-1])
-        winners = ceil_div(length, _RIVALS)
+        winners = ceil_div(length, _PER_THREAD)
 
         def winner(*index: Any) -> Any:
             places = (
-                tirx.min(index[-1] + start, length - 1) for start in range(0, length, winners)
+                tir.minimum(index[-1] + start, length - 1) for start in range(0, length, winners)
             )
             values = ((x(*index[:-1], place), place) for place in places)
-            best = reduce(
-                tirx.max, (key(v) * positions - at if is_first else v for v, at in values)
-            )
+            best = tir.maximum(*(key(v) * positions - at if is_first else v for v, at in values))
             return best if winners > 1 else -best & (positions - 1)
 
-        return te.compute([*x.shape[:-1], winners], winner, name="tournament")
+        return tir.compute("tournament", [*x.shape[:-1], winners], winner)
 
-    result, alone = x, {"op_pattern": OPAQUE}
+    result = x
     while shape_of(result)[-1] > 1:
         kernel = partial(round_of, is_first=result.same_as(x))
-        result = rewrite.blocks.emit_te(
-            kernel, result, primfunc_name_hint="tournament", primfunc_attrs=alone
-        )
+        result = rewrite.kernel("tournament", kernel, result, attrs=tir.OPAQUE)
     return result
 
 
@@ -209,18 +210,19 @@ def _position(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             return _rank(value, name == "argmax")
         return value if itemsize(dtype_of(x)) >= 4 else value.astype("int32")
 
-    def kernel(x: te.Tensor) -> te.Tensor:
-        keys = te.compute(x.shape, lambda *i: key(x(*i)), name="keys")
-        found = getattr(topi, name)(keys, axis, call.attrs.keepdims)
-        first = tirx.const(0, dtype_of(call))
-        return te.compute(found.shape, lambda *i: tirx.max(found(*i).astype(first.ty), first))
+    def kernel(x: tir.Tensor) -> tir.Tensor:
+        keys = tir.compute("keys", x.shape, lambda *i: key(x(*i)))
+        found = tir.stock_reduction(name, keys, axis, call.attrs.keepdims)
+        return tir.compute(
+            "compute", found.shape, lambda *i: tir.maximum(found(*i).astype(dtype_of(call)), 0)
+        )
 
     length, is_last = shape_of(x)[-1], x.ty.ndim == 1 or axis in (-1, x.ty.ndim - 1)
-    is_long = isinstance(length, int) and _RIVALS < length < 2**31
+    is_long = isinstance(length, int) and _PER_THREAD < length < 2**31
     # An int64 must have room for a key, or its negative, above a position.
     packs = itemsize(dtype_of(x)) < 4 or dtype_of(x) == "float32"
     if rewrite.target.kind.name != "llvm" and is_last and is_long and packs:
-        sign = tirx.const(1 if name == "argmax" else -1, "int64")
+        sign = tir.const(1 if name == "argmax" else -1, "int64")
         found = _tournament(rewrite, x, lambda value: key(value).astype("int64") * sign)
         return rewrite.reshape(rewrite.cast(found, dtype_of(call)), shape_of(call))
-    return rewrite.blocks.emit_te(kernel, x, primfunc_name_hint=name)
+    return rewrite.kernel(name, kernel, x)

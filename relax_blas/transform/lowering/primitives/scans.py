@@ -7,18 +7,18 @@ share their scalars through one global word, and an index overflows beyond 2^21 
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from tvm import relax, te, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import FLOAT
-from ....ops.expressions import as_index, dtype_of, is_empty, is_integer, op_name, shape_of, widened
+from ....ops.expressions import dtype_of, is_empty, is_integer, op_name, shape_of, widened
 from ....ops.shapes import ceil_div
 from ...rules import Rewrite
-from .kernels import SCHEDULED, copied, each_thread, rule
-from .reductions import accumulator
+from .kernels import copied, rule
+from .reductions import accumulator_dtype
 
 # The elements that one thread scans.
 _RUN = 64
@@ -40,7 +40,7 @@ def _scan(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             return rewrite.empty(shape, dtype)
         sizes = [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
         return rewrite.reshape(_on_gpu(rewrite, call, rewrite.reshape(x, sizes)), shape)
-    wide = accumulator(dtype, shape[axis], kind)
+    wide = accumulator_dtype(dtype, shape[axis], kind)
     if dtype not in FLOAT or wide == dtype:
         return None
     scan = getattr(relax.op, str(op_name(call)))
@@ -49,61 +49,51 @@ def _scan(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 
 def _on_gpu(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Expr:
-    """Scans the middle of three axes in runs, then the ends of those, and carries these back."""
+    """Scan-then-propagate along the middle of three axes: runs, their totals, then the carries."""
     (combine, identity), dtype = _COMBINE[str(op_name(call))], dtype_of(call)
 
     def term(x: Any, outer: Any, at: Any, inner: Any) -> Any:
         if not call.attrs.exclusive:
             return x[outer, at, inner]
-        before = x[outer, tirx.max(at - 1, 0), inner].astype(widened(dtype))
-        return tirx.Select(at > 0, before, tirx.const(identity, widened(dtype)))
+        before = x[outer, tir.maximum(at - 1, 0), inner].astype(widened(dtype))
+        return tir.select(at > 0, before, identity)
 
     def end(x: Any, outer: Any, run: Any, inner: Any) -> Any:
-        return x[outer, tirx.min(run * _RUN + _RUN, x.shape[1]) - 1, inner]
+        return x[outer, tir.minimum(run * _RUN + _RUN, x.shape[1]) - 1, inner]
 
-    def carried(index: list[Any], runs: te.Tensor, ends: te.Tensor) -> Any:
+    def carried(index: list[Any], runs: tir.Tensor, ends: tir.Tensor) -> Any:
         outer, at, inner = index
-        carry = ends(outer, tirx.max(at // _RUN - 1, 0), inner).astype(runs.dtype)
-        return tirx.Select(at < _RUN, runs(*index), combine(carry, runs(*index)))
+        carry = ends(outer, tir.maximum(at // _RUN - 1, 0), inner).astype(runs.dtype)
+        return tir.select(at < _RUN, runs(*index), combine(carry, runs(*index)))
 
     def level(depth: int, source: relax.Expr, read: Reader, length: Any, wide: str) -> relax.Expr:
         is_last = length <= _RUN if isinstance(length, int) else depth == _SYMBOLIC_LEVELS
 
-        def kernel(source: te.Tensor, length: Any) -> te.Tensor:
-            return _scanned_runs(source, read, combine, length, is_last, wide)
-
-        runs = rewrite.blocks.emit_te(
-            kernel, source, as_index(length), primfunc_name_hint="scan", primfunc_attrs=SCHEDULED
-        )
+        outers, _, inners = shape_of(source)
+        body = partial(_scan_runs, read, combine, is_last)
+        runs = rewrite.launch("scan", body, [source], [([outers, length, inners], wide)])
         if is_last:
             return runs
         count = ceil_div(length, _RUN)
         if dtype in FLOAT:
-            wide = accumulator(wide, count, rewrite.target.kind.name)
+            wide = accumulator_dtype(wide, count, rewrite.target.kind.name)
         ends = level(depth + 1, runs, end, count, wide)
         return rewrite.compute("carry", shape_of(runs), carried, runs, ends)
 
     return copied(rewrite, level(1, x, term, shape_of(x)[1], widened(dtype)), dtype)
 
 
-def _scanned_runs(
-    source: te.Tensor, read: Reader, combine: Callable, length: Any, is_whole: bool, dtype: str
-) -> te.Tensor:
-    """Each thread scans a run of the `length` terms, or the whole, and shares nothing."""
-    outers, _, inners = source.shape
+def _scan_runs(
+    read: Reader, combine: Callable, is_whole: bool, terms: tir.Buffer, result: tir.Buffer
+) -> None:
+    """Each thread scans a run of the middle axis, or all of it, and shares nothing."""
+    outers, length, inners = result.shape
     run, runs = (length, 1) if is_whole else (_RUN, ceil_div(length, _RUN))
-
-    def body(inputs: list[Any], outputs: list[Any]) -> Any:
-        (terms,), (result,) = inputs, outputs
-        with IRBuilder() as statements, each_thread(outers * runs * inners) as number:
-            outer, inner = number // inners // runs, number % inners
-            first = number // inners % runs * run
-            total = T.alloc_local([1], dtype)
-            with T.serial(tirx.min(run, length - first)) as step:
-                value = read(terms, outer, first + step, inner).astype(dtype)
-                so_far = tirx.if_then_else(step > 0, combine(total[0], value), value)
-                T.buffer_store(total, so_far, [0])
-                T.buffer_store(result, total[0], [outer, first + step, inner])
-        return statements.get()
-
-    return te.extern([outers, length, inners], [source], body, dtype=dtype, name="scan")
+    with tir.each_thread(outers * runs * inners) as number:
+        outer, inner = number // inners // runs, number % inners
+        first = number // inners % runs * run
+        total = tir.local([1], result.dtype)
+        with tir.serial(tir.minimum(run, length - first)) as step:
+            value = read(terms, outer, first + step, inner).astype(result.dtype)
+            total[0] = tir.if_then_else(step > 0, combine(total[0], value), value)
+            result[outer, first + step, inner] = total[0]

@@ -2,18 +2,16 @@
 
 import math
 from functools import partial
-from typing import Any
 
-from tvm import relax, te, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
+from tvm import relax
 
+from .... import tir
 from ....ops.expressions import dtype_of, is_empty, is_integer, op_name, shape_of
 from ....ops.gathering import VALID_INDICES, valid_indices
-from ....ops.shapes import unflattened
+from ....tir import Buffer
 from ...rules import Rewrite
 from .checks import checked
-from .kernels import SCHEDULED, each_thread, rule
+from .kernels import rule
 
 
 def _valid(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
@@ -37,13 +35,8 @@ def _scatter_add(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if any(is_empty(shape_of(x)) for x in call.args):
         return call.args[0]
     body = partial(_by_term if rewrite.target.kind.name == "llvm" else _by_element, axis)
-
-    def kernel(*tensors: te.Tensor) -> te.Tensor:
-        return te.extern(tensors[0].shape, list(tensors), body, dtype=dtype, name="added")
-
-    options = {"primfunc_name_hint": "added", "primfunc_attrs": SCHEDULED}
     x, _, values = call.args
-    return rewrite.blocks.emit_te(kernel, x, _valid(rewrite, call), values, **options)
+    return rewrite.launch("added", body, [x, _valid(rewrite, call), values], [(shape_of(x), dtype)])
 
 
 @rule("scatter_elements", "scatter_nd")
@@ -54,31 +47,24 @@ def _scatter(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return relax.Call(call.op, [x, valid, values], call.attrs)
 
 
-def _by_term(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
-    (x, ids, values), (result,) = inputs, outputs
-    with IRBuilder() as statements, T.serial(1):
-        with T.serial(math.prod(x.shape)) as number:
-            T.buffer_store(
-                result, x[tuple(unflattened(number, x.shape))], unflattened(number, x.shape)
-            )
-        with T.serial(math.prod(ids.shape)) as number:
-            at = tuple(unflattened(number, ids.shape))
-            index = (*at[:axis], ids[at], *at[axis + 1 :])
-            T.buffer_store(result, result[index] + values[at], index)
-    return statements.get()
+def _by_term(axis: int, x: Buffer, ids: Buffer, values: Buffer, result: Buffer) -> None:
+    with tir.serial(1):
+        with tir.serial(math.prod(x.shape)) as number:
+            index = tir.unflatten(number, x.shape)
+            result[index] = x[index]
+        with tir.serial(math.prod(ids.shape)) as number:
+            at = tir.unflatten(number, ids.shape)
+            result[[*at[:axis], ids[at], *at[axis + 1 :]]] += values[at]
 
 
-def _by_element(axis: int, inputs: list[Any], outputs: list[Any]) -> Any:
-    """Each of a GPU's threads looks through a whole axis for its own terms."""
-    (x, ids, values), (result,) = inputs, outputs
-    with IRBuilder() as statements, each_thread(math.prod(x.shape)) as number:
-        index, total = tuple(unflattened(number, x.shape)), T.alloc_local([1], str(x.dtype))
-        T.buffer_store(total, x[index], [0])
-        with T.serial(ids.shape[axis]) as j:
-            at = (*index[:axis], j, *index[axis + 1 :])
-            exists = tirx.all(*(i < n for i, n in zip(at, ids.shape, strict=True)))
-            is_own = tirx.EQ(ids[at], index[axis].astype("int64"))
-            with T.If(exists), T.Then(), T.If(is_own), T.Then():
-                T.buffer_store(total, total[0] + values[at], [0])
-        T.buffer_store(result, total[0], index)
-    return statements.get()
+def _by_element(axis: int, x: Buffer, ids: Buffer, values: Buffer, result: Buffer) -> None:
+    """Without atomics: each of a GPU's threads searches a whole axis for its own terms."""
+    with tir.each_thread(math.prod(x.shape)) as number:
+        index, total = tir.unflatten(number, x.shape), tir.local([1], x.dtype)
+        total[0] = x[index]
+        with tir.serial(ids.shape[axis]) as j:
+            at = [*index[:axis], j, *index[axis + 1 :]]
+            exists = tir.all_of(*(i < n for i, n in zip(at, ids.shape, strict=True)))
+            with tir.when(exists), tir.when(tir.equal(ids[at], index[axis].astype("int64"))):
+                total[0] += values[at]
+        result[index] = total[0]

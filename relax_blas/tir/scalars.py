@@ -11,34 +11,29 @@ from typing import Any
 
 from tvm import tirx
 
-from ....descriptions.dtypes import itemsize
-from ....ops.expressions import dtype_of
-from . import cpu_functions as cpu
-from . import cuda_functions as cuda
+from ..descriptions.dtypes import itemsize
+from . import cpu_math as cpu
+from . import cuda_math as cuda
+from .values import any_of, bits_of, compare, dtype_of, intrinsic, like, reinterpret, select
 
 # TVM spells these in exponentials or series on llvm, which cancel or overflow.
 FROM_LIBM = ("sinh", "cosh", "tan", "asin", "acos", "atan", "asinh", "acosh", "atanh")
 
-# The relation in TIR, in C and in PTX.
+# Each relation in C and in PTX.
 RELATIONS = {
-    "equal": (tirx.EQ, "==", "eq"),
-    "not_equal": (tirx.NE, "!=", "neu"),
-    "less": (tirx.LT, "<", "lt"),
-    "less_equal": (tirx.LE, "<=", "le"),
-    "greater": (tirx.GT, ">", "gt"),
-    "greater_equal": (tirx.GE, ">=", "ge"),
+    "equal": ("==", "eq"),
+    "not_equal": ("!=", "neu"),
+    "less": ("<", "lt"),
+    "less_equal": ("<=", "le"),
+    "greater": (">", "gt"),
+    "greater_equal": (">=", "ge"),
 }
 _WRAPPING = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
-def like(x: Any, value: float) -> Any:
-    return tirx.const(value, dtype_of(x))
-
-
-def _hidden(x: Any) -> Any:
-    """The same float, which the simplifier does not recognise."""
-    bits = f"int{8 * itemsize(dtype_of(x))}"
-    return tirx.reinterpret(dtype_of(x), tirx.reinterpret(bits, x))
+def _opaque(x: Any) -> Any:
+    """The same float, in a form that the simplifier does not recognize."""
+    return reinterpret(bits_of(x), dtype_of(x))
 
 
 def _modulo_2_64(symbol: str, a: Any, b: Any) -> Any:
@@ -56,7 +51,7 @@ def _modulo_2_64(symbol: str, a: Any, b: Any) -> Any:
 
 @dataclass(frozen=True)
 class Scalars:
-    """For a kind of target. Floats are float32 or float64.
+    """Scalar operations for a kind of target. Floats are float32 or float64.
 
     Without `precise`, a GPU may approximate float32 to what a half-precision result needs.
     """
@@ -67,7 +62,7 @@ class Scalars:
     is_folded: bool = False
 
     @property
-    def is_vectorised(self) -> bool:
+    def is_vectorized(self) -> bool:
         return self.kind == "llvm" and not self.is_folded
 
     def _is_fast_math(self, x: Any) -> bool:
@@ -84,20 +79,20 @@ class Scalars:
                 return self._float32(name, *operands)
             wide = (self.cast(operand, "float64") for operand in operands)
             return self.cast(tirx.call_pure_extern("float64", name, *wide), dtype)
-        if self.is_vectorised and name in cpu.FUNCTIONS:
+        if self.is_vectorized and name in cpu.FUNCTIONS:
             return cpu.call(name, *operands)
         if self.kind == "llvm" and name in (*FROM_LIBM, "tanh", "log1p", "fmod"):
             return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
-        return getattr(tirx, name)(*operands)
+        return intrinsic(name, *operands)
 
     def exp(self, x: Any) -> Any:
-        """Also a coarse one keeps its denormals, which bfloat16 can hold."""
+        """Keeps denormal results even without `precise`, since bfloat16 can hold them."""
         is_coarse = self._is_fast_math(x) and not self.precise
         return self._float32("exp_coarsely", x) if is_coarse else self.function("exp", x)
 
     def erf(self, x: Any) -> Any:
         """CUDA's own is precise, even with fast math."""
-        return cpu.call("erf", x) if self.is_vectorised else tirx.erf(x)
+        return cpu.call("erf", x) if self.is_vectorized else intrinsic("erf", x)
 
     def negative(self, x: Any) -> Any:
         return self._float32("negative", x) if self._is_fast_math(x) else -x
@@ -107,7 +102,7 @@ class Scalars:
             return self._float32("multiply", a, b)
         if self.kind == "cuda":
             return cuda.call("multiply", "float64", "return a * b;", a, b)
-        return _hidden(a) * _hidden(b)
+        return _opaque(a) * _opaque(b)
 
     def subtract(self, a: Any, b: Any) -> Any:
         return self._float32("subtract", a, b) if self._is_fast_math(a) else a + -b
@@ -117,24 +112,28 @@ class Scalars:
             return self._float32("divide" if self.precise else "divide_coarsely", a, b)
         if self.kind == "cuda":
             return cuda.call("divide", "float64", "return a / b;", a, b)
-        return _hidden(a) / _hidden(b)
+        return _opaque(a) / _opaque(b)
 
     def extreme(self, name: str, a: Any, b: Any) -> Any:
         """The "maximum" or "minimum", which is NaN if either operand is."""
         if self._is_fast_math(a):
             return self._float32(name, a, b)
         wins = self.compare("greater" if name == "maximum" else "less", a, b)
-        return tirx.Select(tirx.any(wins, tirx.isnan(a)), a, b)
+        return select(any_of(wins, intrinsic("isnan", a)), a, b)
 
     def compare(self, name: str, a: Any, b: Any) -> Any:
-        relation, in_c, in_ptx = RELATIONS[name]
+        in_c, in_ptx = RELATIONS[name]
         if self._is_fast_math(a):
             return cuda.call(name, "bool", f"{cuda.holds(in_ptx)} return holds;", a, b)
         if self.kind == "cuda":
             return cuda.call(name, "bool", f"return a {in_c} b;", a, b)
-        result = relation(_hidden(a), b)
+        result = compare(name, _opaque(a), b)
         # On llvm, != is false for NaN.
-        return tirx.any(result, tirx.isnan(a), tirx.isnan(b)) if name == "not_equal" else result
+        return (
+            any_of(result, intrinsic("isnan", a), intrinsic("isnan", b))
+            if name == "not_equal"
+            else result
+        )
 
     def wrapping(self, symbol: str, a: Any, b: Any) -> Any:
         """An integer sum, difference or product, modulo the range of the dtype."""
@@ -154,5 +153,5 @@ class Scalars:
         """Between float32 and float64, or from one integer type to another."""
         if self.kind != "cuda" or dtype_of(x) == dtype:
             return x.astype(dtype)
-        body = {"float64": cuda.WIDEN, "float32": cuda.NARROW}.get(dtype, "return a;")
+        body = {"float64": cuda.UPCAST, "float32": cuda.DOWNCAST}.get(dtype, "return a;")
         return cuda.call("cast", dtype, body, x)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tvm.backend.cuda.op import cuda_func_call
 
-from ....ops.expressions import dtype_of
+from .values import dtype_of
 
 C_TYPES = {
     "bool": "bool",
@@ -80,5 +80,5 @@ FLOAT32 = {
     "sin": _odd("sin"),
     "tanh": _odd("tanh"),
 }
-WIDEN = 'double wide; asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(a)); return wide;'
-NARROW = 'float narrow; asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(a)); return narrow;'
+UPCAST = 'double wide; asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(a)); return wide;'
+DOWNCAST = 'float narrow; asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(a)); return narrow;'

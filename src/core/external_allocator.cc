@@ -1,6 +1,5 @@
-// Lets a compiled function take all its memory from its caller, without a call into Python.
-//
-// relax_blas/transform/lending.py makes a function ask for its memory here.
+// An external allocator: a compiled function takes all its memory from its caller, without a call
+// into Python. relax_blas/transform/external_allocator.py redirects its allocations here.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
@@ -16,21 +15,21 @@ namespace {
 
 namespace ffi = tvm::ffi;
 
-// What one call has been lent. While it lives, it is the thread's `current`.
-class Loans {
+// The allocations of one call. While it lives, it is the thread's `current`.
+class Allocations {
  public:
-  Loans(DLDevice device, ffi::Optional<ffi::Function> lender)
-      : device_(device), lender_(std::move(lender)), outer_(std::exchange(current_, this)) {}
-  ~Loans() { current_ = outer_; }
-  Loans(const Loans&) = delete;
+  Allocations(DLDevice device, ffi::Optional<ffi::Function> allocator)
+      : device_(device), allocator_(std::move(allocator)), outer_(std::exchange(current_, this)) {}
+  ~Allocations() { current_ = outer_; }
+  Allocations(const Allocations&) = delete;
 
-  static Loans& Current() {
+  static Allocations& Current() {
     if (!current_) TVM_FFI_THROW(RuntimeError) << "this function must be given its memory";
     return *current_;
   }
 
   ffi::Tensor Storage(int64_t bytes) {
-    ffi::Tensor storage = Borrow(bytes);
+    ffi::Tensor storage = Allocate(bytes);
     unclaimed_.insert(storage.data_ptr());
     return storage;
   }
@@ -38,7 +37,8 @@ class Loans {
   // Lasts until the next operator asks for the slot: by then its kernels are on the stream.
   void* Workspace(int64_t slot, int64_t bytes) {
     workspaces_.erase(slot);
-    return workspaces_.emplace(slot, Borrow(std::max<int64_t>(bytes, 1))).first->second.data_ptr();
+    return workspaces_.emplace(slot, Allocate(std::max<int64_t>(bytes, 1)))
+        .first->second.data_ptr();
   }
 
   // False for an argument, a constant, or memory that an earlier result has.
@@ -48,24 +48,25 @@ class Loans {
   }
 
  private:
-  ffi::Tensor Borrow(int64_t bytes) {
-    if (lender_) return (*lender_)(bytes).cast<ffi::Tensor>();
+  ffi::Tensor Allocate(int64_t bytes) {
+    if (allocator_) return (*allocator_)(bytes).cast<ffi::Tensor>();
     return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, {&bytes, 1}, {kDLUInt, 8, 1}, device_);
   }
 
-  static inline thread_local Loans* current_ = nullptr;
+  static inline thread_local Allocations* current_ = nullptr;
   const DLDevice device_;
-  const ffi::Optional<ffi::Function> lender_;
-  Loans* const outer_;
+  const ffi::Optional<ffi::Function> allocator_;
+  Allocations* const outer_;
   std::unordered_set<void*> unclaimed_;
   std::map<int64_t, ffi::Tensor> workspaces_;
 };
 
 // Takes any tensor on the device, a function from a count of bytes to a tensor, the compiled
-// function, and its arguments. Without the lender, the first tensor's framework allocates.
-// Returns each result, followed by whether its memory is its own.
-void CallLending(ffi::PackedArgs args, ffi::Any* returned) {
-  Loans loans(args[0].cast<DLTensor*>()->device, args[1].cast<ffi::Optional<ffi::Function>>());
+// function, and its arguments. Without that function, the first tensor's framework allocates.
+// Returns each result, followed by whether that result is the sole owner of its memory.
+void CallWithAllocator(ffi::PackedArgs args, ffi::Any* returned) {
+  Allocations allocations(args[0].cast<DLTensor*>()->device,
+                          args[1].cast<ffi::Optional<ffi::Function>>());
   ffi::Any result;
   args[2].cast<ffi::Function>().CallPacked(args.Slice(3), &result);
   ffi::Array<ffi::Any> listed;
@@ -73,22 +74,24 @@ void CallLending(ffi::PackedArgs args, ffi::Any* returned) {
   for (const ffi::Any& each :
        several ? result.cast<ffi::Array<ffi::Any>>() : ffi::Array<ffi::Any>{result}) {
     listed.push_back(each);
-    listed.push_back(loans.Claim(each));
+    listed.push_back(allocations.Claim(each));
   }
   *returned = listed;
 }
 
 }  // namespace
 
+// Stored libraries call the last two by these names.
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
-      .def_packed("relax_blas.call_lending", CallLending)
+      .def_packed("relax_blas.call_lending", CallWithAllocator)
       .def("relax_blas.borrow_storage",
            [](ffi::Shape size, DLDataType dtype) {
-             return Loans::Current().Storage(size[0] * ((dtype.bits * dtype.lanes + 7) / 8));
+             return Allocations::Current().Storage(size[0] * ((dtype.bits * dtype.lanes + 7) / 8));
            })
-      .def("relax_blas.borrow_workspace",
-           [](int64_t slot, int64_t bytes) { return Loans::Current().Workspace(slot, bytes); });
+      .def("relax_blas.borrow_workspace", [](int64_t slot, int64_t bytes) {
+        return Allocations::Current().Workspace(slot, bytes);
+      });
 }
 
 }  // namespace relax_blas

@@ -1,0 +1,81 @@
+"""The only code that builds or reads TIR, whose Python API changes with each release of TVM.
+
+- `values`: scalar expressions and symbolic sizes. `scalars` adds IEEE 754 arithmetic by target.
+- `tensors`: definitions element by element, for a scheduler.
+- `statements`: bodies with their own loops, threads and shared memory.
+- `kernels`: makes a kernel and its Relax call of either. `assertions` makes one raise errors.
+- `nests`: reads a kernel's loops. `schedules` fuses them, and spreads them over threads.
+- `pipelines`: passes on lowered kernels.
+"""
+
+from .assertions import asserting_guards, host_assertion
+from .kernels import (
+    OPAQUE,
+    BoundCall,
+    Kernel,
+    bind_call,
+    call,
+    call_scatter,
+    call_scheduled,
+    is_kernel,
+    kernel_of,
+)
+from .nests import (
+    Nest,
+    ParallelLoop,
+    accesses,
+    is_register,
+    loads_in,
+    nests_of,
+    redirect,
+    same_position,
+    stores_in,
+)
+from .scalars import Scalars
+from .schedules import LoopKernel, as_loop_kernel, coarsened, fused, inlined_loop, partitioned
+from .statements import (
+    Buffer,
+    Statement,
+    each_thread,
+    emit,
+    grid,
+    local,
+    serial,
+    shared,
+    sync_threads,
+    unrolled,
+    vectorized,
+    when,
+)
+from .tensors import Tensor, compute, reduce, reduce_axes, stock_reduction
+from .values import (
+    Value,
+    Variable,
+    all_of,
+    any_of,
+    as_size,
+    bits_of,
+    clamp,
+    compare,
+    const,
+    equal,
+    if_then_else,
+    in_bounds,
+    intrinsic,
+    is_static,
+    is_symbol,
+    kind_of,
+    like,
+    limit,
+    logical_not,
+    maximum,
+    minimum,
+    not_equal,
+    reinterpret,
+    select,
+    substitute,
+    symbol,
+    symbols_in,
+    total,
+    unflatten,
+)

@@ -1,0 +1,92 @@
+"""TVM's TIR pipeline, for the builds with an external allocator."""
+
+import itertools
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
+
+from ..host import arch
+
+CPU_PIPELINE, GPU_PIPELINE = "relax_blas.cpu", "relax_blas.gpu"
+_WORKSPACE = "relax_blas.borrow_workspace"  # In src/core/external_allocator.cc.
+_PARAMETERS = "tirx.kernel_launch_params"
+_DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling.
+_START = """
+__forceinline__ __device__ void relax_blas_start() {
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
+"""
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _dependent_launches(kernel: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    """Programmatic dependent launch, as our own kernels have: see src/kernels/sm80/overlap.cuh."""
+    target = kernel.attrs["target"]
+    if target.kind.name != "cuda" or arch.parse(str(target.attrs["arch"]))[0] < 90:
+        return kernel
+    start = tirx.Evaluate(cuda_func_call("relax_blas_start", source_code=_START))
+    overlapping = kernel.with_body(tirx.SeqStmt([start, kernel.body]))
+    # The compiler may move a load through a `__restrict__` pointer to before the wait.
+    overlapping = overlapping.without_attr("tirx.noalias")
+    return overlapping.with_attr(_PARAMETERS, [*kernel.attrs[_PARAMETERS], _DEPENDENT_LAUNCH])
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _external_workspaces(function: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    """Redirects the buffers that an operator's host code allocates between its kernels."""
+    on_cpu, slots = [], itertools.count()
+
+    def note_device(statement: tirx.AttrStmt) -> None:
+        if statement.attr_key == "device_type":
+            on_cpu.append(statement.value.value == tvm_ffi.DLDeviceType.kDLCPU)
+
+    def redirect(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        buffer = allocation.buffer
+        count = tirx.const(tvm_ffi.dtype(buffer.dtype).itemsize, "int64")
+        for size in buffer.shape:
+            count *= size.astype("int64")
+        data = tirx.call_intrin("handle", "tirx.tvm_call_packed", _WORKSPACE, next(slots), count)
+        return tirx.DeclBuffer(buffer, data=data)
+
+    tvm_ffi.structural_walk(function.body, (tirx.AttrStmt, note_device))
+    if all(on_cpu):
+        return function
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, redirect)))
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _any_alignment(function: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    """TVM assumes 64 bytes. A weight that is mapped from a checkpoint is seldom so aligned."""
+
+    def forget(statement: tirx.AttrStmt) -> tirx.Stmt:
+        return statement.body if statement.attr_key == "storage_alignment" else statement
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AttrStmt, forget)))
+
+
+def _cpu_pipeline() -> tuple[Any, ...]:
+    lower, finalize_host, finalize_device = tirx.get_tir_pipeline("default")
+    return (
+        lower,
+        lambda: tvm.transform.Sequential([_any_alignment, finalize_host()]),
+        finalize_device,
+    )
+
+
+def _gpu_pipeline() -> tuple[Any, ...]:
+    lower, finalize_host, finalize_device = tirx.get_tir_pipeline("default")
+
+    def redirect_and_finalize_host() -> tvm.transform.Pass:
+        return tvm.transform.Sequential([_external_workspaces, finalize_host()])
+
+    def overlap_and_finalize_device() -> tvm.transform.Pass:
+        return tvm.transform.Sequential([finalize_device(), _dependent_launches])
+
+    return lower, redirect_and_finalize_host, overlap_and_finalize_device
+
+
+tirx.register_tir_pipeline(CPU_PIPELINE, _cpu_pipeline)
+tirx.register_tir_pipeline(GPU_PIPELINE, _gpu_pipeline)
