@@ -22,14 +22,21 @@ def checked(rewrite: Rewrite, result: relax.Expr | None) -> relax.Expr | None:
     if (view := rewrite.graph.call(result, "memory.view")) is not None:
         return rewrite.emit(relax.Call(view.op, [checked(rewrite, view.args[0]), *view.args[1:]]))
     call = rewrite.graph.call(result, *_CALLS)
-    kernel = None if call is None else rewrite.blocks.get()[call.args[0]]
-    if call is None or kernel is None or ERROR_ATTRIBUTE not in kernel.attrs:
-        return result
+    raising = None if call is None else _raising_call(rewrite, call)
+    return result if raising is None else rewrite.emit(raising)
+
+
+@PRIMITIVES.on(*_CALLS)
+def _raising_call(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """It is not emitted here: the alias of a write in place would keep it out of a router."""
+    kernel = rewrite.blocks.get()[call.args[0]]
+    if ERROR_ATTRIBUTE not in kernel.attrs:
+        return None
     error, in_place = str(kernel.attrs[ERROR_ATTRIBUTE]), op_name(call) != "call_tir"
     raising = tir.asserting_guards(kernel, device_kind(rewrite), error, of_stores=in_place)
     # A new kernel, as another call of the old one may run on another device.
     name = rewrite.blocks.add_func(raising.without_attr(ERROR_ATTRIBUTE), call.args[0].name_hint)
-    return rewrite.emit(relax.Call(call.op, [name, *call.args[1:]], call.attrs, call.ty_args))
+    return relax.Call(call.op, [name, *call.args[1:]], call.attrs, call.ty_args)
 
 
 def without_unchecked(mod: tvm.IRModule) -> tvm.IRModule:
@@ -41,9 +48,3 @@ def without_unchecked(mod: tvm.IRModule) -> tvm.IRModule:
     for name in unchecked:
         del mod[name]
     return mod
-
-
-@PRIMITIVES.on(*_CALLS)
-def _imported_kernel(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    result = checked(rewrite, call)
-    return None if result is call else result
