@@ -56,7 +56,7 @@ def test_resizing(target, opset):
     assert_as_onnxruntime(model, target, IMAGE, atol=1e-5)
 
 
-@pytest.mark.parametrize("opset", [7, 10, 11])
+@pytest.mark.parametrize("opset", [7, pytest.param(10, marks=pytest.mark.exhaustive), 11])
 def test_attributes_that_became_inputs_or_changed_meaning(target, opset):
     text = """
         soft = Softmax(x)  log_soft = LogSoftmax<axis = 2>(x)  hard = Hardmax(x)

@@ -110,6 +110,7 @@ def test_sizes_computed_from_shapes(target):
     assert_as_onnxruntime(model, target, *IMAGES, atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_sizes_read_from_inputs(target):
     text = 'a = Resize(x, , scales)  b = Resize<mode = "cubic">(x, , , sizes)  c = Tile(x, counts)'
     inputs = IMAGES[0] | {"scales": np.float32([1, 1, 2.5, 0.5]), "sizes": np.array([2, 4, 4, 9])}
