@@ -62,18 +62,18 @@ _NO_MASK = Mask()
 class Attention(Description):
     """`batch` is (sequences, heads), and `m` counts the queries.
 
-    The strides of `query`, `key`, `value` and `output` run over (sequence, head, position, depth),
-    and those of every other operand over (sequence, head, query, key). An axis of size one has a
-    stride of zero. `key` and `value` have one head for each `group` consecutive heads of `query`.
-    The three have one dtype.
+    The strides of `query`, `key`, `value` and `output` run over (sequence, head, position,
+    head_dim), and those of every other operand over (sequence, head, query, key). An axis of size
+    one has a stride of zero. `key` and `value` have one head for each `group` consecutive heads of
+    `query`. The three have one dtype.
     """
 
     kind = "attention"
 
     keys: Size
     group: int
-    depth: int
-    value_depth: int
+    head_dim: int
+    value_head_dim: int
     query: Operand
     key: Operand
     value: Operand
@@ -113,4 +113,4 @@ class Attention(Description):
 
     def __str__(self) -> str:
         sequences, heads = self.batch
-        return f"attention {sequences}x{heads}x{self.m}x{self.keys}x{self.depth}"
+        return f"attention {sequences}x{heads}x{self.m}x{self.keys}x{self.head_dim}"

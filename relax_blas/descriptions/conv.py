@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from .dtypes import SHORT_NAMES
-from .gemm import Step
+from .expressions import Expr
 from .operands import Operand
 from .signature import Description, Precision
 from .sizes import ONE, ZERO, Size
@@ -35,7 +35,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Conv(Description):
-    """`m` counts the images, and `batch` is empty. Sums and steps are in float32 or wider."""
+    """`m` counts the images, and `batch` is empty. It accumulates in float32 or wider."""
 
     kind = "conv"
 
@@ -46,7 +46,7 @@ class Conv(Description):
     source: Operand
     weight: Operand
     output: Operand
-    epilogue: tuple[Step, ...]
+    epilogue: Expr[Operand]
     transposed: bool = False
     tf32: bool = False
 
@@ -72,9 +72,7 @@ class Conv(Description):
         return (1, 8, 64)
 
     def roles(self) -> dict[int, str]:
-        found = {
-            step.operand.argument: "a bias or residual" for step in self.epilogue if step.operand
-        }
+        found = {operand.argument: "a bias or residual" for operand in self.epilogue.operands}
         named = {self.output: "the output", self.weight: "the weight", self.source: "the images"}
         return found | {operand.argument: role for operand, role in named.items()}
 

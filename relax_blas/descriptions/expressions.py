@@ -198,7 +198,7 @@ def unsupported(expressions: Iterable[Expr[Any]], ops: Iterable[str]) -> str | N
     return f"it cannot compute {' or '.join(sorted(extra))} here" if extra else None
 
 
-# In an epilogue, the accumulators; and the previous product's result, where that is held for a gate.
+# In an epilogue: the accumulators, and the previous product's result if that is held for a gate.
 INPUT: Expr[Any] = Expr("input", value=0)
 HELD: Expr[Any] = Expr("input", value=1)
 _NOTHING: Expr[Any] = Expr("input")

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from .dtypes import CODES, E8M0, FLOAT, FP8, NIBBLES, SHORT_NAMES
+from .expressions import HELD, Expr
 from .operands import Operand
 from .signature import Description, Precision
 from .sizes import ONE, Size
@@ -62,32 +63,21 @@ class Matrix:
         return self.operand.strides[-1] == ONE
 
 
-@dataclass(frozen=True)
-class Step:
-    """One step of an epilogue.
+def is_scale(x: Expr[Operand]) -> bool:
+    """Whether this operator of an epilogue scales by a constant, a row or a column."""
+    operand = x.other.operand
+    is_matrix = operand and operand.varies_by_row and operand.varies_by_column
+    return x.op in ("multiply", "divide") and not is_matrix and x.other != HELD
 
-    "multiply" and "add" take an operand or a constant, "divide" and "subtract" an operand, "max"
-    and "min" a constant. "gate" multiplies by the previous product. The rest are `ACTIVATIONS`.
-    """
 
-    op: str
-    operand: Operand | None = None
-    constant: float | None = None
-
-    @property
-    def is_scale(self) -> bool:
-        full = self.operand and self.operand.varies_by_row and self.operand.varies_by_column
-        return self.op in ("multiply", "divide") and not full
-
-    @property
-    def name(self) -> str:
-        """What reports call this step."""
-        if self.is_scale:
-            return "scale"
-        if self.op == "add" and self.operand and self.operand.varies_by_column:
-            by_row = self.operand.varies_by_row or self.operand.varies_by_batch
-            return "residual" if by_row else "bias"
-        return "clip" if self.op in ("max", "min") else self.op
+def label(x: Expr[Operand]) -> str:
+    """What reports call this operator of an epilogue."""
+    operand = x.other.operand
+    if x.op == "add" and operand and operand.varies_by_column:
+        return "residual" if operand.varies_by_row or operand.varies_by_batch else "bias"
+    if x.op in ("max", "min"):
+        return "clip"
+    return "scale" if is_scale(x) else "gate" if x.other == HELD else x.op
 
 
 @dataclass(frozen=True)
@@ -96,7 +86,7 @@ class Product:
 
     b: Matrix
     n: Size
-    epilogue: tuple[Step, ...]
+    epilogue: Expr[Operand]
     output: Operand | None
 
 
@@ -115,9 +105,8 @@ class Routing:
 class Gemm(Description):
     """Products that share the matrix `a`.
 
-    Steps are computed in float32 or wider, and only the store rounds. FP8 stores saturate. An
-    output has a unit stride along N. It may be an updated argument that its own epilogue reads at
-    the same strides.
+    FP8 stores saturate. An output has a unit stride along N. It may be an updated argument that its
+    own epilogue reads at the same strides.
     """
 
     kind = "gemm"
@@ -169,9 +158,8 @@ class Gemm(Description):
         fits = rows[0] in (1, None) and all(count in (128, None) for count in rows[1:])
         return "block" if all(blocks) and fits else "other"
 
-    def steps(self) -> Iterator[Step]:
-        for product in self.products:
-            yield from product.epilogue
+    def epilogue_operators(self) -> Iterator[Expr[Operand]]:
+        return (x for product in self.products for x in product.epilogue.nodes if x.args)
 
     def roles(self) -> dict[int, str]:
         found: dict[int, str] = {}
@@ -189,8 +177,9 @@ class Gemm(Description):
         name(self.routing.routes if self.routing else None, "the routes")
         for product in self.products:
             name(product.output, "the output")
-        for step in self.steps():
-            name(step.operand, "a bias or residual" if step.op == "add" else "a scale")
+        for x in self.epilogue_operators():
+            for argument in x.args:
+                name(argument.operand, "a bias or residual" if x.op == "add" else "a scale")
         return found
 
     def features(self) -> set[str]:

@@ -10,12 +10,13 @@ from tvm import relax
 
 from ..descriptions.conv import Axis, Conv
 from ..descriptions.dtypes import FLOAT, itemsize
-from ..descriptions.gemm import Step
+from ..descriptions.expressions import Expr, composed
+from ..descriptions.gemm import label
 from ..descriptions.operands import Operand
 from ..descriptions.sizes import ONE, ZERO, Size
 from ..ops.convolution import CONVOLUTIONS, logical_axes
 from ..ops.expressions import dtype_of, op_name, widened
-from .gemm.consumers import Link, PendingStep, follow, keeps_casts
+from .gemm.consumers import Link, Readings, follow, keeps_casts
 from .match import Finder, Match, Part
 from .producers import Term, trace
 from .signatures import Numbering, with_shape_argument
@@ -79,8 +80,10 @@ class ConvFinder(Finder):
     def _match(self, site: _Site, source: Term, weight: Term, chain: list[Link]) -> Match | None:
         graph, end = self.graph, chain[-1].end
         output = View.contiguous(site.frame).permute(site.order)
-        steps = [(x, _operand(x, site.order, output)) for link in chain for x in link.operations]
-        terms = [source, weight, *(term for _, term in steps if term)]
+        epilogue = composed(link.function for link in chain).with_operands(
+            lambda readings: _operand(readings, site.order, output)
+        )
+        terms = [source, weight, *epilogue.operands]
         if any(term.dtype not in FLOAT for term in terms):
             return None
         computed = tuple(var for link in chain for var in link.bindings)
@@ -95,9 +98,9 @@ class ConvFinder(Finder):
         else:
             inputs = with_shape_argument(graph, read, bindings)
         conv = self._describe(
-            site.var, inputs, source, weight, steps, Term(end, dtype_of(end), output)
+            site.var, inputs, source, weight, epilogue, Term(end, dtype_of(end), output)
         )
-        fused = [_step_name(step) for step in conv.epilogue]
+        fused = list(map(_label, conv.epilogue.spine))
         fused += ["cast"] * (dtype_of(end) != dtype_of(site.var))
         part = Part(site.var, (), (source.dtype, weight.dtype, dtype_of(end)), tuple(fused))
         return Match(conv, (part,), tuple(inputs), (end,), computed, bindings)
@@ -108,7 +111,7 @@ class ConvFinder(Finder):
         inputs: Sequence[relax.Expr],
         source: Term,
         weight: Term,
-        steps: Sequence[tuple[PendingStep, Term | None]],
+        epilogue: Expr[Term],
         output: Term,
     ) -> Conv:
         call, numbering = self.graph.values[var], Numbering(self.graph, inputs)
@@ -135,31 +138,29 @@ class ConvFinder(Finder):
             for i in range(rank)
         )
         operands = operand(source), operand(weight), operand(output)
-        epilogue = tuple(
-            Step(x.op, operand(term) if term else None, x.constant) for x, term in steps
-        )
+        described = epilogue.with_operands(operand)
         sizes = channels.factor, filters.factor, int(attrs.groups)
         is_transposed = str(op_name(call)).endswith("transpose")
         signature = numbering.signature([output.source])
-        return Conv(signature, (), images, *sizes, axes, *operands, epilogue, is_transposed)
+        return Conv(signature, (), images, *sizes, axes, *operands, described, is_transposed)
 
 
 def _is_scattered(term: Term) -> bool:
     return (term.view.strides() or ())[1] not in (ZERO, ONE)
 
 
-def _operand(step: PendingStep, order: list[int], output: View) -> Term | None:
-    """The deepest reading that is the same for all pixels or laid out as the output, if any."""
-    terms = [moved for x in step.terms if (moved := x.viewed(lambda view: view.permute(order)))]
+def _operand(readings: Readings, order: list[int], output: View) -> Term:
+    """The deepest reading that is the same for all pixels or laid out as the output, if one is."""
+    terms = [moved for x in readings if (moved := x.viewed(lambda view: view.permute(order)))]
     plain = (x for x in terms if x.view.axes == output.axes or _is_flat(x.view.strides() or ()))
-    return next(plain, terms[0] if terms else None)
+    return next(plain, terms[0])
 
 
 def _is_flat(strides: Sequence[Size]) -> bool:
     return all(stride == ZERO for stride in strides[2:])
 
 
-def _step_name(step: Step) -> str:
-    if step.op == "add" and step.operand:
-        return "bias" if _is_flat(step.operand.strides) else "residual"
-    return "scale" if step.op in ("multiply", "divide") else step.name
+def _label(x: Expr[Operand]) -> str:
+    if x.op == "add" and x.other.operand:
+        return "bias" if _is_flat(x.other.operand.strides) else "residual"
+    return "scale" if x.op in ("multiply", "divide") else label(x)

@@ -34,7 +34,7 @@ def _spaced(count: int, samples: int) -> np.ndarray:
 class AttentionReference(Reference[Attention]):
     @staticmethod
     def spread(attention: Attention, symbols: list[int]) -> float:
-        return max(abs(attention.scale) * attention.depth**0.5, 1) ** -0.5
+        return max(abs(attention.scale) * attention.head_dim**0.5, 1) ** -0.5
 
     @staticmethod
     def make_typical(
@@ -67,7 +67,7 @@ class AttentionReference(Reference[Attention]):
 
     def accepts(self, outputs: Sequence[np.ndarray]) -> bool:
         attention = self._attention
-        shape = [*self._shape[:3], attention.value_depth]
+        shape = [*self._shape[:3], attention.value_head_dim]
         output = _viewed(outputs[0], attention.output, self._symbols, shape)
         return all(
             np.all(
@@ -109,9 +109,9 @@ class AttentionReference(Reference[Attention]):
         """The sampled rows, and the error that they may have: any, where no key is seen."""
         attention, (_, _, queries, keys) = self._attention, self._shape
         place, shared = (sequence, head), (sequence, head // attention.group)
-        query = self._read(attention.query, place, queries, attention.depth)[self._rows]
-        key = self._read(attention.key, shared, keys, attention.depth).astype(float)
-        value = self._read(attention.value, shared, keys, attention.value_depth).astype(float)
+        query = self._read(attention.query, place, queries, attention.head_dim)[self._rows]
+        key = self._read(attention.key, shared, keys, attention.head_dim).astype(float)
+        value = self._read(attention.value, shared, keys, attention.value_head_dim).astype(float)
         scores = self._scores(query.astype(float) @ key.T, place)
         sinks = np.full((len(scores), 1), -np.inf)
         if attention.sinks:

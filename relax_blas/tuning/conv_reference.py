@@ -9,9 +9,11 @@ import numpy as np
 
 from ..descriptions.conv import Conv
 from ..descriptions.dtypes import epsilon
+from ..descriptions.expressions import Expr
 from ..descriptions.operands import Operand
 from ..descriptions.sizes import Size
-from .reference import Reference, apply_steps
+from .evaluation import Bounded, evaluate
+from .reference import Reference
 
 _SAMPLES = 24
 
@@ -40,14 +42,16 @@ class ConvReference(Reference[Conv]):
         error = sizes * (2**-10 if conv.tf32 else 2**-18) + np.abs(sums) * epsilon(
             conv.output.dtype
         )
-        self._value, self._error = apply_steps(
-            conv.epilogue, lambda x: self._sample(x, inputs[x.argument]), sums, error
-        )
+
+        def read(x: Expr[Operand]) -> np.ndarray:
+            assert x.operand
+            return self._sample(x.operand, inputs[x.operand.argument])
+
+        self._expected = evaluate(conv.epilogue, read, [Bounded(sums, error)])[id(conv.epilogue)]
 
     def accepts(self, outputs: Sequence[np.ndarray]) -> bool:
         output = self._conv.output
-        allowed = self._error + (np.abs(self._value) + 2**-14) * epsilon(output.dtype)
-        return bool(np.all(np.abs(self._sample(output, outputs[0]) - self._value) <= allowed))
+        return self._expected.admits(self._sample(output, outputs[0]), output.dtype, 2**-14)
 
     def _sizes(self, sizes: Sequence[Size]) -> list[int]:
         return [size.value(self._symbols) for size in sizes]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from ..descriptions.activations import ACTIVATIONS
-from ..descriptions.dtypes import FP8, NIBBLES, epsilon, largest
-from ..descriptions.gemm import BlockScale, Gemm, Matrix, Step
+from ..descriptions.dtypes import NIBBLES, epsilon
+from ..descriptions.expressions import Expr
+from ..descriptions.gemm import BlockScale, Gemm, Matrix
 from ..descriptions.operands import Operand
+from .evaluation import Bounded, evaluate
 from .reference import Reference
 
 _SAMPLES = {"batch": 3, "rows": 48, "columns": 192}
@@ -54,29 +56,25 @@ class GemmReference(Reference[Gemm]):
             routes = inputs[gemm.routing.routes.argument].ravel()
             self._batch = (routes[self._rows] % sizes[0],)
             rows_of_a = self._rows // gemm.routing.repeats
-        # For each output: where the samples lie, their values and the error that they may have.
-        self._expected: list[tuple[Operand, np.ndarray, np.ndarray, np.ndarray]] = []
-        held = np.zeros(()), np.zeros(())
+        # For each output: where the samples lie, and what they must be.
+        self._expected: list[tuple[Operand, np.ndarray, Bounded]] = []
+        held: list[Bounded] = []
         a = self._matrix(gemm.a, rows_of_a)
         for product in gemm.products:
             columns = _sample(product.n.value(symbols), _SAMPLES["columns"])
             b = self._matrix(product.b, columns[:, None]).swapaxes(-1, -2)
-            value, error = a @ b, np.abs(a) @ np.abs(b) * self._summation_error()
-            for step in product.epilogue:
-                value, error = self._apply(step, value, error, columns, held)
-            held = value, error
+            sums = Bounded(a @ b, np.abs(a) @ np.abs(b) * self._summation_error())
+            read, x = partial(self._loaded, columns), product.epilogue
+            # The libraries' tanh has 11 bits.
+            held = [evaluate(x, read, [sums, *held], activation_error=2**-11)[id(x)]]
             if output := product.output:
-                self._expected.append((output, self._offsets(output, self._rows, columns), *held))
+                self._expected.append((output, self._offsets(output, self._rows, columns), held[0]))
 
     def accepts(self, outputs: Sequence[np.ndarray]) -> bool:
-        for (operand, offsets, value, error), output in zip(self._expected, outputs, strict=True):
-            if operand.dtype in FP8:
-                value = np.clip(value, -largest(operand.dtype), largest(operand.dtype))
-            if operand.dtype != "int32":
-                error = error + (np.abs(value) + 2**-6) * epsilon(operand.dtype)
-            if not np.all(np.abs(output.ravel()[offsets].astype(float) - value) <= error):
-                return False
-        return True
+        return all(
+            expected.admits(output.ravel()[offsets], operand.dtype, 2**-6)
+            for (operand, offsets, expected), output in zip(self._expected, outputs, strict=True)
+        )
 
     def _summation_error(self) -> float:
         gemm, k = self._gemm, self._gemm.k.value(self._symbols)
@@ -116,28 +114,9 @@ class GemmReference(Reference[Gemm]):
         centred = codes - matrix.origin - by_block(matrix.zero, 0)
         return centred * by_block(matrix.scale, 1) + by_block(matrix.shift, 0)
 
-    def _apply(
-        self,
-        step: Step,
-        x: np.ndarray,
-        error: np.ndarray,
-        columns: np.ndarray,
-        held: tuple[np.ndarray, np.ndarray],
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if step.op in ACTIVATIONS:  # The libraries' tanh has 11 bits.
-            return ACTIVATIONS[step.op].reference(x), 1.2 * error + np.abs(x) * 2**-11
-        if step.op == "gate":
-            return x * held[0], error * (np.abs(held[0]) + held[1]) + np.abs(x) * held[1]
-        y = np.array(step.constant)
-        if step.operand:
-            y = self._read(step.operand, self._offsets(step.operand, self._rows, columns))
-        if step.op in ("multiply", "divide"):
-            factor = y if step.op == "multiply" else 1 / y
-            return x * factor, error * np.abs(factor)
-        result = {"add": np.add, "subtract": np.subtract, "max": np.maximum, "min": np.minimum}[
-            step.op
-        ](x, y)
-        return result, error + np.abs(result) * epsilon("float32")
+    def _loaded(self, columns: np.ndarray, x: Expr[Operand]) -> np.ndarray:
+        assert x.operand
+        return self._read(x.operand, self._offsets(x.operand, self._rows, columns))
 
 
 def _sample(size: int, count: int) -> np.ndarray:

@@ -5,13 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import tvm
+
 from ..host.cache import publish
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,18 @@ def read(path: Path) -> Record:
             )
             for result in content["results"]
         ]
-        return Record(content["key"], str(content["gpu"]), results)
+        key = _key_from_format_1(content["key"]) if version == 1 else content["key"]
+        return Record(key, str(content["gpu"]), results)
     except (ValueError, TypeError, KeyError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot read the tuning record {path}: {cause}") from None
+
+
+def _key_from_format_1(key: dict[str, Any]) -> dict[str, Any]:
+    """Its description is in format 2 of the payload, whose reader is the runtime's."""
+    (kind,) = key.keys() - {"architecture", "libraries"}
+    upgrade = tvm.get_global_func("relax_blas.upgrade_operation")
+    return {**key, kind: json.loads(upgrade(kind, json.dumps(key[kind])))}
 
 
 class Folder:
@@ -71,7 +84,20 @@ class Folder:
 
     def find(self, key: dict[str, Any], gpu: str | None) -> Path | None:
         """Without a GPU, a record from any of the architecture will do."""
-        return min(self.path.glob(_file_name(key, gpu)), default=None)
+        name = _file_name(key, gpu)
+        if own := min(self.path.glob(name), default=None):
+            return own
+        return next((path for path, now in self._renamed.items() if fnmatchcase(now, name)), None)
+
+    @cached_property
+    def _renamed(self) -> dict[Path, str]:
+        """The name that each file would have today, as an older format's key has another hash."""
+        names = {}
+        for path in sorted(self.path.glob("*.json")):
+            with suppress(ValueError):  # Without a key, it cannot be the record that is wanted.
+                record = read(path)
+                names[path] = _file_name(record.key, record.gpu)
+        return names
 
     def write(self, record: Record) -> None:
         content = {

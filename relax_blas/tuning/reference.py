@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Generic
 
 import numpy as np
 
 from ..backends.base import Kind
-from ..descriptions.activations import ACTIVATIONS
-from ..descriptions.dtypes import epsilon
-from ..descriptions.gemm import Step
-from ..descriptions.operands import Operand
-
-# Allows for the sums and the GPU's fast functions.
-ARITHMETIC_ERROR = 64 * epsilon("float32")
-_OPERATORS = {"add": np.add, "subtract": np.subtract, "max": np.maximum, "min": np.minimum}
-
-# Values, and the error that each may have.
-Bounded = tuple[np.ndarray, np.ndarray]
 
 
 class Reference(ABC, Generic[Kind]):
@@ -40,19 +29,3 @@ class Reference(ABC, Generic[Kind]):
     @abstractmethod
     def accepts(self, outputs: Sequence[np.ndarray]) -> bool:
         """Whether these, the tensors that the signature says are written, are right."""
-
-
-def apply_steps(
-    steps: Sequence[Step], read: Callable[[Operand], np.ndarray], x: np.ndarray, error: np.ndarray
-) -> Bounded:
-    for step in steps:
-        y = (read(step.operand) if step.operand else np.zeros(())) + (step.constant or 0)
-        error = error + np.abs(x) * ARITHMETIC_ERROR
-        if step.op in ACTIVATIONS:
-            x, error = ACTIVATIONS[step.op].reference(x), 1.2 * error + np.abs(x) * 2**-14
-        elif step.op in _OPERATORS:
-            x = _OPERATORS[step.op](x, y)
-        else:
-            factor = y if step.op == "multiply" else 1 / y
-            x, error = x * factor, error * np.abs(factor)
-    return x, error

@@ -34,8 +34,8 @@ class QueryBlock {
         memory_(memory) {}
 
   void Run() {
-    Matrix(attention_.query, head_, first_, rows_, attention_.depth, memory_.queries);
-    memory_.sums.assign(rows_ * attention_.value_depth, 0);
+    Matrix(attention_.query, head_, first_, rows_, attention_.head_dim, memory_.queries);
+    memory_.sums.assign(rows_ * attention_.value_head_dim, 0);
     memory_.tops.assign(rows_, -INFINITY);
     memory_.totals.assign(rows_, 0);
     const auto [begin, end] = KeyRange();
@@ -163,13 +163,13 @@ class QueryBlock {
   }
 
   void Gather(int64_t start, int64_t count) {
-    const int depth = attention_.depth, width = attention_.value_depth;
+    const int head_dim = attention_.head_dim, width = attention_.value_head_dim;
     const int64_t shared_head = head_ / attention_.group;
     memory_.scores.resize(rows_ * count);
-    Matrix(attention_.key, shared_head, start, count, depth, memory_.panel);
-    scipy_cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, rows_, count, depth,
-                      attention_.scale, memory_.queries.data(), depth, memory_.panel.data(), depth,
-                      0, memory_.scores.data(), count);
+    Matrix(attention_.key, shared_head, start, count, head_dim, memory_.panel);
+    scipy_cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, rows_, count, head_dim,
+                      attention_.scale, memory_.queries.data(), head_dim, memory_.panel.data(),
+                      head_dim, 0, memory_.scores.data(), count);
     for (int64_t row = 0; row < rows_; ++row) {
       Weigh(row, start, count, &memory_.scores[row * count]);
     }
@@ -183,7 +183,7 @@ class QueryBlock {
   float Raise(int64_t row, float top) {
     if (top > memory_.tops[row]) {
       const float factor = DecayingExp(memory_.tops[row] - top);
-      const int64_t width = attention_.value_depth;
+      const int64_t width = attention_.value_head_dim;
       for (int64_t i = 0; i < width; ++i) memory_.sums[row * width + i] *= factor;
       memory_.totals[row] *= factor;
       memory_.tops[row] = top;
@@ -193,7 +193,7 @@ class QueryBlock {
 
   void Finish() {
     const Operand& output = attention_.output;
-    const int64_t width = attention_.value_depth;
+    const int64_t width = attention_.value_head_dim;
     for (int64_t row = 0; row < rows_; ++row) {
       if (attention_.sinks) {
         float sink = 0;
@@ -234,7 +234,8 @@ class CblasAttention final : public Kernel {
       QueryBlock(attention_, call, head / heads, head % heads, block * kQueryBlock, memory).Run();
     };
     // Waking a thread costs about as much as a million multiplications.
-    const double work = 2.0 * all_heads * (queries + 8) * call(attention_.keys) * attention_.depth;
+    const double work =
+        2.0 * all_heads * (queries + 8) * call(attention_.keys) * attention_.head_dim;
     ParallelFor(all_heads * blocks, work < 2e6 ? 1 : AllowedThreads(), std::cref(run));
   }
 

@@ -145,9 +145,7 @@ class ConvKernel final : public Kernel {
     for (const Lattice* each : phase) pixels *= each->count, depth *= each->taps.size();
     const bool is_double =
         conv_.source.dtype == DType::kFloat64 || conv_.output.dtype == DType::kFloat64 ||
-        std::any_of(conv_.epilogue.begin(), conv_.epilogue.end(), [](const Step& step) {
-          return step.operand && step.operand->dtype == DType::kFloat64;
-        });
+        conv_.epilogue.AnyOperand([](const Operand& x) { return x.dtype == DType::kFloat64; });
     if (!is_double && HasSmallGroups(conv_, phase)) return RunDirectly(conv_, call, phase);
     const Tiling tiling(conv_.groups, conv_.filters / conv_.groups, pixels, depth, kLongestSide);
     ParallelFor(tiling.count(), tiling.threads(), [&](int64_t index) {

@@ -7,14 +7,13 @@
 
 #include <array>
 
-#include "cblas/panels.h"
+#include "cblas/interpreter.h"
 #include "cblas/tiling.h"
-#include "cblas/vectors.h"
 #include "core/conv.h"
 
 namespace relax_blas::conv {
 
-enum Slot { kWindows, kFilters, kSums, kOperand };
+enum Slot { kWindows, kFilters, kSums };
 
 inline int64_t CeilDiv(int64_t x, int64_t y) { return x <= 0 ? 0 : (x + y - 1) / y; }
 
@@ -126,8 +125,8 @@ class Pixels {
       run.count = std::min(width_ - column, phase[kRank - 1]->count - run.place[kRank - 1]);
       runs_.push_back(run);
     }
-    for (const Step& step : conv.epilogue) {
-      reads_.push_back(step.operand ? AtPixels({*step.operand, call}) : std::vector<Copy>());
+    for (const Node& node : conv.epilogue.nodes) {
+      reads_.push_back(node.operand ? AtPixels({*node.operand, call}) : std::vector<Copy>());
     }
     writes_ = AtPixels(output_);
   }
@@ -136,7 +135,8 @@ class Pixels {
 
   // Applies the epilogue to one filter's sums, in place, and stores them.
   void Finish(int64_t filter, T* row) const {
-    for (size_t i = 0; i < reads_.size(); ++i) Apply(conv_.epilogue[i], reads_[i], filter, row);
+    auto load = [&](int position, T* values) { return ReadOperand(position, filter, values); };
+    ApplyEpilogue<T>(conv_.epilogue, width_, row, nullptr, load);
     for (const Copy& to : writes_) {
       Store(output_.dtype, output_.data, to.offset + filter * output_.inner, to.count,
             row + to.column, to.stride);
@@ -157,17 +157,17 @@ class Pixels {
     return copies;
   }
 
-  void Apply(const Step& step, const std::vector<Copy>& reads, int64_t filter, T* row) const {
-    T same = step.constant, *each = nullptr;
-    if (step.operand) {
-      const Strides operand(*step.operand, call_);
-      if (reads.size() == 1 && reads[0].stride == 0) {
-        Load(operand.dtype, operand.data, reads[0].offset + filter * operand.inner, 0, 1, &same);
-      } else {
-        Read(operand, filter * operand.inner, reads, each = Scratch<T>(kOperand, width_));
-      }
+  // Returns whether the operand is the same for all pixels, and so only one value was read.
+  bool ReadOperand(int position, int64_t filter, T* values) const {
+    const Strides operand(*conv_.epilogue.nodes[position].operand, call_);
+    const std::vector<Copy>& reads = reads_[position];
+    const bool is_uniform = reads.size() == 1 && reads[0].stride == 0;
+    if (is_uniform) {
+      Load(operand.dtype, operand.data, reads[0].offset + filter * operand.inner, 0, 1, values);
+    } else {
+      Read(operand, filter * operand.inner, reads, values);
     }
-    ApplyToRow<T>(step.op, row, width_, each, same);
+    return is_uniform;
   }
 
   const Conv& conv_;

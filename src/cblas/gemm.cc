@@ -6,9 +6,9 @@
 
 #include "cblas/convert.h"
 #include "cblas/groups.h"
+#include "cblas/interpreter.h"
 #include "cblas/kernels.h"
 #include "cblas/panels.h"
-#include "cblas/vectors.h"
 
 namespace relax_blas {
 namespace {
@@ -75,12 +75,10 @@ class Multiplier {
   // Whether the sums can be left in the output until the epilogue is applied to them.
   bool TakesSums(const Product& product) const {
     const Operand& output = *product.output;
-    auto reads_output = [&](const Step& step) {
-      return step.operand && step.operand->argument == output.argument;
-    };
+    auto reads_output = [&](const Operand& x) { return x.argument == output.argument; };
     const int64_t n = call_(product.n);
     return output.dtype == kDType && n < INT_MAX && call_(output.row_stride()) == n &&
-           std::none_of(product.epilogue.begin(), product.epilogue.end(), reads_output);
+           !product.epilogue.AnyOperand(reads_output);
   }
 
   void Fill(const Tile& tile, const Product& product, const Product* held, bool in_place) {
@@ -119,11 +117,17 @@ class Multiplier {
                  start > 0, result, leading);
       }
     }
-    for (int64_t row = 0; !product.epilogue.empty() && row < rows.count; ++row) {
-      for (const Step& step : product.epilogue) {
-        Apply(step, Row(rows.start + row), columns, result + row * leading,
-              gate ? gate + row * columns.count : nullptr);
-      }
+    for (int64_t row = 0; row < rows.count; ++row) {
+      auto load = [&](int position, T* values) {
+        const Operand& operand = *product.epilogue.nodes[position].operand;
+        const int64_t stride = call_(operand.column_stride());
+        Load(operand.dtype, loop_.Address(operand, batch_),
+             Row(rows.start + row) * call_(operand.row_stride()) + columns.start * stride, stride,
+             stride ? columns.count : 1, values);
+        return stride == 0;
+      };
+      ApplyEpilogue(product.epilogue, columns.count, result + row * leading,
+                    gate ? gate + row * columns.count : nullptr, load);
     }
   }
 
@@ -211,20 +215,6 @@ class Multiplier {
       const T factor = factors[block];
       for (; i < end; ++i) values[i * stride] = combine(values[i * stride], factor);
     }
-  }
-
-  void Apply(const Step& step, int64_t row, Range columns, T* x, const T* gate) {
-    const T* y = step.op == Op::kGate ? gate : nullptr;
-    T same = step.constant;
-    if (const auto& operand = step.operand) {
-      const int64_t stride = call_(operand->column_stride());
-      T* loaded = stride ? Scratch<T>(kOperand, columns.count) : &same;
-      Load(operand->dtype, loop_.Address(*operand, batch_),
-           row * call_(operand->row_stride()) + columns.start * stride, stride,
-           stride ? columns.count : 1, loaded);
-      y = stride ? loaded : nullptr;
-    }
-    ApplyToRow<T>(step.op, x, columns.count, y, same);
   }
 
   const Gemm& gemm_;

@@ -20,10 +20,13 @@ struct Panel {
 // Up to so many rows, OpenBLAS would take longer to pack the other operand than to multiply.
 constexpr int kFewRows = 4;
 
+// The last slot of `Scratch`. A kernel numbers its own from 0.
+constexpr int kInterpreterSlot = 7;
+
 // A thread's own memory. It stays valid until the same slot is asked for again.
 template <typename T>
 [[gnu::noinline]] T* Scratch(size_t slot, int64_t count) {
-  static thread_local std::vector<T> slots[8];
+  static thread_local std::vector<T> slots[kInterpreterSlot + 1];
   if (static_cast<int64_t>(slots[slot].size()) < count) slots[slot].resize(count);
   return slots[slot].data();
 }

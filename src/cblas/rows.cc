@@ -1,13 +1,12 @@
-// Interprets a `Rows`, which relax_blas/descriptions/rows.py documents. Each row is widened to
+// Interprets a `Rows`, which relax_blas/descriptions/rows.py documents. Each row is upcast to
 // float32, and its sums are taken in float64.
 #include <functional>
 #include <utility>
 
 #include "cblas/convert.h"
+#include "cblas/interpreter.h"
 #include "cblas/kernels.h"
 #include "cblas/threads.h"
-#include "cblas/vectors.h"
-#include "core/gemm.h"
 
 namespace relax_blas {
 namespace rows {
@@ -16,100 +15,86 @@ namespace {
 // Fewer are not worth waking a thread for.
 constexpr int64_t kElementsPerTask = 1 << 15;
 
-enum class Reduction { kNone, kLayerNorm, kRmsNorm, kSoftmax, kSafeSoftmax };
-
-struct Rotation {
-  explicit Rotation(const Json& json)
-      : half(json.Get<int64_t>("width") / 2),
-        interleaved(json.Get<bool>("interleaved")),
-        signs{json.List("signs")[0].cast<float>(), json.List("signs")[1].cast<float>()},
-        cos(ParseOperand(Json(json.At("cos")))),
-        sin(ParseOperand(Json(json.At("sin")))) {}
-
-  int64_t half;
-  bool interleaved;
-  float signs[2];
-  Operand cos, sin;
-};
-
 struct Branch {
-  explicit Branch(const Json& json)
-      : rows(ParseSizes(json.List("rows"))),
-        source(ParseOperand(Json(json.At("source")))),
-        output(ParseOperand(Json(json.At("output")))),
-        before(ParseSteps(json, "before")),
-        after(ParseSteps(json, "after")),
-        rounding(ParseDType(json.Get<std::string>("rounding", "float32"))),
-        kept(OptionalOperand(json, "kept")) {
-    if (json.Has("rotation")) rotation.emplace(Json(json.At("rotation")));
-  }
-
   std::vector<Size> rows;
-  Operand source, output;
-  std::vector<Step> before, after;
-  DType rounding;
-  std::optional<Operand> kept;
-  std::optional<Rotation> rotation;
+  Expression expression;
 };
 
-RELAX_BLAS_FOR_EACH_CPU void Normalise(std::vector<float>& x, bool centre, double epsilon) {
-  auto mean_of = [&](auto term) {
-    return Fold(x.data(), x.size(), 0.0, std::plus(), term) / x.size();
-  };
-  const double mean = centre ? mean_of([](double value) { return value; }) : 0;
+RELAX_BLAS_FOR_EACH_CPU void Normalize(float* x, int64_t count, bool center, double epsilon) {
+  auto mean_of = [&](auto term) { return Fold(x, count, 0.0, std::plus(), term) / count; };
+  const double mean = center ? mean_of([](double value) { return value; }) : 0;
   const double variance = mean_of([&](double value) { return (value - mean) * (value - mean); });
   const double factor = 1 / std::sqrt(variance + epsilon);
-  for (float& value : x) value = (value - mean) * factor;
+  for (int64_t i = 0; i < count; ++i) x[i] = (x[i] - mean) * factor;
 }
 
-RELAX_BLAS_FOR_EACH_CPU void Softmax(std::vector<float>& x, Reduction reduction) {
-  const auto is_hidden = [](float value) { return value == -INFINITY; };
-  if (reduction == Reduction::kSafeSoftmax && std::all_of(x.begin(), x.end(), is_hidden)) {
-    return std::fill(x.begin(), x.end(), 0);
+RELAX_BLAS_FOR_EACH_CPU void Softmax(float* x, int64_t count, bool is_safe) {
+  if (is_safe && std::all_of(x, x + count, [](float value) { return value == -INFINITY; })) {
+    return std::fill(x, x + count, 0);
   }
-  const float top = Largest(x.data(), x.size(), -INFINITY);  // A NaN that it misses spoils the sum.
-  for (float& value : x) value = DecayingExp(value - top);
-  const float factor =
-      1 / Fold(x.data(), x.size(), 0.0, std::plus(), [](double value) { return value; });
-  for (float& value : x) value *= factor;
+  const float row_max = Largest(x, count, -INFINITY);  // A NaN that it misses spoils the sum.
+  for (int64_t i = 0; i < count; ++i) x[i] = DecayingExp(x[i] - row_max);
+  const float factor = 1 / Fold(x, count, 0.0, std::plus(), [](double value) { return value; });
+  for (int64_t i = 0; i < count; ++i) x[i] *= factor;
+}
+
+RELAX_BLAS_FOR_EACH_CPU void SwapPartners(float* x, Pairing pairing) {
+  const int64_t half = pairing.width / 2;
+  auto swap = [&](float& a, float& b) {
+    b = pairing.signs[1] * std::exchange(a, pairing.signs[0] * b);
+  };
+  for (int64_t i = 0; pairing.interleaved && i < half; ++i) swap(x[2 * i], x[2 * i + 1]);
+  for (int64_t i = 0; !pairing.interleaved && i < half; ++i) swap(x[i], x[i + half]);
 }
 
 // One thread's pass over some rows of a branch.
 class Pass {
  public:
   Pass(const BoundCall& call, const Branch& branch, int64_t outer, int64_t inner)
-      : call_(call),
-        branch_(branch),
-        outer_(outer),
-        inner_(inner),
-        index_(branch.rows.size()),
-        x_(outer * inner),
-        y_(x_.size()) {}
+      : call_(call), branch_(branch), outer_(outer), inner_(inner), index_(branch.rows.size()) {}
 
-  void Run(int64_t row, Reduction reduction, double epsilon) {
+  void Run(int64_t row) {
     for (size_t axis = index_.size(); axis--;) {
       index_[axis] = row % call_(branch_.rows[axis]);
       row /= call_(branch_.rows[axis]);
     }
-    Read(branch_.source, outer_, inner_, x_.data());
-    for (const Step& step : branch_.before) Apply(step);
-    if (branch_.rounding != DType::kFloat32) {
-      halves_.resize(x_.size());
-      Store(branch_.rounding, halves_.data(), 0, x_.size(), x_.data());
-      Load(branch_.rounding, halves_.data(), 0, 1, x_.size(), x_.data());
-    }
-    if (branch_.kept) Write(*branch_.kept);
-    if (reduction == Reduction::kLayerNorm || reduction == Reduction::kRmsNorm) {
-      Normalise(x_, reduction == Reduction::kLayerNorm, epsilon);
-    } else if (reduction != Reduction::kNone) {
-      Softmax(x_, reduction);
-    }
-    for (const Step& step : branch_.after) Apply(step);
-    if (branch_.rotation) Rotate(*branch_.rotation);
-    Write(branch_.output);
+    Interpret<float>(
+        branch_.expression, outer_ * inner_, nullptr, nullptr,
+        [&](int position, float* values) {
+          Read(branch_.expression.nodes[position], values);
+          return false;
+        },
+        [&](const Node& node, float* x, auto values) { Compute(node, x, values); });
   }
 
  private:
+  template <typename Values>
+  void Compute(const Node& node, float* x, Values values) {
+    const int64_t count = outer_ * inner_;
+    switch (node.op) {
+      case Op::kStore:
+        return Write(*node.operand, x);
+      case Op::kCast:
+        halves_.resize(count);
+        Store(node.dtype, halves_.data(), 0, count, x);
+        return Load(node.dtype, halves_.data(), 0, 1, count, x);
+      case Op::kPartner:
+        return SwapPartners(x, *node.pairing);
+      case Op::kIsPaired:
+        return std::fill(std::fill_n(x, node.pairing->width, 1), x + count, 0);
+      case Op::kSelect: {
+        const auto yes = values(node.args[1]), no = values(node.args[2]);
+        for (int64_t i = 0; i < count; ++i) x[i] = x[i] ? yes[i] : no[i];
+        return;
+      }
+      case Op::kLayerNorm:
+      case Op::kRmsNorm:
+        return Normalize(x, count, node.op == Op::kLayerNorm, node.value);
+      default:
+        return Softmax(x, count, node.op == Op::kSafeSoftmax);
+    }
+  }
+
   int64_t RowOffset(const Operand& operand) const {
     int64_t offset = 0;
     for (size_t axis = 0; axis < index_.size(); ++axis) {
@@ -118,7 +103,13 @@ class Pass {
     return offset;
   }
 
-  void Read(const Operand& operand, int64_t outer, int64_t inner, float* values) const {
+  void Read(const Node& load, float* values) const {
+    const Operand& operand = *load.operand;
+    int64_t outer = outer_, inner = inner_;
+    if (load.pairing) {
+      outer = 2, inner = load.pairing->width / 2;
+      if (load.pairing->interleaved) std::swap(outer, inner);
+    }
     const int64_t start = RowOffset(operand);
     const int64_t step = call_(operand.row_stride()), stride = call_(operand.column_stride());
     if (step == inner * stride) inner *= std::exchange(outer, 1);
@@ -128,35 +119,12 @@ class Pass {
     }
   }
 
-  void Write(const Operand& operand) const {
-    const int64_t start = RowOffset(operand), size = x_.size();
+  void Write(const Operand& operand, const float* x) const {
+    const int64_t start = RowOffset(operand), size = outer_ * inner_;
     const int64_t step = call_(operand.row_stride()), stride = call_(operand.column_stride());
     const int64_t run = step == inner_ * stride ? size : inner_;
     for (int64_t i = 0; i < size / run; ++i) {
-      Store(operand.dtype, operand.Start(call_), start + i * step, run, &x_[i * run], stride);
-    }
-  }
-
-  void Apply(const Step& step) {
-    const float constant = step.constant;
-    if (step.operand) Read(*step.operand, outer_, inner_, y_.data());
-    if (step.operand && constant) {
-      for (float& value : y_) value += constant;
-    }
-    ApplyToRow(step.op, x_.data(), x_.size(), step.operand ? y_.data() : nullptr, constant);
-  }
-
-  void Rotate(const Rotation& rotation) {
-    const int64_t half = rotation.half, outer = rotation.interleaved ? half : 2;
-    sines_.resize(2 * half);
-    Read(rotation.cos, outer, 2 * half / outer, y_.data());
-    Read(rotation.sin, outer, 2 * half / outer, sines_.data());
-    for (int64_t pair = 0; pair < half; ++pair) {
-      const int64_t i = rotation.interleaved ? 2 * pair : pair;
-      const int64_t j = i + (rotation.interleaved ? 1 : half);
-      const float a = x_[i], b = x_[j];
-      x_[i] = a * y_[i] + rotation.signs[0] * b * sines_[i];
-      x_[j] = b * y_[j] + rotation.signs[1] * a * sines_[j];
+      Store(operand.dtype, operand.Start(call_), start + i * step, run, x + i * run, stride);
     }
   }
 
@@ -164,18 +132,17 @@ class Pass {
   const Branch& branch_;
   const int64_t outer_, inner_;
   std::vector<int64_t> index_;
-  std::vector<float> x_, y_, sines_;
   std::vector<uint16_t> halves_;
 };
 
 class RowsKernel final : public Kernel {
  public:
-  explicit RowsKernel(const Json& json)
-      : columns_(ParseSizes(json.List("columns"))),
-        reduction_(ParseEnum<Reduction>(json.Get<std::string>("reduction", ""),
-                                        {"", "layer_norm", "rms_norm", "softmax", "safe_softmax"})),
-        epsilon_(json.Get("epsilon", 0.0)) {
-    for (const ffi::Any& item : json.List("branches")) branches_.emplace_back(Json(item));
+  explicit RowsKernel(const Json& json) : columns_(ParseSizes(json.List("columns"))) {
+    for (const ffi::Any& item : json.List("branches")) {
+      const Json branch(item);
+      branches_.push_back(
+          {ParseSizes(branch.List("rows")), ParseExpression(branch.List("expression"))});
+    }
   }
 
   void Run(BoundCall& call) final {
@@ -187,7 +154,7 @@ class RowsKernel final : public Kernel {
       auto task = [&](int64_t index) {
         Pass pass(call, branch, outer, inner);
         const int64_t end = std::min(rows, (index + 1) * per_task);
-        for (int64_t row = index * per_task; row < end; ++row) pass.Run(row, reduction_, epsilon_);
+        for (int64_t row = index * per_task; row < end; ++row) pass.Run(row);
       };
       ParallelFor((rows + per_task - 1) / per_task, AllowedThreads(), std::cref(task));
     }
@@ -195,8 +162,6 @@ class RowsKernel final : public Kernel {
 
  private:
   const std::vector<Size> columns_;
-  const Reduction reduction_;
-  const double epsilon_;
   std::vector<Branch> branches_;
 };
 

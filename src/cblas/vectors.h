@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cblas/convert.h"
-#include "core/epilogue.h"
+#include "core/operators.h"
 
 namespace relax_blas {
 
@@ -44,10 +44,10 @@ inline T ApplyInVectors(Op op, T x, T y) {
     if (op == Op::kGeluTanh) return Gated(x, 1.59576912f * x * (1 + 0.044715f * x * x));
     if (op == Op::kGelu) return FittedGelu(x);
   }
-  return ApplyStep(op, x, y);
+  return ApplyElementwise(op, x, y);
 }
 
-// Applies a step to `x`. Its operands are at `y`, or if that is null all `same`.
+// Applies an elementwise operator to `x`. Its second argument is at `y`, or if that is null `same`.
 template <typename T>
 RELAX_BLAS_FOR_EACH_CPU void ApplyToRow(Op op, T* x, int64_t count, const T* y, T same) {
   auto apply = [=](auto known) {
@@ -61,14 +61,9 @@ RELAX_BLAS_FOR_EACH_CPU void ApplyToRow(Op op, T* x, int64_t count, const T* y, 
   case Op::k##Type:                \
     return apply(std::integral_constant<Op, Op::k##Type>());
   switch (op) {
-    RELAX_BLAS_CASE(Multiply, )
-    RELAX_BLAS_CASE(Divide, )
-    RELAX_BLAS_CASE(Add, )
-    RELAX_BLAS_CASE(Subtract, )
-    RELAX_BLAS_CASE(Max, )
-    RELAX_BLAS_CASE(Min, )
-    RELAX_BLAS_CASE(Gate, )
-    RELAX_BLAS_ACTIVATIONS(RELAX_BLAS_CASE)
+    RELAX_BLAS_ELEMENTWISE(RELAX_BLAS_CASE)
+    default:
+      return;
   }
 #undef RELAX_BLAS_CASE
 }

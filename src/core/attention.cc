@@ -37,8 +37,8 @@ Attention ParseAttention(const Function& function) {
   attention.queries = ParseSize(json.At("m"));
   attention.keys = ParseSize(json.At("keys"));
   attention.group = json.Get<int64_t>("group");
-  attention.depth = json.Get<int64_t>("depth");
-  attention.value_depth = json.Get<int64_t>("value_depth");
+  attention.head_dim = json.Get<int64_t>("head_dim");
+  attention.value_head_dim = json.Get<int64_t>("value_head_dim");
   attention.query = ParseOperand(Json(json.At("query")));
   attention.key = ParseOperand(Json(json.At("key")));
   attention.value = ParseOperand(Json(json.At("value")));

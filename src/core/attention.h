@@ -31,7 +31,7 @@ struct Mask {
 
 struct Attention {
   Size sequences, heads, queries, keys;
-  int64_t group, depth, value_depth;
+  int64_t group, head_dim, value_head_dim;
   Operand query, key, value, output;
   double scale;
   std::optional<double> cap;

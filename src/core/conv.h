@@ -1,7 +1,7 @@
 // The runtime's copy of relax_blas/descriptions/conv.py, which documents each field.
 #pragma once
 
-#include "core/gemm.h"
+#include "core/expression.h"
 
 namespace relax_blas {
 
@@ -15,7 +15,7 @@ struct Conv {
   int64_t channels, filters, groups;
   std::vector<Axis> axes;
   Operand source, weight, output;
-  std::vector<Step> epilogue;
+  Expression epilogue;
   bool transposed, tf32;
 };
 
@@ -28,7 +28,7 @@ inline Conv ParseConv(const Json& json) {
             ParseOperand(Json(json.At("source"))),
             ParseOperand(Json(json.At("weight"))),
             ParseOperand(Json(json.At("output"))),
-            ParseSteps(json, "epilogue"),
+            ParseExpression(json.List("epilogue")),
             json.Get("transposed", false),
             json.Get("tf32", false)};
   for (const ffi::Any& item : json.List("axes")) {

@@ -16,28 +16,11 @@ Matrix ParseMatrix(const Json& json) {
 }
 
 Product ParseProduct(const Json& json) {
-  return {ParseMatrix(Json(json.At("b"))), ParseSize(json.At("n")), ParseSteps(json, "epilogue"),
-          OptionalOperand(json, "output")};
+  return {ParseMatrix(Json(json.At("b"))), ParseSize(json.At("n")),
+          ParseExpression(json.List("epilogue")), OptionalOperand(json, "output")};
 }
 
 }  // namespace
-
-Op ParseOp(const std::string& name) {
-#define NAME(Type, name) name,
-  return ParseEnum<Op>(name, {"multiply", "divide", "add", "subtract", "max", "min", "gate",
-                              RELAX_BLAS_ACTIVATIONS(NAME)});
-#undef NAME
-}
-
-std::vector<Step> ParseSteps(const Json& json, const char* key) {
-  std::vector<Step> steps;
-  for (const ffi::Any& item : json.Get(key, ffi::json::Array())) {
-    Json step(item);
-    steps.push_back({ParseOp(step.Get<std::string>("op")), OptionalOperand(step, "operand"),
-                     step.Get("constant", 0.0)});
-  }
-  return steps;
-}
 
 Gemm ParseGemm(const Function& function) {
   if (function.kind != "gemm") {

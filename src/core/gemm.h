@@ -2,8 +2,7 @@
 // backends that interpret a GEMM read it.
 #pragma once
 
-#include "core/epilogue.h"
-#include "core/operand.h"
+#include "core/expression.h"
 
 namespace relax_blas {
 
@@ -23,19 +22,10 @@ struct Matrix {
   }
 };
 
-struct Step {
-  Op op;
-  std::optional<Operand> operand;
-  double constant;
-};
-
-// None if the key is absent.
-RELAX_BLAS_EXPORT std::vector<Step> ParseSteps(const Json& json, const char* key);
-
 struct Product {
   Matrix b;
   Size n;
-  std::vector<Step> epilogue;
+  Expression epilogue;
   std::optional<Operand> output;
 };
 
@@ -56,7 +46,6 @@ struct Gemm {
 
 // Refuses a function of another kind.
 RELAX_BLAS_EXPORT Gemm ParseGemm(const Function& function);
-RELAX_BLAS_EXPORT Op ParseOp(const std::string& name);
 
 // Counts through the batch axes. One axis may be left to a kernel that strides along it.
 class BatchLoop {

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "core/arguments.h"
+#include "core/formats/upgrade.h"
 #include "core/loader.h"
 #include "core/payload.h"
 
@@ -13,16 +14,15 @@ namespace relax_blas {
 namespace {
 
 Function ParseFunction(Payload payload) {
-  const Json json(ffi::json::Parse(payload.sections.front()));
+  const auto header = ffi::json::Parse(payload.sections.front()).cast<ffi::json::Object>();
+  const Json json(formats::Upgraded(header, payload.format));
   Function function;
   function.symbol = json.Get<std::string>("symbol");
   function.backend = json.Get<std::string>("backend");
   function.format = payload.format;
-  // Format 1 knows only GEMMs, and keeps the signature's fields among the operation's.
-  const bool flat = payload.format == 1;
-  function.kind = flat ? "gemm" : json.Get<std::string>("kind");
-  function.signature = ParseSignature(Json(json.At(flat ? "gemm" : "signature")));
-  function.operation = Json(json.At(flat ? "gemm" : "operation"));
+  function.kind = json.Get<std::string>("kind");
+  function.signature = ParseSignature(Json(json.At("signature")));
+  function.operation = Json(json.At("operation"));
   const auto roles = json.Get("roles", ffi::Array<ffi::String>());
   for (size_t index = 0; index < roles.size(); ++index) {
     function.signature.arguments.at(index).role = roles[index];

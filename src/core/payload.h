@@ -8,7 +8,7 @@
 namespace relax_blas {
 
 // What this release writes. It reads every version up to it.
-constexpr int kFormatVersion = 2;
+constexpr int kFormatVersion = 3;
 
 struct Payload {
   int format;

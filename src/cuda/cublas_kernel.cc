@@ -93,8 +93,7 @@ class CublasKernel final : public LtKernel {
       p.a = KMajor(slice.call, p.a, p.a.dtype, {p.batch, p.m, p.k}, p.m, Scratch::kA);
       p.b =
           KMajor(slice.call, p.b, p.b.dtype, {p.batch, p.n, p.k}, CeilDiv(p.n, 4) * 4, Scratch::kB);
-      if (p.n % 4 || !product_.epilogue.empty() || p.d.dtype != DType::kInt32)
-        return RunStaged(slice, p);
+      if (p.n % 4 || !chain_.empty() || p.d.dtype != DType::kInt32) return RunStaged(slice, p);
       return RunBare(slice.call, p);
     }
     const faults::Platform on = PlatformOf(slice.call.device());
@@ -150,11 +149,7 @@ class CublasKernel final : public LtKernel {
     if (output.dtype == DType::kInt32) {  // It has no epilogue, and a float32 copy keeps its bits.
       p.d.dtype = output.dtype = DType::kFloat32;
     }
-    EpilogueProgram program{};
-    for (const Step& step : product_.epilogue) {
-      program.steps[program.count++] = {step.op, static_cast<float>(step.constant),
-                                        step.operand ? slice.Matrix(*step.operand) : Strided{}};
-    }
+    const auto program = EpilogueProgram::Of(chain_, 0, [&](auto& x) { return slice.Matrix(x); });
     Check(LaunchEpilogue(extent, p.d, program, output, call.stream), "launch an epilogue");
     return true;
   }
@@ -214,6 +209,7 @@ class CublasKernel final : public LtKernel {
     return {DType::kBFloat16, widened, extent.columns, 1, extent.batch > 1 ? area : 0};
   }
 
+  const std::vector<Expression::Link> chain_ = product_.epilogue.Chain();
   std::once_flag advised_;
 };
 

@@ -75,8 +75,8 @@ class Format1Kernel final : public EmbeddedKernel {
       if (product.b.scale) target->b_scale = pack(product.b.scale->operand);
       if (product.output) target->output = pack(*product.output);
       format_1::Operand* input = target->inputs;
-      for (const Step& step : product.epilogue) {
-        if (step.operand) *input++ = pack(*step.operand);
+      for (const Node& node : product.epilogue.nodes) {
+        if (node.operand) *input++ = pack(*node.operand);
       }
       ++target;
     }

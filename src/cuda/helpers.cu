@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/epilogue.h"
+#include "core/operators.h"
 #include "cuda/helpers.h"
 
 namespace relax_blas {
@@ -77,14 +77,14 @@ __global__ void Epilogue(Extent extent, Strided source,
     float x[kEpilogueWidth] = {};
     ForEachElement(source, at, count, [&](auto element, int i) { x[i] = float(element); });
     for (int index = 0; index < program.count; ++index) {
-      const EpilogueProgram::Step& step = program.steps[index];
-      float y[kEpilogueWidth] = {step.constant, step.constant, step.constant, step.constant};
-      if (step.operand.data) {
-        ForEachElement(step.operand, at, count,
+      const EpilogueProgram::Link& link = program.links[index];
+      float y[kEpilogueWidth] = {link.constant, link.constant, link.constant, link.constant};
+      if (link.operand.data) {
+        ForEachElement(link.operand, at, count,
                        [&](auto element, int i) { y[i] = float(element); });
       }
 #pragma unroll
-      for (int i = 0; i < kEpilogueWidth; ++i) x[i] = ApplyStep(step.op, x[i], y[i]);
+      for (int i = 0; i < kEpilogueWidth; ++i) x[i] = ApplyElementwise(link.op, x[i], y[i]);
     }
     ForEachElement(destination, at, count, [&](auto& element, int i) {
       element = std::remove_reference_t<decltype(element)>(x[i]);
@@ -111,15 +111,16 @@ __global__ void EpilogueInUnits(uint32_t units, uint32_t per_row, uint32_t rows,
 #pragma unroll
   for (int i = 0; i < kUnitWidth; ++i) x[i] = bits.values[i];
   for (int index = 0; index < program.count; ++index) {
-    const EpilogueProgram::Step& step = program.steps[index];
-    if (step.operand.data) bits = at(step.operand);
+    const EpilogueProgram::Link& link = program.links[index];
+    if (link.operand.data) bits = at(link.operand);
     auto apply = [&](Op op) {
 #pragma unroll
       for (int i = 0; i < kUnitWidth; ++i) {
-        x[i] = ApplyStep(op, x[i], step.operand.data ? float(bits.values[i]) : step.constant);
+        x[i] =
+            ApplyElementwise(op, x[i], link.operand.data ? float(bits.values[i]) : link.constant);
       }
     };
-    step.op == Op::kAdd ? apply(Op::kAdd) : apply(step.op);
+    link.op == Op::kAdd ? apply(Op::kAdd) : apply(link.op);
   }
 #pragma unroll
   for (int i = 0; i < kUnitWidth; ++i) bits.values[i] = Half(x[i]);
@@ -171,13 +172,13 @@ cudaError_t LaunchEpilogue(Extent extent, Strided source, const EpilogueProgram&
                            Strided destination, cudaStream_t stream) {
   const DType dtype = source.dtype;
   const int64_t per_row = extent.columns / kUnitWidth, units = extent.batch * extent.rows * per_row;
-  auto fits = [&](const EpilogueProgram::Step& step) {
-    return !step.operand.data || IsInUnits(step.operand, dtype);
+  auto fits = [&](const EpilogueProgram::Link& link) {
+    return !link.operand.data || IsInUnits(link.operand, dtype);
   };
   if (ItemSize(dtype) == 2 && extent.columns % kUnitWidth == 0 && 0 < units &&
       units <= kThreads * kMostBlocks && IsInUnits(source, dtype) &&
       IsInUnits(destination, dtype) &&
-      std::all_of(program.steps, program.steps + program.count, fits)) {
+      std::all_of(program.links, program.links + program.count, fits)) {
     const auto kernel =
         dtype == DType::kFloat16 ? EpilogueInUnits<__half> : EpilogueInUnits<__nv_bfloat16>;
     return Launch(kernel, Blocks(extent, kUnitWidth), stream, uint32_t(units), uint32_t(per_row),

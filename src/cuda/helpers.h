@@ -3,8 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/epilogue.h"
 #include "core/export.h"
+#include "core/operators.h"
 #include "gpu/strided.h"
 
 namespace relax_blas {
@@ -13,15 +13,28 @@ struct Extent {
   int64_t batch, rows, columns;
 };
 
+// An expression that is a chain, in the form of a kernel's parameter.
 struct EpilogueProgram {
-  static constexpr int kMaxSteps = 24;
-  struct Step {
+  static constexpr int kMaxLinks = 24;
+  struct Link {
     Op op;
     float constant;
     Strided operand;  // Null for a constant.
   };
   int count;
-  Step steps[kMaxSteps];
+  Link links[kMaxLinks];
+
+  // `bind` makes a `Strided` of an operand.
+  template <typename Chain, typename Bind>
+  static EpilogueProgram Of(const Chain& chain, size_t first, Bind bind) {
+    EpilogueProgram program{};
+    for (size_t index = first; index < chain.size(); ++index) {
+      const auto& other = chain[index].other;
+      program.links[program.count++] = {chain[index].op, static_cast<float>(other.value),
+                                        other.operand ? bind(*other.operand) : Strided{}};
+    }
+    return program;
+  }
 };
 
 // destination = program(source), in float32. An empty program copies.

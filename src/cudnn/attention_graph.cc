@@ -53,9 +53,9 @@ Tensor Softmax(Graph& graph, const AttentionProblem& p, const Tensor& scores) {
 }  // namespace
 
 std::vector<int64_t> AttentionProblem::Key() const {
-  std::vector<int64_t> fields = {dtype,    sequences, heads,       group,    queries,
-                                 keys,     depth,     value_depth, capped,   has_log_sums,
-                                 has_last, shifted,   has_window,  has_bias, bias_dtype};
+  std::vector<int64_t> fields = {dtype,    sequences, heads,          group,    queries,
+                                 keys,     head_dim,  value_head_dim, capped,   has_log_sums,
+                                 has_last, shifted,   has_window,     has_bias, bias_dtype};
   for (const Strides& each : {query, key, value, output, bias_extents}) {
     fields.insert(fields.end(), each.begin(), each.end());
   }
@@ -65,15 +65,16 @@ std::vector<int64_t> AttentionProblem::Key() const {
 Graph AttentionProblem::MakeGraph() const {
   const AttentionProblem& p = *this;
   Graph graph;
-  auto by_rows = [&](AttentionPort port, int64_t heads, int64_t length, int64_t depth,
+  auto by_rows = [&](AttentionPort port, int64_t heads, int64_t length, int64_t head_dim,
                      const AttentionProblem::Strides& strides) {
-    return graph.Stored(port, p.dtype, {p.sequences, heads, length, depth},
+    return graph.Stored(port, p.dtype, {p.sequences, heads, length, head_dim},
                         {strides[0], strides[1], strides[2], 1});
   };
   const int64_t key_heads = p.heads / p.group;
-  const Tensor query = by_rows(kQuery, p.heads, p.queries, p.depth, p.query);
-  const Tensor key_transposed = graph.Stored(
-      kKey, p.dtype, {p.sequences, key_heads, p.depth, p.keys}, {p.key[0], p.key[1], 1, p.key[2]});
+  const Tensor query = by_rows(kQuery, p.heads, p.queries, p.head_dim, p.query);
+  const Tensor key_transposed =
+      graph.Stored(kKey, p.dtype, {p.sequences, key_heads, p.head_dim, p.keys},
+                   {p.key[0], p.key[1], 1, p.key[2]});
   Tensor scores = graph.Matmul(query, key_transposed,
                                graph.Intermediate({p.sequences, p.heads, p.queries, p.keys}));
   scores =
@@ -91,8 +92,8 @@ Graph AttentionProblem::MakeGraph() const {
     scores = graph.Pointwise(CUDNN_POINTWISE_ADD, {scores, bias});
   }
   const Tensor probabilities = Softmax(graph, p, Masked(graph, p, scores));
-  graph.Matmul(probabilities, by_rows(kValue, key_heads, p.keys, p.value_depth, p.value),
-               by_rows(kOutput, p.heads, p.queries, p.value_depth, p.output));
+  graph.Matmul(probabilities, by_rows(kValue, key_heads, p.keys, p.value_head_dim, p.value),
+               by_rows(kOutput, p.heads, p.queries, p.value_head_dim, p.output));
   return graph;
 }
 

@@ -25,11 +25,11 @@ enum AttentionPort {
 
 // Sizes and strides are positive.
 struct AttentionProblem final : Problem {
-  // Over (sequence, head, position). The depth's stride is one.
+  // Over (sequence, head, position). The head_dim's stride is one.
   using Strides = std::array<int64_t, 3>;
 
   cudnnDataType_t dtype;
-  int64_t sequences, heads, group, queries, keys, depth, value_depth;
+  int64_t sequences, heads, group, queries, keys, head_dim, value_head_dim;
   Strides query, key, value, output;
   bool capped = false, has_log_sums = false;
   // `shifted` is whether kLastKey is not zero.

@@ -9,7 +9,7 @@
 
 namespace relax_blas::cudnn {
 
-// Over (sequence, head, query, key or depth).
+// Over (sequence, head, query, key or head_dim).
 struct Axes {
   int64_t sequence, head, row, column;
 };

@@ -109,7 +109,7 @@ class AttentionKernel final : public GpuKernel {
     finish.zeroes_empty_rows = a.zeroes_empty_rows || whole.extents.column == 0;
     finish.zeroes_nan_rows = a.zeroes_nan_rows;
     const Axes extents = {whole.extents.sequence, whole.extents.head, whole.extents.row,
-                          a.value_depth};
+                          a.value_head_dim};
     Check(LaunchFinish(extents, finish, call.stream), "finish attention");
   }
 
@@ -143,8 +143,8 @@ class AttentionKernel final : public GpuKernel {
     p.group = a.group;
     p.queries = region.extents.row;
     p.keys = region.extents.column;
-    p.depth = a.depth;
-    p.value_depth = a.value_depth;
+    p.head_dim = a.head_dim;
+    p.value_head_dim = a.value_head_dim;
     p.capped = a.cap.has_value();
     p.has_last = region.has_last();
     p.shifted = p.has_last && region.last != 0;
@@ -159,8 +159,8 @@ class AttentionKernel final : public GpuKernel {
       const View view = ViewOf(call.arguments, operand, {sequence, head / group, position, 0});
       pointers[port] = view.data;
       // cuDNN wants a stride even for an axis of size one. This is a contiguous tensor's.
-      const int64_t depth = port == kQuery || port == kKey ? a.depth : a.value_depth;
-      const int64_t row_stride = view.strides.row ? view.strides.row : depth;
+      const int64_t head_dim = port == kQuery || port == kKey ? a.head_dim : a.value_head_dim;
+      const int64_t row_stride = view.strides.row ? view.strides.row : head_dim;
       const int64_t head_stride = view.strides.head ? view.strides.head : length * row_stride;
       const int64_t span = std::max(p.heads / group * head_stride, length * row_stride);
       return AttentionProblem::Strides{view.strides.sequence ? view.strides.sequence : span,

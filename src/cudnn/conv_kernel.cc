@@ -1,7 +1,7 @@
 // Convolutions on cuDNN, with dense tensors whose channels are last.
 //
-// It also applies the first steps of the epilogue, as many as the plan says, if it has the kernel:
-// a residual, a bias and an activation. A second launch applies the rest in place.
+// It also applies the first operators of the epilogue, as many as the plan says, if it has the
+// kernel: a residual, a bias and an activation. A second launch applies the rest in place.
 #include "core/conv.h"
 #include "cuda/helpers.h"
 #include "cudnn/conv_graph.h"
@@ -46,7 +46,7 @@ class ConvKernel final : public GpuKernel {
                           library.TryRun(call, fused, pointers);
     if (!is_fused) library.Run(call, bare, pointers);
     const size_t applied = is_fused ? fused_steps_ : 0;
-    if (applied < conv_.epilogue.size()) ApplyEpilogue(call, bare.result, applied);
+    if (applied < chain_.size()) ApplyEpilogue(call, bare.result, applied);
   }
 
   ConvProblem Describe(const BoundCall& sizes) const {
@@ -78,12 +78,11 @@ class ConvKernel final : public GpuKernel {
 
   bool AddEpilogue(const BoundCall& sizes, ConvProblem& problem, void** pointers) const {
     for (size_t index = 0; index < fused_steps_; ++index) {
-      const Step& step = conv_.epilogue.at(index);
-      if (step.operand) {
-        const bool is_bias = !VariesByPixel(*step.operand) && !step.operand->strides[0].factor;
+      if (const auto& operand = chain_.at(index).other.operand) {
+        const bool is_bias = !VariesByPixel(*operand) && !operand->strides[0].factor;
         (is_bias ? problem.has_bias : problem.has_residual) = true;
-        pointers[is_bias ? kChannelBias : kResidual] = step.operand->Start(sizes);
-      } else if (!(problem.activation = ActivationOf(step.op))) {
+        pointers[is_bias ? kChannelBias : kResidual] = operand->Start(sizes);
+      } else if (!(problem.activation = ActivationOf(chain_[index].op))) {
         return false;
       }
     }
@@ -96,18 +95,14 @@ class ConvKernel final : public GpuKernel {
       return Strided{x.dtype, x.Start(sizes), VariesByPixel(x) ? conv_.filters : 0,
                      sizes(x.strides[1]), sizes(x.strides[0])};
     };
-    EpilogueProgram program{};
-    for (size_t index = first; index < conv_.epilogue.size(); ++index) {
-      const Step& step = conv_.epilogue[index];
-      program.steps[program.count++] = {step.op, static_cast<float>(step.constant),
-                                        step.operand ? by_pixel(*step.operand) : Strided{}};
-    }
+    const auto program = EpilogueProgram::Of(chain_, first, by_pixel);
     const Extent extent{shape[0], ChannelsLast(shape)[0] / shape[1], shape[1]};
     const Strided output = by_pixel(conv_.output);
     Check(LaunchEpilogue(extent, output, program, output, call.stream), "run an epilogue");
   }
 
   const Conv conv_;
+  const std::vector<Expression::Link> chain_ = conv_.epilogue.Chain();
   const Buckets ranks_;
   const size_t fused_steps_;
 };

@@ -6,7 +6,7 @@
 #include <map>
 #include <optional>
 
-#include "core/epilogue.h"
+#include "core/operators.h"
 #include "gpu/scratch.h"
 #include "gpu/strided.h"
 

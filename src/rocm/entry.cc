@@ -26,11 +26,9 @@ class HipblasKernel final : public LtKernel {
       return std::all_of(operand.strides.begin(), operand.strides.end() - 2,
                          [&](const Size& stride) { return call.arguments(stride) <= INT_MAX; });
     };
-    const auto& steps = product_.epilogue;
     return LtKernel::StridesBatch(call) && fits(gemm_.a.operand) && fits(product_.b.operand) &&
-           fits(*product_.output) && std::all_of(steps.begin(), steps.end(), [&](const Step& step) {
-             return !step.operand || fits(*step.operand);
-           });
+           fits(*product_.output) &&
+           !product_.epilogue.AnyOperand([&](const Operand& operand) { return !fits(operand); });
   }
 
   bool Multiply(const Slice& slice, LtProblem problem) final {

@@ -200,8 +200,8 @@ def test_every_damaged_or_short_payload_is_refused(payload):
 
 
 def test_newer_format_asks_for_an_upgrade(payload):
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade relax_blas"):
-        load_payload(payload[:8] + struct.pack("<Q", 3) + payload[16:])
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade relax_blas"):
+        load_payload(payload[:8] + struct.pack("<Q", 4) + payload[16:])
 
 
 @pytest.mark.parametrize(("batch", "rows"), [(514, 1024), (2, 2**19 + 16)], ids=["count", "stride"])

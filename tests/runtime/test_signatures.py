@@ -30,7 +30,7 @@ def test_argument_that_is_read_and_written(platform, dtype, offset):
     y = graph.linear("m", 72, 32, dtype) + graph.tensor(["m", 72], dtype)
     gemm = platform.described(graph.module([y]))
     *read, c = gemm.signature.arguments
-    residual = gemm.products[0].epilogue[0].operand
+    (residual,) = gemm.products[0].epilogue.operands
     updating = storing_in(gemm, [residual], arguments=(*read, replace(c, updated=True)), outputs=())
     sums, read_back = platform.placed(graph.inputs[2], offset)
     platform.function_of(updating)(*platform.tensors(graph.inputs[:2]), sums)
@@ -80,7 +80,7 @@ def test_kind_of_a_later_release_asks_for_an_upgrade(cpu):
     graph = Graph()
     module, _ = cpu.function(graph, graph.linear(4, 4, 4))
     header = json.loads(module.inspect_source())
-    assert (bytes(module["get_payload"]())[8], header["kind"]) == (2, "gemm")
+    assert (bytes(module["get_payload"]())[8], header["kind"]) == (3, "gemm")
     text = json.dumps(header | {"kind": "fft"}).encode()
     later = tvm.get_global_func("relax_blas.create_module")([text])[header["symbol"]]
     with pytest.raises(TypeError, match="takes 3 arguments"):

@@ -24,8 +24,8 @@ class Described:
     group: int = 3
     queries: int = 70
     keys: int = 133
-    depth: int = 64
-    value_depth: int = 0
+    head_dim: int = 64
+    value_head_dim: int = 0
     dtype: str = "bfloat16"
     scale: float = 0.2
     cap: float | None = None
@@ -45,12 +45,12 @@ class Described:
     inputs: list = field(init=False)
 
     def __post_init__(self):
-        self.value_depth = self.value_depth or self.depth
+        self.value_head_dim = self.value_head_dim or self.head_dim
         random, key_heads = np.random.default_rng(self.seed), self.heads // self.group
         # As projections write them, with keys and values side by side.
         shapes = [
-            (self.sequences, self.queries, self.heads, self.depth),
-            (self.sequences, self.keys, key_heads, self.depth + self.value_depth),
+            (self.sequences, self.queries, self.heads, self.head_dim),
+            (self.sequences, self.keys, key_heads, self.head_dim + self.value_head_dim),
         ]
         self.inputs = [
             random.standard_normal(shape, "float32").astype(self.dtype) for shape in shapes
@@ -65,8 +65,8 @@ class Described:
         )
         heads, key_heads = Size(self.heads), Size(self.heads // self.group)
         shapes = [
-            (sequences, queries, heads, Size(self.depth)),
-            (sequences, keys, key_heads, Size(self.depth + self.value_depth)),
+            (sequences, queries, heads, Size(self.head_dim)),
+            (sequences, keys, key_heads, Size(self.head_dim + self.value_head_dim)),
         ]
 
         def operand(array):
@@ -84,15 +84,15 @@ class Described:
             )
 
         def by_heads(argument, shape, offset=0):
-            sequence, position, head, depth = _strides(shape)
-            return Operand(argument, self.dtype, (sequence, head, position, depth), Size(offset))
+            sequence, position, head, head_dim = _strides(shape)
+            return Operand(argument, self.dtype, (sequence, head, position, head_dim), Size(offset))
 
         flags = [Flag(operand(x)) for x in self.shown] + [
             Flag(operand(x), True) for x in self.hidden
         ]
         mask = Mask(bounds(self.first), bounds(self.last), tuple(flags), self.fill, self.replaces)
         biases = tuple(map(operand, self.biases))
-        output = (sequences, queries, heads, Size(self.value_depth))
+        output = (sequences, queries, heads, Size(self.value_head_dim))
         axes = [(0, 0), (0, 1), (1, 1)] if self.symbolic else []
         signature = Signature(
             tuple(
@@ -102,15 +102,16 @@ class Described:
             tuple(Symbol("axis", Size(argument), Size(axis)) for argument, axis in axes),
         )
         return Attention(
-            signature, (sequences, heads), queries, keys, self.group, self.depth, self.value_depth,
-            by_heads(0, shapes[0]), by_heads(1, shapes[1]), by_heads(1, shapes[1], self.depth),
+            signature, (sequences, heads), queries, keys, self.group,
+            self.head_dim, self.value_head_dim,
+            by_heads(0, shapes[0]), by_heads(1, shapes[1]), by_heads(1, shapes[1], self.head_dim),
             by_heads(len(shapes), output), self.scale, self.cap, biases, mask, self.rounding, None,
             self.zeroes_empty_rows, self.zeroes_nan_rows,
         )  # fmt: skip
 
     def arguments(self):
         """The inputs, and an output full of a value that is never right."""
-        shape = self.sequences, self.queries, self.heads, self.value_depth
+        shape = self.sequences, self.queries, self.heads, self.value_head_dim
         return [*self.inputs, np.full(shape, 99, self.dtype)]
 
     def seen(self):
@@ -145,7 +146,7 @@ class Described:
 
     def verify(self, result):
         query, both = (x.astype(float).swapaxes(1, 2) for x in self.inputs[:2])
-        key, value = np.split(both.repeat(self.group, 1), [self.depth], -1)
+        key, value = np.split(both.repeat(self.group, 1), [self.head_dim], -1)
         with np.errstate(all="ignore"):
             weights = self.probabilities(query, key)
         value = np.where(self.seen().any(2)[..., None] | (self.fill is not None), value, 0)

@@ -140,7 +140,7 @@ def test_record_saved_by_an_editor(record, encoding):
     ("damage", "cause"),
     [
         (lambda text: text[:200], "cannot read the tuning record"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "format 2, so upgrade"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "format 3, so upgrade"),
         (lambda text: text.replace('"launches"', '"x"'), "lacks 'launches'"),
         (lambda text: text.replace('"tactic": "', '"tactic": "\\n#error '), "unknown tactic"),
     ],

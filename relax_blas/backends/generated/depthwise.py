@@ -12,9 +12,9 @@ from ...descriptions.sizes import ONE, ZERO, Size, ceil_div
 from ...host.arch import ARCHITECTURES
 from ...host.devices import Device
 from ..base import Priority, Support, Verified
+from . import printing
 from .compiler import Source
 from .generator import Generator, Parameters
-from .steps import statements
 from .text import ELEMENTS, constant_members
 
 # A thread's channels, and the most threads side by side on one pixel.
@@ -47,8 +47,7 @@ struct Config {{
 
 #ifdef __CUDACC__
   __device__ static float After(float x, const float* in) {{
-{after}    return x;
-  }}
+{after}  }}
 #endif
 }};
 
@@ -84,9 +83,11 @@ class DepthwiseGenerator(Generator[Conv]):
                 return f"{conv.roles()[operand.argument]} must be dense, with the channels last"
         if math.prod(axis.window for axis in conv.axes) > _MOST_TAPS or not _fitting(conv):
             return "its window is too large"
-        if len(_inputs(conv)) > _MOST_INPUTS or any(x.dtype == "float64" for x in _tensors(conv)):
+        if len(conv.epilogue.operands) > _MOST_INPUTS or any(
+            x.dtype == "float64" for x in _tensors(conv)
+        ):
             return f"the epilogue takes at most {_MOST_INPUTS} tensors, and none in float64"
-        return None
+        return printing.check([conv.epilogue])
 
     def priority(self, conv: Conv, device: Device) -> Priority:
         return Priority.FASTER_THAN_LIBRARY
@@ -112,7 +113,7 @@ class DepthwiseGenerator(Generator[Conv]):
             "kChannels": conv.channels,
             "kUnits": next(fitting, min(units, 16)),
             "kPixels": _TACTICS[tactic],
-            "kInputs": len(_inputs(conv)),
+            "kInputs": len(conv.epilogue.operands),
         }
         down, across = (f"{x.window}, {x.stride}, {x.dilation}, {x.padding}" for x in _axes(conv))
         slots = (
@@ -124,7 +125,7 @@ class DepthwiseGenerator(Generator[Conv]):
             down=down,
             across=across,
             slots="".join(slots),
-            after=statements(conv.epilogue, 0, conv.output.dtype),
+            after=printing.body(conv.epilogue, conv.output.dtype),
         )
         return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)
 
@@ -142,12 +143,8 @@ def _axes(conv: Conv) -> Sequence[Axis]:
     return (_ONE_LINE, *conv.axes)[-2:]
 
 
-def _inputs(conv: Conv) -> list[Operand]:
-    return [step.operand for step in conv.epilogue if step.operand]
-
-
 def _tensors(conv: Conv) -> list[Operand]:
-    return [conv.source, conv.weight, conv.output, *_inputs(conv)]
+    return [conv.source, conv.weight, conv.output, *conv.epilogue.operands]
 
 
 def _held(axis: Axis, count: int) -> int:

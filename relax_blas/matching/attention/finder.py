@@ -127,7 +127,7 @@ def _parts(attention: Attention, found: Outline) -> tuple[Part, Part]:
     names = [*(name for name, value in present.items() if value), "softmax"]
     fused = (*names, *["sinks"] * bool(attention.sinks))
     rows, dtype = (*attention.batch, attention.m), attention.query.dtype
-    depth, value_depth = Size(attention.depth), Size(attention.value_depth)
+    depth, value_depth = Size(attention.head_dim), Size(attention.value_head_dim)
     output = attention.output.dtype
     return (
         Part(found.scores.matmul, (*rows, attention.keys, depth), (dtype, dtype, "float32"), fused),

@@ -9,6 +9,7 @@ from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS
 from ...descriptions.dtypes import FLOAT, FP8, HALF, largest, widens
+from ...descriptions.expressions import INPUT, Expr, constant, load
 from ...descriptions.sizes import ZERO, volume
 from ...ops import fp8_codes
 from ...ops.expressions import dtype_of, op_name
@@ -19,17 +20,12 @@ from ..view import Shape, View
 from ..view_operators import view_change
 from .activations import spelled_out_activation
 
-_MAX_STEPS = 12
+_MAX_OPERATORS = 12
 _NORMS = ("nn.layer_norm", "nn.rms_norm", "nn.group_norm")
 
 
-@dataclass(frozen=True)
-class PendingStep:
-    """A `Step` whose operand is not yet an argument. `terms` has its readings, deepest first."""
-
-    op: str
-    terms: tuple[Term, ...] = ()
-    constant: float | None = None
+# The ways to read one operand, the one that absorbs the most producers first.
+Readings = tuple[Term, ...]
 
 
 @dataclass(frozen=True)
@@ -38,9 +34,13 @@ class Link:
 
     end: relax.Var
     bindings: tuple[relax.Var, ...]
-    operations: tuple[PendingStep, ...] = ()
+    # From the previous link's result.
+    function: Expr[Readings] = INPUT
     # Bindings that compute its scalars and scales; others may use them too.
     constants: tuple[relax.Var, ...] = ()
+
+    def then(self, op: str, *others: Expr[Readings]) -> Link:
+        return replace(self, function=self.function.then(op, *others))
 
 
 def follow(graph: Graph, matmul: relax.Var, frame: Shape, accumulator: str) -> list[Link]:
@@ -53,7 +53,7 @@ def follow(graph: Graph, matmul: relax.Var, frame: Shape, accumulator: str) -> l
         if dtype_of(link.end) == "float64" != accumulator:
             break
         chain.append(link)
-        if sum(len(link.operations) for link in chain) >= _MAX_STEPS:
+        if sum(len(link.function.spine) for link in chain) >= _MAX_OPERATORS:
             break
     return chain
 
@@ -74,11 +74,11 @@ def _next(graph: Graph, var: relax.Var, frame: Shape) -> Link | None:
     users = graph.users[var]
     if len(users) > 1:
         if dtype_of(var) in FLOAT and (found := spelled_out_activation(graph, var)):
-            operations: tuple[PendingStep, ...] = (PendingStep(found.name),)
+            function = INPUT.then(found.name)
             if found.slope != 1:
-                there, back = (PendingStep("multiply", constant=found.slope**p) for p in (1, -1))
-                operations = (there, *operations, back)
-            return Link(found.end, tuple(found.bindings), operations, tuple(found.constants))
+                there, back = (constant(found.slope**power) for power in (1, -1))
+                function = INPUT.then("multiply", there).then(found.name).then("multiply", back)
+            return Link(found.end, tuple(found.bindings), function, tuple(found.constants))
         return None
     user = users[0]
     call, shape, before = graph.values.get(user), graph.shape(user), graph.shape(var)
@@ -111,13 +111,15 @@ def _elementwise(
         # A norm widens what it reads, so a wide result would only double the bytes in between.
         return None if dtype_of(var) in HALF and _only_normalised(graph, user) else link
     if name in ACTIVATIONS:
-        return replace(link, operations=(PendingStep(name),))
+        return link.then(name)
     if name == "clip":
         low, high = (getattr(bound, "value", math.nan) for bound in call.args[1:])
         bounds = (("max", low, -math.inf), ("min", high, math.inf))
-        kept = [PendingStep(op, constant=float(x)) for op, x, neutral in bounds if x != neutral]
-        finite = all(math.isfinite(operation.constant or 0) for operation in kept)
-        return replace(link, operations=tuple(kept)) if finite and low <= high else None
+        for op, bound, neutral in bounds:
+            if bound != neutral and not math.isfinite(bound):
+                return None
+            link = link if bound == neutral else link.then(op, constant(bound))
+        return link if low <= high else None
     if name in ("quantize", "dequantize") and call.args[0].same_as(var):
         return _quantization(graph, link, frame)
     if name not in ("add", "subtract", "multiply", "divide"):
@@ -143,10 +145,10 @@ def _only_normalised(graph: Graph, var: relax.Var) -> bool:
 def _quantization(graph: Graph, link: Link, frame: Shape) -> Link | None:
     call = graph.values[link.end]
     _, scale, zero_point = call.args
-    steps = [("divide", scale), ("add", zero_point)]
+    pairs = [("divide", scale), ("add", zero_point)]
     if op_name(call) == "dequantize":
-        steps = [("subtract", zero_point), ("multiply", scale)]
-    for op, parameter in steps:
+        pairs = [("subtract", zero_point), ("multiply", scale)]
+    for op, parameter in pairs:
         if op in ("divide", "multiply") or not is_zero(parameter):
             if not (longer := _with_factor(link, op, along_axis(graph, call, parameter), frame)):
                 return None
@@ -154,15 +156,14 @@ def _quantization(graph: Graph, link: Link, frame: Shape) -> Link | None:
     if dtype_of(link.end) == "float32":
         return link
     limit = largest(dtype_of(link.end))  # TVM clips to the output's range.
-    clip = (PendingStep("max", constant=-limit), PendingStep("min", constant=limit))
-    return replace(link, operations=link.operations + clip)
+    return link.then("max", constant(-limit)).then("min", constant(limit))
 
 
 def _with_operand(
     graph: Graph, link: Link, op: str, operand: relax.Expr, shape: Shape, frame: Shape
 ) -> Link | None:
-    if constant := graph.scalar(operand):
-        return _with_factor(link, op, constant, frame)
+    if scalar := graph.scalar(operand):
+        return _with_factor(link, op, scalar, frame)
     if op == "multiply" and (split := _with_each_factor(graph, link, operand, shape, frame)):
         return split
     terms = [
@@ -173,8 +174,7 @@ def _with_operand(
         and (spread := term.viewed(lambda view: view.broadcast(shape)))
         and (framed := _framed(spread, frame))
     ]
-    operation = PendingStep(op, tuple(terms))
-    return replace(link, operations=(*link.operations, operation)) if terms else None
+    return link.then(op, load(tuple(terms))) if terms else None
 
 
 def _with_each_factor(
@@ -203,11 +203,7 @@ def _with_factor(link: Link, op: str, factor: Factor | None, frame: Shape) -> Li
         return None
     if isinstance(factor, Term):
         framed = _framed(factor, frame)
-        return (
-            replace(link, operations=(*link.operations, PendingStep(op, (framed,))))
-            if framed
-            else None
-        )
+        return link.then(op, load((framed,))) if framed else None
     value, bindings = factor
     if op == "divide":
         if abs(value) < 1e-30:
@@ -215,14 +211,13 @@ def _with_factor(link: Link, op: str, factor: Factor | None, frame: Shape) -> Li
         op, value = "multiply", 1 / value
     elif op == "subtract":
         op, value = "add", -value
-    operations = (*link.operations, PendingStep(op, constant=value))
-    return replace(link, operations=operations, constants=(*link.constants, *bindings))
+    return replace(link.then(op, constant(value)), constants=(*link.constants, *bindings))
 
 
 def _encoded(graph: Graph, var: relax.Var) -> Link | None:
     """`encode_fp8(var)`, whose last call is the next view of the bits as FP8."""
     hole, end = relax.Var("value"), graph.users[var][0]
-    for _ in range(_MAX_STEPS):
+    for _ in range(_MAX_OPERATORS):
         if dtype_of(end) in FP8:
             found = graph.unify(end, fp8_codes.encode(hole, dtype_of(end)), hole)
             if not found or not found[0].same_as(var):

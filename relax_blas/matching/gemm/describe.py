@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tvm import relax
 
 from ...descriptions.dtypes import FP8, largest
-from ...descriptions.gemm import BlockScale, Gemm, Matrix, Product, Routing, Step
+from ...descriptions.expressions import INPUT, Expr, composed
+from ...descriptions.gemm import BlockScale, Gemm, Matrix, Product, Routing
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size
 from ...ops.expressions import dtype_of
@@ -16,7 +18,7 @@ from ..graph import Graph
 from ..producers import Term
 from ..signatures import Numbering
 from ..view import Shape, View
-from .consumers import Link, PendingStep
+from .consumers import Link, Readings
 from .operands import Blocks, Matmul, Side, matrix_strides
 from .routing import RoutedAxes
 
@@ -37,27 +39,29 @@ class Branch:
     def end(self) -> relax.Var:
         return self.chain[-1].end
 
-    def operations(self) -> list[tuple[PendingStep, Term | None]]:
-        found = [*self.a.scales, *self.b.scales]
-        found += [operation for link in self.chain for operation in link.operations]
-        if (dtype := dtype_of(self.end)) in FP8:  # The store saturates.
-            while found and found[-1].op in ("max", "min"):
-                outward = (found[-1].constant or 0) * (1 if found[-1].op == "min" else -1)
-                if outward < largest(dtype):
-                    break
-                found.pop()
-        return [(operation, self._reading(operation.terms)) for operation in found]
+    @cached_property
+    def function(self) -> Expr[Readings]:
+        """From the accumulators to what is stored."""
+        scales = (INPUT.then("multiply", scale) for scale in self.a.scales + self.b.scales)
+        x = composed([*scales, *(link.function for link in self.chain)])
+        if (dtype := dtype_of(self.end)) in FP8:  # The store saturates, so it needs no clip.
+            outward = {"min": 1, "max": -1}
+            while outward.get(x.op, 0) * (x.other.value or 0) >= largest(dtype):
+                x = x.args[0]
+        return x
 
-    def _reading(self, terms: tuple[Term, ...]) -> Term | None:
-        if self.uncast:
-            terms = tuple(term for term in terms if term.dtype == terms[-1].dtype)
-        return terms[0] if terms else None
+    @cached_property
+    def epilogue(self) -> Expr[Term]:
+        def chosen(terms: Readings) -> Term:
+            return next(x for x in terms if not self.uncast or x.dtype == terms[-1].dtype)
+
+        return self.function.with_operands(chosen)
 
     def terms(self) -> Iterator[Term]:
         for side in (self.a, self.b):
             yield side.term
             yield from (blocks.term for blocks in side.all_blocks)
-        yield from (term for _, term in self.operations() if term)
+        yield from self.epilogue.operands
         if routes := self.b.term.routes:
             yield Term(routes.source, dtype_of(routes.source), View.contiguous((routes.rows,)))
 
@@ -99,10 +103,7 @@ def describe(graph: Graph, branches: Sequence[Branch], inputs: Sequence[relax.Ex
     products: list[Product] = []
     for branch in branches:
         n = branch.site.frame[-1]
-        epilogue = tuple(
-            Step(op.op, read(term, axes.merge(_strides(term.view))) if term else None, op.constant)
-            for op, term in branch.operations()
-        )
+        epilogue = branch.epilogue.with_operands(lambda x: read(x, axes.merge(_strides(x.view))))
         position = len(inputs) + sum(product.output is not None for product in products)
         outer = (ZERO,) if routes else _strides(View.contiguous((*axes.batch, axes.m, n)))[:-2]
         dense = (*outer, n, ONE)
@@ -141,7 +142,7 @@ class _RowAxes:
         sizes = site.frame[:-1]
         by_row = [_strides(a.term.view)[:-1]] + ([a.blocks.strides[:-1]] if a.blocks else [])
         for branch in branches:
-            by_row += [_strides(term.view)[:-1] for _, term in branch.operations() if term]
+            by_row += [_strides(term.view)[:-1] for term in branch.epilogue.operands]
             blocks = [each.strides for each in branch.b.all_blocks]
             by_row += [(*strides[:-2], ZERO) for strides in [_strides(branch.b.term.view), *blocks]]
         last = len(sizes) - 1

@@ -9,14 +9,15 @@ from dataclasses import replace
 from tvm import relax
 
 from ...descriptions.dtypes import READABLE
-from ...descriptions.gemm import Gemm, Product
+from ...descriptions.expressions import HELD, INPUT
+from ...descriptions.gemm import Gemm, Product, label
 from ...descriptions.signature import Description
 from ...descriptions.sizes import Size
 from ...ops.expressions import dtype_of, op_name
 from ..graph import Graph
 from ..match import Finder, Match, Part
 from ..signatures import with_shape_argument
-from .consumers import Link, PendingStep, follow, keeps_casts
+from .consumers import Link, Readings, follow, keeps_casts
 from .describe import Branch, describe
 from .operands import Matmul, Side, read_matmul
 from .pieces import pieces_of
@@ -79,10 +80,10 @@ class GemmFinder(Finder):
         if not (routes := branch.b.term.routes):
             return links
 
-        def step_by_expert(step: PendingStep) -> PendingStep:
-            return replace(step, terms=tuple(by_expert(self.graph, x, routes) for x in step.terms))
+        def of_experts(terms: Readings) -> Readings:
+            return tuple(by_expert(self.graph, term, routes) for term in terms)
 
-        return [replace(x, operations=tuple(map(step_by_expert, x.operations))) for x in links]
+        return [replace(x, function=x.function.with_operands(of_experts)) for x in links]
 
     def _prefixes(self, stem: Branch) -> list[Branch]:
         """`stem` with ever fewer of its consumers."""
@@ -99,8 +100,8 @@ class GemmFinder(Finder):
         for variant in (branches, uncast):
             terms = [term for branch in variant for term in branch.terms()]
             dtypes = [term.dtype for term in terms]
-            stepped = (term for branch in variant for _, term in branch.operations() if term)
-            if dtypes == seen or not all(term.dtype in READABLE for term in stepped):
+            loaded = (term for branch in variant for term in branch.epilogue.operands)
+            if dtypes == seen or not all(term.dtype in READABLE for term in loaded):
                 continue
             seen = dtypes
             sources = list(dict.fromkeys(term.source for term in terms))
@@ -136,7 +137,7 @@ class GemmFinder(Finder):
             return
         held = [*first.chain, *tails[0][: places[0][joint]]]
         before = [*second.chain, *tails[1][: places[1][joint]]]
-        gate = Link(joint, (joint,), (PendingStep("gate"),))
+        gate = Link(joint, (joint,), INPUT.then("multiply", HELD))
         gated = [*before, gate, *tails[1][places[1][joint] + 1 :]]
         inner = {var for link in held + gated for var in link.bindings}
         for length in range(len(gated), len(before), -1):
@@ -214,9 +215,9 @@ def _fused(gemm: Gemm, branch: Branch, product: Product) -> tuple[str, ...]:
     names = ["block_scale"] if gemm.a.scale or product.b.scale else []
     names = ["dequantize"] if gemm.has_narrow_weights else names
     names += ["routes"] * bool(gemm.routing)
-    for step in product.epilogue:
-        is_bias = gemm.routing and step.operand and not step.operand.varies_by_row
-        name = "bias" if is_bias and step.name == "residual" else step.name
+    for x in product.epilogue.spine:
+        is_bias = gemm.routing and x.other.operand and not x.other.operand.varies_by_row
+        name = "bias" if is_bias and label(x) == "residual" else label(x)
         if name not in ("scale", "clip") or names[-1:] != [name]:
             names.append(name)
     if branch.held:

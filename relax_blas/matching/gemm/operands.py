@@ -8,13 +8,14 @@ from itertools import pairwise, product
 from tvm import relax
 
 from ...descriptions.dtypes import CODES, FLOAT, FP8, HALF, NIBBLES, READABLE
+from ...descriptions.expressions import Expr, constant, load
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size
 from ...ops.expressions import dtype_of
 from ..graph import Graph
 from ..producers import Term, trace
 from ..view import Run, Shape, View
-from .consumers import PendingStep
+from .consumers import Readings
 from .routing import is_routed_whole, without_repeats
 from .weights import read_weight
 
@@ -40,7 +41,7 @@ class Side:
 
     term: Term
     blocks: Blocks | None
-    scales: tuple[PendingStep, ...]
+    scales: tuple[Expr[Readings], ...]
     zero: Blocks | None = None
     shift: Blocks | None = None
     # Of a routed left operand: how many rows in turn are the same.
@@ -120,7 +121,7 @@ def read_matmul(graph: Graph, var: relax.Var) -> Matmul | str:
 def _paired(side: Side, other: Side) -> Side:
     """Block scaling takes a scale for each operand, even where one of them has a single block."""
     if other.blocks and not side.blocks and len(side.term.factors) == 1:
-        constants = tuple(scale for scale in side.scales if not scale.terms)
+        constants = tuple(scale for scale in side.scales if not scale.operand)
         return Side(side.term, read_blocks(side.term.factors[0]), constants)
     return side
 
@@ -216,12 +217,12 @@ def _side(graph: Graph, term: Term, frame: Shape, is_left: bool) -> Side | None:
     # A copy of an activation costs less than a launch for each of its outer batch indices.
     if term.source in graph.values and _batch_levels(term.view) > 1:
         return None
-    scales = [PendingStep("multiply", constant=term.constant)] if term.constant != 1 else []
+    scales = [constant(term.constant)] if term.constant != 1 else []
     blocks = []
     for factor in term.factors:
         flat = factor.view.strides()
         if flat and flat[-1] == ZERO and not term.shift:
-            scales.append(PendingStep("multiply", (replace(factor, view=as_result(factor.view)),)))
+            scales.append(load((replace(factor, view=as_result(factor.view)),)))
         else:
             blocks.append(read_blocks(factor))
     if len(blocks) > 1 or not all(blocks) or any(f.dtype not in READABLE for f in term.factors):

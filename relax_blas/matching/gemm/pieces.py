@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from tvm import relax
 
+from ...descriptions.expressions import Expr
 from ...descriptions.sizes import ONE, ZERO, Size, volume
 from ...ops.expressions import op_name
 from ..graph import Graph
 from ..view import View
 from ..view_operators import Change, view_of
-from .consumers import Link, PendingStep
+from .consumers import Link, Readings
 from .describe import Branch
 from .operands import Blocks, Side, matrix_strides, read_blocks
 
@@ -63,10 +64,9 @@ def _piece(graph: Graph, whole: Branch, var: relax.Var) -> tuple[_Columns, Link]
 
 
 def _narrowed(whole: Branch, columns: _Columns, link: Link) -> Branch | None:
-    def steps(operations: tuple[PendingStep, ...]) -> tuple[PendingStep, ...]:
-        return tuple(
-            replace(step, terms=tuple(filter(None, (t.viewed(cut(-1)) for t in step.terms))))
-            for step in operations
+    def narrowed(x: Expr[Readings]) -> Expr[Readings]:
+        return x.with_operands(
+            lambda terms: tuple(filter(None, (t.viewed(cut(-1)) for t in terms)))
         )
 
     def cut(axis: int) -> Change:
@@ -81,12 +81,14 @@ def _narrowed(whole: Branch, columns: _Columns, link: Link) -> Branch | None:
     if not weight or not strides or not matrix_strides(strides, columns.width, whole.site.k):
         return None
     blocks, zero, shift = map(cut_blocks, (whole.b.blocks, whole.b.zero, whole.b.shift))
-    chain = [replace(each, operations=steps(each.operations)) for each in whole.chain]
+    chain = [replace(each, function=narrowed(each.function)) for each in whole.chain]
     branch = Branch(
         replace(whole.site, frame=(*whole.site.frame[:-1], columns.width)),
-        replace(whole.a, scales=steps(whole.a.scales)),
-        Side(weight, blocks, steps(whole.b.scales), zero, shift),
+        replace(whole.a, scales=tuple(map(narrowed, whole.a.scales))),
+        Side(weight, blocks, tuple(map(narrowed, whole.b.scales)), zero, shift),
         (*chain, link),
     )
-    keeps_operands = len(list(branch.terms())) == len(list(whole.terms()))
+    keeps_operands = all(branch.function.operands) and len(branch.b.all_blocks) == len(
+        whole.b.all_blocks
+    )
     return branch if keeps_operands else None

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from tvm import relax
 
-from ...descriptions.gemm import Step
+from ...descriptions.expressions import load
 from ...descriptions.operands import Operand
-from ...descriptions.rows import Branch, Rotation, Rows
+from ...descriptions.rows import Branch, Rows
 from ...descriptions.sizes import ONE, ZERO, Size, volume
 from ...ops.expressions import dtype_of
 from ..graph import Graph
 from ..producers import Term
 from ..signatures import Numbering
 from ..view import Shape, View
-from .drafts import Draft, DraftStep
+from .drafts import Draft
 
 
 class _Axis(NamedTuple):
@@ -30,7 +30,7 @@ def describe(graph: Graph, drafts: Sequence[Draft], inputs: Sequence[relax.Expr]
     """`inputs` are the call's arguments. None if the rows are not alike, or too deeply nested."""
     columns = list(map(_column_axes, drafts))
     kinds = {
-        (draft.reduction, draft.epsilon, tuple(axis.size for axis in axes))
+        (draft.norm and (draft.norm.op, draft.norm.value), tuple(axis.size for axis in axes))
         for draft, axes in zip(drafts, columns, strict=True)
     }
     if len(kinds) > 1 or len(columns[0]) > 2:
@@ -47,8 +47,6 @@ def describe(graph: Graph, drafts: Sequence[Draft], inputs: Sequence[relax.Expr]
         m=volume(branches[0].rows),
         columns=(outer, inner),
         branches=branches,
-        reduction=drafts[0].reduction,
-        epsilon=drafts[0].epsilon,
         signature=numbering.signature(outputs),
     )
 
@@ -56,38 +54,21 @@ def describe(graph: Graph, drafts: Sequence[Draft], inputs: Sequence[relax.Expr]
 def _branch(
     draft: Draft, columns: list[_Axis], numbering: Numbering, places: dict[relax.Var, int]
 ) -> Branch:
-    frame = draft.source.view.shape
-    rows, dense = _row_axes(draft), View.contiguous(frame)
+    rows = _row_axes(draft)
+    sizes = numbering.sizes(tuple(axis.size for axis in rows))
+    tables = {id(x.operand) for x in draft.function.nodes if x.pairing}
 
-    def operand(argument: int, dtype: str, view: View, own_columns: bool = False) -> Operand:
-        strides = _strides(view)
+    def operand(term: Term) -> Operand:
+        strides = _strides(term.view)
         picked = [ZERO if axis is None else strides[axis] for _, axis in rows + columns]
-        picked[-2:] = strides[-2:] if own_columns else picked[-2:]
-        return Operand(argument, dtype, numbering.sizes(tuple(picked)), numbering.size(view.offset))
+        picked[-2:] = strides[-2:] if id(term) in tables else picked[-2:]
+        argument = places[term.source] if term.source in places else numbering.position[term.source]
+        offset = term.view.offset
+        return Operand(argument, term.dtype, numbering.sizes(tuple(picked)), numbering.size(offset))
 
-    def read(term: Term, own_columns: bool = False) -> Operand:
-        return operand(numbering.position[term.source], term.dtype, term.view, own_columns)
-
-    def written(var: relax.Var) -> Operand:
-        return operand(places[var], dtype_of(var), dense)
-
-    def steps(drafted: Sequence[DraftStep]) -> tuple[Step, ...]:
-        return tuple(Step(s.op, read(s.term) if s.term else None, s.constant) for s in drafted)
-
-    rotation = None
-    if turn := draft.rotation:
-        tables = (read(table, own_columns=True) for table in (turn.cos, turn.sin))
-        rotation = Rotation(turn.width, turn.interleaved, turn.signs, *tables)
-    return Branch(
-        rows=numbering.sizes(tuple(axis.size for axis in rows)),
-        source=read(draft.source),
-        output=written(draft.end),
-        before=steps(draft.before),
-        rounding=draft.rounding,
-        kept=None if draft.kept is None else written(draft.kept),
-        after=steps(draft.after),
-        rotation=rotation,
-    )
+    output = Term(draft.end, dtype_of(draft.end), View.contiguous(draft.source.view.shape))
+    expression = draft.function.of(load(draft.source)).then("store", operand=output)
+    return Branch(sizes, expression.with_operands(operand))
 
 
 def _strides(view: View) -> Shape:
@@ -108,7 +89,8 @@ def _row_axes(draft: Draft) -> list[_Axis]:
 
 def _column_axes(draft: Draft) -> list[_Axis]:
     frame = draft.source.view.shape
-    views = [step.term.view for step in draft.before + draft.after if step.term]
+    loads = (x for x in draft.function.nodes if x.op == "load" and not x.pairing)
+    views = [x.operand.view for x in loads if x.operand]
     axes = _merged(frame, draft.column_axes, [draft.source.view, *views])
     return [_Axis(ONE, None)] * (2 - len(axes)) + axes
 

@@ -1,14 +1,18 @@
-"""A branch of a `Rows` while its operands are still tensors of the graph."""
+"""A match for one tensor of rows, while its operands are still tensors of the Relax graph.
+
+The finder grows it outward from a norm, a softmax or a rotary embedding, and rows/describe.py turns
+it into a `Branch`. The functions here choose how each operand is read.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from tvm import relax
 
 from ...descriptions.dtypes import HALF, widens
+from ...descriptions.expressions import ARITHMETIC, NORMS, Expr, constant, load
 from ...descriptions.sizes import ONE, ZERO
 from ...ops.expressions import dtype_of, op_name
 from ..graph import Graph
@@ -19,47 +23,37 @@ from ..view_operators import view_of
 READ_DTYPES = (*HALF, "float32")
 
 
-class DraftStep(NamedTuple):
-    op: str
-    term: Term | None = None
-    constant: float | None = None
-    # What computes the constant.
-    bindings: tuple[relax.Var, ...] = ()
-
-
-class DraftRotation(NamedTuple):
-    width: int
-    interleaved: bool
-    signs: tuple[int, int]
-    cos: Term
-    sin: Term
-
-
 @dataclass(frozen=True, eq=False)
 class Draft:
-    """Every term has the shape of `source`, whose last `rank` axes are a row.
+    """`function` maps the rows of `source`, which are its last `rank` axes, to the value of `end`.
 
-    A rotation's tables have their own two axes for a row.
+    Every operand is viewed in the shape of `source`. Only a rotary table has two axes of its own
+    in place of a row.
     """
 
+    # The operator at which the match started.
     anchor: relax.Var
     source: Term
     rank: int
+    function: Expr[Term]
     end: relax.Var
+    # The bindings that nothing else needs once the match is offloaded.
     computed: tuple[relax.Var, ...]
-    reduction: str | None = None
-    epsilon: float = 0.0
-    before: tuple[DraftStep, ...] = ()
-    rounding: str | None = None
-    kept: relax.Var | None = None
-    after: tuple[DraftStep, ...] = ()
-    rotation: DraftRotation | None = None
-    # Other bindings that it stands for, which others may use too.
+    # Further bindings that it absorbs, such as views and constants, which may have other users.
     shared: tuple[relax.Var, ...] = ()
-    # Arguments of its operators that do not count, such as the bias of a norm without one.
+    # Arguments that its operators take and ignore, such as the bias of a norm without `center`.
     unread: tuple[relax.Expr, ...] = ()
-    # Whether the last axis but one counts rows all the same, as groups within a pixel do.
+    # Whether the last axis but one counts rows too, as the groups of a channels-last group norm do.
     interleaved: bool = False
+
+    @property
+    def norm(self) -> Expr[Term] | None:
+        return self.function.find(*NORMS)
+
+    @property
+    def has_producers(self) -> bool:
+        """Whether it computes what its norm reads, such as a residual sum."""
+        return bool(self.norm and any(x.op in ARITHMETIC for x in self.norm.nodes))
 
     @property
     def column_axes(self) -> list[int]:
@@ -68,17 +62,16 @@ class Draft:
 
     @property
     def outputs(self) -> list[relax.Var]:
-        return [self.end] if self.kept is None else [self.kept, self.end]
+        stored = (x.operand for x in self.function.nodes if x.op == "store")
+        return [*(term.source for term in stored if term), self.end]
 
-    def terms(self) -> Iterator[Term]:
-        yield self.source
-        yield from (step.term for step in self.before + self.after if step.term)
-        if self.rotation:
-            yield from (self.rotation.cos, self.rotation.sin)
+    def terms(self) -> list[Term]:
+        """What it reads."""
+        loaded = (x.operand for x in self.function.nodes if x.op == "load")
+        return [self.source, *filter(None, loaded)]
 
     def bindings(self) -> set[relax.Var]:
-        steps = (step.bindings for step in self.before + self.after)
-        return {*self.computed, *self.shared}.union(*steps, *(t.bindings for t in self.terms()))
+        return {*self.computed, *self.shared}.union(*(term.bindings for term in self.terms()))
 
 
 def is_closed(graph: Graph, inner: Sequence[relax.Var], region: set[relax.Var]) -> bool:
@@ -109,21 +102,24 @@ def moved_like(graph: Graph, term: Term, model: Term) -> Term | None:
     return moved
 
 
-def step_with(
-    graph: Graph, op: str, operand: relax.Expr, place: Callable[[View], View | None], result: str
-) -> DraftStep | None:
-    """`place` puts the operand into the rows' shape. The last result has the dtype `result`."""
-    if constant := graph.scalar(operand):
-        return DraftStep(op, None, constant[0], tuple(constant[1]))
+def read_operand(
+    graph: Graph, operand: relax.Expr, place: Callable[[View], View | None], result: str
+) -> tuple[Expr[Term], tuple[relax.Var, ...]] | None:
+    """An operand as a constant, a load or their sum, and the bindings that the constant absorbs.
+
+    `place` views it in the shape of the rows. `result` is the dtype of the match's output.
+    """
+    if scalar := graph.scalar(operand):
+        return constant(scalar[0]), tuple(scalar[1])
     if graph.shape(operand) is None:
         return None
     terms = readings(graph, operand)
     if shifted := _shifted(graph, terms[0], result):
         inner, amount, bindings = shifted
         if term := best_reading(inner, place):
-            return DraftStep(op, term, amount, bindings)
+            return load(term).then("add", constant(amount)), bindings
     term = best_reading(terms, place)
-    return DraftStep(op, term) if term else None
+    return (load(term), ()) if term else None
 
 
 def _shifted(
@@ -137,9 +133,9 @@ def _shifted(
     if call is None or op_name(call) != "add" or dtype_of(call) not in READ_DTYPES:
         return None
     for weight, amount in (call.args, call.args[::-1]):
-        if (constant := graph.scalar(amount)) and graph.shape(weight) == graph.shape(call):
+        if (scalar := graph.scalar(amount)) and graph.shape(weight) == graph.shape(call):
             moved = (moved_like(graph, inner, term) for inner in readings(graph, weight))
-            return list(filter(None, moved)), constant[0], (*bindings, *constant[1], *term.bindings)
+            return list(filter(None, moved)), scalar[0], (*bindings, *scalar[1], *term.bindings)
     return None
 
 
@@ -149,10 +145,9 @@ def placing(shape: Shape, frame: Shape) -> Callable[[View], View | None]:
 
 
 def with_views(draft: Draft, change: Callable[[Term], Term | None]) -> Draft | None:
-    """The same computation on rows that have been moved. It must have no steps before."""
-    source = change(draft.source)
-    after = tuple(step._replace(term=step.term and change(step.term)) for step in draft.after)
-    changed = [source, *(new.term for new, old in zip(after, draft.after, strict=True) if old.term)]
-    if source is None or not all(term and term.view.strides() for term in changed):
+    """The same computation with `change` applied to each operand, if all stay strided."""
+    changed = {id(term): change(term) for term in draft.terms()}
+    if not all(term and term.view.strides() for term in changed.values()):
         return None
-    return replace(draft, source=source, after=after)
+    function = draft.function.with_operands(lambda term: changed[id(term)] or term)
+    return replace(draft, source=changed[id(draft.source)] or draft.source, function=function)

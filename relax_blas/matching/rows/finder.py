@@ -9,7 +9,9 @@ from itertools import pairwise, product
 from tvm import relax
 
 from ...descriptions.dtypes import FP8
-from ...descriptions.gemm import Step
+from ...descriptions.expressions import NORMS, Expr
+from ...descriptions.gemm import label
+from ...descriptions.operands import Operand
 from ...descriptions.rows import Branch, Rows
 from ...descriptions.signature import Description
 from ...descriptions.sizes import ZERO
@@ -82,7 +84,7 @@ class RowsFinder(Finder):
         if isinstance(found, str) or not is_head_norm(found[0]):
             return []
         # Sharing a launch gains less than taking a sum does.
-        return [] if next(with_producers(self.graph, found[0])).before else found[:1]
+        return [] if next(with_producers(self.graph, found[0])).has_producers else found[:1]
 
     def _rotary_drafts(self, var: relax.Var) -> list[Draft]:
         rotary = self._rotations[var]
@@ -118,19 +120,22 @@ class RowsFinder(Finder):
     def _part(self, draft: Draft, branch: Branch) -> Part:
         operators = (op_name(self.graph.values[var]) or "" for var in draft.computed)
         reduction = [name.removeprefix("nn.") for name in operators if name in REDUCTIONS]
-        before, after = (
-            [_step_name(step, draft.interleaved) for step in steps]
-            for steps in (branch.before, branch.after)
-        )
-        names = [*before, *reduction, *after, *["rotary"] * (branch.rotation is not None)]
+        names = []
+        partner = branch.expression.find("partner")
+        for x in (partner.args[0] if partner else branch.expression).spine:
+            if x.op in NORMS:
+                names += reduction
+            elif x.op not in ("cast", "store"):
+                names.append(_label(x, draft.interleaved))
+        names += ["rotary"] * bool(partner)
         if branch.output.dtype != branch.source.dtype:
             names.append("quantize" if branch.output.dtype in FP8 else "cast")
         return Part(draft.anchor, (), (branch.source.dtype, dtype_of(draft.end)), tuple(names))
 
 
-def _step_name(step: Step, is_interleaved: bool) -> str:
-    if step.op == "add" and step.operand:
-        *rows, outer, column = step.operand.strides
+def _label(x: Expr[Operand], is_interleaved: bool) -> str:
+    if x.op == "add" and x.other.operands:
+        *rows, outer, column = x.other.operands[0].strides
         is_repeated = ZERO in (*rows, column) or (is_interleaved and outer == ZERO)
         return "bias" if is_repeated or not rows else "residual"
-    return "scale" if step.op in ("multiply", "divide") else step.name
+    return "scale" if x.op in ("multiply", "divide") else label(x)

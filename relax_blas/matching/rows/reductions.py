@@ -11,20 +11,21 @@ from typing import NamedTuple
 from tvm import relax
 
 from ...descriptions.dtypes import HALF
+from ...descriptions.expressions import INPUT, Expr
 from ...descriptions.sizes import ONE, ZERO, Size
 from ...ops.expressions import dtype_of, op_name
 from ..gemm.consumers import Link, follow, keeps_casts
 from ..graph import Graph
+from ..producers import Term
 from ..view import Shape, View
 from .drafts import (
     READ_DTYPES,
     Draft,
-    DraftStep,
     best_reading,
     is_closed,
     placing,
+    read_operand,
     readings,
-    step_with,
 )
 
 REDUCTIONS = {
@@ -61,11 +62,11 @@ def read_reduction(graph: Graph, var: relax.Var) -> list[Draft] | str:
     frame, rank, place, interleaved = framed
     source = best_reading(readings(graph, call.args[0]), partial(_in_one_piece, frame, rank))
     assert source
-    reduction, epsilon = REDUCTIONS[op_name(call) or ""], getattr(call.attrs, "epsilon", 0.0)
-    bare = Draft(var, source, rank, var, (var,), reduction, float(epsilon), interleaved=interleaved)
-    own = Link(var, (var,))
-    if reduction == "softmax" and (guarded := _guarded(graph, var)):
-        own, bare = guarded, replace(bare, reduction="safe_softmax")
+    norm, own = REDUCTIONS[op_name(call) or ""], Link(var, (var,))
+    if norm == "softmax" and (guarded := _guarded(graph, var)):
+        norm, own = "safe_softmax", guarded
+    function = INPUT.then(norm, value=float(getattr(call.attrs, "epsilon", 0)) or None)
+    bare = Draft(var, source, rank, function, var, (var,), interleaved=interleaved)
     chain = [own, *follow(graph, own.end, frame, "float32")[1:]]
     drafts = (
         _with_consumers(graph, _with_parameters(graph, bare, place, chain[:length]), chain[:length])
@@ -134,8 +135,9 @@ def _with_parameters(
             term = readings(graph, parameter)[0]
             shared, unread = draft.shared + term.bindings, (*draft.unread, term.source)
             draft = replace(draft, shared=shared, unread=unread)
-        elif step := step_with(graph, op, parameter, place, dtype_of(chain[-1].end)):
-            draft = replace(draft, after=(*draft.after, step))
+        elif read := read_operand(graph, parameter, place, dtype_of(chain[-1].end)):
+            function = draft.function.then(op, read[0])
+            draft = replace(draft, function=function, shared=draft.shared + read[1])
         else:
             return None
     return draft
@@ -144,21 +146,20 @@ def _with_parameters(
 def _with_consumers(graph: Graph, draft: Draft | None, chain: Sequence[Link]) -> Draft | None:
     if draft is None:
         return None
-    steps, end = list(draft.after), chain[-1].end
+    function, shared, end = draft.function, draft.shared, chain[-1].end
     for link in chain:
         place = placing(graph.shape(link.end) or (), draft.source.view.shape)
-        for pending in link.operations:
-            step: DraftStep | None = DraftStep(pending.op, None, pending.constant)
-            if pending.terms and op_name(graph.values[link.end]) in _ARITHMETIC:
-                step = step_with(graph, pending.op, pending.terms[-1].source, place, dtype_of(end))
-            elif pending.terms:
-                step = DraftStep(pending.op, pending.terms[0])
-            if step is None:
-                return None
-            steps.append(step)
+        shared += link.constants
+        for x in link.function.spine:
+            others = [each.with_operands(lambda terms: terms[0]) for each in x.args[1:]]
+            if x.other.operand and op_name(graph.values[link.end]) in _ARITHMETIC:
+                operand = x.other.operand[-1].source
+                if not (read := read_operand(graph, operand, place, dtype_of(end))):
+                    return None
+                others, shared = [read[0]], shared + read[1]
+            function = function.then(x.op, *others)
     computed = tuple(var for link in chain for var in link.bindings)
-    shared = draft.shared + tuple(var for link in chain for var in link.constants)
-    return replace(draft, end=end, computed=computed, after=tuple(steps), shared=shared)
+    return replace(draft, function=function, end=end, computed=computed, shared=shared)
 
 
 def with_producers(graph: Graph, draft: Draft) -> Iterator[Draft]:
@@ -167,26 +168,31 @@ def with_producers(graph: Graph, draft: Draft) -> Iterator[Draft]:
     shape = graph.shape(total)
     if shape and draft.source.view == View.contiguous(shape).reshape(frame):
         path = draft.source.bindings
-        kept = None if is_closed(graph, [total, *path], draft.bindings()) else total
-        rounding = dtype_of(total) if dtype_of(total) in HALF else None
+        function = draft.function
+        if not is_closed(graph, [total, *path], draft.bindings()):
+            kept = Term(total, dtype_of(total), View.contiguous(frame))
+            function = function.of(INPUT.then("store", operand=kept))
+        if dtype_of(total) in HALF:
+            function = function.of(INPUT.then("cast", dtype=dtype_of(total)))
         longer = []
-        for links, steps, start in _walk_back(graph, total, placing(shape, frame)):
+        for links, before, start in _walk_back(graph, total, placing(shape, frame)):
             source = best_reading(readings(graph, start), partial(_in_one_piece, frame, draft.rank))
             if source and keeps_casts(graph, links):
                 computed = (*(link.end for link in links), *draft.computed)
-                fused = replace(draft, source=source, computed=computed, shared=draft.shared + path)
-                longer.append(replace(fused, before=steps, rounding=rounding, kept=kept))
+                shared = (*draft.shared, *path, *(x for link in links for x in link.constants))
+                fused = replace(draft, source=source, computed=computed, shared=shared)
+                longer.append(replace(fused, function=function.of(before)))
         yield from reversed(longer)
     yield draft
 
 
 def _walk_back(
     graph: Graph, total: relax.Var, place: Callable[[View], View | None]
-) -> Iterator[tuple[list[Link], tuple[DraftStep, ...], relax.Expr]]:
-    """Ever longer chains that end in `total`, their steps, and the tensor that each starts with."""
+) -> Iterator[tuple[list[Link], Expr[Term], relax.Expr]]:
+    """Ever longer chains that end in `total`, each with its function and its first tensor."""
     var, shape = total, graph.shape(total)
     links: list[Link] = []
-    steps: tuple[DraftStep, ...] = ()
+    function: Expr[Term] = INPUT
     while len(links) < _MAX_LINKS_BEFORE and _is_link(graph, var, is_last=not links):
         call = graph.values[var]
         name = op_name(call) or ""
@@ -194,13 +200,15 @@ def _walk_back(
         if not (whole := [argument for argument in either if graph.shape(argument) == shape]):
             return
         start = max(whole, key=lambda argument: _is_link(graph, argument, is_last=False))
+        link = Link(var, (var,))
         if name != "astype":
             other = call.args[start.same_as(call.args[0])]
-            if (step := step_with(graph, name, other, place, dtype_of(total))) is None:
+            if (read := read_operand(graph, other, place, dtype_of(total))) is None:
                 return
-            steps = (step, *steps)
-        links, var = [Link(var, (var,)), *links], start
-        yield links, steps, start
+            function = function.of(INPUT.then(name, read[0]))
+            link = replace(link, constants=read[1])
+        links, var = [link, *links], start
+        yield links, function, start
 
 
 def _is_link(graph: Graph, var: relax.Expr, *, is_last: bool) -> bool:

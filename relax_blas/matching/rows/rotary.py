@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 from tvm import relax
 
+from ...descriptions.expressions import INPUT, Expr, Pairing, load, node
 from ...descriptions.sizes import ONE, ZERO, Size, volume
 from ...ops.expressions import dtype_of, op_name
 from ..effects import RESHAPES
@@ -20,7 +21,6 @@ from ..view import Run, Shape, View
 from .drafts import (
     READ_DTYPES,
     Draft,
-    DraftRotation,
     best_reading,
     is_closed,
     moved_like,
@@ -77,7 +77,7 @@ def _read(graph: Graph, end: relax.Var) -> Draft | None:
         if rotation := _rotation(graph, evaluator.leaves, frame, sums, first, interleaved):
             head = partial(_window, leaf.lead, first.position, frame[-1])
             if source := best_reading(readings(graph, leaf.tensor), head):
-                return Draft(end, source, 1, end, computed, rotation=rotation, shared=formula.moves)
+                return Draft(end, source, 1, rotation, end, computed, shared=formula.moves)
     return None
 
 
@@ -88,7 +88,7 @@ def _rotation(
     sums: Sequence[Sum],
     first: Column,
     interleaved: bool,
-) -> DraftRotation | None:
+) -> Expr[Term] | None:
     """If `sums` rotate the head whose first column is `first`."""
     own = [first._replace(position=first.position + index) for index in range(len(sums))]
     width = sum(len(each.products) == 2 for each in sums)
@@ -109,7 +109,12 @@ def _rotation(
     if len(signs) != 2 or not cos or not sin:
         return None
     (_, first_sign), (_, second_sign) = sorted(signs)
-    return DraftRotation(width, interleaved, (first_sign, second_sign), cos, sin)
+    pairing = Pairing(width, interleaved, (first_sign, second_sign))
+    crossed = INPUT.then("partner", pairing=pairing).then("multiply", load(sin, pairing))
+    rotated = INPUT.then("multiply", load(cos, pairing)).then("add", crossed)
+    if width == len(sums):
+        return rotated
+    return node("select", node("is_paired", pairing=pairing), rotated, INPUT)
 
 
 def _coefficient(total: Sum, x: Column) -> tuple[int, Column] | None:
@@ -158,9 +163,8 @@ def _window(lead: int, start: int, length: Size, view: View) -> View | None:
 
 def is_head_norm(draft: Draft) -> bool:
     length = draft.source.view.shape[-1].static or MAX_COLUMNS + 1
-    return (
-        draft.reduction in ("layer_norm", "rms_norm") and draft.rank == 1 and length <= MAX_COLUMNS
-    )
+    is_norm = draft.function.find("layer_norm", "rms_norm") is not None
+    return is_norm and draft.rank == 1 and length <= MAX_COLUMNS
 
 
 def with_norm(graph: Graph, rotary: Draft, norms: Mapping[relax.Var, Draft]) -> Draft | None:
@@ -199,7 +203,7 @@ def with_norm(graph: Graph, rotary: Draft, norms: Mapping[relax.Var, Draft]) -> 
         anchor=rotary.anchor,
         end=rotary.end,
         computed=computed,
-        rotation=rotary.rotation,
+        function=rotary.function.of(moved.function),
         shared=shared,
     )
 

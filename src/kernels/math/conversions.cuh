@@ -37,4 +37,10 @@ __device__ uint32_t Pack(float first, float second) {
   return wide | narrow;
 }
 
+// To the nearest f16 or bf16.
+template <Element kElement>
+__device__ __forceinline__ float Round(float x) {
+  return Widen(kElement, Pack<kElement>(x, 0));
+}
+
 }  // namespace relax_blas

@@ -87,13 +87,4 @@ __device__ __forceinline__ void Store(char* first, const float (&x)[kWidth]) {
   }
 }
 
-template <Element kElement>
-__device__ __forceinline__ float Round(float x) {
-  if constexpr (kElement == Element::kF32) {
-    return x;
-  } else {
-    return Widen(kElement, Pack<kElement>(x, 0));
-  }
-}
-
 }  // namespace relax_blas::rows

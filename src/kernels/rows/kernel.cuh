@@ -186,8 +186,7 @@ class Worker {
     for (int i = 0; i < kChunks; ++i) share_.valid[i] = ColumnOf(i) < columns_;
     Load<0, S::kAfter>();
     if (kLoadsEarly && phase() != Phase::kMeasure) Load<S::kAfter, S::kKept>();
-    Update<0, S::kAfter>(
-        [](float& x, int, const float* in) { x = Round<C::kRounding>(C::Before(in)); });
+    Update<0, S::kAfter>([](float& x, int, const float* in) { x = C::Before(in); });
   }
 
   template <typename Normalise>
@@ -202,7 +201,8 @@ class Worker {
 
   __device__ __forceinline__ void Rotate() {
     auto mixed = [&](int i, int j, float partner) {
-      return share_.x[i][j] * Input(S::kTables, i, j) + partner * Input(S::kTables + 1, i, j);
+      const float tables[] = {Input(S::kTables, i, j), Input(S::kTables + 1, i, j)};
+      return C::Paired(share_.x[i][j], partner, tables);
     };
 #pragma unroll
     for (int i = 0; i < kChunks; i += kTwinned ? 2 : 1) {

@@ -28,7 +28,7 @@ def compiled(cutlass, build, tactic):
         ("window", "portable 64x16/1 s3 r1"),
         ("cache", "prefill 192x128 turns"),
         ("cache", "portable 16x32/2 s2 r2"),
-        ("depth_256", "prefill 128x64"),
+        ("head_dim_256", "prefill 128x64"),
     ],
 )
 def test_tactics(cutlass, case, tactic):
@@ -41,7 +41,7 @@ def test_tactics(cutlass, case, tactic):
 
 def test_heads_that_outgrow_the_cache_are_all_visited(cutlass):
     """At 12 MB for a head's keys and values, these are three sections of unequal size."""
-    build = partial(operator, heads=5, shared=5, depth=256, corner="TopLeft")
+    build = partial(operator, heads=5, shared=5, head_dim=256, corner="TopLeft")
     vm, graph = compiled(cutlass, build, "prefill 128x64 turns"), Graph(b=1, s=260, t=12000)
     cutlass.verify(vm, graph, build(graph))
 
@@ -49,7 +49,7 @@ def test_heads_that_outgrow_the_cache_are_all_visited(cutlass):
 @pytest.mark.parametrize("tactic", ["prefill 128x128 turns", "portable 16x64/4 s3 r1"])
 def test_keys_beyond_2_to_the_31_elements(cutlass, tactic):
     torch = pytest.importorskip("torch")
-    vm = compiled(cutlass, partial(operator, heads=8, shared=8, depth=128), tactic)
+    vm = compiled(cutlass, partial(operator, heads=8, shared=8, head_dim=128), tactic)
     query = torch.ones(3, 2, 8, 128, dtype=torch.bfloat16, device="cuda")
     keys = query.new_zeros(3, 1 << 20, 8, 128)
     # The last key of each sequence takes all the weight, and is its value too.

@@ -118,7 +118,7 @@ def test_split_kv_counts_each_key_once(emulator):
     """In float32, one key too many or too few is far beyond the tolerance."""
     splits = set()
     for seed in range(8):
-        options = {"depth": 4, "dtype": "float32", "zeroes_empty_rows": True}
+        options = {"head_dim": 4, "dtype": "float32", "zeroes_empty_rows": True}
         attention = drawn_masks(seed, True, 2 + seed % 2 * 15, 383 + 67 * seed, **options)
         check_attention(emulator, attention, "portable 32x32/2 s2 r2", 132)
         splits.add(emulator.launches[0].blocks // (4 * -(-attention.queries // 16)))
@@ -129,7 +129,12 @@ def test_sm80_attention_on_tensor_cores(emulator):
     random = np.random.default_rng(0)
     for queries, keys in (1, 400), (7, 70), (3, 2):
         bias = random.normal(size=(1, 6, queries, keys)).astype("bfloat16")
-        options = {"depth": 24, "value_depth": 40, "last": (keys - queries,), "biases": (bias,)}
+        options = {
+            "head_dim": 24,
+            "value_head_dim": 40,
+            "last": (keys - queries,),
+            "biases": (bias,),
+        }
         attention = Described(1, queries=queries, keys=keys, **options)
         check_attention(emulator, attention, "portable 16x64/4 s3 r1", 132)
 

@@ -87,9 +87,13 @@ def nearby(g, reach):
     return at_most(distance, g.constant(reach, "int64"))
 
 
-def operands(g, dtype, heads, shared, depth, value_depth, t="t"):
+def operands(g, dtype, heads, shared, head_dim, value_head_dim, t="t"):
     """As a projection leaves them: [batch, length, heads, size]."""
-    shapes = [("s", heads, depth), (t, shared, depth), (t, shared, value_depth or depth)]
+    shapes = [
+        ("s", heads, head_dim),
+        (t, shared, head_dim),
+        (t, shared, value_head_dim or head_dim),
+    ]
     return [g.tensor(["b", *shape], dtype) for shape in shapes]
 
 
@@ -116,15 +120,15 @@ def dot_products(query, key, scale):
 
 
 def operator(
-    g, dtype=BF16, heads=4, shared=2, depth=64, value_depth=None, corner=None, window=None,
+    g, dtype=BF16, heads=4, shared=2, head_dim=64, value_head_dim=None, corner=None, window=None,
     scale=None, bias=None, shift=0,
 ):  # fmt: skip
     """`nn.attention`. With `shift`, every score is near that number."""
-    query, key, value = operands(g, dtype, heads, shared, depth, value_depth)
+    query, key, value = operands(g, dtype, heads, shared, head_dim, value_head_dim)
     if shift:
-        for x, first in ((query, 10), (key, shift / 10 * depth**0.5)):
+        for x, first in ((query, 10), (key, shift / 10 * head_dim**0.5)):
             g.inputs[g.parameters.index(x.expr)][..., 0] = x.exact[..., 0] = first
-    scores, error = dot_products(query, key, depth**-0.5 if scale is None else scale)
+    scores, error = dot_products(query, key, head_dim**-0.5 if scale is None else scale)
     added = bias and bias(g)
     scores = scores + added.exact if added else scores
     s, t = scores.shape[-2:]
@@ -144,11 +148,11 @@ def operator(
 
 
 def spelled(
-    g, mask=None, dtype=BF16, heads=4, shared=2, depth=64, fill=-math.inf, added=False, cap=None,
+    g, mask=None, dtype=BF16, heads=4, shared=2, head_dim=64, fill=-math.inf, added=False, cap=None,
     biases=(), sinks=False, guard=False, stale=False, t="t",
 ):  # fmt: skip
     """Matmul, softmax, matmul. With `stale`, the slots that no query sees hold NaN."""
-    query, key, value = operands(g, dtype, heads, shared, depth, None, t)
+    query, key, value = operands(g, dtype, heads, shared, head_dim, None, t)
     seen = mask and mask(g)
     for x in (key, value) if stale else ():
         unseen = ~seen.exact.any(0)
@@ -181,7 +185,7 @@ def spelled(
     values = value_heads.permute([0, 2, 1, 3])
     result = op.astype(op.matmul(op.astype(weights, dtype), values.expr, F32), dtype)
     exact, error = weighted(scores.exact, error, values.exact, dtype, 0 if guard else np.nan)
-    return Value(g, result, exact, error).permute([0, 2, 1, 3]).reshape("b", "s", heads * depth)
+    return Value(g, result, exact, error).permute([0, 2, 1, 3]).reshape("b", "s", heads * head_dim)
 
 
 def _hidden_rows(g, dtype):
@@ -201,9 +205,9 @@ def _masked_bias(g):
 LOWEST = float(ml_dtypes.finfo(BF16).min)
 ATTENTION_CASES = {
     "plain": operator,
-    "f16": partial(operator, dtype=F16, heads=6, depth=128, corner="TopLeft"),
+    "f16": partial(operator, dtype=F16, heads=6, head_dim=128, corner="TopLeft"),
     "f32": partial(operator, dtype=F32, corner="BottomRight"),
-    "f32_wide": partial(operator, dtype=F32, heads=2, depth=256, value_depth=36),
+    "f32_wide": partial(operator, dtype=F32, heads=2, head_dim=256, value_head_dim=36),
     "top_left": partial(operator, corner="TopLeft", heads=7, shared=1),
     "bottom_right": partial(operator, corner="BottomRight", shared=4),
     "window_of_one": partial(operator, corner="BottomRight", window=1),
@@ -212,11 +216,11 @@ ATTENTION_CASES = {
     "low_scores": partial(operator, corner="TopLeft", shift=-200),
     "high_scores": partial(operator, shift=200),
     "negative_scale": partial(operator, scale=-0.3),
-    "depth_32": partial(operator, depth=32),
-    "depth_72": partial(operator, depth=72),
-    "depth_80_96": partial(operator, depth=80, value_depth=96),
-    "depth_192_128": partial(operator, depth=192, value_depth=128, corner="TopLeft"),
-    "depth_256": partial(operator, depth=256, heads=2, shared=1, corner="TopLeft"),
+    "head_dim_32": partial(operator, head_dim=32),
+    "head_dim_72": partial(operator, head_dim=72),
+    "head_dim_80_96": partial(operator, head_dim=80, value_head_dim=96),
+    "head_dim_192_128": partial(operator, head_dim=192, value_head_dim=128, corner="TopLeft"),
+    "head_dim_256": partial(operator, head_dim=256, heads=2, shared=1, corner="TopLeft"),
     "position_bias": partial(operator, bias=lambda g: g.tensor([1, 4, "s", "t"], BF16)),
     "key_bias": partial(operator, bias=lambda g: g.tensor(["b", 1, 1, "t"], BF16)),
     "hidden_rows": partial(operator, bias=partial(_hidden_rows, dtype=BF16)),

@@ -24,8 +24,8 @@ class Problem:
     group: int = 3
     queries: int = 197
     keys: int = 300
-    depth: int = 64
-    value_depth: int = 64
+    head_dim: int = 64
+    value_head_dim: int = 64
     capped: bool = False
     has_log_sums: bool = False
     has_last: bool = False

@@ -26,7 +26,7 @@ extern "C" const char* PlanAttention(const char* properties, const int64_t* fiel
   AttentionProblem p;
   p.dtype = next() ? CUDNN_DATA_HALF : CUDNN_DATA_BFLOAT16;
   for (int64_t* size :
-       {&p.sequences, &p.heads, &p.group, &p.queries, &p.keys, &p.depth, &p.value_depth}) {
+       {&p.sequences, &p.heads, &p.group, &p.queries, &p.keys, &p.head_dim, &p.value_head_dim}) {
     *size = next();
   }
   for (bool* flag : {&p.capped, &p.has_log_sums, &p.has_last, &p.shifted, &p.has_window}) {
@@ -34,13 +34,13 @@ extern "C" const char* PlanAttention(const char* properties, const int64_t* fiel
   }
   if (next()) p.bias_dtype = CUDNN_DATA_BFLOAT16;
   for (int64_t& extent : p.bias_extents) p.has_bias = extent = next();
-  auto strides = [&](int64_t heads, int64_t length, int64_t depth) {
-    return AttentionProblem::Strides{length * heads * depth, depth, heads * depth};
+  auto strides = [&](int64_t heads, int64_t length, int64_t head_dim) {
+    return AttentionProblem::Strides{length * heads * head_dim, head_dim, heads * head_dim};
   };
-  p.query = strides(p.heads, p.queries, p.depth);
-  p.key = strides(p.heads / p.group, p.keys, p.depth);
-  p.value = strides(p.heads / p.group, p.keys, p.value_depth);
-  p.output = strides(p.heads, p.queries, p.value_depth);
+  p.query = strides(p.heads, p.queries, p.head_dim);
+  p.key = strides(p.heads / p.group, p.keys, p.head_dim);
+  p.value = strides(p.heads / p.group, p.keys, p.value_head_dim);
+  p.output = strides(p.heads, p.queries, p.value_head_dim);
   return Refusal(properties, p);
 }
 

@@ -64,7 +64,7 @@ class AttentionGenerator(Generator[Attention]):
         if not device.architectures:
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
         head_dims, per_chunk = (
-            (attention.depth, attention.value_depth),
+            (attention.head_dim, attention.value_head_dim),
             16 // itemsize(attention.query.dtype),
         )
         if any(size > _MAX_HEAD_DIM or size % per_chunk for size in head_dims):
@@ -100,7 +100,7 @@ class AttentionGenerator(Generator[Attention]):
         if isinstance(chosen, tactics.Prefill):
             constants["kPingpong"] = chosen.pingpong
             width, element = (
-                ceil_div(attention.value_depth, 64) * 64,
+                ceil_div(attention.value_head_dim, 64) * 64,
                 ELEMENTS[attention.query.dtype],
             )
             family, mmas = "hopper", _MMAS.format(keys=chosen.keys, width=width, element=element)
@@ -162,8 +162,8 @@ def _constants(attention: Attention) -> dict[str, object]:
     return {
         "kElement": element(dtype),
         "kOutput": element(attention.output.dtype),
-        "kHeadDim": attention.depth,
-        "kHeadDimV": attention.value_depth,
+        "kHeadDim": attention.head_dim,
+        "kHeadDimV": attention.value_head_dim,
         # The scale is folded into the softmax's exponent, where it costs no instruction.
         "kScaleInSoftmax": dtype in HALF and attention.scale > 1e-30 and not modifies_scores,
         "kHasSoftcap": attention.cap is not None,

@@ -44,9 +44,9 @@ class Sm80:
         """As src/kernels/attention/sm80/layout.h lays it out."""
         key, value = (
             ceil_div(head_dim, 16) * 16 * itemsize(attention.query.dtype) + 16
-            for head_dim in (attention.depth, attention.value_depth)
+            for head_dim in (attention.head_dim, attention.value_head_dim)
         )
-        partials = self.rows * self.key_warps * (attention.value_depth + 4) * 4
+        partials = self.rows * self.key_warps * (attention.value_head_dim + 4) * 4
         return max(self.rows * key + self.stages * self.keys * (key + value), partials)
 
 
@@ -84,9 +84,9 @@ def has_prefill(attention: Attention, architecture: str) -> bool:
 
 
 def _prefill(attention: Attention, m: int, batch: int, sm_count: int) -> list[Prefill]:
-    head_dim = max(attention.depth, attention.value_depth)
+    head_dim = max(attention.head_dim, attention.value_head_dim)
     if head_dim > 128:
-        keys = 64 if attention.depth > 192 or attention.value_depth > 128 else 96
+        keys = 64 if attention.head_dim > 192 or attention.value_head_dim > 128 else 96
         return [Prefill(128, keys, turns) for turns in (True, False)]
     found = [Prefill(128, 128, True), Prefill(128, 128, False)]
     if head_dim <= 64 and not attention.biases:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....descriptions.gemm import Gemm, Matrix, Step
+from ....descriptions.expressions import Expr
+from ....descriptions.gemm import Gemm, Matrix, label
 from ....descriptions.operands import Operand
 from ....descriptions.sizes import ONE, ZERO, Size
 from ...base import Support, Verified
@@ -90,9 +91,9 @@ def _refusal(gemm: Gemm) -> str | None:
     if gemm.scaling and not gemm.k.multiple_of(128):
         # The MMA would read the padding of the scales, and 255 there is NaN even beside zeros.
         return "MXFP8 needs K to be a multiple of 128"
-    if len(product.epilogue) > _MAX_STEPS:
+    if len(product.epilogue.spine) > _MAX_STEPS or not product.epilogue.is_chain:
         return f"the epilogue has at most {_MAX_STEPS} steps"
-    return next(filter(None, map(_step_refusal, product.epilogue)), None)
+    return next(filter(None, map(_step_refusal, product.epilogue.spine)), None)
 
 
 def _suits_tma(operand: Operand) -> bool:
@@ -109,14 +110,14 @@ def _has_mx_layout(matrix: Matrix, k: Size) -> bool:
     return (along_rows, along_k) == packed and all(s.multiple_of(_TMA_ALIGNMENT) for s in starts)
 
 
-def _step_refusal(step: Step) -> str | None:
+def _step_refusal(step: Expr[Operand]) -> str | None:
     if step.op not in _STEP_TYPES:
-        return f"it does not fuse {step.name}"
-    if step.operand is None:
+        return f"it does not fuse {label(step)}"
+    if step.other.operand is None:
         return None
-    if step.operand.dtype not in _FLOAT_TYPES:
-        return f"the epilogue cannot read {step.operand.dtype}"
-    if _extent(step.operand) is None:
+    if step.other.operand.dtype not in _FLOAT_TYPES:
+        return f"the epilogue cannot read {step.other.operand.dtype}"
+    if _extent(step.other.operand) is None:
         return "the epilogue reads only scalars and contiguous vectors"
     return None
 
@@ -178,14 +179,16 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
     return Source(text, architecture, _COMPILER_BYTES)
 
 
-def _step_types(epilogue: tuple[Step, ...]) -> list[str]:
+def _step_types(epilogue: Expr[Operand]) -> list[str]:
     types, inputs = [], 0
-    for step in epilogue:
-        if step.operand:
-            argument = f"{_extent(step.operand)}<{_FLOAT_TYPES[step.operand.dtype]}, {inputs}>"
+    for step in epilogue.spine:
+        if step.other.operand:
+            argument = (
+                f"{_extent(step.other.operand)}<{_FLOAT_TYPES[step.other.operand.dtype]}, {inputs}>"
+            )
             inputs += 1
         else:
             with np.errstate(over="ignore"):
-                argument = f"Constant<{int(np.float32(step.constant).view(np.uint32)):#010x}>"
+                argument = f"Constant<{int(np.float32(step.other.value).view(np.uint32)):#010x}>"
         types.append(f"{_STEP_TYPES[step.op]}<{argument}>")
     return types

@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ....descriptions.activations import ACTIVATIONS
 from ....descriptions.dtypes import HALF
-from ....descriptions.gemm import Gemm, Product, Step
+from ....descriptions.gemm import Gemm, Product
 from ....descriptions.operands import Operand
+from .. import printing
 from ..text import ELEMENTS
 
-_STATEMENTS = {
-    "multiply": "{x} *= {y};",
-    "gate": "{x} *= first;",
-    "divide": "{x} /= {y};",
-    "add": "{x} += {y};",
-    "subtract": "{x} -= {y};",
-    "max": "{x} = Max({x}, {y});",
-    "min": "{x} = Min({x}, {y});",
-}
 _MAX_INPUTS = 6
 _FUNCTION = """\
-  // `first` is the other sum of a gated pair.
+  // `x` is an accumulator. In a gated pair, `first` is the other product's.
   __device__ static float Apply(float first, float x, const float* in) {{
-{statements}    return x;
-  }}
+{body}  }}
 """
 
 
 def check(gemm: Gemm) -> str | None:
     first = gemm.products[0]
     for product in gemm.products:
-        operands = list(_operands(product))
+        operands = product.epilogue.operands
         if len(operands) > _MAX_INPUTS:
             return f"its epilogue reads at most {_MAX_INPUTS} tensors"
         if any(operand.dtype not in (*HALF, "float32") for operand in operands):
@@ -40,13 +28,11 @@ def check(gemm: Gemm) -> str | None:
             return "weights that share a launch must have one dtype and layout"
         if not gemm.is_gated and _form(product) != _form(first):
             return "outputs that share a launch must have the same epilogue"
-    if any(abs(step.constant or 0) > 3e38 for step in gemm.steps()):
-        return "a constant is beyond the range of float32"
-    return None
+    return printing.check(product.epilogue for product in gemm.products)
 
 
 def inputs(gemm: Gemm) -> list[Operand]:
-    return [operand for product in _distinct(gemm) for operand in _operands(product)]
+    return [operand for product in _distinct(gemm) for operand in product.epilogue.operands]
 
 
 def constants(gemm: Gemm) -> dict[str, object]:
@@ -54,13 +40,17 @@ def constants(gemm: Gemm) -> dict[str, object]:
         "kProducts": len(gemm.products),
         "kGated": gemm.is_gated,
         "kInputs": len(inputs(gemm)),
-        "kHeldInputs": len(list(_operands(gemm.products[0]))) if gemm.is_gated else 0,
+        "kHeldInputs": len(gemm.products[0].epilogue.operands) if gemm.is_gated else 0,
         "kOutput": f"Element::k{ELEMENTS[_output_dtype(gemm)]}",
     }
 
 
 def function(gemm: Gemm) -> str:
-    return _FUNCTION.format(statements="".join(f"    {line}\n" for line in _statements(gemm)))
+    dtype, (*held, last) = _output_dtype(gemm), (x.epilogue for x in _distinct(gemm))
+    body = printing.body(last, dtype, ("x", "first"), sum(len(x.operands) for x in held))
+    for x in held:
+        body = f"    first = [&] {{\n{printing.body(x, dtype, ['first'])}    }}();\n{body}"
+    return _FUNCTION.format(body=body)
 
 
 def _distinct(gemm: Gemm) -> tuple[Product, ...]:
@@ -72,10 +62,6 @@ def _output_dtype(gemm: Gemm) -> str:
     return next(product.output.dtype for product in gemm.products if product.output)
 
 
-def _operands(product: Product) -> Iterator[Operand]:
-    return (step.operand for step in product.epilogue if step.operand)
-
-
 def access(operand: Operand) -> str:
     if not operand.varies_by_column:
         return "Row"
@@ -83,22 +69,5 @@ def access(operand: Operand) -> str:
 
 
 def _form(product: Product) -> object:
-    def form(step: Step) -> object:
-        operand = step.operand
-        return step.op, step.constant, operand and (operand.dtype, access(operand))
-
-    return product.output and product.output.dtype, [form(step) for step in product.epilogue]
-
-
-def _statements(gemm: Gemm) -> Iterator[str]:
-    form = "Fast" if _output_dtype(gemm) == "float32" else "Narrow"
-    index = 0
-    for product in _distinct(gemm):
-        x = "x" if product.output else "first"
-        for step in product.epilogue:
-            if step.op in ACTIVATIONS:
-                yield f"{x} = {step.op.title().replace('_', '')}::{form}({x});"
-                continue
-            y = f"in[{index}]" if step.operand else f"float({float(step.constant or 0)!r})"
-            index += step.operand is not None
-            yield _STATEMENTS[step.op].format(x=x, y=y)
+    epilogue = product.epilogue.with_operands(lambda operand: (operand.dtype, access(operand)))
+    return product.output and product.output.dtype, epilogue

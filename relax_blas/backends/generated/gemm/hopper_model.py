@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ....descriptions.activations import ACTIVATIONS
 from ....descriptions.dtypes import itemsize
-from ....descriptions.gemm import Gemm
+from ....descriptions.gemm import Gemm, is_scale, label
 from ....descriptions.sizes import Size, ceil_div
 from .hopper_tactics import HopperTactic, fitting, has_aligned_rows, is_promoted, may_need_padding
 
@@ -80,10 +80,10 @@ def cycles(
     loads = lines * (costs.line_loaded + costs.line_contended * busy)
     main = k_blocks * slowest(mma, loads, costs.block / groups)
 
-    matrices = sum(step.name == "residual" for step in gemm.steps())
+    matrices = sum(label(x) == "residual" for x in gemm.epilogue_operators())
     is_direct = streaming or bool(gemm.routing) or not has_aligned_rows(gemm.products[-1])
     column = costs.column + costs.matrix * matrices + costs.direct_store * is_direct
-    column += costs.activation * any(step.op in ACTIVATIONS for step in gemm.steps())
+    column += costs.activation * any(x.op in ACTIVATIONS for x in gemm.epilogue_operators())
     epilogue = costs.tile + row_blocks * output_n * column / (1.5 if cooperative else 1)
     epilogue += (costs.split + costs.split_row * tactic.tile_m) * math.log2(tactic.split_k)
     if tactic.schedule == "pingpong":
@@ -116,5 +116,5 @@ def beats_library(gemm: Gemm) -> bool:
         return True
     if gemm.scaling:  # cuBLASLt takes block scales one batch at a time.
         return bool(gemm.batch)
-    scales = (step.operand for step in gemm.steps() if step.is_scale and step.operand)
+    scales = (x.other.operand for x in gemm.epilogue_operators() if is_scale(x) and x.other.operand)
     return gemm.is_fp8 and not all(scale.is_scalar for scale in scales)

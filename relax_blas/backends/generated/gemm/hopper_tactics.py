@@ -12,6 +12,7 @@ from ....descriptions.gemm import Gemm, Product
 from ....descriptions.operands import Operand
 from ....descriptions.sizes import ONE, ceil_div
 from ..text import ELEMENTS
+from . import epilogue
 
 _TILES = {
     "pingpong": ((128, 128), (192, 128), (128, 192), (64, 256), (64, 128), (128, 64), (64, 64)),
@@ -100,9 +101,8 @@ def tile_operand(gemm: Gemm) -> Operand | None:
     last = gemm.products[-1]
     if len(gemm.signature.written) > 1 or not last.output or not has_aligned_rows(last):
         return None
-    for step in () if gemm.routing else gemm.steps():
-        operand = step.operand
-        if operand and operand.dtype == last.output.dtype and operand.dtype in HALF:
+    for operand in () if gemm.routing else epilogue.inputs(gemm):
+        if operand.dtype == last.output.dtype and operand.dtype in HALF:
             if operand.varies_by_row and operand.strides[-1] == ONE and operand.strides_aligned(16):
                 return operand
     return None

@@ -38,7 +38,7 @@ def _product_fields(product: Product) -> Fields:
         "zero": b.zero and b.zero.operand,
         "shift": b.shift and b.shift.operand,
         "output": product.output,
-        "inputs": [step.operand for step in product.epilogue if step.operand],
+        "inputs": product.epilogue.operands,
     }
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....descriptions.dtypes import itemsize
-from ....descriptions.gemm import Step
 from ....descriptions.operands import Operand
 from ....descriptions.rows import Branch, Rows
 from ....descriptions.sizes import ONE, ZERO, Size
+from .stages import stages_of
 
 _WIDEST_ACCESS_BYTES = 16
 
@@ -21,17 +21,18 @@ class Slot(NamedTuple):
 
 
 def inner_size(rows: Rows) -> Size:
-    rotation = rows.branches[0].rotation
-    return Size(rotation.width // 2) if rotation else rows.columns[1]
+    pairing = stages_of(rows.branches[0]).pairing
+    return Size(pairing.width // 2) if pairing else rows.columns[1]
 
 
 def slots(rows: Rows, branch: Branch) -> Iterator[tuple[Operand, Slot]]:
-    rotation = branch.rotation
-    for operand, _ in branch.operands():
+    stages = stages_of(branch)
+    tables = stages.paired.operands if stages.paired else []
+    for operand in stages.operands:
         outer, inner = operand.strides[-2:]
-        if rotation and (operand is rotation.cos or operand is rotation.sin):
+        if stages.pairing and any(operand is table for table in tables):
             nest, size = (
-                ("Pairs", Size(2)) if rotation.interleaved else ("Halves", inner_size(rows))
+                ("Pairs", Size(2)) if stages.pairing.interleaved else ("Halves", inner_size(rows))
             )
             is_flat = outer == inner * size
         else:
@@ -43,26 +44,15 @@ def slots(rows: Rows, branch: Branch) -> Iterator[tuple[Operand, Slot]]:
 
 def form(rows: Rows, branch: Branch) -> object:
     """Branches can share a launch if this is the same for each."""
-
-    def shapes(steps: tuple[Step, ...]) -> object:
-        return [(step.op, step.constant, step.operand is None) for step in steps]
-
-    rotation = branch.rotation
-    return (
-        [slot for _, slot in slots(rows, branch)],
-        shapes(branch.before),
-        branch.rounding,
-        shapes(branch.after),
-        rotation and (rotation.width, rotation.interleaved, rotation.signs),
-    )
+    return [slot for _, slot in slots(rows, branch)], branch.expression.with_operands(bool)
 
 
 def chunk_width(rows: Rows) -> tuple[int, bool]:
     """The widest chunk that may fit, and whether only a call's sizes tell if it does."""
     first = rows.branches[0]
     multiples = [rows.length]
-    if first.rotation:
-        multiples.append(inner_size(rows) * Size(1 + first.rotation.interleaved))
+    if pairing := stages_of(first).pairing:
+        multiples.append(inner_size(rows) * Size(1 + pairing.interleaved))
     for branch in rows.branches:
         for operand, slot in slots(rows, branch):
             if slot.nest == "Nested":

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from ....descriptions.gemm import Step
+from ....descriptions.expressions import ARITHMETIC, INPUT
 from ....descriptions.rows import Rows
 from ....descriptions.sizes import ONE, ZERO, ceil_div
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
 from ...base import Support, Verified
+from .. import printing
 from ..compiler import Source
 from ..generator import Generator, Parameters
-from ..steps import camel_case, statements
 from ..text import ELEMENTS, constant_members
 from .form import chunk_width, form, inner_size, slots
 from .spans import as_spans
+from .stages import stages_of
 
 _MAX_THREADS = 1024
 _MAX_TENSORS = 10
@@ -41,13 +40,13 @@ struct Config {{
 
 #ifdef __CUDACC__
   __device__ static float Before(const float* in) {{
-    float x = in[0];
-{before}    return x;
-  }}
+{before}  }}
 
   __device__ static float After(float x, const float* in) {{
-{after}    return x;
-  }}
+{after}  }}
+
+  __device__ static float Paired(float x, float partner, const float* in) {{
+{paired}  }}
 #endif
 }};
 
@@ -75,14 +74,19 @@ class RowsGenerator(Generator[Rows]):
         if not device.architectures:
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
         first, *others = rows.branches
-        if len(list(first.operands())) > _MAX_TENSORS:
+        stages = stages_of(first)
+        if reason := printing.check(stages.expressions):
+            return reason
+        if stages.paired and len(stages.paired.operands) != 2:
+            return "it reads two tables with a partner column"
+        if len(stages.operands) > _MAX_TENSORS:
             return f"it takes at most {_MAX_TENSORS} tensors"
         if rows.length.factor >= 2**31:
             return "a row must have fewer than 2^31 elements"
         if others and _is_long(rows, min(_TACTICS.values())):
             return "only short rows can share a launch"
         if any(form(rows, other) != form(rows, first) for other in others):
-            return "tensors that share a launch must have the same steps and dtypes"
+            return "tensors that share a launch must have the same expression and dtypes"
         return None
 
     def tactics(
@@ -90,16 +94,16 @@ class RowsGenerator(Generator[Rows]):
     ) -> list[str]:
         if (spans := as_spans(rows)).members:
             # Narrow chunks take as many registers for their addresses as wide ones.
-            ideal = (2 if spans.rows.branches[0].before else 4) * chunk_width(spans.rows)[0]
+            ideal = (2 if _has_producers(spans.rows) else 4) * chunk_width(spans.rows)[0]
             return sorted(_TACTICS, key=lambda name: abs(_TACTICS[name] - ideal))
         length, width = rows.length.static, chunk_width(rows)[0]
-        multiple = width * (2 if rows.branches[0].rotation else 1)
+        multiple = width * (2 if stages_of(rows.branches[0]).paired else 1)
         # More elements spread a thread's fixed work, which is greatest in a layer norm and in a
         # row that several blocks share. Fewer shorten the wait for a row.
         is_busy = not length or m * length > 8 * _MAX_THREADS * sm_count
-        has_room = multiple <= 8 and not rows.branches[0].before
+        has_room = multiple <= 8 and not _has_producers(rows)
         # With 16, two blocks of so long a row would fill an SM, and leave its memory idle in turn.
-        has_fixed_work = rows.reduction == "layer_norm" or (length or 0) >= 8192
+        has_fixed_work = (rows.norm and rows.norm.op == "layer_norm") or (length or 0) >= 8192
         ideal = 32 if is_busy and has_room and has_fixed_work else 16
 
         def cost(count: int) -> tuple[bool, float]:
@@ -115,22 +119,23 @@ class RowsGenerator(Generator[Rows]):
         is_nested = any(slot.nest == "Nested" for _, slot in slots(rows, branch))
         width, may_be_unaligned = chunk_width(rows)
         rotation, signs = "None", (0, 0)
-        if branch.rotation:
-            rotation = "Pairs" if branch.rotation.interleaved else "Halves"
-            signs = branch.rotation.signs
-        inputs_before = 1 + _input_count(branch.before)
+        stages = stages_of(branch)
+        if stages.pairing:
+            rotation = "Pairs" if stages.pairing.interleaved else "Halves"
+            signs = stages.pairing.signs
+        norm, epsilon = (rows.norm.op, rows.norm.value or 0.0) if rows.norm else ("none", 0.0)
+        inputs_before, dtype = len(stages.before.operands), stages.output.dtype
         constants = {
-            "kReduction": f"Reduction::k{camel_case(rows.reduction or 'none')}",
-            "kEpsilon": f"float({rows.epsilon!r})",
+            "kReduction": f"Reduction::k{printing.camel_case(norm)}",
+            "kEpsilon": f"float({epsilon!r})",
             "kRotation": f"Rotation::k{rotation}",
             "kFirstSign": signs[0],
             "kSecondSign": signs[1],
             "kBranches": len(rows.branches),
             "kAxes": _axis_count(rows),
             "kInputsBefore": inputs_before,
-            "kInputsAfter": _input_count(branch.after),
-            "kRounding": f"Element::k{ELEMENTS[branch.rounding or 'float32']}",
-            "kKeeps": branch.kept is not None,
+            "kInputsAfter": len(stages.after.operands),
+            "kKeeps": stages.kept is not None,
             "kElements": elements,
             "kWidth": width,
             "kMayBeUnaligned": may_be_unaligned,
@@ -149,8 +154,9 @@ class RowsGenerator(Generator[Rows]):
             slots="".join(listed),
             bounds="kSpanThreads, kSpanBlocks" if members else "kMaxThreads",
             run="RunSpans" if members else "Run",
-            before=statements(branch.before, 1, "float32"),
-            after=statements(branch.after, inputs_before, branch.output.dtype),
+            before=printing.body(stages.before, "float32"),
+            after=printing.body(stages.after, dtype, first_load=inputs_before),
+            paired=printing.body(stages.paired or INPUT, dtype, ("x", "partner")),
         )
         return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)
 
@@ -161,7 +167,7 @@ class RowsGenerator(Generator[Rows]):
         for branch in rows.branches:
             padding = _axis_count(rows) - len(branch.rows)
             parameters.sizes += [*[ONE] * padding, *branch.rows]
-            for operand, _ in branch.operands():
+            for operand in stages_of(branch).operands:
                 parameters.buffers.append(operand.argument)
                 parameters.sizes += [operand.offset, *[ZERO] * padding, *operand.strides]
         return parameters
@@ -179,5 +185,5 @@ def _is_long(rows: Rows, elements: int) -> bool:
     return rows.length.static is None or rows.length.static > _MAX_THREADS * elements
 
 
-def _input_count(steps: Sequence[Step]) -> int:
-    return sum(step.operand is not None for step in steps)
+def _has_producers(rows: Rows) -> bool:
+    return stages_of(rows.branches[0]).before.find(*ARITHMETIC) is not None

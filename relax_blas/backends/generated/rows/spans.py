@@ -9,9 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ....descriptions.dtypes import itemsize
-from ....descriptions.gemm import Step
 from ....descriptions.operands import Operand
-from ....descriptions.rows import Rows
+from ....descriptions.rows import Branch, Rows
 from ....descriptions.sizes import ONE, Size
 from .form import chunk_width
 
@@ -27,13 +26,14 @@ class Spans(NamedTuple):
 
 def as_spans(rows: Rows) -> Spans:
     branch, *others = rows.branches
-    if others or branch.rotation or rows.reduction != "layer_norm" or not branch.rows:
+    is_layer_norm = rows.norm and rows.norm.op == "layer_norm"
+    if others or branch.expression.find("partner") or not is_layer_norm or not branch.rows:
         return Spans(rows, 0)
     pixels, members = rows.columns[::-1] if rows.columns[0] == ONE else rows.columns
     groups = branch.rows[-1].static
     if pixels == ONE or not (groups and members.static) or branch.source.strides[-3] != members:
         return Spans(rows, 0)
-    strides = (operand.strides for operand, _ in branch.operands())
+    strides = (operand.strides for operand in branch.expression.operands)
     if members != ONE and any(group != member * members for *_, group, _, member in strides):
         return Spans(rows, 0)
 
@@ -57,17 +57,7 @@ def _regrouped(rows: Rows, pixels: Size, members: Size, count: int) -> Rows:
         columns = (inner, group) if members == ONE else (outer, inner)
         return replace(operand, strides=(*images, group * Size(count), *columns))
 
-    def steps(given: tuple[Step, ...]) -> tuple[Step, ...]:
-        return tuple(replace(x, operand=moved(x.operand)) if x.operand else x for x in given)
-
     (branch,) = rows.branches
-    branch = replace(
-        branch,
-        rows=(*branch.rows[:-1], Size(branch.rows[-1].factor // count)),
-        source=moved(branch.source),
-        output=moved(branch.output),
-        kept=branch.kept and moved(branch.kept),
-        before=steps(branch.before),
-        after=steps(branch.after),
-    )
+    sizes = (*branch.rows[:-1], Size(branch.rows[-1].factor // count))
+    branch = Branch(sizes, branch.expression.with_operands(moved))
     return replace(rows, columns=(pixels, members * Size(count)), branches=(branch,))

@@ -1,0 +1,123 @@
+"""Evaluates an expression in float64, with a bound on the error that a kernel may have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..descriptions.activations import ACTIVATIONS
+from ..descriptions.dtypes import FP8, epsilon, largest
+from ..descriptions.expressions import NORMS, Expr, Pairing
+
+# Allows for a kernel's order of summation, and for the GPU's fast functions.
+ARITHMETIC_ERROR = 64 * epsilon("float32")
+
+
+class Bounded(NamedTuple):
+    value: np.ndarray
+    error: np.ndarray
+
+    def admits(self, stored: np.ndarray, dtype: str, floor: float) -> bool:
+        """Whether `stored` is this, rounded to `dtype`. Below `floor` that error is absolute."""
+        value, error = self
+        if dtype in FP8:
+            value, floor = np.clip(value, -largest(dtype), largest(dtype)), 2**-6
+        if dtype != "int32":
+            error = error + (np.abs(value) + floor) * epsilon(dtype)
+        return bool(np.all(np.abs(stored.astype(float) - value) <= error))
+
+
+def evaluate(
+    x: Expr[Any],
+    read: Callable[[Expr[Any]], np.ndarray],
+    inputs: Sequence[Bounded] = (),
+    columns: int = 0,
+    activation_error: float = 2**-14,
+) -> dict[int, Bounded]:
+    """The value of each node, by its `id`. The last axis holds the columns.
+
+    `read` gives the elements of a node's operand; for one with a pairing, those of its width.
+    Only a pairing needs the number of `columns`.
+    """
+    found: dict[int, Bounded] = {}
+    for node in x.nodes:
+        arguments = [found[id(each)] for each in node.args]
+        if node.op == "input":
+            result = inputs[int(node.value or 0)]
+        elif node.op == "constant":
+            result = _exact(node.value)
+        elif node.op in ("load", "load_index"):
+            result = _exact(_padded(read(node), columns) if node.pairing else read(node))
+        elif node.op == "gather":
+            result = _exact(np.take_along_axis(read(node), arguments[0].value.astype(int), -1))
+        elif node.op == "is_paired" and node.pairing:
+            result = _exact(np.arange(columns) < node.pairing.width)
+        elif node.op in ACTIVATIONS:
+            value, error = arguments[0]
+            error = 1.2 * error + np.abs(value) * activation_error
+            result = Bounded(ACTIVATIONS[node.op].reference(value), error)
+        else:
+            result = _computed(node, *arguments)
+        found[id(node)] = result
+    return found
+
+
+def _exact(value: Any) -> Bounded:
+    return Bounded(np.asarray(value), np.zeros(np.shape(value)))
+
+
+def _padded(table: np.ndarray, columns: int) -> np.ndarray:
+    return np.pad(table, [(0, 0)] * (table.ndim - 1) + [(0, columns - table.shape[-1])])
+
+
+def _computed(node: Expr[Any], *arguments: Bounded) -> Bounded:
+    op, (x, error), (y, other_error) = node.op, arguments[0], arguments[-1]
+    if op in NORMS:
+        return _normalized(op, node.value or 0, x, error.max(-1, keepdims=True))
+    if op == "partner" and node.pairing:
+        index, signs = _partners(node.pairing, x.shape[-1])
+        return Bounded(x[..., index] * signs, error[..., index])
+    if op == "select":
+        yes, no = arguments[1:]
+        return Bounded(np.where(x, yes.value, no.value), np.where(x, yes.error, no.error))
+    if op in ("less", "equal"):
+        return _exact(getattr(np, op)(x, y))
+    if op in ("max", "min"):
+        return Bounded(getattr(np, f"{op}imum")(x, y), np.maximum(error, other_error))
+    if op == "row_max":
+        return Bounded(x.max(-1, keepdims=True), error.max(-1, keepdims=True))
+    if op == "row_sum":
+        error = error + np.abs(x) * ARITHMETIC_ERROR
+        return Bounded(x.sum(-1, keepdims=True), error.sum(-1, keepdims=True))
+    if op == "exp":
+        return Bounded(np.exp(x), np.exp(x) * np.expm1(error + (1 + np.abs(x)) * ARITHMETIC_ERROR))
+    if op == "cast":
+        return Bounded(x, error + np.abs(x) * epsilon(node.dtype) / 2)
+    if op in ("store", "first"):
+        return arguments[0]
+    if op == "divide":
+        y, other_error = 1 / y, other_error / y**2
+    if op in ("multiply", "divide"):
+        x, error = x * y, error * (np.abs(y) + other_error) + np.abs(x) * other_error
+    else:
+        x, error = getattr(np, op)(x, y), error + other_error
+    return Bounded(x, error + np.abs(x) * epsilon("float32"))
+
+
+def _partners(pairing: Pairing, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's partner and sign. A column beyond the width gets itself."""
+    own, width = np.arange(columns), pairing.width
+    other = own ^ 1 if pairing.interleaved else (own + width // 2) % width
+    return np.where(own < width, other, own), np.where(other > own, *pairing.signs)
+
+
+def _normalized(op: str, norm_epsilon: float, x: np.ndarray, worst: np.ndarray) -> Bounded:
+    if op.endswith("softmax"):
+        x = x - x.max(-1, keepdims=True)
+        x = x - np.log(np.exp(x).sum(-1, keepdims=True))
+        return Bounded(np.exp(x), np.exp(x) * np.expm1(2 * worst + (1 - x) * ARITHMETIC_ERROR))
+    x = x - x.mean(-1, keepdims=True) * (op == "layer_norm")
+    factor = ((x * x).mean(-1, keepdims=True) + norm_epsilon) ** -0.5
+    return Bounded(x * factor, (2 * worst * factor + ARITHMETIC_ERROR) * (1 + np.abs(x * factor)))
