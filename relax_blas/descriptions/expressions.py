@@ -41,6 +41,7 @@ OPERATORS = {
     **ELEMENTWISE,
     **dict.fromkeys(NORMS, "f>f"),
     **dict.fromkeys(("row_sum", "row_max"), "f>f"),  # The same in every column.
+    "log_softmax": "f>f",
     "load_index": ">i",  # An `operand` of integers.
     "gather": "i>f",  # `operand`, in the column that its argument gives.
     "partner": "f>f",  # Its argument in the other column of a `pairing`, times this column's sign.

@@ -23,7 +23,7 @@ from .expressions import (
     shape_of,
     widened,
 )
-from .shapes import Dimension, reshaped, same_shape, same_size
+from .shapes import Dimension, reshaped, same_shape
 
 ERROR_ATTRIBUTE = "relax_blas.error"
 
@@ -215,9 +215,3 @@ def _loose_symbols(shape: Sequence[Dimension], args: Sequence[Any]) -> list[tir.
 
 
 _PERMUTE = tvm.ir.Op.get("relax.permute_dims")
-
-
-def read_broadcast(tensor: tir.Tensor, index: Sequence[Any]) -> Any:
-    """Read `tensor` at an index of the larger shape that it broadcasts to."""
-    own = index[len(index) - len(tensor.shape) :]
-    return tensor(*(0 if same_size(n, 1) else i for n, i in zip(tensor.shape, own, strict=True)))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from tvm import relax
 
 from .. import tir
-from .builder import ERROR_ATTRIBUTE, Builder, read_broadcast
+from ..tir import read_broadcast
+from .builder import ERROR_ATTRIBUTE, Builder
 from .expressions import as_index, dtype_of, is_empty, is_integer, is_tensor, op_name, shape_of
 from .gathering import INDEX_ERROR, Locate, checked_position
 from .shapes import Dimension, inverse_order, same_size

@@ -4,6 +4,7 @@
 - `tensors`: definitions element by element, for a scheduler.
 - `statements`: bodies with their own loops, threads and shared memory.
 - `kernels`: makes a kernel and its Relax call of either. `assertions` makes one raise errors.
+- `printing`: the kernel of a graph in the expression language.
 - `nests`: reads a kernel's loops. `schedules` fuses them, and spreads them over threads.
 - `pipelines`: passes on lowered kernels.
 """
@@ -31,6 +32,7 @@ from .nests import (
     same_position,
     stores_in,
 )
+from .printing import call_expression
 from .scalars import Scalars
 from .schedules import LoopKernel, as_loop_kernel, coarsened, fused, inlined_loop, partitioned
 from .statements import (
@@ -47,7 +49,7 @@ from .statements import (
     vectorized,
     when,
 )
-from .tensors import Tensor, compute, reduce, reduce_axes, stock_reduction
+from .tensors import Tensor, compute, read_broadcast, reduce, reduce_axes, stock_reduction
 from .values import (
     Value,
     Variable,

@@ -5,6 +5,7 @@ rewrites `x - x` to 0, `(a + b) - b` to `a`, and `not a < b` to `b <= a`. On a G
 operators of a fused kernel as one expression; on the CPU it sees one operator at a time.
 """
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -94,6 +95,36 @@ class Scalars:
         """CUDA's own is precise, even with fast math."""
         return cpu.call("erf", x) if self.is_vectorized else intrinsic("erf", x)
 
+    def fast_log1p(self, x: Any) -> Any:
+        """For each element of a tensor. On CUDA, the library's would be float64's."""
+        if dtype_of(x) == "float64":
+            return self.function("log1p", x)
+        series = like(x, 0)
+        for n in range(7, 0, -1):
+            series = x * (like(x, 1 / n) - series)
+        is_small = intrinsic("abs", x) < like(x, 1 / 8)
+        return select(is_small, series, self.function("log", x + like(x, 1)))
+
+    def _times_sigmoid(self, factor: Any, x: Any) -> Any:
+        return self.divide(factor, like(x, 1) + self.function("exp", -x))
+
+    def sigmoid(self, x: Any) -> Any:
+        return self._times_sigmoid(like(x, 1), x)
+
+    def silu(self, x: Any) -> Any:
+        return self._times_sigmoid(x, x)
+
+    def relu(self, x: Any) -> Any:
+        return self.extreme("maximum", x, like(x, 0))
+
+    def gelu(self, x: Any) -> Any:
+        return x * (like(x, 0.5) + like(x, 0.5) * self.erf(x * like(x, math.sqrt(0.5))))
+
+    def gelu_tanh(self, x: Any) -> Any:
+        # 1 + tanh(u) = 2 sigmoid(2u), which does not cancel.
+        cubic = x * (like(x, 1) + like(x, 0.044715) * x * x)
+        return self._times_sigmoid(x, like(x, math.sqrt(8 / math.pi)) * cubic)
+
     def negative(self, x: Any) -> Any:
         return self._float32("negative", x) if self._is_fast_math(x) else -x
 
@@ -148,6 +179,16 @@ class Scalars:
             return _modulo_2_64(symbol, a.astype("uint64"), b.astype("uint64")).astype(dtype)
         wide = "uint64" if (symbol, dtype) == ("*", "uint32") else "int64"
         return _WRAPPING[symbol](a.astype(wide), b.astype(wide)).astype(dtype)
+
+    def rounded(self, x: Any, dtype: str) -> Any:
+        """`x` rounded to a narrower float, and still of its own dtype."""
+        if self.kind != "llvm" or dtype != "bfloat16":
+            return x.astype(dtype).astype(dtype_of(x))
+        # Inside a kernel, TVM keeps bfloat16 values in float32 and never rounds them.
+        bits = reinterpret(x.astype("float32"), "uint32")
+        odd = (bits >> like(bits, 16)) & like(bits, 1)
+        even = reinterpret((bits + like(bits, 0x7FFF) + odd) & like(bits, 0xFFFF0000), "float32")
+        return select(intrinsic("isnan", x), math.nan, even).astype(dtype_of(x))
 
     def cast(self, x: Any, dtype: str) -> Any:
         """Between float32 and float64, or from one integer type to another."""

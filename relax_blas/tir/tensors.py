@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import te, topi
 
-from .values import Value, any_of, const, intrinsic, select
+from .values import Value, any_of, const, intrinsic, is_one, select
 
 Tensor = Any
 
@@ -34,6 +34,12 @@ _REDUCERS = {
 
 def compute(name: str, shape: Sequence[Any], element: Callable[..., Value]) -> Tensor:
     return te.compute(shape, lambda *index: element(*index), name=name)
+
+
+def read_broadcast(x: Tensor, index: Sequence[Any]) -> Value:
+    """Reads `x` at an index of the larger shape that it broadcasts to."""
+    own = index[len(index) - len(x.shape) :]
+    return x(*(0 if is_one(size) else i for size, i in zip(x.shape, own, strict=True)))
 
 
 def reduce(reducer: str, extents: Sequence[Any], term: Callable[..., Value]) -> Value:

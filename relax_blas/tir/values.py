@@ -86,6 +86,12 @@ def is_static(size: Any) -> bool:
     return isinstance(size, int | tirx.IntImm)
 
 
+def is_one(size: Any) -> bool:
+    if is_static(size):
+        return as_size(size) == 1
+    return bool(tvm.sym.Analyzer().can_prove_equal(size, like(size, 1)))
+
+
 def as_size(size: Any) -> Any:
     """A Python int if the size is static."""
     return int(size.value) if isinstance(size, tirx.IntImm) else size

@@ -4,11 +4,11 @@ from typing import Any
 
 from tvm import relax
 
-from ....ops.builder import read_broadcast
 from ....ops.expressions import dtype_of, shape_of
 from ....ops.gathering import Locate, gather
 from ....ops.shapes import is_single, same_size
 from ....ops.writing import Write
+from ....tir import read_broadcast
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from .registry import Site, lowers

@@ -8,14 +8,11 @@ from typing import Any
 
 from tvm import relax
 
-from .... import tir
-from ....descriptions.dtypes import HALF
-from ....ops.builder import read_broadcast
-from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
-from ....ops.shapes import is_single
+from ....descriptions.expressions import load
+from ....ops.expressions import dtype_of, op_name, shape_of
 from ...patterns import uniform_value, unwidened
 from ...rules import Rewrite
-from .rows import along_last_axes, has_rows, reduce_rows, sum_dtype
+from .rows import along_last_axes, has_rows, row_kernel
 from .table import LAYERS
 
 
@@ -23,43 +20,13 @@ def _kernel(
     rewrite: Rewrite, call: relax.Call, x: relax.Expr, rank: int, weight: Any, bias: Any
 ) -> relax.Expr:
     """The call's norm over the last `rank` axes of `x`."""
-    name, dtype = call.op.name.rpartition(".")[2], dtype_of(call)
-    centre, wide, summed = name != "rms_norm", widened(dtype), sum_dtype(rewrite, x, rank)
-    # Shifting a row by its first element keeps a large mean from costing the variance its digits.
-    shifts = centre and dtype_of(x) not in HALF and not is_single(shape_of(x)[-rank:])
-
-    def kernel(x: tir.Tensor, weight: tir.Tensor | None, bias: tir.Tensor | None) -> tir.Tensor:
-        count = math.prod(x.shape[-rank:], start=as_index(1)).astype(summed)
-
-        def load(row: Any, column: Any) -> Any:
-            value = x(*row, *column).astype(wide)
-            return value - x(*row, *[0] * rank) if shifts else value
-
-        def total(name: str, term: Any) -> tir.Tensor:
-            return reduce_rows(name, "sum", x, rank, lambda row, k: term(row, k).astype(summed))
-
-        sums = total("total", load) if centre else None
-
-        def deviation(row: Any, column: Any) -> Any:
-            value = load(row, column)
-            return value if sums is None else value - (sums(*row) / count).astype(wide)
-
-        squares = total("squares", lambda row, k: deviation(row, k) * deviation(row, k))
-
-        def element(*index: Any) -> Any:
-            row, column = index[:-rank], index[-rank:]
-            variance = (squares(*row) / count).astype(wide)
-            factor = tir.intrinsic("rsqrt", variance + tir.const(call.attrs.epsilon, wide))
-            value = deviation(row, column) * factor
-            if weight is not None:
-                value *= read_broadcast(weight, index).astype(wide)
-            if bias is not None:
-                value += read_broadcast(bias, index).astype(wide)
-            return value.astype(dtype)
-
-        return tir.compute(name, x.shape, element)
-
-    return rewrite.kernel(name, kernel, x, weight, bias)
+    name = call.op.name.rpartition(".")[2]
+    result = load(x).then(
+        "rms_norm" if name == "rms_norm" else "layer_norm", value=call.attrs.epsilon
+    )
+    for op, operand in ("multiply", weight), ("add", bias):
+        result = result if operand is None else result.then(op, load(operand))
+    return row_kernel(rewrite, name, result.then("store", operand=dtype_of(call)), rank)
 
 
 def _operands(rewrite: Rewrite, call: relax.Call) -> tuple[relax.Expr, Any, Any]:

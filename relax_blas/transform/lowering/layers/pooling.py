@@ -5,13 +5,11 @@ import math
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
 from tvm import relax
 
 from .... import tir
-from ....descriptions.dtypes import itemsize
 from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
-from ....tir import Scalars, cpu_math
+from ....tir import Scalars, cpu_math, ordering
 from ...patterns import unwidened
 from ...rules import Rewrite
 from .rows import has_rows
@@ -35,25 +33,6 @@ def _spatial_axes(call: relax.Call) -> list[int] | None:
     if not has_rows(call, call.args[0]) or layout != call.attrs.out_layout or not layout.isupper():
         return None
     return [layout.index(name) for name in "DHW"[-int(call.op.name[-2]) :]]
-
-
-def _bits(number: float, dtype: str) -> Any:
-    integers = dtype.replace("float", "int")
-    return tir.const(np.array(number, dtype).view(integers).item(), integers)
-
-
-def _flipped(bits: Any) -> Any:
-    """Maps a float's bits to an integer that is ordered as the float is, and back."""
-    dtype = dtype_of(bits)
-    sign = bits >> tir.const(8 * itemsize(dtype) - 1, dtype)
-    return bits ^ (sign & tir.limit(dtype, highest=True))
-
-
-def _rank(value: Any) -> Any:
-    """An integer by which to compare floats, with NaN above all."""
-    bits, infinity = tir.bits_of(value), _bits(math.inf, dtype_of(value))
-    top = tir.limit(dtype_of(bits), highest=True)
-    return tir.select((bits & top) > infinity, top, _flipped(bits))
 
 
 @LAYERS.on(*_pools("max"))
@@ -116,18 +95,18 @@ def _maximum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             taps, padding = itertools.product(*map(range, window)), tir.const(-math.inf, wide)
             return largest([tir.if_then_else(*read(index, tap), padding) for tap in taps])
 
-        def highest_rank(*index: Any) -> Any:
-            def rank(*tap: Any) -> Any:
+        def highest_key(*index: Any) -> Any:
+            def key(*tap: Any) -> Any:
                 inside, value = read(index, tap)
-                return tir.if_then_else(inside, _rank(value), _flipped(_bits(-math.inf, wide)))
+                return tir.if_then_else(inside, ordering.key_of(value), ordering.lowest_key(wide))
 
-            return tir.reduce("max", window, rank)
+            return tir.reduce("max", window, key)
 
         # On a GPU, TVM gives each reduction 256 threads, and takes only its own reducers.
         if math.prod(window) <= (_UNROLLED_WINDOW if is_one_call else _UNROLLED_SELECTS):
             return tir.compute("max_pool", shape, unrolled)
-        ranks = tir.compute("ranks", shape, highest_rank)
-        return tir.compute("max_pool", shape, lambda *i: tir.reinterpret(_flipped(ranks(*i)), wide))
+        keys = tir.compute("keys", shape, highest_key)
+        return tir.compute("max_pool", shape, lambda *i: ordering.float_of(keys(*i)))
 
     x, shape = unwidened(rewrite, call.args[0]), [as_index(size) for size in shape_of(call)]
     result = rewrite.kernel("max_pool", kernel, x, shape)

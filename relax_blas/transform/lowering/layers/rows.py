@@ -8,8 +8,9 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import HALF
+from ....descriptions.expressions import Expr
 from ....ops.expressions import dtype_of, is_empty, op_name, shape_of, widened
-from ....ops.shapes import inverse_order, is_single
+from ....ops.shapes import inverse_order
 from ...patterns import is_real
 from ...rules import Rewrite
 
@@ -28,21 +29,27 @@ def result_dtype(rewrite: Rewrite) -> str:
     return dtype_of(user if user is not None and narrowed else rewrite.var)
 
 
-def sum_dtype(rewrite: Rewrite, x: relax.Expr, rank: int) -> str:
-    """The dtype in which to add up the last `rank` axes. A CPU does so one term after another."""
-    count = math.prod(shape_of(x)[-rank:])
-    short = count <= _LONG_ROW if isinstance(count, int) else rank == 1
-    return widened(dtype_of(x)) if short and rewrite.target.kind.name != "llvm" else "float64"
-
-
-def reduce_rows(
-    name: str, reducer: str, x: tir.Tensor, rank: int, term: Callable[..., Any]
-) -> tir.Tensor:
-    """Reduces `term(row, column)` over the last `rank` axes of `x`."""
-    if is_single(x.shape[-rank:]):  # On CUDA, TVM runs what follows such a reduction twice.
-        return tir.compute(name, x.shape[:-rank], lambda *row: term(row, [0] * rank))
-    axes = range(len(x.shape))[-rank:]
-    return tir.reduce_axes(name, reducer, x, axes, lambda index, row: term(row, index[-rank:]))
+def row_kernel(
+    rewrite: Rewrite, name: str, expression: Expr[Any], rank: int = 1, *, precise: bool = True
+) -> relax.Expr:
+    """The kernel of an expression over the last `rank` axes of its first operand."""
+    x, kind = expression.operands[0], rewrite.target.kind.name
+    count, wide = math.prod(shape_of(x)[-rank:]), widened(dtype_of(x))
+    is_short = count <= _LONG_ROW if isinstance(count, int) else rank == 1
+    # A CPU adds one term after another, so its float32 sums would drift.
+    summed = wide if is_short and kind != "llvm" else "float64"
+    scalars = tir.Scalars(kind, precise)
+    call = tir.call_expression(
+        rewrite.blocks,
+        name,
+        expression,
+        shape_of(x),
+        scalars,
+        rank=rank,
+        dtype=wide,
+        sum_dtype=summed,
+    )
+    return rewrite.blocks.emit(call)
 
 
 def along_last_axes(

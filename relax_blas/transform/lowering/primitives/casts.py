@@ -5,20 +5,11 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from .... import tir
 from ....descriptions.dtypes import E8M0, FLOAT, FP8, HALF, itemsize
 from ....ops.expressions import dtype_of, is_integer, widened
 from ....tir import Scalars, like
 from ...rules import Rewrite
 from .kernels import device_kind, mapped, origin, rule, scalars_for
-
-
-def _rounded_to_bfloat16(x: Any) -> Any:
-    """A float32 rounded to the nearest bfloat16, ties to even, and still a float32."""
-    bits = tir.reinterpret(x, "uint32")
-    odd = (bits >> like(bits, 16)) & like(bits, 1)
-    rounded = (bits + like(bits, 0x7FFF) + odd) & like(bits, 0xFFFF0000)
-    return tir.select(tir.intrinsic("isnan", x), np.nan, tir.reinterpret(rounded, "float32"))
 
 
 @rule("astype")
@@ -50,7 +41,7 @@ def _mended_cast(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Exp
     def element(value: Any) -> Any:
         value = value.astype(widened(source))
         if scalars.kind == "llvm" and "bfloat16" in (source, dtype):
-            value = _rounded_to_bfloat16(value.astype("float32"))
+            value = scalars.rounded(value.astype("float32"), "bfloat16")
         return _scalar_cast(scalars, value, widened(dtype)).astype(dtype)
 
     return mapped(rewrite, call, element, [x])

@@ -112,20 +112,6 @@ def _function(name: str) -> Callable[..., Any]:
     return lambda scalars, *operands: scalars.function(name, *operands)
 
 
-def _over_one_plus_exp(scalars: Scalars, numerator: Any, x: Any) -> Any:
-    return scalars.divide(numerator, like(x, 1) + scalars.function("exp", -x))
-
-
-def _gelu(scalars: Scalars, x: Any) -> Any:
-    return x * (like(x, 0.5) + like(x, 0.5) * scalars.erf(x * like(x, math.sqrt(0.5))))
-
-
-def _gelu_tanh(scalars: Scalars, x: Any) -> Any:
-    # 1 + tanh(u) = 2 / (1 + exp(-2u)), which does not cancel.
-    cubic = x * (like(x, 1) + like(x, 0.044715) * x * x)
-    return _over_one_plus_exp(scalars, x, like(x, math.sqrt(8 / math.pi)) * cubic)
-
-
 def _selu(scalars: Scalars, x: Any) -> Any:
     below = like(x, 1.6732632423543772) * scalars.subtract(scalars.function("exp", x), like(x, 1))
     positive = scalars.compare("greater", x, like(x, 0))
@@ -224,15 +210,12 @@ for _name in FROM_LIBM:
 for _name in ("round", "trunc"):
     _mend(_name, lambda _, x, name=_name: tir.intrinsic(name, x), _is_half)
 
-for _name, _activation in {
-    "sigmoid": lambda s, x: _over_one_plus_exp(s, like(x, 1), x),
-    "nn.silu": lambda s, x: _over_one_plus_exp(s, x, x),
-    "nn.gelu_tanh": _gelu_tanh,
-}.items():
-    _mend(_name, _activation, _is_half, _is_too_coarse, _has_no_vectors)
-_mend("nn.gelu", _gelu, _is_half, _has_no_vectors)
+_mend("sigmoid", Scalars.sigmoid, _is_half, _is_too_coarse, _has_no_vectors)
+_mend("nn.silu", Scalars.silu, _is_half, _is_too_coarse, _has_no_vectors)
+_mend("nn.gelu_tanh", Scalars.gelu_tanh, _is_half, _is_too_coarse, _has_no_vectors)
+_mend("nn.gelu", Scalars.gelu, _is_half, _has_no_vectors)
 _mend("nn.selu", _selu)
-_mend("nn.relu", lambda s, x: s.extreme("maximum", x, like(x, 0)))
+_mend("nn.relu", Scalars.relu)
 for _name in ("maximum", "minimum"):
     _mend(_name, lambda s, a, b, name=_name: s.extreme(name, a, b))
 

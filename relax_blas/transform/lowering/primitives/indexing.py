@@ -4,9 +4,9 @@ from typing import Any
 
 from tvm import relax
 
-from ....ops.builder import read_broadcast
 from ....ops.expressions import dtype_of, has_shape, is_integer, is_tensor, shape_of
 from ....ops.gathering import Locate, gather
+from ....tir import read_broadcast
 from ...rules import Rewrite
 from .checks import checked
 from .kernels import rule

@@ -5,7 +5,6 @@ from typing import Any
 
 from tvm import relax
 
-from ....ops.builder import read_broadcast
 from ....ops.expressions import (
     dtype_of,
     has_shape,
@@ -14,7 +13,7 @@ from ....ops.expressions import (
     op_name,
     shape_of,
 )
-from ....tir import Scalars
+from ....tir import Scalars, read_broadcast
 from ...rules import Rewrite, Rule, Rules
 from .usage import usage_in
 

@@ -3,7 +3,7 @@
 A block has one row, and runs the operators' own loops in turn on tensors in shared memory.
 """
 
+from .callees import is_short_top
 from .regions import fuse_routers
-from .stages import is_short_top
 
 __all__ = ["fuse_routers", "is_short_top"]

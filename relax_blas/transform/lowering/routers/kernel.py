@@ -1,4 +1,4 @@
-"""Writes the one kernel of a region."""
+"""Fuses a region's kernels: a block has one row, and keeps its intermediates in shared memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tvm import relax
 from .... import tir
 from ....ops.expressions import as_index, shape_of
 from ....ops.shapes import Dimension, ceil_div
-from .stages import Split, Stage, split
+from .callees import Callee, RowSplit, split
 
 _MOST_THREADS = 256
 
@@ -25,26 +25,26 @@ class Slot:
     width: int
 
 
-# A stage, and the slot of each of its buffers that is not a tensor from outside.
-Step = tuple[Stage, dict[tir.Variable, Slot]]
+# A callee, and the slot of each of its buffers that is not in global memory.
+PlacedCall = tuple[Callee, dict[tir.Variable, Slot]]
 
 
 def emit_kernel(
     blocks: relax.BlockBuilder,
     rows: Dimension,
-    steps: Sequence[Step],
+    calls: Sequence[PlacedCall],
     outputs: Sequence[tuple[relax.Expr, Slot]],
 ) -> relax.Expr:
     """A tuple with a tensor of the type of each of `outputs`, or that one tensor."""
-    read = [x for stage, slots in steps for own, x in stage.arguments.items() if own not in slots]
+    read = [x for callee, slots in calls for own, x in callee.arguments.items() if own not in slots]
     inputs = list(dict.fromkeys(read))
-    symbols = tir.symbols_in(rows, *(size for stage, _ in steps for size in stage.sizes.values()))
+    symbols = tir.symbols_in(rows, *(size for callee, _ in calls for size in callee.sizes.values()))
 
     def body(*parameters: Any) -> None:
         *buffers, values = parameters
         given = dict(zip(inputs, buffers, strict=False))
         results = zip(buffers[len(inputs) :], (slot for _, slot in outputs), strict=True)
-        _Writer(rows, given, dict(zip(symbols, values, strict=True))).write(steps, list(results))
+        _Writer(rows, given, dict(zip(symbols, values, strict=True))).write(calls, list(results))
 
     types = [(shape_of(x), slot.dtype) for x, slot in outputs]
     return tir.call_scheduled(blocks, "router", body, inputs, types, symbols)
@@ -60,14 +60,16 @@ class _Writer:
         self._rows, self._inputs, self._symbols = rows, inputs, symbols
         self._row_count = tir.substitute(as_index(rows), symbols)
 
-    def write(self, steps: Sequence[Step], outputs: Sequence[tuple[tir.Buffer, Slot]]) -> None:
-        slots = list({slot: None for _, own in steps for slot in own.values()})
+    def write(
+        self, calls: Sequence[PlacedCall], outputs: Sequence[tuple[tir.Buffer, Slot]]
+    ) -> None:
+        slots = list({slot: None for _, own in calls for slot in own.values()})
         self._threads = min(_MOST_THREADS, 32 * ceil_div(max(x.width for x in slots), 32))
         with tir.grid(self._row_count, self._threads) as (self._row, self._thread):
             self._shared = {slot: tir.shared([slot.width], slot.dtype) for slot in slots}
-            for stage, own in steps:
-                for loop in stage.loops:
-                    self._loop(stage, own, loop)
+            for callee, own in calls:
+                for loop in callee.loops:
+                    self._loop(callee, own, loop)
                     tir.sync_threads()
             for result, slot in outputs:
                 with self._each_column(slot.width) as column:
@@ -82,26 +84,28 @@ class _Writer:
             with tir.when(tir.all_of(column < width, self._row < self._row_count)):
                 yield column
 
-    def _split(self, stage: Stage, shape: Sequence[Any]) -> Split:
-        found = split(stage.shape(shape), self._rows)
+    def _split(self, callee: Callee, shape: Sequence[Any]) -> RowSplit:
+        found = split(callee.shape(shape), self._rows)
         assert found
         return found
 
-    def _loop(self, stage: Stage, slots: dict[tir.Variable, Slot], loop: tir.ParallelLoop) -> None:
-        own = self._split(stage, loop.extents)
+    def _loop(
+        self, callee: Callee, slots: dict[tir.Variable, Slot], loop: tir.ParallelLoop
+    ) -> None:
+        own = self._split(callee, loop.extents)
 
         def locate(buffer: tir.Variable, indices: Sequence[Any]) -> Any:
             if tir.is_register(buffer):
                 return None
             if buffer not in slots:
-                return self._inputs[stage.arguments[buffer]].variable, indices
-            theirs = self._split(stage, buffer.shape)
+                return self._inputs[callee.arguments[buffer]].variable, indices
+            theirs = self._split(callee, buffer.shape)
             offset = repeat if theirs.repeats > 1 else as_index(0)
             for index, size in zip(indices[theirs.axes :], theirs.rest, strict=True):
                 offset = offset * size + index.astype("int64")
             return self._shared[slots[buffer]].variable, [offset]
 
-        sizes = {var: tir.substitute(size, self._symbols) for var, size in stage.sizes.items()}
+        sizes = {var: tir.substitute(size, self._symbols) for var, size in callee.sizes.items()}
         extents = [tir.substitute(size, sizes) for size in loop.extents[: own.axes]]
         with self._each_column(own.width) as column:
             repeat, *inner = tir.unflatten(column, [own.repeats, *own.rest])

@@ -15,8 +15,8 @@ from ....matching.effects import RESHAPES, may_write
 from ....ops.expressions import dtype_of, has_shape, op_name, shape_of, values_read
 from ....ops.shapes import Dimension
 from ...rules import open_functions
-from .kernel import Slot, Step, emit_kernel
-from .stages import Stage, is_short_top, split, stage_of
+from .callees import Callee, callee_of, is_short_top, split
+from .kernel import PlacedCall, Slot, emit_kernel
 
 _MOST_SHARED_BYTES = 40 << 10
 _ALLOCATE = "builtin.alloc_tensor"
@@ -57,12 +57,12 @@ class _Block:
         self.barriers = [
             x.var for x in block.bindings if x.var not in self.values or may_write(x.value)
         ]
-        self._stages: dict[relax.Var, Stage | None] = {}
+        self._callees: dict[relax.Var, Callee | None] = {}
 
-    def stage(self, var: relax.Var) -> Stage | None:
-        if var not in self._stages:
-            self._stages[var] = stage_of(self._mod, self.values[var])
-        return self._stages[var]
+    def callee(self, var: relax.Var) -> Callee | None:
+        if var not in self._callees:
+            self._callees[var] = callee_of(self._mod, self.values[var])
+        return self._callees[var]
 
     def fused(self, blocks: relax.BlockBuilder) -> list[relax.Binding]:
         replaced: dict[relax.Var, list[relax.Binding]] = {}
@@ -80,7 +80,7 @@ class _Block:
         return [new for old in self._block.bindings for new in replaced.get(old.var, [old])]
 
     def _regions(self, top: relax.Var) -> Iterator[_Region]:
-        """One for each way to tell the rows, the most rows first."""
+        """One for each number of leading axes that may count as rows, the most rows first."""
         call = self.values[top]
         shape = shape_of(call.args[0])
         for axes in range(int(call.attrs.axis) % len(shape), -1, -1):
@@ -97,7 +97,7 @@ class _Block:
 
 
 class _Region:
-    """It is computed at the place of `top`. What it takes from later on stands before `end`."""
+    """Bindings that are computed at the position of `top`. Later ones must precede `end`."""
 
     def __init__(self, block: _Block, top: relax.Var, rows: Dimension, end: float) -> None:
         self._block, self._rows, self._end = block, rows, end
@@ -116,18 +116,18 @@ class _Region:
 
     def _fits(self, var: relax.Var, shared: set[relax.Var]) -> bool:
         value = self._block.values[var]
-        if _passes_on(value) and set(values_read(value)) <= shared:
+        if _only_renames(value) and set(values_read(value)) <= shared:
             return isinstance(value, relax.Tuple) == (not has_shape(var)) and (
                 not isinstance(value, relax.Tuple) or len(values_read(value)) == len(value.fields)
             )
         if op_name(value) == _ALLOCATE:
             return has_shape(var) and split(shape_of(var), self._rows) is not None
-        stage = self._block.stage(var)
-        if op_name(value) == "call_tir_inplace" and stage:
-            written = [stage.arguments[buffer] for buffer in stage.results]
+        callee = self._block.callee(var)
+        if op_name(value) == "call_tir_inplace" and callee:
+            written = [callee.arguments[buffer] for buffer in callee.results]
             if not all(self._is_scratch(x, shared) for x in written):
                 return False
-        return stage is not None and stage.is_by_rows(self._rows, shared)
+        return callee is not None and callee.is_by_rows(self._rows, shared)
 
     def _is_scratch(self, var: relax.Expr, shared: set[relax.Var]) -> bool:
         is_own = op_name(self._block.values.get(var)) in (_ALLOCATE, "call_tir_inplace")
@@ -145,7 +145,7 @@ class _Region:
             if any(block.position.get(x, math.inf) <= self._at for x in others):
                 continue
             readers = [x for x in block.users[var] if x in self.members]
-            if block.stage(var) and self._fits(var, set()):
+            if block.callee(var) and self._fits(var, set()):
                 if all(self._fits(x, self.members | {var}) for x in readers):
                     self.members.add(var)
                     wanted.update(values_read(block.values[var]))
@@ -159,14 +159,14 @@ class _Region:
             self.members |= self._with_inputs(var, self.members) or set()
 
     def _with_inputs(self, var: relax.Var, shared: set[relax.Var]) -> set[relax.Var] | None:
-        """`shared`, `var` and all that it needs from after the region's place."""
+        """`shared`, `var`, and the bindings after `top` that it needs, if they all fit."""
         block = self._block
         if var in shared or block.position.get(var, -1) < self._at:
             return shared
         value = block.values.get(var)
         if value is None or block.position[var] >= self._end:
             return None
-        if not (_passes_on(value) or op_name(value) == _ALLOCATE or block.stage(var)):
+        if not (_only_renames(value) or op_name(value) == _ALLOCATE or block.callee(var)):
             return None
         for read in values_read(value):
             if (more := self._with_inputs(read, shared)) is None:
@@ -181,31 +181,31 @@ class _Region:
 
     def plan(self) -> bool:
         """Gives each value its slot. False if they do not fit."""
-        self._steps: list[Step] = []
+        self._calls: list[PlacedCall] = []
         self._slots: dict[relax.Expr, Any] = {}
         for var in self._in_order(self.members):
             value, known = self._block.values[var], self._slots
             if op_name(value) == _ALLOCATE:
                 known[var] = self._slot(dtype_of(var), shape_of(var))
-            elif not (_passes_on(value) and set(values_read(value)) <= self.members):
-                known[var] = self._add_step(var)
+            elif not (_only_renames(value) and set(values_read(value)) <= self.members):
+                known[var] = self._add_call(var)
             elif isinstance(value, relax.Tuple):
                 known[var] = [known[x] for x in value.fields]
             else:
                 source = known[values_read(value)[0]]
                 known[var] = source[value.index] if isinstance(source, list) else source
-        slots = {slot for _, own in self._steps for slot in own.values()}
+        slots = {slot for _, own in self._calls for slot in own.values()}
         return sum(x.width * itemsize(x.dtype) for x in slots) <= _MOST_SHARED_BYTES
 
-    def _add_step(self, var: relax.Var) -> Slot | list[Slot]:
-        stage = self._block.stage(var)
-        assert stage
-        slots = {own: self._slots[x] for own, x in stage.arguments.items() if x in self.members}
-        for buffer in stage.buffers():
-            if buffer not in stage.arguments:
-                slots[buffer] = self._slot(str(buffer.dtype), stage.shape(buffer.shape))
-        self._steps.append((stage, slots))
-        results = [slots[buffer] for buffer in stage.results]
+    def _add_call(self, var: relax.Var) -> Slot | list[Slot]:
+        callee = self._block.callee(var)
+        assert callee
+        slots = {own: self._slots[x] for own, x in callee.arguments.items() if x in self.members}
+        for buffer in callee.buffers():
+            if buffer not in callee.arguments:
+                slots[buffer] = self._slot(str(buffer.dtype), callee.shape(buffer.shape))
+        self._calls.append((callee, slots))
+        results = [slots[buffer] for buffer in callee.results]
         return results[0] if has_shape(var) else results
 
     def emit(self, blocks: relax.BlockBuilder) -> None:
@@ -222,7 +222,7 @@ class _Region:
         }
         if not (outputs := [leaf for each in leaves.values() for leaf in each]):
             return
-        launch = blocks.emit(emit_kernel(blocks, self._rows, self._steps, outputs))
+        launch = blocks.emit(emit_kernel(blocks, self._rows, self._calls, outputs))
         results = (launch[index] if len(outputs) > 1 else launch for index in range(len(outputs)))
         for var, each in leaves.items():
             own = [next(results) for _ in each]
@@ -230,7 +230,7 @@ class _Region:
             blocks.emit_normalized(relax.VarBinding(var, value))
 
 
-def _passes_on(value: relax.Expr) -> bool:
+def _only_renames(value: relax.Expr) -> bool:
     """Whether it only gives new names or shapes to the values that it reads."""
     is_plain = isinstance(value, relax.Var | relax.Tuple | relax.TupleGetItem)
     return bool(values_read(value)) and (is_plain or op_name(value) in RESHAPES)

@@ -1,4 +1,4 @@
-"""Reads the kernel of one binding as loops, and says whether each row can be computed alone."""
+"""Reads the kernel that a binding calls, and says whether its rows are independent."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ....ops.expressions import has_shape, is_tensor, op_name, shape_of
 from ....ops.shapes import Dimension, same_size, simplify
 from ..sorts import is_sortable, top_by_ranks
 
-# The elements that a tensor may have in a row, and the steps that a loop may take for one.
+# The most elements of a tensor in one row, and the most steps that a loop may take for a row.
 _WIDEST, _MOST_STEPS = 2048, 1 << 18
 _LONGEST_TOP = 512
 
@@ -28,8 +28,8 @@ def is_short_top(call: relax.Expr | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Split:
-    """The first `axes` of a shape count the rows, `repeats` times over."""
+class RowSplit:
+    """A shape as [rows * repeats, *rest]. Its first `axes` axes make up the first of those."""
 
     axes: int
     repeats: int
@@ -40,7 +40,7 @@ class Split:
         return self.repeats * math.prod(self.rest)
 
 
-def split(shape: Sequence[Dimension], rows: Dimension) -> Split | None:
+def split(shape: Sequence[Dimension], rows: Dimension) -> RowSplit | None:
     sizes = [simplify(size) for size in shape]
     for axes in range(len(sizes) + 1):
         leading, rest = math.prod(sizes[:axes]), tuple(sizes[axes:])
@@ -48,7 +48,7 @@ def split(shape: Sequence[Dimension], rows: Dimension) -> Split | None:
             continue
         repeats = simplify(leading // rows) if isinstance(rows, int) else _factor(leading, rows)
         if isinstance(repeats, int) and same_size(leading, rows * repeats):
-            found = Split(axes, repeats, rest)
+            found = RowSplit(axes, repeats, rest)
             return found if 0 < found.width <= _WIDEST else None
     return None
 
@@ -61,7 +61,9 @@ def _factor(size: Dimension, rows: Any) -> Dimension | None:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Callee:
+    """A kernel's loops, and what one call gives its variables."""
+
     loops: list[tir.ParallelLoop]
     # The arguments by buffer. The other buffers are `results`, or are temporary.
     arguments: dict[tir.Variable, relax.Expr]
@@ -95,7 +97,7 @@ class Stage:
         return True
 
 
-def stage_of(mod: tvm.IRModule, call: relax.Expr) -> Stage | None:
+def callee_of(mod: tvm.IRModule, call: relax.Expr) -> Callee | None:
     """None unless the call is a kernel of plain loops."""
     if op_name(call) not in ("call_tir", "call_tir_inplace"):
         if (legalized := _legalized(call)) is None:
@@ -105,7 +107,7 @@ def stage_of(mod: tvm.IRModule, call: relax.Expr) -> Stage | None:
     if not loops or not all(loops) or not (bound := tir.bind_call(mod[call.args[0]], call)):
         return None
     arguments = {own: x for own, x in bound.arguments.items() if is_tensor(x)}
-    return Stage(list(filter(None, loops)), arguments, list(bound.results), bound.sizes)
+    return Callee(list(filter(None, loops)), arguments, list(bound.results), bound.sizes)
 
 
 def _legalized(call: relax.Expr) -> tuple[tvm.IRModule, relax.Call] | None:
