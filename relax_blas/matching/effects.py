@@ -5,7 +5,7 @@ from __future__ import annotations
 import tvm
 from tvm import relax
 
-from ..ops.expressions import op_name, values_read
+from ..ops.expressions import is_tagged, op_name, values_read
 
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
@@ -25,7 +25,9 @@ def may_write(value: relax.Expr) -> bool:
     if not isinstance(value, relax.Call):
         return isinstance(value, relax.If)
     name = op_name(value)
-    return name is None or name in IN_PLACE or not value.op.get_attr("FPurity")
+    return (
+        name is None or name in IN_PLACE or not (is_tagged(value) or value.op.get_attr("FPurity"))
+    )
 
 
 def has_in_place_calls(mod: tvm.IRModule) -> bool:

@@ -25,6 +25,12 @@ class Part:
     dtypes: tuple[str, ...]
     # The names of what is fused with it.
     fused: tuple[str, ...]
+    # For a matmul inside the composite `var`, the name that reports give it.
+    inner_name: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.inner_name or self.var.name
 
 
 @dataclass(frozen=True)

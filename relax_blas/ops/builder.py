@@ -94,6 +94,17 @@ class Builder:
             return x
         return self.emit(reshaped(x, shape))
 
+    def with_shape(self, x: relax.Expr, shape: Sequence[Dimension]) -> relax.Expr:
+        """`x` with its sizes spelled as in `shape`. Any that may differ are checked as it runs."""
+        if same_shape(shape_of(x), shape):
+            return x
+        # TVM drops a check between two sizes that it knows by name, so the copy forgets its sizes.
+        dtype, vdevice = dtype_of(x), x.ty.vdevice
+        unknown = relax.TensorType(ndim=len(shape), dtype=dtype, vdevice=vdevice)
+        same = self.blocks.emit(relax.op.call_pure_packed("vm.builtin.copy", x, ty_args=unknown))
+        known = relax.TensorType([*map(as_index, shape)], dtype, vdevice)
+        return self.blocks.match_cast(same, known)
+
     def permute(self, x: relax.Expr, axes: Sequence[int]) -> relax.Expr:
         order = [axis % len(axes) for axis in axes]
         source = self.blocks.lookup_binding(x) if isinstance(x, relax.Var) else None

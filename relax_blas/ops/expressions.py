@@ -11,12 +11,23 @@ from ..descriptions.dtypes import HALF
 from ..errors import ModelError
 from .shapes import Dimension
 
+# The attribute that names a composite: see `composites.py`.
+COMPOSITE = "relax_blas.composite"
+
 
 def op_name(expr: relax.Expr | None) -> str | None:
-    """The operator of a call, without its "relax." prefix."""
-    if isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op):
+    """The operator of a call, without its "relax." prefix, or the composite of a tagged call."""
+    if not isinstance(expr, relax.Call):
+        return None
+    if isinstance(expr.op, tvm.ir.Op):
         return expr.op.name.removeprefix("relax.")
-    return None
+    return str(expr.attrs[COMPOSITE]) if is_tagged(expr) else None
+
+
+def is_tagged(expr: relax.Expr | None) -> bool:
+    """Whether it is a call that has the attributes of the composite that it calls."""
+    attrs = expr.attrs if isinstance(expr, relax.Call) else None
+    return isinstance(attrs, tvm.ir.DictAttrs) and COMPOSITE in attrs
 
 
 def values_read(expr: relax.Expr) -> list[relax.Var]:

@@ -10,10 +10,17 @@ from .expressions import as_index, dtype_of, shape_of, widened
 from .shapes import same_shape
 
 
-def hidden_rows(x: relax.Expr, axis: int) -> relax.Expr:
+def fully_masked_rows(x: relax.Expr, axis: int) -> relax.Expr:
     """Which rows along `axis` are -inf throughout. Their softmax is NaN."""
-    hidden = op.astype(op.equal(x, relax.const(-math.inf, dtype_of(x))), "int32")
-    return op.astype(op.min(hidden, axis, keepdims=True), "bool")
+    masked = op.astype(op.equal(x, relax.const(-math.inf, dtype_of(x))), "int32")
+    return op.astype(op.min(masked, axis, keepdims=True), "bool")
+
+
+def safe_softmax(builder: Builder, x: relax.Expr, axis: int, name: str = "") -> relax.Expr:
+    """A softmax in the dtype of `x` that gives zeros for a fully masked row."""
+    is_masked = builder.emit(fully_masked_rows(x, axis))
+    weights = builder.blocks.emit(op.nn.softmax(x, axis), name)
+    return builder.emit(op.where(is_masked, relax.const(0, dtype_of(x)), weights))
 
 
 def softmax(

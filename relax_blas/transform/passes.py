@@ -12,6 +12,7 @@ from .. import backends as registry
 from ..autoload import codegen_name
 from ..descriptions.signature import Precision
 from ..host.devices import device_of
+from ..ops.composites import is_composite
 from ..target_libs import OFFLOADED
 from .canonical import canonicalise
 from .cpu_features import with_cpu_check
@@ -113,7 +114,7 @@ def _run_codegen(mod: tvm.IRModule) -> tvm.IRModule:
     codegens = {
         var.name_hint: function.attrs.get("Codegen")
         for var, function in mod.functions_items()
-        if isinstance(function, relax.Function)
+        if isinstance(function, relax.Function) and not is_composite(function)
     }
     if not any(codegen_name(name) in codegens.values() for name in registry.BACKENDS):
         return mod

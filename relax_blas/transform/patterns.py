@@ -1,6 +1,5 @@
 """Questions that rules ask about how a value was computed."""
 
-import math
 from collections.abc import Iterator
 
 from tvm import relax
@@ -84,14 +83,3 @@ def source_of_row_maxima(rewrite: Rewrite, top: relax.Expr) -> relax.Expr | None
     if x is None or not is_real(x, top) or not same_shape(shape_of(top), [*shape_of(x)[:-1], 1]):
         return None
     return unwidened(rewrite, x)
-
-
-def source_of_hidden_rows(rewrite: Rewrite, hidden: relax.Expr) -> tuple[relax.Expr, int] | None:
-    """The tensor and the axis, if `hidden` says which of its rows are -inf throughout."""
-    every = rewrite.graph.call(operand(rewrite, hidden, "astype"), "min")
-    if every is None or not every.attrs.keepdims or len(axes := reduced_axes(every)) != 1:
-        return None
-    test = rewrite.graph.call(operand(rewrite, every.args[0], "astype"), "equal")
-    if test is None or not keeps_shape(test, test.args[0]):
-        return None
-    return (test.args[0], axes[0]) if uniform_value(rewrite, test.args[1]) == -math.inf else None

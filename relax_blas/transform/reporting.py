@@ -27,7 +27,7 @@ class Reporter:
 
     def add(self, function: str, graph: Graph, decisions: Sequence[Launch | Declined]) -> None:
         """Rows for one block, in the block's order."""
-        entries: dict[relax.Var, Entry] = {}
+        entries: list[tuple[int, Entry]] = []
         operations: list[tuple[int, Operation]] = []
         for decision in decisions:
             if isinstance(decision, Launch):
@@ -37,16 +37,17 @@ class Reporter:
                 kind, parts = decision.kind, (_declined_part(graph, decision),)
                 outcome = {"reason": decision.reason}
             for part in parts:
-                if op_name(graph.values[part.var]) == "matmul":
+                if part.inner_name or op_name(graph.values[part.var]) == "matmul":
                     shape = self._shape(function, graph, decision.match, part)
-                    row = function, part.var.name, shape, _dtypes_text(*part.dtypes)
-                    entries[part.var] = Entry(*row, fused=part.fused, **outcome)
-            variables = tuple(part.var.name for part in parts)
+                    row = function, part.name, shape, _dtypes_text(*part.dtypes)
+                    entries.append(
+                        (graph.position[part.var], Entry(*row, fused=part.fused, **outcome))
+                    )
+            variables = tuple(part.name for part in parts)
             fused = tuple(dict.fromkeys(name for part in parts for name in part.fused))
             operation = Operation(kind, function, variables, fused=fused, **outcome)
             operations.append((graph.position[parts[0].var], operation))
-        in_order = graph.position.__getitem__
-        self.report.entries.extend(entries[var] for var in sorted(entries, key=in_order))
+        self.report.entries.extend(each for _, each in sorted(entries, key=lambda x: x[0]))
         self.report.operations.extend(each for _, each in sorted(operations, key=lambda x: x[0]))
 
     def _shape(self, function: str, graph: Graph, match: Match | None, part: Part) -> str:

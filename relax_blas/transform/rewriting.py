@@ -14,8 +14,10 @@ from ..matching.effects import Aliases, has_in_place_calls
 from ..matching.finders import FINDERS
 from ..matching.functions import byoc_function
 from ..matching.graph import Graph, upper_bounds
+from ..ops.expressions import is_tagged
 from ..tuning.plans import Launch
 from .codegen import with_job
+from .inlining import inlined, without_unused_composites
 from .planning import Planner
 from .report import Report
 from .reporting import Reporter
@@ -38,15 +40,15 @@ class Rewriter:
         in_dataflow = relax.transform.ConvertToDataflow(min_size=1)(mod)
         self._builder = relax.BlockBuilder(mod)
         self._symbols = _external_symbols(mod)
-        writes, report = has_in_place_calls(mod), self._reporter.report
+        writes = has_in_place_calls(mod)
         for var in functions:
-            self._caller, count = var.name_hint, len(report.operations)
+            self._caller, self._has_changed = var.name_hint, False
             self._aliases = Aliases(writes)
             self._bounds = upper_bounds(functions[var])
             function = self._visit(in_dataflow[var])
-            if any(operation.backend for operation in report.operations[count:]):
+            if self._has_changed:
                 self._builder.update_func(var, self._builder.normalize(function))
-        return self._builder.get(), report
+        return without_unused_composites(self._builder.get()), self._reporter.report
 
     def _visit(self, expr: relax.Expr) -> relax.Expr:
         if isinstance(expr, relax.Function) and not is_taken(expr):
@@ -78,6 +80,10 @@ class Rewriter:
     def _offload(self, bindings: list[relax.Binding]) -> Iterator[relax.Binding]:
         graph = Graph(bindings, self._aliases, self._bounds)
         decisions = list(self._planner.plan(graph))
+        if declined := {x for x, v in graph.values.items() if is_tagged(v)} - graph.claimed:
+            yield from self._offload(list(self._inline(bindings, declined)))
+            return
+        self._has_changed |= bool(graph.claimed)
         self._reporter.add(self._caller, graph, decisions)
         replacements: dict[relax.Var, list[relax.Binding]] = {}
         absorbed: set[relax.Var] = set()
@@ -101,6 +107,15 @@ class Rewriter:
                 replacements.setdefault(var, [])
         for binding in bindings:
             yield from replacements.get(binding.var, [binding])
+
+    def _inline(
+        self, bindings: list[relax.Binding], composites: set[relax.Var]
+    ) -> Iterator[relax.Binding]:
+        self._has_changed = True
+        for binding in bindings:
+            for each in inlined(self._builder, binding) if binding.var in composites else [binding]:
+                self._aliases.add(each)
+                yield each
 
     def _function(self, graph: Graph, launch: Launch) -> relax.GlobalVar:
         backend, match = launch.backend.name, launch.match

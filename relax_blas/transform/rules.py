@@ -15,6 +15,7 @@ from tvm import relax
 from ..matching.effects import may_write
 from ..matching.graph import Graph
 from ..ops.builder import Builder
+from ..ops.composites import is_composite
 from ..ops.expressions import op_name
 
 
@@ -81,7 +82,10 @@ class Rules:
         self._by_operator: dict[str, list[Rule]] = {}
 
     def on(self, *operators: str) -> Callable[[Rule], Rule]:
-        """Registers a rule under names such as "nn.relu". The first that answers is taken."""
+        """Registers a rule under names such as "nn.relu". The first that answers is taken.
+
+        The name "" stands for every value that `op_name` has no name for.
+        """
 
         def register(rule: Rule) -> Rule:
             for name in operators:
@@ -102,8 +106,9 @@ class Rules:
 
 
 def is_taken(function: relax.Function) -> bool:
-    """Whether a partitioner or TVM's fusion has already decided how it is compiled."""
-    return any(key in function.attrs for key in ("Codegen", "Composite", "Primitive"))
+    """Whether it is our composite, or a partitioner or TVM's fusion has decided how it runs."""
+    keys = ("Codegen", "Composite", "Primitive")
+    return any(key in function.attrs for key in keys) or is_composite(function)
 
 
 def open_functions(mod: tvm.IRModule) -> dict[relax.GlobalVar, relax.Function]:

@@ -63,7 +63,7 @@ def test_every_matmul_is_offloaded_and_the_model_matches_torch(target, name, dty
 def test_the_import_is_ordinary_relax_and_right_without_our_passes(name):
     model, mod = imported(name, torch.float32, False, "cpu")
     names = operators(canonicalise(mod, tvm.target.Target("llvm")))
-    assert sum(name.startswith("nn.attention") for name in names) == models.LAYERS
+    assert names.count("attention") == models.LAYERS
     assert sum(name.endswith("_norm") for name in names) == 2 * models.LAYERS + 1
     args = models.inputs(name, 2, 8)
     main = tvm.relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())["main"]

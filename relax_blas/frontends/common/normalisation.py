@@ -14,9 +14,8 @@ def softmax(
     if not zero_masked_rows:
         return layers.softmax(builder, x, dtype, axis)
     rows = builder.reshape(builder.widen(builder.cast(x, dtype)), shape_of(x) or [1])
-    hidden, wide = builder.emit(layers.hidden_rows(rows, axis)), dtype_of(rows)
-    result = op.where(hidden, relax.const(0, wide), layers.softmax(builder, rows, wide, axis))
-    return builder.cast(builder.reshape(builder.emit(result), shape_of(x)), dtype)
+    result = layers.safe_softmax(builder, rows, axis)
+    return builder.cast(builder.reshape(result, shape_of(x)), dtype)
 
 
 def normalise(

@@ -119,6 +119,11 @@ def _selected(at: Cursor, holds: bool) -> Condition | None:
     return None
 
 
+def diagonal_limit(is_last: bool, offset: tuple[Size, ...]) -> Limit:
+    """Query i attends to the keys up to, or else from, i plus the sum of `offset`."""
+    return Limit(is_last, _collected(offset))
+
+
 def triangle(at: Cursor, inside: bool) -> Condition | None:
     """The elements that a `tril` or a `triu` keeps, or the others."""
     view, shape = at.view(), at.shape
@@ -130,7 +135,7 @@ def triangle(at: Cursor, inside: bool) -> Condition | None:
         return None
     is_last = (at.name == "tril") == inside
     step = () if inside else (Size(-1 if is_last else 1),)
-    return Condition((Limit(is_last, _collected((*diagonal, *step))),), (), (*at.path, at.expr))
+    return Condition((diagonal_limit(is_last, (*diagonal, *step)),), (), (*at.path, at.expr))
 
 
 def _compared(at: Cursor, relation: str) -> Condition | None:

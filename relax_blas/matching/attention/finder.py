@@ -1,4 +1,4 @@
-"""Offers a softmax between two matmuls, with all that surrounds it, as one `Attention`."""
+"""Offers attention, with the views and masks around it, as one `Attention`."""
 
 from __future__ import annotations
 
@@ -11,24 +11,32 @@ from ...descriptions.attention import Attention
 from ...descriptions.dtypes import FLOAT, HALF
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size
+from ...ops.attention import AttentionComposite
+from ...ops.expressions import is_tagged
 from ..graph import Graph
 from ..match import Finder, Match, Part
 from ..producers import Term
 from ..signatures import Numbering, with_shape_argument
+from .composite import read_composite
 from .describe import Readings, Tensors, best_layout, describe
-from .outline import Outline, operand_cursors, outline, outputs, scaled_terms
+from .outline import Outline, outputs, scaled_terms
+from .spelled_out import read_spelled_out
 
 
 class AttentionFinder(Finder):
     kind = Attention.kind
-    operators = ("nn.softmax",)
+    operators = (AttentionComposite.name, "nn.softmax")
 
     def anchors(self) -> list[relax.Var]:
-        return [var for var in super().anchors() if outline(self.graph, var)]
+        return [var for var in super().anchors() if self._outline(var)]
+
+    def _outline(self, var: relax.Var) -> Outline | None:
+        read = read_composite if is_tagged(self.graph.values[var]) else read_spelled_out
+        return read(self.graph, var)
 
     def alone(self, var: relax.Var) -> Iterator[list[Match]] | str:
         # An earlier match may have claimed what this one had looked through.
-        found = outline(self.graph, var)
+        found = self._outline(var)
         match = self._match(found) if found else "one of its matmuls belongs to other attention"
         if isinstance(match, str):
             return match
@@ -46,7 +54,7 @@ class AttentionFinder(Finder):
 
     def _match(self, found: Outline) -> Match | str:
         graph, inner = self.graph, set(found.computed)
-        for var in inner - {found.second_matmul}:
+        for var in inner - {found.result}:
             if not graph.is_internal(var) or not inner.issuperset(graph.users[var]):
                 return "its scores or probabilities are needed elsewhere"
         if isinstance(tensors := _tensors(graph, found), str):
@@ -76,7 +84,7 @@ class AttentionFinder(Finder):
 def _tensors(graph: Graph, found: Outline) -> Tensors | str:
     if not (split := found.scores.split()):
         return "its scores have too many biases or kinds of mask"
-    if not (cursors := operand_cursors(graph, found)):
+    if not (cursors := found.operands):
         return "its matmuls' shapes do not fit its softmax"
     ends = _best_first(outputs(graph, found))
     queries, keys = map(scaled_terms, cursors[:2])
@@ -93,10 +101,10 @@ def _tensors(graph: Graph, found: Outline) -> Tensors | str:
         )
         if not (query and key and value and ends):
             continue
-        depth, value_depth = query[0].view.shape[-1], value[0].view.shape[-1]
-        if not depth.static or not value_depth.static:
+        head_dim, value_head_dim = query[0].view.shape[-1], value[0].view.shape[-1]
+        if not head_dim.static or not value_head_dim.static:
             return "the size of its heads is not a positive constant"
-        if key[0].view.shape[1:] != (found.keys, depth) or value[0].view.shape[1] != found.keys:
+        if key[0].view.shape[1:] != (found.keys, head_dim) or value[0].view.shape[1] != found.keys:
             return "its inner sizes cannot be proved equal"
         biases = [replace(bias, readings=_along_keys(bias.readings)) for bias in split[1]]
         return Tensors(query, key, value, ends, split[0], biases, found.sinks)
@@ -127,11 +135,26 @@ def _parts(attention: Attention, found: Outline) -> tuple[Part, Part]:
     names = [*(name for name, value in present.items() if value), "softmax"]
     fused = (*names, *["sinks"] * bool(attention.sinks))
     rows, dtype = (*attention.batch, attention.m), attention.query.dtype
-    depth, value_depth = Size(attention.head_dim), Size(attention.value_head_dim)
+    head_dim, value_head_dim = Size(attention.head_dim), Size(attention.value_head_dim)
     output = attention.output.dtype
+    # A composite stands for both matmuls, which reports name as its body does.
+    is_composite = found.scores.matmul.same_as(found.result)
+    first, second = (
+        f"{found.result.name}_{x}" if is_composite else None for x in ("scores", "values")
+    )
     return (
-        Part(found.scores.matmul, (*rows, attention.keys, depth), (dtype, dtype, "float32"), fused),
         Part(
-            found.second_matmul, (*rows, value_depth, attention.keys), (dtype, dtype, output), fused
+            found.scores.matmul,
+            (*rows, attention.keys, head_dim),
+            (dtype, dtype, "float32"),
+            fused,
+            first,
+        ),
+        Part(
+            found.result,
+            (*rows, value_head_dim, attention.keys),
+            (dtype, dtype, output),
+            fused,
+            second,
         ),
     )

@@ -110,7 +110,7 @@ def _step(at: Cursor, depth: int) -> Scores | None:
     for own, other in {"add": ((0, 1), (1, 0)), "where": ((1, 2), (2, 1))}.get(name or "", ()):
         if inner := before(at.argument(own)):
             if name == "add":
-                addends = _addends(at.argument(other))
+                addends = addends_of(at.argument(other))
             else:
                 addends = _hiding(at, other, replaces=True)
             return inner.plus(addends) if addends else None
@@ -126,7 +126,8 @@ def _hiding(at: Cursor, filled: int, replaces: bool = False) -> list[Addend]:
     return [Addend((), visible, float(fill[0]), replaces and math.isfinite(fill[0]))]
 
 
-def _addends(cursor: Cursor) -> list[Addend]:
+def addends_of(cursor: Cursor) -> list[Addend]:
+    """A float tensor that is added to the scores, as masks and biases."""
     readings, parts = cursor.float_terms(), _parts(cursor.before_views())
     if len(parts) == 1:
         return [replace(parts[0], readings=readings)]
@@ -144,7 +145,7 @@ def _parts(at: Cursor) -> list[Addend]:
     if (zero := at.uniform()) and zero[0] == 0:
         return [Addend((), Condition(bindings=zero[1]))]
     if name == "astype" and at.argument(0).dtype in FLOAT:
-        parts = _addends(at.argument(0))
+        parts = addends_of(at.argument(0))
         if widens(at.argument(0).dtype, at.dtype):
             return parts
         exact = (at.graph.scalar(relax.const(x.fill, at.dtype)) for x in parts)
@@ -159,7 +160,7 @@ def _parts(at: Cursor) -> list[Addend]:
         kept &= all(new.within or not old.within for old, new in zip(parts, narrowed, strict=True))
         return narrowed if kept else []
     if name == "add":
-        left, right = _addends(at.argument(0)), _addends(at.argument(1))
+        left, right = addends_of(at.argument(0)), addends_of(at.argument(1))
         return left + right if left and right else []
     if name in ("tril", "triu"):
         fill, visible = at.argument(0).uniform(), triangle(at, inside=False)
@@ -170,7 +171,7 @@ def _parts(at: Cursor) -> list[Addend]:
             continue
         if (zero := at.argument(other).uniform()) and zero[0] == 0:
             return [replace(hiding[0], visible=visible & Condition(bindings=zero[1]))]
-        if hiding[0].fill == -math.inf and (rest := _addends(at.argument(other))):
+        if hiding[0].fill == -math.inf and (rest := addends_of(at.argument(other))):
             return rest + hiding
         if (
             hiding[0].fill <= ABSORBING

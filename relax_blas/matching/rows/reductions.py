@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from ...ops.expressions import dtype_of, op_name
 from ..gemm.consumers import Link, follow, keeps_casts
 from ..graph import Graph
 from ..producers import Term
+from ..softmax_guard import guard_bindings
 from ..view import Shape, View
 from .drafts import (
     READ_DTYPES,
@@ -78,16 +78,11 @@ def read_reduction(graph: Graph, var: relax.Var) -> list[Draft] | str:
 
 def _guarded(graph: Graph, var: relax.Var) -> Link | None:
     """With the `where` by which the importers make zeros of rows that are -inf throughout."""
-    users, hole, op = graph.users[var], relax.Var("rows"), relax.op
-    if not users or op_name(graph.producer(users[0])) != "where":
-        return None
-    axis, dtype = int(graph.values[var].attrs.axis), dtype_of(var)
-    hidden = op.astype(op.equal(hole, relax.const(-math.inf, dtype)), "int32")
-    hidden = op.astype(op.min(hidden, axis, keepdims=True), "bool")
-    guard = op.where(hidden, relax.const(0, dtype), op.nn.softmax(hole, axis))
-    _, bindings = graph.unify(users[0], guard, hole) or (None, [])
-    closed = bindings and is_closed(graph, bindings[1:], set(bindings))
-    return Link(users[0], tuple(bindings)) if closed else None
+    for guard in graph.users[var][:1]:
+        if test := guard_bindings(graph, graph.producer(guard), var):
+            bindings = (guard, *test, var)
+            return Link(guard, bindings) if is_closed(graph, bindings[1:], set(bindings)) else None
+    return None
 
 
 def _frame(call: relax.Call, shape: Shape) -> _Frame | None:

@@ -1,7 +1,7 @@
 """The pass before matching, which brings the ways to spell an operation to one form.
 
 The forms are `nn.softmax`, `nn.layer_norm` and `nn.rms_norm`, in float32 between casts if the data
-is half precision, `nn.attention` with its own grouped heads, causal mask and dtype, `clip`,
+is half precision, tagged calls of the attention composite, `clip`,
 pooling whose window fits its image, and on a GPU the int8 matmul of two dequantised operands.
 """
 

@@ -1,36 +1,20 @@
-"""Moves into `nn.attention` what graphs spell around it.
+"""Brings `nn.attention` to the attention composite, and tags the calls of that composite.
 
-That is repeated KV heads, a causal mask given as a bias, zeros for the rows that see no key, and
-casts to float32 and back. From here on a row that sees no key is zero, and sums are float32.
+KV heads that the graph repeats are passed as they were before. If the composite is inlined, its
+matmuls then need no repeated copy.
 """
 
-import math
-from dataclasses import replace
+from collections.abc import Sequence
 
 from tvm import relax
 
-from ...descriptions.dtypes import HALF
-from ...ops.attention import ATTENTIONS, HEADS_FIRST, AttentionCall
-from ...ops.expressions import dtype_of, has_shape, op_name, shape_of
+from ...ops.attention import HEADS_FIRST, AttentionComposite
+from ...ops.composites import is_composite
+from ...ops.expressions import dtype_of, has_shape, is_empty, shape_of
 from ...ops.shapes import same_shape, same_size
-from ..patterns import (
-    all_unwidened,
-    either_order,
-    is_real,
-    keeps_shape,
-    operand,
-    permutation,
-    source_of_hidden_rows,
-    uniform_value,
-    unwidened,
-)
+from ..patterns import is_real, operand, permutation
 from ..rules import Rewrite
 from .table import CANONICAL
-
-
-def _read(rewrite: Rewrite, value: relax.Expr) -> AttentionCall | None:
-    call = rewrite.graph.call(value, *ATTENTIONS)
-    return AttentionCall.of(call) if call is not None and is_real(*call.args) else None
 
 
 def _unrepeated(rewrite: Rewrite, x: relax.Expr, axis: int) -> relax.Expr | None:
@@ -42,9 +26,6 @@ def _unrepeated(rewrite: Rewrite, x: relax.Expr, axis: int) -> relax.Expr | None
         order = permutation(call)
         source = _unrepeated(rewrite, call.args[0], order[axis])
         return None if source is None else rewrite.permute(source, order)
-    if not (narrow := unwidened(rewrite, x)).same_as(x):
-        source = _unrepeated(rewrite, narrow, axis)
-        return None if source is None else rewrite.widen(source)
     spread = rewrite.graph.call(operand(rewrite, x, "reshape"), "broadcast_to")
     if spread is None or not is_real(spread, spread.args[0]) or spread.ty.ndim != x.ty.ndim + 1:
         return None
@@ -62,83 +43,42 @@ def _unrepeated(rewrite: Rewrite, x: relax.Expr, axis: int) -> relax.Expr | None
     return rewrite.reshape(unsplit if has_shape(unsplit) else source, [*before, groups, *after])
 
 
-def _with_grouped_heads(rewrite: Rewrite, attention: AttentionCall) -> AttentionCall:
-    key, value = (_unrepeated(rewrite, x, 2) for x in (attention.key, attention.value))
-    if key is None or value is None or not same_size(shape_of(key)[2], shape_of(value)[2]):
-        return attention
-    return replace(attention, key=key, value=value)
+def _tagged_call(
+    rewrite: Rewrite, composite: AttentionComposite, arguments: Sequence[relax.Expr]
+) -> relax.Call:
+    key, value = (_unrepeated(rewrite, x, 1) for x in arguments[1:3])
+    if key is not None and value is not None and same_size(shape_of(key)[1], shape_of(value)[1]):
+        arguments = [arguments[0], key, value, *arguments[3:]]
+    return composite.call(rewrite, arguments, tagged=True)
 
 
-def _corner(rewrite: Rewrite, attention: AttentionCall, bias: relax.Expr) -> str | None:
-    """The causal mask that a bias amounts to."""
-    matrix = operand(rewrite, bias, "reshape", "expand_dims")
-    if has_shape(matrix) and same_shape(shape_of(matrix)[-2:], shape_of(bias)[-2:]):
-        bias = matrix
-    triangle = rewrite.graph.call(bias, "triu")
-    queries, keys = shape_of(attention.query)[1], shape_of(attention.key)[1]
-    if (
-        triangle is None
-        or not is_real(bias)
-        or not same_shape(shape_of(bias)[-2:], [queries, keys])
-    ):
+@CANONICAL.on("")
+def _imported(rewrite: Rewrite, call: relax.Expr) -> relax.Expr | None:
+    if not isinstance(call, relax.Call) or not isinstance(call.op, relax.GlobalVar):
         return None
-    if uniform_value(rewrite, triangle.args[0]) != -math.inf:
+    function = rewrite.blocks.get()[call.op]
+    if not is_composite(function):
         return None
-    corners = {"TopLeft": 1, "BottomRight": keys - queries + 1}
-    return next((name for name, k in corners.items() if same_size(triangle.args[1], k)), None)
+    return _tagged_call(rewrite, AttentionComposite.of(function), list(call.args))
 
 
-def _with_causal_mask(rewrite: Rewrite, attention: AttentionCall) -> AttentionCall:
-    bias = attention.bias
-    if bias is None or attention.causal or attention.window:
-        return attention
-    if corner := _corner(rewrite, attention, bias):
-        return replace(attention, bias=None, causal=corner)
-    for rest, mask in either_order(rewrite.graph.call(bias, "add")):
-        fits = is_real(rest, mask) and rest.ty.ndim == 4
-        if fits and same_size(shape_of(rest)[-1], shape_of(bias)[-1]):
-            if corner := _corner(rewrite, attention, mask):
-                return replace(attention, bias=rest, causal=corner)
-    return attention
-
-
-def _simplified(rewrite: Rewrite, attention: AttentionCall) -> AttentionCall:
-    return _with_causal_mask(rewrite, _with_grouped_heads(rewrite, attention))
-
-
-@CANONICAL.on(*ATTENTIONS)
-def _operands(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    attention = _read(rewrite, call)
-    # `_hidden_rows` comes next, and must see the bias as it is.
-    if attention is None or op_name(rewrite.graph.consumer(rewrite.var)) == "where":
+@CANONICAL.on("nn.attention", "nn.attention_bias")
+def _relax_operator(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """Its operands are [batch, length, heads, head_dim]."""
+    if not is_real(call, *call.args):
         return None
-    simpler = _simplified(rewrite, attention)
-    return None if simpler is attention else simpler.call()
-
-
-@CANONICAL.on("where")
-def _hidden_rows(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    condition, zero, result = call.args
-    attention = _read(rewrite, result)
-    if attention is None or attention.bias is None or not keeps_shape(call, result):
-        return None
-    moved = rewrite.graph.call(condition, "permute_dims")
-    if moved is None or permutation(moved) != HEADS_FIRST or uniform_value(rewrite, zero) != 0:
-        return None
-    rows = source_of_hidden_rows(rewrite, moved.args[0])
-    if rows is None or not rows[0].same_as(attention.bias) or rows[1] != 3:
-        return None
-    return (
-        None if rewrite.graph.sole_user(result) is None else _simplified(rewrite, attention).call()
+    name, attrs = rewrite.var.name, call.attrs
+    causal, window = (
+        attrs.causal_mask,
+        None if attrs.window_size is None else int(attrs.window_size),
     )
-
-
-@CANONICAL.on("astype")
-def _half_precision(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    attention = _read(rewrite, call.args[0]) if dtype_of(call) in HALF else None
-    if attention is None or rewrite.graph.sole_user(call.args[0]) is None:
-        return None
-    query, key, value = all_unwidened(rewrite, attention.query, attention.key, attention.value)
-    if dtype_of(query) != dtype_of(call):
-        return None
-    return replace(attention, query=query, key=key, value=value).call()
+    if causal not in (None, "TopLeft", "BottomRight"):
+        raise ValueError(f'{name}: causal_mask must be "TopLeft" or "BottomRight", not "{causal}"')
+    if window is not None and (causal is None or window < 1):
+        raise ValueError(f"{name}: window_size must be positive, and needs a causal_mask")
+    if is_empty([shape_of(call.args[1])[1], *shape_of(call)]):
+        return rewrite.broadcast(relax.const(0, dtype_of(call)), shape_of(call))
+    scale = None if attrs.scale is None else float(attrs.scale.value)
+    arguments = [*(rewrite.permute(x, HEADS_FIRST) for x in call.args[:3]), *call.args[3:]]
+    result = _tagged_call(rewrite, AttentionComposite(scale, None, causal, window), arguments)
+    return rewrite.permute(rewrite.blocks.emit(result, name), HEADS_FIRST)

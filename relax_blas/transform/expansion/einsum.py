@@ -15,7 +15,7 @@ from ...ops.expressions import dtype_of, is_empty, shape_of
 from ...ops.shapes import Dimension, same_size
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
-from .products import product, with_shape
+from .products import product
 from .table import EXPANSIONS
 
 # What a symbolic size counts as when the order of the products is chosen.
@@ -65,7 +65,7 @@ class _Contraction:
         ]
         labels = [label for label, _ in axes]
         x = self._rewrite.reshape(x, [size for _, size in axes])
-        x = with_shape(self._rewrite, x, self._shape(labels))
+        x = self._rewrite.with_shape(x, self._shape(labels))
         distinct = list(dict.fromkeys(labels))
 
         def element(index: list[Any], x: Any) -> Any:

@@ -10,6 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 import relax_blas
 from relax_blas.frontends.torch.aten import to_numpy
+from relax_blas.ops.composites import Composite
 from relax_blas.transform.canonical import canonicalise
 from support.functions import assert_near, offloaded, operators, run, without_libs
 from support.models import Function, device_of
@@ -65,21 +66,21 @@ def test_attention(target, dtype, dynamic):
     own, other = {0: batch, 2: queries}, {0: batch, 2: keys}
     axes = ((own, other, other, {**own, 3: keys}, own),) if dynamic else None
     mod = relax_blas.from_torch(Function(attentions), args, axes)
-    assert sum(name.startswith("nn.attention") for name in operators(mod)) == 4
+    assert operators(canonicalise(mod, CPU)).count("attention") == 4
     assert len(offloaded(mod, target)) == 8
     args = attention_inputs(dtype, 2, 9, 6) if dynamic else args
     check([target, without_libs(target)], mod, attentions, args)
 
 
-def test_what_is_spelled_around_attention_goes_back_in():
+def test_repeated_kv_heads_are_passed_once():
     def function(q, k):
         repeated = k[:, :, None].expand(2, 2, 2, 7, 8).flatten(1, 2)
         return attend(q, repeated, repeated, is_causal=True)
 
     args = torch.randn(2, 4, 5, 8).half(), torch.randn(2, 2, 7, 8).half()
     mod = canonicalise(relax_blas.from_torch(Function(function), args), CPU)
-    assert [name for name in operators(mod) if name != "permute_dims"] == ["nn.attention"]
-    assert 'causal_mask="TopLeft"' in mod.script()
+    assert operators(mod) == ["attention"]
+    assert Composite.of(mod["main"].body.blocks[0].bindings[0].value).causal == "TopLeft"
 
 
 def test_attention_of_any_rank_and_mask(target):

@@ -54,7 +54,7 @@ def _attention(node: OnnxNode) -> relax.Expr:
         raise ModelError(f"qk_matmul_output_mode={stage} is not supported")
     precision = "float64" if attrs.get("softmax_precision") == onnx.TensorProto.DOUBLE else None
     if node.output_count > 3 or precision:
-        result, stages = heads.in_steps(node, query, key, value, scoring, precision)
+        *stages, result = heads.in_steps(node, query, key, value, scoring, precision)
         exposed = [builder.cast(stages[stage], node.dtype)]
     else:
         result, exposed = heads.attend(node, query, key, value, scoring), []

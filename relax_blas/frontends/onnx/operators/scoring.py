@@ -4,7 +4,6 @@ Operands are [batch, heads, length, head_dim]. A mask is emitted as comparisons 
 one flag for each key. The attention finder knows those forms, and stores no [queries, keys] tensor.
 """
 
-import math
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -12,12 +11,11 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.attention import HEADS_FIRST
+from ....ops.attention import HEADS_FIRST, AttentionComposite
 from ....ops.builder import Builder
-from ....ops.expressions import as_index, dtype_of, is_tensor, shape_of, widened
+from ....ops.expressions import is_tensor, shape_of
 from ....ops.shapes import Dimension, same_size
-from ...common.attention import as_bias, attention
-from ...common.normalisation import softmax
+from ...common.attention import attention
 from ...common.slicing import arange, concatenate, replaced
 from ...errors import ModelError
 from .registry import OnnxNode
@@ -115,21 +113,8 @@ def query_positions(builder: Builder, offset: relax.Expr, queries: Dimension) ->
 def attend(
     node: OnnxNode, query: relax.Expr, key: relax.Expr, value: relax.Expr, scoring: Scoring
 ) -> relax.Expr:
-    """Attention, as one operator where Relax has one. A query with every key masked gives zero."""
-    if scoring.cap or scoring.sinks is not None:
-        return in_steps(node, query, key, value, scoring)[0]
-    builder, wide = node.builder, widened(dtype_of(query))
-    queries, keys = shape_of(query)[2], shape_of(key)[2]
-    corner = None
-    if (scoring.before, scoring.after) == (None, 0) and not is_tensor(scoring.offset):
-        corners = {"TopLeft": 0, "BottomRight": keys - queries}
-        corner = next((name for name, at in corners.items() if same_size(scoring.offset, at)), None)
-    flags = scoring.flags + ([] if corner else _band(node, scoring, queries, keys))
-    mask = builder.emit(reduce(op.logical_and, flags)) if flags else None
-    if scoring.biases:
-        addends = [as_bias(builder, x, wide) for x in (*scoring.biases, mask) if x is not None]
-        mask = builder.emit(reduce(op.add, addends))
-    return attention(builder, query, key, value, mask, scoring.scale, corner)
+    composite, masks, sinks = _composite(node, scoring, shape_of(query)[2], shape_of(key)[2])
+    return attention(node.builder, composite, (query, key, value), masks, sinks)
 
 
 def in_steps(
@@ -139,37 +124,28 @@ def in_steps(
     value: relax.Expr,
     scoring: Scoring,
     precision: str | None = None,
-) -> tuple[relax.Expr, list[relax.Expr]]:
-    """Attention as matmuls. Also gives the scores after scaling, capping, masking and softmax."""
-    builder, dtype = node.builder, dtype_of(query)
-    (_, heads, queries, size), (_, groups, keys, _) = shape_of(query), shape_of(key)
-    if heads != groups:
-        key, value = (builder.emit(op.repeat(x, heads // groups, 1)) for x in (key, value))
-    scale = size**-0.5 if scoring.scale is None else scoring.scale
-    scores = scaled = builder.matmul(query, builder.transpose(key), alpha=scale)
-    wide = dtype_of(scores)
-    if cap := scoring.cap:
-        scores = builder.scale(builder.tanh(builder.scale(scores, 1 / cap), dtype), cap)
-    capped = scores
-    for bias in scoring.biases:
-        scores = builder.emit(op.add(scores, builder.cast(bias, wide)))
-    if flags := scoring.flags + _band(node, scoring, queries, keys):
-        mask = reduce(op.logical_and, flags)
-        scores = builder.emit(op.where(mask, scores, relax.const(-math.inf, wide)))
-    if scoring.sinks is None:
-        weights = softmax(builder, scores, precision or wide, zero_masked_rows=True)
-    else:
-        weights = _with_sinks(builder, scores, scoring.sinks)
-    result = builder.cast(builder.matmul(builder.cast(weights, dtype), value), dtype)
-    return result, [scaled, capped, scores, weights]
+) -> list[relax.Expr]:
+    """The composite's `stages`, for a node that exposes one or sets the softmax's precision."""
+    composite, masks, sinks = _composite(node, scoring, shape_of(query)[2], shape_of(key)[2])
+    arguments = query, key, value, *masks, *sinks
+    return composite.stages(node.builder, composite.name, *arguments, softmax_dtype=precision)
 
 
-def _with_sinks(builder: Builder, scores: relax.Expr, sinks: relax.Expr) -> relax.Expr:
-    (*rows, keys), wide = shape_of(scores), dtype_of(scores)
-    column = builder.reshape(builder.cast(sinks, wide), [rows[1], 1, 1])
-    joined = builder.emit(op.concat([scores, builder.broadcast(column, [*rows, 1])], 3))
-    shares = softmax(builder, joined, wide)
-    return builder.emit(op.strided_slice(shares, [3], [0], [as_index(keys)], assume_inbound=True))
+def _composite(
+    node: OnnxNode, scoring: Scoring, queries: Dimension, keys: Dimension
+) -> tuple[AttentionComposite, list[relax.Expr], list[relax.Expr]]:
+    """With its masks and its sinks."""
+    corner = None
+    if (scoring.before, scoring.after) == (None, 0) and not is_tensor(scoring.offset):
+        corners = {"TopLeft": 0, "BottomRight": keys - queries}
+        corner = next((name for name, at in corners.items() if same_size(scoring.offset, at)), None)
+    flags = scoring.flags + ([] if corner else _band(node, scoring, queries, keys))
+    masks = scoring.biases + ([node.builder.emit(reduce(op.logical_and, flags))] if flags else [])
+    sinks = [] if scoring.sinks is None else [scoring.sinks]
+    composite = AttentionComposite(
+        scoring.scale, scoring.cap or None, corner, has_sinks=bool(sinks)
+    )
+    return composite, masks, sinks
 
 
 def _band(node: OnnxNode, scoring: Scoring, queries: Dimension, keys: Dimension) -> list[Any]:

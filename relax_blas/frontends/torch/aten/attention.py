@@ -3,13 +3,15 @@
 They differ in their signatures, their layouts, and the corner that a causal mask starts from.
 """
 
+import math
 from typing import Any
 
 from tvm import relax
+from tvm.relax import op
 
-from ....ops.attention import HEADS_FIRST
+from ....ops.attention import HEADS_FIRST, AttentionComposite
 from ....ops.expressions import shape_of, widened
-from ...common.attention import as_bias, attention, outside_band
+from ...common.attention import attention
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -27,7 +29,8 @@ def _refuse(dropout: float, **unsupported: Any) -> None:
 def _top_left(site: Site, q: Any, k: Any, v: Any, mask: Any, *options: Any) -> relax.Expr:
     dropout, causal, scale, *_grouped = options
     _refuse(dropout)
-    return attention(site, q, k, v, mask, scale, "TopLeft" if causal else None)
+    composite = AttentionComposite(scale, causal="TopLeft" if causal else None)
+    return attention(site, composite, (q, k, v), [] if mask is None else [mask])
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
@@ -46,21 +49,25 @@ def _with_mask(site: Site, q: Any, k: Any, v: Any, mask: Any, *options: Any) -> 
 def _flash(site: Site, q: Any, k: Any, v: Any, *options: Any) -> Any:
     dropout, causal, _debug, scale = options
     _refuse(dropout)
-    return [attention(site, q, k, v, None, scale, "BottomRight" if causal else None)]
+    composite = AttentionComposite(scale, causal="BottomRight" if causal else None)
+    return [attention(site, composite, (q, k, v))]
 
 
 def _lengths_first(
     site: Site, operands: Any, mask: Any, scale: Any, causal: str | None, reach: Any = (None, None)
 ) -> list[relax.Expr]:
-    """On [batch, length, heads, size]. A query sees `reach` keys before and after its own."""
-    lengths, wide = [shape_of(x)[1] for x in operands[:2]], widened(site.dtype)
+    """On [batch, length, heads, head_dim]. `reach` is how many keys before and after its own
+    position a query attends to, or None for all.
+    """
+    lengths, masks = [shape_of(x)[1] for x in operands[:2]], [] if mask is None else [mask]
     offset = 0 if causal == "TopLeft" else lengths[1] - lengths[0]
-    for distance, sign in zip(reach, (-1, 1), strict=True):
+    for distance, sign, triangle in zip(reach, (-1, 1), (op.tril, op.triu), strict=True):
         if distance is not None:
-            band = outside_band(site, lengths, wide, last=offset + sign * distance, below=sign < 0)
-            mask = band if mask is None else site.emit(as_bias(site, mask, wide) + band)
-    q, k, v = (site.permute(x, HEADS_FIRST) for x in operands)
-    return [site.permute(attention(site, q, k, v, mask, scale, causal), HEADS_FIRST)]
+            fill = site.broadcast(relax.const(-math.inf, widened(site.dtype)), [1, 1, *lengths])
+            masks.append(site.emit(triangle(fill, offset + sign * distance + sign)))
+    operands = [site.permute(x, HEADS_FIRST) for x in operands]
+    result = attention(site, AttentionComposite(scale, causal=causal), operands, masks)
+    return [site.permute(result, HEADS_FIRST)]
 
 
 @lowers("_efficient_attention_forward")
