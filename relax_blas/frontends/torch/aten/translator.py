@@ -243,7 +243,9 @@ class Translator:
         expected = node.meta["val"]
         several = isinstance(expected, list | tuple)
         # A list holds results alike; in a tuple, those after the first may have unknown sizes.
-        alike = expected if isinstance(expected, list) else [expected[0] if several else expected]
+        # The schema tells which it is: a program that is loaded from a file has tuples for both.
+        is_list = several and len(node.target._schema.returns) == 1
+        alike = expected if is_list else [expected[0] if several else expected]
         site = Site(
             self._blocks,
             [*map(self._shape, alike)],
