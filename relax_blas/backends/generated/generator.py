@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from ...descriptions.sizes import Size, volume
-from ...descriptions.stored import to_json
+from ...descriptions.sizes import volume
 from ...host import arch
 from ...host.devices import Device
 from ..base import Implementation, Job, Kind, Lowered, Tactics, m_buckets
@@ -17,17 +15,6 @@ from .arguments import Fields, plan_of
 
 # An H100's, for compiling without the GPU.
 _TYPICAL_SM_COUNT = 132
-
-
-@dataclass
-class Parameters:
-    """What the runtime hands to a kernel's entry: these arguments' addresses, and these sizes.
-
-    They are not in the source, so that operations of different sizes can share a binary.
-    """
-
-    buffers: list[int] = field(default_factory=list)
-    sizes: list[Size] = field(default_factory=list)
 
 
 class Generator(Implementation[Kind]):
@@ -41,13 +28,9 @@ class Generator(Implementation[Kind]):
     def source(self, description: Kind, architecture: str, tactic: str) -> compiler.Source:
         """A kernel that exports the entry of src/kernels/abi/entry.h."""
 
+    @abstractmethod
     def arguments(self, description: Kind) -> Fields:
         """A value for each field of the struct that the kernel's entry fills."""
-        return {}
-
-    def parameters(self, description: Kind) -> Parameters:
-        """In the order in which the kernel reads them, if it has no named `arguments`."""
-        raise NotImplementedError
 
     def candidates(self, description: Kind, device: Device, m: int, batch: int) -> list[str]:
         return self.tactics(description, device.tuned_architecture, m, batch, _sm_count(device))
@@ -65,8 +48,7 @@ class Generator(Implementation[Kind]):
                 index = indices.setdefault(self.source(job.description, name, tactic), len(indices))
                 binaries.append({"max_m": max_m, "choice": index, "tactic": tactic})
             architectures.append({"capability": arch.parse(name)[0], "binaries": binaries})
-        fields = self.arguments(job.description)
-        passed = plan_of(fields) if fields else to_json(self.parameters(job.description))
+        passed = plan_of(self.arguments(job.description))
         return {"architectures": architectures, **passed}, list(indices)
 
     def _chosen(self, job: Job[Kind], architecture: str) -> Tactics:

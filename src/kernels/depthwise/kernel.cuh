@@ -1,7 +1,8 @@
-// The depthwise convolution. layout.h says how its work is shared.
+// The depthwise convolution. layout.h defines strips and slabs.
 //
-// Sums and the epilogue are in float32, and only the store rounds. For each line of the window a
-// thread loads the pixels under its strip once, and every tap then finds them in registers.
+// Accumulators and the epilogue are float32, and only the store rounds. For each row r of the
+// filter a thread loads its strip's input pixels once, and every tap s then reads them from
+// registers.
 #pragma once
 
 #include "kernels/depthwise/layout.h"
@@ -17,54 +18,54 @@ class Strip {
   using Chunk = rows::Chunk<kWidth>;
 
  public:
-  // A line of the weights is padded, so that they are stored to different banks.
-  using Weights = float4[C::Down().window * C::Across().window][C::kUnits + 1];
+  // [tap][channel], padded so that the transposing stores avoid bank conflicts.
+  using Weights = float4[C::AxisH().window * C::AxisW().window][C::kChannelThreads + 1];
 
-  __device__ __forceinline__ Strip(const P& params, unsigned number, int channel)
+  __device__ __forceinline__ Strip(const P& params, unsigned index, int channel)
       : params_(params),
-        image_(number / params.strips_per_line / params.output_height),
-        line_(number / params.strips_per_line % params.output_height),
-        first_(number % params.strips_per_line * C::kPixels),
+        image_(index / params.strips_per_row / params.output_height),
+        row_(index / params.strips_per_row % params.output_height),
+        first_pixel_(index % params.strips_per_row * C::kPixels),
         channel_(channel) {}
 
-  __device__ __forceinline__ void Sum(const Weights& weights, int unit) {
-    constexpr Axis kDown = C::Down(), kAcross = C::Across();
+  __device__ __forceinline__ void Accumulate(const Weights& weights, int channel_thread) {
+    constexpr Axis kH = C::AxisH(), kW = C::AxisW();
     constexpr Slot kSlot = C::GetSlot(P::kSource);
-    constexpr int kReach = (kAcross.window - 1) * kAcross.dilation;
-    constexpr int kSpan = (C::kPixels - 1) * kAcross.stride + kReach + 1;
-    const int left = first_ * kAcross.stride - kAcross.padding;
-#pragma unroll(kDown.window <= 3 ? 3 : 1)
-    for (int down = 0; down < kDown.window; ++down) {
-      const int line = line_ * kDown.stride + down * kDown.dilation - kDown.padding;
-      const bool is_inside = unsigned(line) < unsigned(params_.height);
-      const int64_t pixel = (int64_t{image_} * params_.height + line) * params_.width + left;
+    constexpr int kReach = (kW.window - 1) * kW.dilation;
+    constexpr int kFootprint = (C::kPixels - 1) * kW.stride + kReach + 1;
+    const int left = first_pixel_ * kW.stride - kW.padding;
+#pragma unroll(kH.window <= 3 ? 3 : 1)
+    for (int r = 0; r < kH.window; ++r) {
+      const int row = row_ * kH.stride + r * kH.dilation - kH.padding;
+      const bool in_bounds = unsigned(row) < unsigned(params_.height);
+      const int64_t pixel = (int64_t{image_} * params_.height + row) * params_.width + left;
       const char* start = params_.tensors[P::kSource].data +
                           (pixel * C::kChannels + channel_) * SizeOf(kSlot.element);
-      Chunk values[kSpan] = {};  // The compiler drops those that no tap meets.
+      Chunk values[kFootprint] = {};  // The compiler drops those that no tap reads.
 #pragma unroll
-      for (int i = 0; i < kSpan; ++i) {
-        if (is_inside && unsigned(left + i) < unsigned(params_.width)) {
+      for (int i = 0; i < kFootprint; ++i) {
+        if (in_bounds && unsigned(left + i) < unsigned(params_.width)) {
           values[i].Load(kSlot, start + i * C::kChannels * SizeOf(kSlot.element), 0, 1);
         }
       }
 #pragma unroll
-      for (int across = 0; across < kAcross.window; ++across) {
-        const float4 packed = weights[down * kAcross.window + across][unit];
+      for (int s = 0; s < kW.window; ++s) {
+        const float4 packed = weights[r * kW.window + s][channel_thread];
         const float weight[] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
         for (int i = 0; i < C::kPixels; ++i) {
-          const Chunk& value = values[i * kAcross.stride + across * kAcross.dilation];
+          const Chunk& value = values[i * kW.stride + s * kW.dilation];
 #pragma unroll
-          for (int j = 0; j < kWidth; ++j) sums_[i][j] += weight[j] * value.Get(kSlot, j);
+          for (int j = 0; j < kWidth; ++j) acc_[i][j] += weight[j] * value.Get(kSlot, j);
         }
       }
     }
   }
 
-  __device__ __forceinline__ void Finish() {
+  __device__ __forceinline__ void Epilogue() {
 #pragma unroll
     for (int i = 0; i < C::kPixels; ++i) {
-      const int pixel = min(first_ + i, params_.output_width - 1);
+      const int pixel = min(first_pixel_ + i, params_.output_width - 1);
       Chunk inputs[C::kInputs + 1];
 #pragma unroll
       for (int k = 0; k < C::kInputs; ++k) {
@@ -76,41 +77,41 @@ class Strip {
         float in[C::kInputs + 1];
 #pragma unroll
         for (int k = 0; k < C::kInputs; ++k) in[k] = inputs[k].Get(C::GetSlot(P::kInputs + k), j);
-        sums_[i][j] = C::After(sums_[i][j], in);
+        acc_[i][j] = C::Epilogue(acc_[i][j], in);
       }
     }
     constexpr Element kElement = C::GetSlot(P::kOutput).element;
-    char* const start = Address(P::kOutput, first_);
+    char* const start = Address(P::kOutput, first_pixel_);
 #pragma unroll
     for (int i = 0; i < C::kPixels; ++i) {
-      if (first_ + i < params_.output_width) {
-        rows::Store<kElement>(start + i * C::kChannels * SizeOf(kElement), sums_[i]);
+      if (first_pixel_ + i < params_.output_width) {
+        rows::Store<kElement>(start + i * C::kChannels * SizeOf(kElement), acc_[i]);
       }
     }
   }
 
  private:
-  // A tensor whose nest is flat is the same at every pixel.
+  // `Nest::kFlat` marks a tensor that is broadcast over the pixels, such as a bias.
   __device__ __forceinline__ char* Address(int index, int pixel) const {
     const Tensor& x = params_.tensors[index];
     int64_t offset = image_ * x.image + channel_ * x.channel;
-    if (C::GetSlot(index).nest != Nest::kFlat) offset += line_ * x.line + pixel * x.pixel;
+    if (C::GetSlot(index).nest != Nest::kFlat) offset += row_ * x.row + pixel * x.pixel;
     return x.data + offset * SizeOf(C::GetSlot(index).element);
   }
 
   const P& params_;
-  const int image_, line_, first_, channel_;
-  float sums_[C::kPixels][kWidth] = {};
+  const int image_, row_, first_pixel_, channel_;
+  float acc_[C::kPixels][kWidth] = {};
 };
 
 template <typename C>
 __device__ __forceinline__ void Run(const Params<C>& params) {
-  constexpr int kSlab = C::kUnits * kWidth, kSlabs = (C::kChannels + kSlab - 1) / kSlab;
-  constexpr int kAcross = C::Across().window, kTaps = C::Down().window * kAcross;
-  constexpr unsigned kStrips = kThreads / C::kUnits;
+  constexpr int kSlab = C::kChannelThreads * kWidth, kSlabs = (C::kChannels + kSlab - 1) / kSlab;
+  constexpr int kW = C::AxisW().window, kTaps = C::AxisH().window * kW;
+  constexpr unsigned kStrips = kThreads / C::kChannelThreads;
   constexpr Slot kSlot = C::GetSlot(Params<C>::kWeight);
   __shared__ typename Strip<C>::Weights weights;
-  const int slab = blockIdx.x % kSlabs * kSlab, unit = threadIdx.x % C::kUnits;
+  const int slab = blockIdx.x % kSlabs * kSlab, channel_thread = threadIdx.x % C::kChannelThreads;
   const Tensor& weight = params.tensors[Params<C>::kWeight];
   AdmitNextKernel();
   AwaitPreviousKernel();
@@ -118,21 +119,20 @@ __device__ __forceinline__ void Run(const Params<C>& params) {
 #pragma unroll 8
   for (unsigned i = threadIdx.x; i < kTaps * kSlab; i += kThreads) {
     const int tap = i % kTaps, own = i / kTaps, channel = min(slab + own, C::kChannels - 1);
-    const int64_t offset =
-        channel * weight.image + tap / kAcross * weight.line + tap % kAcross * weight.pixel;
+    const int64_t offset = channel * weight.image + tap / kW * weight.row + tap % kW * weight.pixel;
     rows::Chunk<1> value;
     value.Load(kSlot, weight.data + offset * SizeOf(kSlot.element), 0, 1);
     reinterpret_cast<float*>(weights[tap])[own] = value.Get(kSlot, 0);
   }
   __syncthreads();
 
-  const int channel = slab + unit * kWidth;
-  if (channel >= C::kChannels || threadIdx.x / C::kUnits >= kStrips) return;
-  for (unsigned number = blockIdx.x / kSlabs * kStrips + threadIdx.x / C::kUnits;
-       number < params.strips; number += gridDim.x / kSlabs * kStrips) {
-    Strip<C> strip(params, number, channel);
-    strip.Sum(weights, unit);
-    strip.Finish();
+  const int channel = slab + channel_thread * kWidth;
+  if (channel >= C::kChannels || threadIdx.x / C::kChannelThreads >= kStrips) return;
+  for (unsigned index = blockIdx.x / kSlabs * kStrips + threadIdx.x / C::kChannelThreads;
+       index < params.strips; index += gridDim.x / kSlabs * kStrips) {
+    Strip<C> strip(params, index, channel);
+    strip.Accumulate(weights, channel_thread);
+    strip.Epilogue();
   }
 }
 

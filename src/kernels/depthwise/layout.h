@@ -1,12 +1,12 @@
-// What the host and the device agree on about the depthwise convolution.
+// The depthwise convolution's parameters, which the host and the device share.
 //
-// Each channel has one filter. The source and the output are dense, with the channels last. A
-// generated `Config` fixes the channels, the window and the epilogue; the images' sizes are
-// parameters. A convolution along one axis has images of one line.
+// Each channel has one filter. The source and the output are dense NHWC, and a 1-D convolution has
+// H = 1. A generated `Config` fixes the channels, the window and the epilogue. N, H and W are
+// parameters.
 //
-// A thread computes `kWidth` channels of a strip, which is `kPixels` neighbours in a line. A block
-// has `kUnits` threads side by side on a strip, keeps their weights in shared memory, and takes
-// strip after strip.
+// A thread computes `kWidth` channels of a strip: `kPixels` adjacent output pixels of one row. A
+// CTA owns a slab of `kChannelThreads` * `kWidth` channels. It keeps their weights in shared
+// memory, and loops over strips with a grid stride.
 #pragma once
 
 #include "kernels/rows/layout.h"
@@ -21,16 +21,16 @@ struct Axis {
   int window, stride, dilation, padding;
 };
 
-// A weight's strides are those of its filter, of nothing, and of its window.
+// Strides over (N, C, H, W), or for the weights over (filter, 1, R, S).
 struct Tensor {
   char* data;
-  int64_t image, channel, line, pixel;  // In elements.
+  int64_t image, channel, row, pixel;  // In elements.
 };
 
 template <typename C>
 struct Params {
   int height, width, output_height, output_width;
-  unsigned strips_per_line, strips;
+  unsigned strips_per_row, strips;
   // The epilogue's inputs follow these three.
   enum { kSource, kWeight, kOutput, kInputs };
   Tensor tensors[kInputs + C::kInputs];

@@ -1,7 +1,7 @@
-// Moves a chunk, `kWidth` neighbouring columns of a row, between global memory and registers.
+// Vectorized loads and stores of a chunk: `kWidth` adjacent columns of a row.
 //
-// Adjacent elements must start at a multiple of the chunk's bytes, or of 16. A `Slot` is a constant
-// wherever these are called, so all branches on it fold away.
+// A contiguous chunk must be aligned to its size, or to 16 bytes if it is larger. Callers pass a
+// `Slot` that is known at compile time, so every branch on it folds away.
 #pragma once
 
 #include "kernels/math/conversions.cuh"
@@ -9,7 +9,7 @@
 
 namespace relax_blas::rows {
 
-// Holds the bits as they were loaded, so that nothing waits for them until they are used.
+// Holds the raw bits. Upcasting them only in `Get` keeps the thread from stalling on the load.
 template <int kWidth>
 class Chunk {
  public:
@@ -24,13 +24,13 @@ class Chunk {
       }
       return;
     }
-    const int bytes = slot.access == Access::kAdjacent ? size * kWidth : size;
+    const int bytes = slot.access == Access::kContiguous ? size * kWidth : size;
     LoadBytes(first, bytes, 0);
     if (bytes > 16) LoadBytes(first + 16, 16, 4);
   }
 
   __device__ __forceinline__ float Get(Slot slot, int j) const {
-    if (slot.access == Access::kRepeated) return Decode(slot.element, words_[0]);
+    if (slot.access == Access::kBroadcast) return Decode(slot.element, words_[0]);
     if (slot.access == Access::kStrided || slot.element == Element::kF32) {
       return Decode(slot.element, words_[j]);
     }

@@ -1,22 +1,22 @@
-// Joins the measures of a cluster's blocks, which each hold one part of a row. For sm_90.
+// Reduces a row across the CTAs of a cluster, which each hold one split of it. For sm_90.
 //
-// Every thread of the cluster calls `JoinCluster` with its block's measure, and then has the row's.
-// It calls `LeaveCluster` before it ends, as others may still be reading its shared memory.
+// Every thread calls `ClusterAllReduce` with its CTA's reducer, and gets the whole row's. It must
+// call `LeaveCluster` before it exits, since other CTAs may still be reading its shared memory.
 #pragma once
 
-#include "kernels/rows/measures.cuh"
+#include "kernels/rows/reducers.cuh"
 
 namespace relax_blas::rows {
 
-template <typename Measure>
-__device__ __forceinline__ void JoinCluster(Measure& measure, unsigned parts) {
-  __shared__ __align__(16) char own[kMeasureBytes];
-  if (threadIdx.x == 0) *reinterpret_cast<Measure*>(own) = measure;
+template <typename Reducer>
+__device__ __forceinline__ void ClusterAllReduce(Reducer& reducer, unsigned splits) {
+  __shared__ __align__(16) char own[kReducerBytes];
+  if (threadIdx.x == 0) *reinterpret_cast<Reducer*>(own) = reducer;
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  const unsigned part = threadIdx.x % kMaxCluster;
-  measure = {};
-  if (part < parts) measure = *static_cast<Measure*>(__cluster_map_shared_rank(own, part));
-  measure.Join(Team{kMaxCluster, 0});
+  const unsigned split = threadIdx.x % kMaxCluster;
+  reducer = {};
+  if (split < splits) reducer = *static_cast<Reducer*>(__cluster_map_shared_rank(own, split));
+  reducer.AllReduce(Team{kMaxCluster, 0});
   asm volatile("barrier.cluster.arrive;" ::: "memory");
 }
 

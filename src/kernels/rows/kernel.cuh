@@ -1,13 +1,15 @@
-// The row kernel. layout.h says how its work is shared.
+// The row kernel: elementwise code, a norm or softmax, more elementwise code and a rotary
+// embedding, in float32 and in one pass. layout.h defines chunks, teams, tiles and splits.
 //
-// A thread issues all the loads of a stage before it uses any. A chunk beyond its row loads the
-// row's first one instead, and is left out of the measure and the stores, so that no load branches.
+// A thread issues all the loads of a stage before it uses any. To keep loads free of branches, a
+// chunk past the row's end loads the row's first chunk, and is left out of the reduction and
+// stores.
 #pragma once
 
 #include "kernels/math/activations.h"
 #include "kernels/rows/chunks.cuh"
 #include "kernels/rows/cluster.cuh"
-#include "kernels/rows/measures.cuh"
+#include "kernels/rows/reducers.cuh"
 #include "kernels/sm80/overlap.cuh"
 
 namespace relax_blas::rows {
@@ -19,8 +21,9 @@ class Worker {
   using S = Slots<C>;
   using Column = uint32_t;
   static constexpr int kChunks = C::kElements / kWidth;
-  // Whether chunks come in twos that hold each other's partners in the rotation.
-  static constexpr bool kTwinned =
+  // Whether the rotary embedding pairs chunk 2i with chunk 2i + 1, rather than columns of one
+  // chunk.
+  static constexpr bool kPartnerChunks =
       C::kRotation == Rotation::kHalves || (C::kRotation == Rotation::kPairs && kWidth == 1);
 
  public:
@@ -30,11 +33,11 @@ class Worker {
         branch_(params.branches[second_]),
         team_{params.team, threadIdx.x / params.team},
         lane_(threadIdx.x - team_.index * team_.size) {
-    // What was measured last is the likeliest to be in the cache still.
-    block_ = phase() == Phase::kWrite ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    // The second launch runs backwards, since what the first read last is likeliest to be in L2.
+    block_ = phase() == Phase::kNormalize ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     const unsigned own = block_ - (second_ ? params.first_blocks : 0);
-    part_ = C::kLong ? own % params.parts : 0;
-    uint64_t row = uint64_t{C::kLong ? own / params.parts : own} * params.rows_per_block;
+    split_ = C::kLongRows ? own % params.splits : 0;
+    uint64_t row = uint64_t{C::kLongRows ? own / params.splits : own} * params.rows_per_block;
     row += team_.index;
     columns_ = row < branch_.rows ? params.columns : 0;
     Locate(columns_ ? row : 0);
@@ -42,36 +45,36 @@ class Worker {
 
   __device__ __forceinline__ void Run() {
     const Column first = FirstTile(), last = LastTile();
-    auto* measures = static_cast<Measure<C::kReduction>*>(params_.measures);
-    Measure<C::kReduction> measure;
-    static_assert(sizeof(measure) <= kMeasureBytes);
+    auto* partials = static_cast<Reducer<C::kReduction>*>(params_.partials);
+    Reducer<C::kReduction> reducer;
+    static_assert(sizeof(reducer) <= kReducerBytes);
     const float inverse_length = __fdividef(1, params_.columns);
     AdmitNextKernel();
     AwaitPreviousKernel();
 
-    if constexpr (!C::kLong && C::kReduction == Reduction::kLayerNorm) {
+    if constexpr (!C::kLongRows && C::kReduction == Reduction::kLayerNorm) {
       Read(0);
-      measure.AddAndJoin(share_, team_, inverse_length);
+      reducer.TwoPass(fragment_, team_, inverse_length);
     } else {
-      for (Column tile = phase() == Phase::kWrite ? last : first; tile <= last; ++tile) {
+      for (Column tile = phase() == Phase::kNormalize ? last : first; tile <= last; ++tile) {
         Read(tile);
-        if (phase() != Phase::kWrite) measure.Add(share_);
+        if (phase() != Phase::kNormalize) reducer.Accumulate(fragment_);
       }
-      if (phase() == Phase::kWrite && lane_ < params_.parts) {
-        measure = measures[block_ - part_ + lane_];
+      if (phase() == Phase::kNormalize && lane_ < params_.splits) {
+        reducer = partials[block_ - split_ + lane_];
       }
-      measure.Join(team_);
+      reducer.AllReduce(team_);
     }
-    if (phase() == Phase::kMeasure) {
-      if (lane_ == 0) measures[block_] = measure;
+    if (phase() == Phase::kReduce) {
+      if (lane_ == 0) partials[block_] = reducer;
       return;
     }
     if constexpr (C::kClusters) {
-      if (phase() == Phase::kCluster) JoinCluster(measure, params_.parts);
+      if (phase() == Phase::kCluster) ClusterAllReduce(reducer, params_.splits);
     }
-    measure.Finish(inverse_length, C::kEpsilon);
+    reducer.Finalize(inverse_length, C::kEpsilon);
     for (Column tile = last;; Read(--tile)) {
-      Write([&](float x, int) { return measure.Apply(x); });
+      Write([&](float x, int) { return reducer.Apply(x); });
       if (tile == first) break;
     }
     if constexpr (C::kClusters) {
@@ -84,28 +87,29 @@ class Worker {
     int bytes = 0;
     for (int index = S::kAfter; index < S::kKept; ++index) {
       const Slot slot = C::GetSlot(index);
-      const int chunk = slot.access == Access::kAdjacent  ? kWidth * SizeOf(slot.element)
-                        : slot.access == Access::kStrided ? kWidth * 4
-                                                          : 4;
+      const int chunk = slot.access == Access::kContiguous ? kWidth * SizeOf(slot.element)
+                        : slot.access == Access::kStrided  ? kWidth * 4
+                                                           : 4;
       bytes += chunk < 4 ? 4 : chunk;
     }
     return bytes / 4 * kChunks;
   }
-  // Where registers allow, the later inputs travel while the row is measured.
-  static constexpr bool kLoadsEarly = RegistersAfter() + C::kElements <= 40;
+  // Where registers allow, the inputs after the reduction are loaded before it, to hide latency.
+  static constexpr bool kPrefetches = RegistersAfter() + C::kElements <= 40;
 
   __device__ __forceinline__ Phase phase() const {
-    return C::kLong ? params_.phase : Phase::kWhole;
+    return C::kLongRows ? params_.phase : Phase::kSinglePass;
   }
 
   __device__ __forceinline__ Column FirstTile() const {
-    return C::kLong ? part_ * params_.tiles_per_part : 0;
+    return C::kLongRows ? split_ * params_.tiles_per_split : 0;
   }
 
   __device__ __forceinline__ Column LastTile() const {
-    return C::kLong ? min((part_ + 1) * params_.tiles_per_part, params_.tiles) - 1 : 0;
+    return C::kLongRows ? min((split_ + 1) * params_.tiles_per_split, params_.tiles) - 1 : 0;
   }
 
+  // Sets `starts_` to this row's address in each tensor.
   __device__ __forceinline__ void Locate(uint64_t row) {
     int64_t offsets[S::kCount] = {};
 #pragma unroll
@@ -124,7 +128,7 @@ class Worker {
   }
 
   __device__ __forceinline__ Column ColumnOf(int chunk) const {
-    if (!kTwinned) return start_ + (chunk * team_.size + lane_) * kWidth;
+    if (!kPartnerChunks) return start_ + (chunk * team_.size + lane_) * kWidth;
     const Column first = (chunk / 2 * team_.size + lane_) * kWidth, half = params_.inner;
     const bool apart = C::kRotation == Rotation::kHalves && first < half;
     return apart ? first + chunk % 2 * half : 2 * first + chunk % 2 * kWidth;
@@ -142,7 +146,7 @@ class Worker {
                          : slot.nest == Nest::kHalves ? column >= size
                                                       : column / size;
     const int64_t stride =
-        slot.access == Access::kStrided ? tensor.inner : slot.access == Access::kAdjacent;
+        slot.access == Access::kStrided ? tensor.inner : slot.access == Access::kContiguous;
     return starts_[index] +
            (outer * tensor.outer + (column - outer * size) * stride) * SizeOf(slot.element);
   }
@@ -153,7 +157,7 @@ class Worker {
     for (int i = 0; i < kChunks; ++i) {
 #pragma unroll
       for (int index = kFirst; index < kEnd; ++index) {
-        const bool exists = index < S::kTables ? share_.valid[i] : IsRotated(i);
+        const bool exists = index < S::kTables ? fragment_.valid[i] : IsRotated(i);
         const Tensor<C>& tensor = branch_.tensors[index];
         inputs_[index][i].Load(C::GetSlot(index), Address(index, exists ? ColumnOf(i) : 0),
                                tensor.outer, tensor.inner);
@@ -161,7 +165,7 @@ class Worker {
     }
   }
 
-  // Sets each element to `change` of it, its place in the chunk, and its inputs in [kFirst, kEnd).
+  // Calls `change(x, j, in)` on element j of each chunk, with the inputs in [kFirst, kEnd) set.
   template <int kFirst, int kEnd, typename Change>
   __device__ __forceinline__ void Update(Change change) {
 #pragma unroll
@@ -171,7 +175,7 @@ class Worker {
         float in[S::kCount];
 #pragma unroll
         for (int index = kFirst; index < kEnd; ++index) in[index] = Input(index, i, j);
-        change(share_.x[i][j], j, in);
+        change(fragment_.x[i][j], j, in);
       }
     }
   }
@@ -183,33 +187,33 @@ class Worker {
   __device__ __forceinline__ void Read(Column tile) {
     start_ = tile * team_.size * C::kElements;
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) share_.valid[i] = ColumnOf(i) < columns_;
+    for (int i = 0; i < kChunks; ++i) fragment_.valid[i] = ColumnOf(i) < columns_;
     Load<0, S::kAfter>();
-    if (kLoadsEarly && phase() != Phase::kMeasure) Load<S::kAfter, S::kKept>();
+    if (kPrefetches && phase() != Phase::kReduce) Load<S::kAfter, S::kKept>();
     Update<0, S::kAfter>([](float& x, int, const float* in) { x = C::Before(in); });
   }
 
-  template <typename Normalise>
-  __device__ __forceinline__ void Write(Normalise normalise) {
-    if constexpr (C::kKeeps) StoreShare<S::kKept>();
-    if (!kLoadsEarly) Load<S::kAfter, S::kKept>();
+  template <typename Normalize>
+  __device__ __forceinline__ void Write(Normalize normalize) {
+    if constexpr (C::kKeeps) StoreFragment<S::kKept>();
+    if (!kPrefetches) Load<S::kAfter, S::kKept>();
     Update<S::kAfter, S::kTables>(
-        [&](float& x, int j, const float* in) { x = C::After(normalise(x, j), in); });
+        [&](float& x, int j, const float* in) { x = C::After(normalize(x, j), in); });
     if constexpr (C::kRotation != Rotation::kNone) Rotate();
-    StoreShare<S::kOutput>();
+    StoreFragment<S::kOutput>();
   }
 
   __device__ __forceinline__ void Rotate() {
     auto mixed = [&](int i, int j, float partner) {
       const float tables[] = {Input(S::kTables, i, j), Input(S::kTables + 1, i, j)};
-      return C::Paired(share_.x[i][j], partner, tables);
+      return C::Paired(fragment_.x[i][j], partner, tables);
     };
 #pragma unroll
-    for (int i = 0; i < kChunks; i += kTwinned ? 2 : 1) {
+    for (int i = 0; i < kChunks; i += kPartnerChunks ? 2 : 1) {
 #pragma unroll
-      for (int j = 0; j < kWidth; j += kTwinned ? 1 : 2) {
-        const int other_i = i + kTwinned, other_j = j + !kTwinned;
-        float &a = share_.x[i][j], &b = share_.x[other_i][other_j];
+      for (int j = 0; j < kWidth; j += kPartnerChunks ? 1 : 2) {
+        const int other_i = i + kPartnerChunks, other_j = j + !kPartnerChunks;
+        float &a = fragment_.x[i][j], &b = fragment_.x[other_i][other_j];
         const float new_a = mixed(i, j, C::kFirstSign * b);
         const float new_b = mixed(other_i, other_j, C::kSecondSign * a);
         if (IsRotated(i)) a = new_a, b = new_b;
@@ -218,11 +222,11 @@ class Worker {
   }
 
   template <int kIndex>
-  __device__ __forceinline__ void StoreShare() const {
+  __device__ __forceinline__ void StoreFragment() const {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      if (share_.valid[i])
-        Store<C::GetSlot(kIndex).element>(Address(kIndex, ColumnOf(i)), share_.x[i]);
+      if (fragment_.valid[i])
+        Store<C::GetSlot(kIndex).element>(Address(kIndex, ColumnOf(i)), fragment_.x[i]);
     }
   }
 
@@ -231,12 +235,12 @@ class Worker {
   const Branch<C>& branch_;
   const Team team_;
   const unsigned lane_;
-  unsigned block_, part_;
-  Column columns_;  // Zero for a team beyond the last row, which only attends the barriers.
-  Column start_;    // Of the tile that is held.
+  unsigned block_, split_;
+  Column columns_;  // Zero for a team past the last row, which only takes part in barriers.
+  Column start_;    // The first column of the current tile.
   char* starts_[S::kCount];
   Chunk<kWidth> inputs_[S::kKept][kChunks];
-  Share<kChunks, kWidth> share_;
+  Fragment<kChunks, kWidth> fragment_;
 };
 
 template <typename C>

@@ -1,13 +1,16 @@
-// What the host and the device agree on about the row kernel.
+// The row kernel's parameters, which the host and the device share.
 //
-// relax_blas/descriptions/rows.py says what it computes. A generated `Config` fixes the form: the
-// steps, and each tensor's dtype and access. Sizes and strides are parameters.
+// relax_blas/descriptions/rows.py says what it computes. A generated `Config` fixes the elementwise
+// code, and each tensor's dtype and access pattern. Sizes and strides are parameters.
 //
-// A team of threads shares a row, and each thread holds `kElements` of it in registers, in chunks
-// of `kWidth` neighbours. What a team holds at once is a tile. Only a `kLong` kernel takes rows of
-// several tiles, which it reads twice. With `kClusters` such a row is cut into parts for a cluster
-// of blocks, so that what is read again is still in L2. Rows that are too few to fill the GPU are
-// cut into more parts: one launch measures each, and a second one joins the measures and writes.
+//   chunk   `kWidth` adjacent columns, which one vectorized access moves.
+//   team    The threads that share a row: a power of two within a warp, or whole warps.
+//   tile    The columns that a team holds in registers, `kElements` for each thread.
+//   split   The tiles of a row that one CTA takes.
+//
+// A row of one tile is read once. Only a `kLongRows` kernel takes longer ones, and reads them
+// twice. With `kClusters` the splits of such a row go to the CTAs of a cluster, so that the second
+// read hits L2. Rows too few to fill the GPU get more splits, and two launches: see `Phase`.
 #pragma once
 
 #include <cstdint>
@@ -18,26 +21,28 @@ namespace relax_blas::rows {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxCluster = 8;
-// The block of interleaved.cuh, and how many of them an SM holds.
-constexpr int kSpanThreads = 256, kSpanBlocks = 2;
+// The threads of a CTA in group_norm.cuh, and the CTAs on each SM.
+constexpr int kGroupNormThreads = 256, kGroupNormBlocks = 2;
 
 enum class Reduction { kNone, kLayerNorm, kRmsNorm, kSoftmax, kSafeSoftmax };
+// A rotary embedding pairs columns half its width apart, as in GPT-NeoX, or adjacent, as in GPT-J.
 enum class Rotation { kNone, kHalves, kPairs };
 
-// How the elements of a chunk lie in a tensor.
-enum class Access { kAdjacent, kRepeated, kStrided };
-// How a column splits into the indices that `outer` and `inner` multiply. The last two are for a
-// rotation's tables.
+// A tensor's stride within a chunk: 1, 0, or any other.
+enum class Access { kContiguous, kBroadcast, kStrided };
+// How a column is split into (outer, inner) indices, for a tensor's two column strides: not at all;
+// by `Params::inner`; or, for a rotary embedding's tables, as (half, pair) or (pair, member).
 enum class Nest { kFlat, kNested, kHalves, kPairs };
 
+// What is compiled in about one tensor.
 struct Slot {
   Element element;
   Access access;
   Nest nest;
 };
 
-// Tensors come in this order: the source and the other inputs before the reduction, the inputs
-// after it, the tables, the kept sum, the output.
+// Indices into `Branch::tensors`: the inputs before the reduction, those after it, the cos and sin
+// tables, the stored input of the reduction (such as a residual sum), and the output.
 template <typename C>
 struct Slots {
   static constexpr int kAfter = C::kInputsBefore;
@@ -53,27 +58,30 @@ struct Tensor {
   int64_t row_strides[C::kAxes], outer, inner;  // In elements.
 };
 
+// One set of rows. Queries and keys are two branches of one launch.
 template <typename C>
 struct Branch {
   int64_t sizes[C::kAxes], rows;
   Tensor<C> tensors[Slots<C>::kCount];
 };
 
-enum class Phase { kWhole, kCluster, kMeasure, kWrite };
-constexpr int kMeasureBytes = 16;
+// Outside a cluster, split rows take two launches. `kReduce` stores each split's reducer, and
+// `kNormalize` combines those and writes the output.
+enum class Phase { kSinglePass, kCluster, kReduce, kNormalize };
+constexpr int kReducerBytes = 16;
 
 template <typename C>
 struct Params {
   Branch<C> branches[C::kBranches];
   unsigned columns;
-  // The size of a row's inner axis, or half of a rotation's width. `kInner` repeats it, unless 0.
+  // The size of a row's inner axis, or half the rotary width. A nonzero `kInner` is the same.
   unsigned inner;
-  unsigned tiles, tiles_per_part;
-  unsigned team, rows_per_block, parts;
-  unsigned first_blocks;  // Those of the first branch.
+  unsigned tiles, tiles_per_split;
+  unsigned team, rows_per_block, splits;
+  unsigned first_blocks;  // The CTAs of the first branch.
   Phase phase;
-  bool aligned;  // Whether chunks of `kWidth` can be used, where only the call's sizes tell.
-  void* measures;
+  bool aligned;    // With `kMayBeUnaligned`: whether this call's sizes allow chunks of `kWidth`.
+  void* partials;  // The reducers that `Phase::kReduce` stores.
 };
 
 }  // namespace relax_blas::rows

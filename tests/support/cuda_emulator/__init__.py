@@ -114,7 +114,9 @@ class Emulator:
         if text not in self._libraries:
             kernel = re.search(r"(\w+)\(const __grid_constant__ (.*) params\)", text)
             run = f'extern "C" void RunKernel(const void* x) {{ {kernel[1]}(*({kernel[2]}*)x); }}'
-            (self._folder / "device.cc").write_text(f'#include "device.h"\n{text}\n{run}\n')
+            namespace = re.search(r"^namespace \S+", text, re.MULTILINE)[0]
+            device = f'#include "device.h"\n{text}\n{namespace} {{ {run} }}\n'
+            (self._folder / "device.cc").write_text(device)
             (self._folder / "host.cc").write_text(text)
             path = self._folder / f"kernel{len(self._libraries)}.so"
             flags = ["-shared", "-pthread", "-Wl,-Bsymbolic,-z,defs", "-fno-gnu-unique"]

@@ -8,40 +8,19 @@ from ....descriptions.sizes import ONE, ZERO, ceil_div
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
 from ...base import Priority, Support, Verified
-from ..arguments import Fields, entry_source
+from ..arguments import Fields
 from ..compiler import Source
+from ..frame import Kernel
 from ..generator import Generator
-from ..text import ELEMENTS, constant_members
+from ..text import ELEMENTS
 from . import tactics
 
 _DTYPES = (*HALF, "float32")
 _MAX_HEAD_DIM = 256
 
-_TEMPLATE = """\
-#ifdef __CUDACC__
-#include "kernels/attention/{family}/kernel.cuh"
-#else
-#include "kernels/attention/{family}/launch.h"
-#endif
-
-using namespace relax_blas;
-using namespace relax_blas::attention;
-using namespace relax_blas::attention::{family};
-
-// {tactic}
-struct Config {{
-{constants}
-{mmas}}};
-
-#ifdef __CUDACC__
-extern "C" __global__ void __launch_bounds__(Layout<Config>::kThreads, 1)
-    relax_blas_attention(const __grid_constant__ Params<Config> params) {{
-  Run(params);
-}}
-#else
-{entry}
-#endif
-"""
+_HOPPER, _SM80 = (
+    Kernel(f"attention/{x}", "Layout<Config>::kThreads, 1") for x in ("hopper", "sm80")
+)
 _MMAS = """\
 #ifdef __CUDACC__
   using MmaQK = gmma::MMA_64x{keys}x16_F32{element}{element}_SS<gmma::Major::K, gmma::Major::K>;
@@ -103,19 +82,15 @@ class AttentionGenerator(Generator[Attention]):
                 ceil_div(attention.value_head_dim, 64) * 64,
                 ELEMENTS[attention.query.dtype],
             )
-            family, mmas = "hopper", _MMAS.format(keys=chosen.keys, width=width, element=element)
+            kernel, mmas = _HOPPER, _MMAS.format(keys=chosen.keys, width=width, element=element)
         else:
             constants |= {
                 "kKeyWarps": chosen.key_warps,
                 "kStages": chosen.stages,
                 "kResidentBlocks": chosen.resident,
             }
-            family, mmas = "sm80", ""
-        members = constant_members(constants)
-        entry = entry_source("Arguments<Config>", "Launch", self.arguments(attention))
-        text = _TEMPLATE.format(
-            family=family, tactic=chosen, constants=members, mmas=mmas, entry=entry
-        )
+            kernel, mmas = _SM80, ""
+        text = kernel.text(tactic, constants, mmas, self.arguments(attention))
         return Source(text, architecture, embeds_cubin=True)
 
     def arguments(self, attention: Attention) -> Fields:

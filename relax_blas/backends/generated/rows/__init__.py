@@ -1,1 +1,1 @@
-"""The row kernel, which is in a portable form: sm_80's instructions, and no CUTLASS."""
+"""The row kernel, for sm_80 and later. It does not use CUTLASS."""

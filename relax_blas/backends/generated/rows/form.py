@@ -1,23 +1,17 @@
-"""What of a `Rows` is compiled into its kernel. src/kernels/rows/layout.h explains the terms."""
+"""The access patterns that are compiled into a row kernel. See src/kernels/rows/layout.h."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ....descriptions.dtypes import itemsize
 from ....descriptions.operands import Operand
 from ....descriptions.rows import Branch, Rows
 from ....descriptions.sizes import ONE, ZERO, Size
+from ..frame import Slot
 from .stages import stages_of
 
 _WIDEST_ACCESS_BYTES = 16
-
-
-class Slot(NamedTuple):
-    dtype: str
-    access: str
-    nest: str
 
 
 def inner_size(rows: Rows) -> Size:
@@ -38,7 +32,7 @@ def slots(rows: Rows, branch: Branch) -> Iterator[tuple[Operand, Slot]]:
         else:
             nest, is_flat = "Nested", rows.columns[0] == ONE or outer == inner * rows.columns[1]
         nest = "Flat" if is_flat else nest
-        access = {ONE: "Adjacent", ZERO: "Repeated"}.get(inner, "Strided")
+        access = {ONE: "Contiguous", ZERO: "Broadcast"}.get(inner, "Strided")
         yield operand, Slot(operand.dtype, "Strided" if nest == "Pairs" else access, nest)
 
 
@@ -48,7 +42,7 @@ def form(rows: Rows, branch: Branch) -> object:
 
 
 def chunk_width(rows: Rows) -> tuple[int, bool]:
-    """The widest chunk that may fit, and whether only a call's sizes tell if it does."""
+    """The widest vectorized access, and whether its alignment must be checked at run time."""
     first = rows.branches[0]
     multiples = [rows.length]
     if pairing := stages_of(first).pairing:
@@ -57,7 +51,7 @@ def chunk_width(rows: Rows) -> tuple[int, bool]:
         for operand, slot in slots(rows, branch):
             if slot.nest == "Nested":
                 multiples.append(rows.columns[1])
-            if slot.access == "Adjacent":
+            if slot.access == "Contiguous":
                 multiples += [operand.offset, *operand.strides[: -2 if slot.nest == "Flat" else -1]]
             if slot.access == "Strided" and operand is branch.output:
                 return 1, False

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from ....descriptions.expressions import ARITHMETIC, INPUT
 from ....descriptions.rows import Rows
-from ....descriptions.sizes import ONE, ZERO, ceil_div
+from ....descriptions.sizes import ceil_div
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
 from ...base import Support, Verified
 from .. import printing
+from ..arguments import Fields
 from ..compiler import Source
-from ..generator import Generator, Parameters
-from ..text import ELEMENTS, constant_members
+from ..frame import Kernel, slot_function
+from ..generator import Generator
 from .form import chunk_width, form, inner_size, slots
-from .spans import as_spans
+from .group_norm import as_slabs
 from .stages import stages_of
 
 _MAX_THREADS = 1024
@@ -21,23 +22,12 @@ _MAX_TENSORS = 10
 # A tactic says how many elements of a row each thread holds.
 _TACTICS = {f"{count} per thread": count for count in (8, 16, 24, 32)}
 
-_TEMPLATE = """\
-#ifdef __CUDACC__
-#include "kernels/rows/interleaved.cuh"
-#else
-#include "kernels/rows/launch.h"
-#endif
-
-using namespace relax_blas;
-using namespace relax_blas::rows;
-
-struct Config {{
-{constants}
-
-  static constexpr Slot GetSlot(int index) {{
-{slots}    return {{}};
-  }}
-
+_ROWS = Kernel("rows", "kMaxThreads")
+_GROUP_NORM = Kernel(
+    "rows", "kGroupNormThreads, kGroupNormBlocks", "group_norm.cuh", "RunGroupNorm"
+)
+_MEMBERS = """
+{slots}
 #ifdef __CUDACC__
   __device__ static float Before(const float* in) {{
 {before}  }}
@@ -47,16 +37,6 @@ struct Config {{
 
   __device__ static float Paired(float x, float partner, const float* in) {{
 {paired}  }}
-#endif
-}};
-
-#ifdef __CUDACC__
-extern "C" __global__ void __launch_bounds__({bounds})
-    relax_blas_rows(const __grid_constant__ Params<Config> params) {{
-  {run}(params);
-}}
-#else
-RELAX_BLAS_ENTRY(const abi::Call& call) {{ return Launch<Config>(call); }}
 #endif
 """
 
@@ -92,17 +72,17 @@ class RowsGenerator(Generator[Rows]):
     def tactics(
         self, rows: Rows, architecture: str, m: int, batch: int, sm_count: int
     ) -> list[str]:
-        if (spans := as_spans(rows)).members:
-            # Narrow chunks take as many registers for their addresses as wide ones.
-            ideal = (2 if _has_producers(spans.rows) else 4) * chunk_width(spans.rows)[0]
+        if (slabs := as_slabs(rows)).group_size:
+            # Each chunk costs registers for its address, so the count of chunks is what to limit.
+            ideal = (2 if _has_producers(slabs.rows) else 4) * chunk_width(slabs.rows)[0]
             return sorted(_TACTICS, key=lambda name: abs(_TACTICS[name] - ideal))
         length, width = rows.length.static, chunk_width(rows)[0]
         multiple = width * (2 if stages_of(rows.branches[0]).paired else 1)
-        # More elements spread a thread's fixed work, which is greatest in a layer norm and in a
-        # row that several blocks share. Fewer shorten the wait for a row.
+        # More elements amortize a thread's fixed cost, which is greatest in a layer norm and in a
+        # split row. Fewer lower the latency of a row.
         is_busy = not length or m * length > 8 * _MAX_THREADS * sm_count
         has_room = multiple <= 8 and not _has_producers(rows)
-        # With 16, two blocks of so long a row would fill an SM, and leave its memory idle in turn.
+        # With 16, only two CTAs of such a row fit on an SM, too few to keep loads in flight.
         has_fixed_work = (rows.norm and rows.norm.op == "layer_norm") or (length or 0) >= 8192
         ideal = 32 if is_busy and has_room and has_fixed_work else 16
 
@@ -114,7 +94,7 @@ class RowsGenerator(Generator[Rows]):
         return sorted(usable, key=lambda name: cost(_TACTICS[name]))
 
     def source(self, rows: Rows, architecture: str, tactic: str) -> Source:
-        rows, members = as_spans(rows)
+        rows, group_size = as_slabs(rows)
         branch, elements = rows.branches[0], _TACTICS[tactic]
         is_nested = any(slot.nest == "Nested" for _, slot in slots(rows, branch))
         width, may_be_unaligned = chunk_width(rows)
@@ -139,38 +119,28 @@ class RowsGenerator(Generator[Rows]):
             "kElements": elements,
             "kWidth": width,
             "kMayBeUnaligned": may_be_unaligned,
-            "kLong": _is_long(rows, elements) or members > 0,
-            "kClusters": _is_long(rows, elements) and architecture == "sm_90" and not members,
-            "kInner": inner_size(rows).static or 0 if is_nested or members else 0,
-            "kMembers": members,
+            "kLongRows": _is_long(rows, elements) or group_size > 0,
+            "kClusters": _is_long(rows, elements) and architecture == "sm_90" and not group_size,
+            "kInner": inner_size(rows).static or 0 if is_nested or group_size else 0,
+            "kGroupSize": group_size,
         }
-        listed = (
-            f"    if (index == {index}) return {{Element::k{ELEMENTS[slot.dtype]}, "
-            f"Access::k{slot.access}, Nest::k{slot.nest}}};\n"
-            for index, (_, slot) in enumerate(slots(rows, branch))
-        )
-        text = _TEMPLATE.format(
-            constants=constant_members(constants),
-            slots="".join(listed),
-            bounds="kSpanThreads, kSpanBlocks" if members else "kMaxThreads",
-            run="RunSpans" if members else "Run",
+        members = _MEMBERS.format(
+            slots=slot_function(slot for _, slot in slots(rows, branch)),
             before=printing.body(stages.before, "float32"),
             after=printing.body(stages.after, dtype, first_load=inputs_before),
             paired=printing.body(stages.paired or INPUT, dtype, ("x", "partner")),
         )
+        kernel = _GROUP_NORM if group_size else _ROWS
+        text = kernel.text(tactic, constants, members, _fields(rows))
         return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)
 
-    def parameters(self, rows: Rows) -> Parameters:
-        """src/kernels/rows/launch.h specifies the order."""
-        rows = as_spans(rows).rows
-        parameters = Parameters(sizes=[rows.length, inner_size(rows)])
-        for branch in rows.branches:
-            padding = _axis_count(rows) - len(branch.rows)
-            parameters.sizes += [*[ONE] * padding, *branch.rows]
-            for operand in stages_of(branch).operands:
-                parameters.buffers.append(operand.argument)
-                parameters.sizes += [operand.offset, *[ZERO] * padding, *operand.strides]
-        return parameters
+    def arguments(self, rows: Rows) -> Fields:
+        return _fields(as_slabs(rows).rows)
+
+
+def _fields(rows: Rows) -> Fields:
+    branches = [{"rows": x.rows, "tensors": stages_of(x).operands} for x in rows.branches]
+    return {"columns": rows.length, "inner": inner_size(rows), "branches": branches}
 
 
 def _axis_count(rows: Rows) -> int:
