@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from .. import tir
 from ..frontends.errors import ModelError
 from ..ops.expressions import is_float
 
@@ -15,15 +16,14 @@ DEFAULT_SIZE = 8
 
 
 def random_inputs(types: Sequence[relax.TensorType], sizes: Mapping[str, int]) -> list[np.ndarray]:
-    undefined = tvm.tirx.analysis.undefined_vars
-    axes = {axis for each in types for size in each.shape.values for axis in undefined(size)}
+    axes = {axis for each in types for axis in tir.symbols_in(*each.shape.values)}
     names = {axis.name for axis in axes}
     if unknown := sorted(sizes.keys() - names):
         known = ", ".join(sorted(names)) or "none"
         raise ModelError(f"the model has no axis {unknown[0]}; its dynamic axes are: {known}")
     analyzer, generator = tvm.sym.Analyzer(), np.random.default_rng(0)
     for axis in axes:
-        analyzer.bind(axis, tvm.tirx.IntImm("int64", sizes.get(axis.name, DEFAULT_SIZE)))
+        analyzer.bind(axis, tir.const(sizes.get(axis.name, DEFAULT_SIZE)))
     return [
         _random(generator, [analyzer.simplify(n).value for n in each.shape.values], str(each.dtype))
         for each in types

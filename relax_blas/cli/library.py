@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import relax
 from tvm.runtime.vm import VMInstrumentReturnKind
 
+from .. import tir
 from ..backends import BACKENDS
 from ..frontends.common.size_formulas import parse_size
 from ..frontends.errors import ModelError, first_line
@@ -137,7 +138,7 @@ def parameter_types(library: tvm_ffi.Module) -> list[relax.TensorType]:
 def _shape(text: str, axes: dict[str, Any]) -> list[Any]:
     text = re.sub(r"T\.int64\((-?\d+)\)", r"\1", text)
     for name in re.findall(r"[^\W\d]\w*", text):
-        axes.setdefault(name, tvm.tirx.Var(name, "int64"))
+        axes.setdefault(name, tir.symbol(name))
     shape = [parse_size(size, axes) for size in text.split(",") if size.strip()]
     if any(size is None for size in shape):
         raise ModelError(f"cannot make an input of the shape ({text})")

@@ -6,7 +6,7 @@ float64 where the operation is; only `cast` and `store` round.
 
 It is generic in its operands: tensors of the graph while a finder builds it, and `Operand`s in a
 description. tuning/evaluation.py evaluates it with numpy, backends/generated/printing.py prints it
-as CUDA, and src/cblas/interpreter.h interprets it.
+as CUDA and tir/printing.py as TIR, and src/cblas/interpreter.h interprets it.
 """
 
 from __future__ import annotations

@@ -11,10 +11,10 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
-import tvm
 import tvm_ffi
 from tvm import relax
 
+from .. import tir
 from ..descriptions.dtypes import FLOAT
 from ..descriptions.sizes import ONE, Size
 from ..ops.expressions import dtype_of, is_constant, is_integer, op_name
@@ -22,7 +22,14 @@ from .effects import RESHAPES, Aliases, may_write
 from .view import Shape, View
 from .view_operators import Change, ViewOf, view_of
 
-_SIZE_OPS = {"Add": "+", "Sub": "-", "FloorDiv": "//", "FloorMod": "%", "Min": "min", "Max": "max"}
+_SIZE_OPS = {
+    "add": "+",
+    "subtract": "-",
+    "floor_divide": "//",
+    "floor_mod": "%",
+    "minimum": "min",
+    "maximum": "max",
+}
 
 # A shape variable, or an operation on two sizes.
 Atom: TypeAlias = relax.Var | tuple[str, Size, Size]
@@ -173,17 +180,19 @@ class Graph:
         return tuple(sizes) if len(sizes) == len(dimensions) else None
 
     def _size(self, expr: relax.Expr) -> Size | None:
-        if isinstance(expr, tvm.tirx.IntImm):
-            return Size(expr.value)
+        if tir.is_static(expr):
+            return Size(tir.as_size(expr))
         if isinstance(expr, relax.Var):
             return self._symbol(expr)
-        kind = type(expr).__name__
-        if (kind != "Mul" and kind not in _SIZE_OPS) or not (both := self.sizes([expr.a, expr.b])):
+        kind = tir.kind_of(expr) or ""
+        if (kind != "multiply" and kind not in _SIZE_OPS) or not (
+            both := self.sizes([expr.a, expr.b])
+        ):
             return None
         left, right = both
-        if kind == "Mul":
+        if kind == "multiply":
             return left * right
-        quotient = left.divided_by(right) if kind == "FloorDiv" else None
+        quotient = left.divided_by(right) if kind == "floor_divide" else None
         return quotient or self._symbol((_SIZE_OPS[kind], left, right))
 
     def _symbol(self, atom: Atom) -> Size:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import tvm
 from tvm import relax
 
+from .. import tir
 from ..descriptions.sizes import ONE
 from ..ops.expressions import is_constant, op_name
 from .effects import RESHAPES
@@ -39,7 +39,7 @@ def view_of(graph: Graph, var: relax.Var) -> ViewOf | None:
     axis, cuts = int(split.attrs.axis), split.attrs.indices_or_sections
     if value.index == 0:
         start: int | None = 0
-    elif isinstance(cuts, tvm.tirx.IntImm):  # All parts but the last have one length.
+    elif tir.is_static(cuts):  # All parts but the last have one length.
         length = _integer(split.ty.fields[0].shape.values[axis])
         start = length and length * value.index
     else:
@@ -112,4 +112,4 @@ def _windows(windows: Sequence[tuple[int, int, int]], shape: Shape) -> Change:
 def _integer(expr: relax.Expr) -> int | None:
     if is_constant(expr) and all(size == 1 for size in expr.value.shape):
         return int(expr.value.numpy().item())
-    return int(expr.value) if isinstance(expr, tvm.tirx.IntImm) else None
+    return tir.as_size(expr) if tir.is_static(expr) else None

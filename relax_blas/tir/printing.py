@@ -130,7 +130,7 @@ class _Printer:
         term = _cast(x, self.sum_dtype) if reducer == "sum" else x
 
         def element(*row: Value) -> Value:
-            if self._has_one_column:  # On CUDA, TVM runs what follows such a reduction twice.
+            if is_one(self._columns):  # On CUDA, TVM runs what follows such a reduction twice.
                 return term(*row, *[0] * self.rank)
             return reduce(reducer, columns, partial(term, *row))
 
@@ -138,12 +138,12 @@ class _Printer:
         return lambda *i: reduced(*i[: len(rows)])
 
     @property
-    def _has_one_column(self) -> bool:
-        return is_one(math.prod(self.shape[-self.rank :]))
+    def _columns(self) -> Value:
+        return math.prod(self.shape[-self.rank :])
 
     def _norm(self, node: Expr[Any], x: Element) -> Element:
         """In two passes: E[x^2] - E[x]^2 would cancel."""
-        count = math.prod(self.shape[-self.rank :]).astype(self.sum_dtype)
+        count = self._columns.astype(self.sum_dtype)
         is_half = getattr(node.args[0].operand, "dtype", None) in HALF
 
         def mean(name: str, x: Element) -> Element:
@@ -158,7 +158,7 @@ class _Printer:
 
         if node.op == "layer_norm":
             # Shifting a row by its first element keeps a large mean from costing it digits.
-            x = x if is_half or self._has_one_column else minus(x, first(x))
+            x = x if is_half or is_one(self._columns) else minus(x, first(x))
             x = minus(x, mean("total", x))
         variance = mean("squares", lambda *i: x(*i) * x(*i))
         epsilon = const(node.value or 0, self.dtype)

@@ -40,6 +40,8 @@ _KINDS = {
     tirx.Sub: "subtract",
     tirx.Mul: "multiply",
     tirx.Div: "divide",
+    tirx.FloorDiv: "floor_divide",
+    tirx.FloorMod: "floor_mod",
     tirx.Max: "maximum",
     tirx.Min: "minimum",
 }
@@ -99,8 +101,9 @@ def as_size(size: Any) -> Any:
 
 def kind_of(node: Any) -> str | None:
     """What a node is: "load", "store", "constant", "cast", "add", or an intrinsic such as "erf"."""
-    intrinsic = getattr(getattr(node, "op", None), "name", None)
-    return intrinsic.rpartition(".")[2] if intrinsic else _KINDS.get(type(node))
+    if isinstance(node, tvm.ir.Call) and isinstance(node.op, tvm.ir.Op):
+        return node.op.name.rpartition(".")[2]
+    return _KINDS.get(type(node))
 
 
 def substitute(node: Any, values: Mapping[Variable, Any]) -> Any:

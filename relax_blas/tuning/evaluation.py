@@ -74,7 +74,7 @@ def _padded(table: np.ndarray, columns: int) -> np.ndarray:
 
 def _computed(node: Expr[Any], *arguments: Bounded) -> Bounded:
     op, (x, error), (y, other_error) = node.op, arguments[0], arguments[-1]
-    if op in NORMS:
+    if op in (*NORMS, "log_softmax"):
         return _normalized(op, node.value or 0, x, error.max(-1, keepdims=True))
     if op == "partner" and node.pairing:
         index, signs = _partners(node.pairing, x.shape[-1])
@@ -117,7 +117,10 @@ def _normalized(op: str, norm_epsilon: float, x: np.ndarray, worst: np.ndarray) 
     if op.endswith("softmax"):
         x = x - x.max(-1, keepdims=True)
         x = x - np.log(np.exp(x).sum(-1, keepdims=True))
-        return Bounded(np.exp(x), np.exp(x) * np.expm1(2 * worst + (1 - x) * ARITHMETIC_ERROR))
+        error = 2 * worst + (1 - x) * ARITHMETIC_ERROR
+        if op == "log_softmax":
+            return Bounded(x, error)
+        return Bounded(np.exp(x), np.exp(x) * np.expm1(error))
     x = x - x.mean(-1, keepdims=True) * (op == "layer_norm")
     factor = ((x * x).mean(-1, keepdims=True) + norm_epsilon) ** -0.5
     return Bounded(x * factor, (2 * worst * factor + ARITHMETIC_ERROR) * (1 + np.abs(x * factor)))

@@ -7,25 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
-from tvm.script import tirx as T
+from tvm import relax
 
-
-def _assertion(name: str, message: str) -> tirx.PrimFunc:
-    """A function that raises if given 0. Relax's own assertion needs Python at run time."""
-
-    @T.prim_func(private=True, s_tir=True)
-    def check(holds: T.int64) -> None:
-        T.func_attr({"tirx.is_host_func": True, "tirx.is_scheduled": True})
-        assert holds != 0, ("ValueError", [message])
-
-    return check.with_attr("global_symbol", name)
+from ... import tir
+from ...ops.expressions import as_index
 
 
 def with_checks(
     mod: tvm.IRModule,
     checks: Sequence[tuple[Any, str]],
-    definitions: Sequence[tuple[tirx.Var, Any]] = (),
+    definitions: Sequence[tuple[tir.Variable, Any]] = (),
 ) -> tvm.IRModule:
     """Make `main` start by checking each condition, which comes with its wording.
 
@@ -38,9 +29,9 @@ def with_checks(
     taken = sum(var.name_hint.startswith("check_size_") for var in mod.get_global_vars())
     for number, (condition, wording) in enumerate(checks, taken):
         name = f"check_size_{number}"
-        blocks.add_func(_assertion(name, f"the model requires {wording}"), name)
+        blocks.add_func(tir.host_assertion(name, f"the model requires {wording}"), name)
         # Called by name, or TVM would take it for pure and remove the call.
-        holds = relax.prim_value(tirx.Cast("int64", condition))
+        holds = relax.prim_value(as_index(condition).astype("int64"))
         call = relax.Call(relax.ExternFunc(name), [holds], ty_args=[relax.TupleType([])])
         bindings.append(relax.VarBinding(relax.Var("_", relax.TupleType([])), call))
     for variable, value in definitions:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from ... import tir
 from ...ops.builder import Builder
 from ...ops.expressions import as_index, is_float, shape_of
 from ...ops.shapes import Dimension, same_shape
@@ -58,7 +59,7 @@ def concatenate(
         for part, start in zip(reversed(parts), reversed(starts), strict=True):
             own = part(*replaced(index, axis, index[axis] - start))
             within = index[axis] < start + part.shape[axis]
-            value = own if value is None else tirx.if_then_else(within, own, value)
+            value = own if value is None else tir.if_then_else(within, own, value)
         return value
 
     return builder.compute("concat", shape, element, list(parts))
@@ -70,13 +71,13 @@ def arange(builder: Builder, start: Any, step: Any, length: Dimension, dtype: st
         steps = relax.op.arange(start, start + length * step, step, "int64")
         return builder.cast(builder.emit(steps), dtype)
     if _are_static(start, step) and (start, step, dtype) == (0, 1, "int64"):
-        if isinstance(length, tirx.Var):
+        if tir.is_symbol(length):
             return builder.emit(relax.op.arange(0, length, 1, dtype))
     wide = "float64" if is_float(dtype) else "int64"
 
     def element(index: list[Any], *bounds: Any) -> Any:
         first, stride = (
-            tirx.const(x, wide) if isinstance(x, int | float) else x.astype(wide) for x in bounds
+            tir.const(x, wide) if isinstance(x, int | float) else x.astype(wide) for x in bounds
         )
         return first + index[0].astype(wide) * stride
 

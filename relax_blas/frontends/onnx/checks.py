@@ -2,21 +2,21 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from tvm import relax, tirx
+from tvm import relax
 
-from ..common.size_checks import _assertion
+from ... import tir
 from .sizes import Check
 
 
-def is_decided_by(check: Check, defined: Collection[tirx.Var]) -> bool:
-    return set(defined).issuperset(tirx.analysis.undefined_vars(check.condition))
+def is_decided_by(check: Check, defined: Collection[tir.Variable]) -> bool:
+    return set(defined).issuperset(tir.symbols_in(check.condition))
 
 
 def checked_bindings(
     blocks: relax.BlockBuilder,
     bindings: Iterable[relax.Binding],
     checks: Sequence[Check],
-    given: Collection[tirx.Var],
+    given: Collection[tir.Variable],
 ) -> list[relax.Binding]:
     """The bindings with the checks among them. `given` are the sizes that are defined before.
 
@@ -39,8 +39,8 @@ def checked_bindings(
 
 def _call(blocks: relax.BlockBuilder, check: Check) -> relax.Binding:
     name = blocks.get_unique_name("check_inner_size")
-    blocks.add_func(_assertion(name, f"the model requires {check.wording}"), name)
+    blocks.add_func(tir.host_assertion(name, f"the model requires {check.wording}"), name)
     # Called by name, or TVM would take the call for pure and remove it.
-    holds, nothing = relax.prim_value(tirx.Cast("int64", check.condition)), relax.TupleType([])
+    holds, nothing = relax.prim_value(check.condition.astype("int64")), relax.TupleType([])
     call = relax.Call(relax.ExternFunc(name), [holds], ty_args=[nothing])
     return relax.VarBinding(relax.Var("_", nothing), call)

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
+from ... import tir
 from .checks import checked_bindings
 from .sizes import Check
 
@@ -14,7 +15,7 @@ def as_call(
     blocks: relax.BlockBuilder,
     branch: relax.SeqExpr,
     checks: Sequence[Check],
-    outer: Collection[tirx.Var],
+    outer: Collection[tir.Variable],
 ) -> relax.Expr:
     """Moves a branch, with its checks, into a function. `outer` are the sizes defined outside it.
 
@@ -58,7 +59,7 @@ def _fence_sizes(function: relax.Function, _mod: Any, _context: Any) -> relax.Fu
     return function if len(bindings) == len(before) else _with_bindings(function, bindings)
 
 
-def _sizes_given_to(function: relax.Function) -> set[tirx.Var]:
+def _sizes_given_to(function: relax.Function) -> set[tir.Variable]:
     return {n for x in function.params for n in relax.analysis.definable_tir_vars_in_type(x.ty)}
 
 

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from numbers import Integral
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from ... import tir
 from ...ops.expressions import as_index
 from ..common.size_formulas import parse_size
 from ..errors import ModelError
@@ -55,7 +56,7 @@ def check_input_names(graphs: list[Any], names: Collection[str]) -> None:
 
 def input_types(graph: Any, sizes: Mapping[str, int]) -> dict[str, relax.TensorType]:
     inputs, shapes, names = _declared_shapes(graph)
-    axes = {name: int(sizes[name]) if name in sizes else tirx.Var(name, "int64") for name in names}
+    axes = {name: int(sizes[name]) if name in sizes else tir.symbol(name) for name in names}
     # A name that is a formula in other axes, such as "past + length", means that formula.
     plain = {name: size for name, size in axes.items() if name.isidentifier()}
     for name in axes.keys() - plain.keys() - sizes.keys():

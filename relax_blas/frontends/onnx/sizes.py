@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
+from ... import tir
 from ...ops.builder import Builder
 from ...ops.expressions import as_index, dtype_of, is_constant, shape_of
 from ...ops.shapes import Dimension, same_size, simplify
@@ -41,7 +42,7 @@ class Scope:
 
 def key_of(condition: Any) -> Any:
     """Equal for two conditions that are spelled alike in the same variables."""
-    return str(condition), *map(hash, tirx.analysis.undefined_vars(condition))
+    return str(condition), *map(hash, tir.symbols_in(condition))
 
 
 def equals(size: Dimension, value: int) -> bool:
@@ -69,7 +70,7 @@ def as_number(value: Any) -> Any:
 def as_condition(value: Any) -> Any:
     """An element of a known value as a boolean expression."""
     value = as_index(value)
-    return value if dtype_of(value) == "bool" else tirx.NE(as_number(value), as_index(0))
+    return value if dtype_of(value) == "bool" else tir.not_equal(as_number(value), 0)
 
 
 class Sizes:
@@ -101,10 +102,10 @@ class Sizes:
         self._values[tensor] = value
         return tensor
 
-    def variable(self) -> tirx.Var:
+    def variable(self) -> tir.Variable:
         """A new symbol, for a size that depends on a tensor's values."""
         self._defined += 1
-        return tirx.Var(f"size{self._defined}", "int64")
+        return tir.symbol(f"size{self._defined}")
 
     def read(self, x: relax.Expr) -> list[Dimension]:
         """The elements of an int64 vector as symbolic sizes. On a GPU the call waits for them."""
@@ -122,7 +123,7 @@ class Sizes:
 
     def require_equal(self, a: Dimension, b: Dimension) -> None:
         if not same_size(a, b):
-            self.require(tirx.EQ(as_index(a), as_index(b)), f"{a} == {b}")
+            self.require(tir.equal(a, b), f"{a} == {b}")
 
     def resized(self, x: relax.Expr, shape: Sequence[Dimension]) -> relax.Expr:
         """`x` with other expressions for its sizes, which must equal those that they replace."""
@@ -135,7 +136,7 @@ class Sizes:
         counts = [simplify(math.prod(each)) for each in (shape_of(x), shape)]
         if not same_size(*counts):
             wording = f"as many elements in {shape_of(x)} as in {list(shape)}"
-            self.require(tirx.EQ(*map(as_index, counts)), wording)
+            self.require(tir.equal(*map(as_index, counts)), wording)
         if (value := self.value(x)) is not None and is_static(shape):
             return self.tensor(value.reshape(shape), dtype_of(x))
         if (floats := small_floats(x)) is not None and is_static(shape):

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import onnx
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
+from ... import tir
 from ...ops.builder import Builder, closed_on_error
 from ...ops.expressions import dtype_of, has_shape
 from ...ops.shapes import same_size, simplify
@@ -159,7 +160,7 @@ class _Walk:
         if len(forks) == 2:
             return self._choice(test, list(forks.values()))
         (holds,) = forks
-        required = simplify(condition if holds else tirx.Not(condition))
+        required = simplify(condition if holds else tir.logical_not(condition))
         sizes.node, sizes.scope.assumed[key_of(condition)] = label_of(node), holds
         sizes.require(required, re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(required)))
         pending.extendleft(reversed(inlined[not holds]))
@@ -245,7 +246,7 @@ def _initializer(tensor: Any) -> relax.Expr:
     return relax.const(tvm.runtime.tensor(array))
 
 
-def _sizes_in(values: Iterable[relax.Expr]) -> dict[tirx.Var, None]:
+def _sizes_in(values: Iterable[relax.Expr]) -> dict[tir.Variable, None]:
     """The symbols in the types of these values, in a fixed order."""
     return {size: None for x in values for size in relax.analysis.tir_vars_in_type(x.ty)}
 

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tvm import tirx
-
+from ... import tir
 from ...descriptions.sizes import ONE, ZERO, Size
 from ..producers import Term
 from .cursor import Bindings, Cursor
@@ -220,7 +219,7 @@ def _index(at: Cursor) -> _Sum | None:
     start, _, step = at.call.args
     view = at.view()
     strides = view and view.strides()
-    if not view or not all(isinstance(x, tirx.IntImm) for x in (start, step)) or step.value != 1:
+    if not view or not all(tir.is_static(x) for x in (start, step)) or step.value != 1:
         return None
     sides = {(ZERO, ZERO, ZERO): (), (ZERO, ONE, ZERO): (False,), (ZERO, ZERO, ONE): (True,)}
     if not strides or strides not in sides or abs(start.value) >= 2**30:

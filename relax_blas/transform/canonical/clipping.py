@@ -2,8 +2,9 @@
 
 import math
 
-from tvm import relax, tirx
+from tvm import relax
 
+from ... import tir
 from ...ops.expressions import op_name
 from ..patterns import either_order, is_real, keeps_shape, uniform_value
 from ..rules import Rewrite
@@ -31,4 +32,4 @@ def _bounded(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 def _exact(bound: float) -> relax.Expr:
     """A Python float would become a float32."""
-    return tirx.FloatImm("float64", bound)
+    return tir.const(bound, "float64")

@@ -6,8 +6,9 @@ Along one axis, as in the stem of a speech model, it pays on a GPU even where th
 import math
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from ... import tir
 from ...ops.expressions import dtype_of, is_empty, shape_of, widened
 from ...ops.shapes import Dimension, same_shape, same_size
 from ..patterns import all_unwidened, is_known, is_real, permutation
@@ -64,8 +65,8 @@ def _patches(
         ]
         if not any(attrs.padding):
             return x(*index[:2], *places)
-        inside = (tirx.all(at >= 0, at < n) for at, n in zip(places, x.shape[2:], strict=True))
-        return tirx.if_then_else(tirx.all(*inside), x(*index[:2], *places), tirx.const(0, x.dtype))
+        inside = tir.in_bounds(places, x.shape[2:])
+        return tir.if_then_else(inside, x(*index[:2], *places), 0)
 
     return rewrite.compute("patches", shape, element, x)
 

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 import onnx
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ops.builder import Builder
 from ....ops.expressions import as_index, dtype_of, shape_of
 from ....ops.shapes import Dimension
@@ -103,7 +104,7 @@ def _scatter_into_cache(node: OnnxNode) -> relax.Expr:
         start = given[0](index[0])
         row = start + index[axis]
         if mode == b"circular":  # A negative start stays out of range, which is an error.
-            row = tirx.Select(start < 0, start, row % given[1])
+            row = tir.select(start < 0, start, row % given[1])
         return replaced(index, axis, row)
 
     indices = [node.fitted(starts, shape[:1], "write_indices"), as_index(shape[axis])]

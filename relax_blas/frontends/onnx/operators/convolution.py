@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ops.builder import Builder
-from ....ops.expressions import as_index, dtype_of, shape_of
+from ....ops.expressions import dtype_of, shape_of
 from ....ops.integer_products import integer_product
 from ....ops.shapes import Dimension, is_single, simplify
 from ...common.slicing import replaced
@@ -58,7 +59,7 @@ def _given_margins(node: OnnxNode) -> Margins:
 
 def _halves(node: OnnxNode, total: Dimension) -> tuple[Dimension, Dimension]:
     """Splits the padding of an axis, which is 0 if `total` is negative, between its two ends."""
-    total = simplify(tirx.max(as_index(total), as_index(0)))
+    total = simplify(tir.maximum(total, 0))
     less, more = simplify(total // 2), simplify(total - total // 2)
     return (less, more) if _auto_pad(node) == "SAME_UPPER" else (more, less)
 
@@ -126,7 +127,7 @@ def _conv_transpose(node: OnnxNode) -> relax.Expr:
         margins = [_halves(node, full - size) for full, size in zip(uncropped, wanted, strict=True)]
         # A result that is to be larger than the uncropped one is extended at its end.
         for i, size in enumerate(wanted):
-            extra[i] = simplify(extra[i] + tirx.max(as_index(size - uncropped[i]), as_index(0)))
+            extra[i] = simplify(extra[i] + tir.maximum(size - uncropped[i], 0))
     elif _auto_pad(node).startswith("SAME"):
         margins = [_halves(node, extent + more - stride) for _, stride, extent, more in axes]
 

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
-from ....ops.expressions import as_index, shape_of
+from .... import tir
+from ....ops.expressions import shape_of
 from ....ops.gathering import gather
 from ....ops.shapes import Dimension, simplify
 from ...common.slicing import arange, concatenate, replaced, window
@@ -116,8 +117,8 @@ def _one_hot(node: OnnxNode) -> relax.Expr:
 
     def element(i: list[Any], ids: Any, values: Any) -> Any:
         position = ids(*i[:axis], *i[axis + 1 :])
-        is_on = tirx.any(tirx.EQ(position, i[axis]), tirx.EQ(position, i[axis] - size))
-        return tirx.Select(is_on, values(1), values(0))
+        is_on = tir.any_of(tir.equal(position, i[axis]), tir.equal(position, i[axis] - size))
+        return tir.select(is_on, values(1), values(0))
 
     shape = [*shape_of(ids)[:axis], size, *shape_of(ids)[axis:]]
     return builder.compute("one_hot", shape, element, builder.cast(ids, "int64"), values)
@@ -128,5 +129,5 @@ def _compress(node: OnnxNode) -> relax.Expr:
     """Flags past the end of the axis are ignored. TVM's converter would read there."""
     (x, flags), shape = node.inputs, shape_of(node.x)
     size = shape[node.axis(0)] if "axis" in node.attrs else math.prod(shape)
-    length = simplify(tirx.min(as_index(size), as_index(shape_of(flags)[0])))
+    length = simplify(tir.minimum(size, shape_of(flags)[0]))
     return node.by_tvm([x, window(node.builder, flags, 0, 0, length, 1)])

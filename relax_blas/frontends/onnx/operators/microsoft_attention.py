@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ops.attention import HEADS_FIRST
 from ....ops.builder import Builder
 from ....ops.expressions import as_index, dtype_of, shape_of, widened
@@ -238,9 +239,9 @@ def _checked_last_keys(
     """Each sequence must end within all the `lengths`, and hold its queries unless it is padded."""
 
     def is_valid(last: Any, total: Any, queries: Any, *lengths: Any) -> Any:
-        is_first_prompt = tirx.EQ(total(0), queries)
-        holds_queries = tirx.any(is_first_prompt, last + 1 >= queries)
-        return tirx.all(last >= 0, holds_queries, *(last < length for length in lengths))
+        is_first_prompt = tir.equal(total(0), queries)
+        holds_queries = tir.any_of(is_first_prompt, last + 1 >= queries)
+        return tir.all_of(last >= 0, holds_queries, *(last < length for length in lengths))
 
     sizes = map(as_index, (queries, *lengths))
     error = "IndexError: seqlens_k is out of range"
@@ -269,8 +270,8 @@ def _given_positions(builder: Builder, positions: relax.Expr, total: relax.Expr)
     """The `position_ids`. For a first prompt, onnxruntime counts up from the first of them."""
 
     def element(i: list[Any], positions: Any, total: Any) -> Any:
-        return tirx.Select(
-            tirx.EQ(total(0), positions.shape[1]), positions(0, 0) + i[1], positions(*i)
+        return tir.select(
+            tir.equal(total(0), positions.shape[1]), positions(0, 0) + i[1], positions(*i)
         )
 
     return builder.compute(
@@ -283,11 +284,11 @@ def _present_length(node: OnnxNode, past: Dimension, total: relax.Expr) -> Dimen
     known = node.sizes.value(total)
     if known is None:
         return node.once(_read_length, total, past)
-    return simplify(tirx.max(as_index(known.item()), as_index(past)))
+    return simplify(tir.maximum(known.item(), past))
 
 
 def _read_length(builder: Builder, total: relax.Expr, least: Dimension) -> Dimension:
-    length, wanted = tirx.Var("total", "int64"), builder.cast(builder.reshape(total, [1]), "int64")
+    length, wanted = tir.symbol("total"), builder.cast(builder.reshape(total, [1]), "int64")
     sizes = op.tensor_to_shape(builder.emit(op.maximum(wanted, builder.tensor(least, "int64"))))
     builder.blocks.match_cast(sizes, relax.ShapeType([length]))
     return length
@@ -305,11 +306,11 @@ def _written(
     def element(i: list[Any], past: Any, new: Any, offset: Any, zero: Any) -> Any:
         row = i[2] - offset(i[0])
         is_new, is_old = (
-            tirx.all(row >= 0, row < new.shape[2]),
-            tirx.all(row < 0, i[2] < past.shape[2]),
+            tir.all_of(row >= 0, row < new.shape[2]),
+            tir.all_of(row < 0, i[2] < past.shape[2]),
         )
-        old = tirx.if_then_else(is_old, past(*i), zero())
-        return tirx.if_then_else(is_new, new(*replaced(i, 2, row)), old)
+        old = tir.if_then_else(is_old, past(*i), zero())
+        return tir.if_then_else(is_new, new(*replaced(i, 2, row)), old)
 
     shape = shape_of(new)
     past = node.fitted(

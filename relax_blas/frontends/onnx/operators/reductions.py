@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ops.expressions import as_index, dtype_of, is_float, shape_of, widened
 from ...common.slicing import replaced
 from ...errors import ModelError
@@ -81,7 +82,7 @@ def _top_k(node: OnnxNode) -> relax.Expr:
         raise ModelError("its k must be a constant")
     (count,), size = counts, shape_of(node.x)[axis]
     node.sizes.require(
-        tirx.all(as_index(count) >= 0, as_index(count) <= size), f"0 <= {count} <= {size}"
+        tir.all_of(as_index(count) >= 0, as_index(count) <= size), f"0 <= {count} <= {size}"
     )
     is_largest = bool(node.attrs.get("largest", 1))
     node.attrs.get("sorted")  # A sorted result serves for both values.

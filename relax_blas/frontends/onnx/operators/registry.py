@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import HALF
 from ....ops.builder import Builder
 from ....ops.expressions import as_index, dtype_of, is_empty, is_tensor, shape_of
@@ -115,7 +116,7 @@ def validated(
     def element(index: list[Any], x: Any, *args: Any) -> Any:
         value = x(*index)
         holds = is_valid(value.astype("int64"), *args)
-        return tirx.if_then_else(holds, value, tirx.const(0, x.dtype))
+        return tir.if_then_else(holds, value, tir.const(0, x.dtype))
 
     return builder.compute("validated", shape_of(x), element, x, *args, error=error)
 
@@ -124,7 +125,7 @@ def in_range(builder: Builder, x: relax.Expr, low: Dimension, end: Dimension) ->
     """The indices `x`, which must lie in [low, end)."""
 
     def is_inside(index: Any, low: Any, end: Any) -> Any:
-        return tirx.all(index >= low, index < end)
+        return tir.all_of(index >= low, index < end)
 
     return validated(builder, x, is_inside, INDEX_ERROR, as_index(low), as_index(end))
 

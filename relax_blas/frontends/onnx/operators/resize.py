@@ -6,9 +6,10 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ops.builder import Builder
 from ....ops.expressions import as_index, dtype_of, is_empty, is_float, is_tensor, op_name, shape_of
 from ....ops.shapes import Dimension, same_size, simplify
@@ -34,7 +35,7 @@ def _resize(node: OnnxNode) -> relax.Expr:
     for each in axes:
         shape[each.axis] = each.size
         if not isinstance(each.source, int) or each.source == 0:
-            is_readable = tirx.any(as_index(each.source) > 0, as_index(each.size) <= 0)
+            is_readable = tir.any_of(as_index(each.source) > 0, as_index(each.size) <= 0)
             node.sizes.require(is_readable, f"{each.source} > 0")
     if is_empty(shape):
         return builder.empty(shape, node.dtype)

@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....ops.expressions import dtype_of
 from ....ops.shapes import simplify
 from ...errors import ModelError
@@ -16,23 +17,27 @@ from ..sizes import as_array, as_condition, as_number, equals, is_static
 from .registry import SHAPE_ARITHMETIC, OnnxNode
 
 _INT32_MAX = 2**31 - 1
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": tirx.truncdiv,
-    "Mod": tirx.floormod,
-    "Min": tirx.min,
-    "Max": tirx.max,
+    "Div": partial(tir.intrinsic, "truncdiv"),
+    "Mod": partial(tir.intrinsic, "floormod"),
+    "Min": tir.minimum,
+    "Max": tir.maximum,
 }
-_COMPARISONS = {
-    "Equal": tirx.EQ,
-    "Less": tirx.LT,
-    "LessOrEqual": tirx.LE,
-    "Greater": tirx.GT,
-    "GreaterOrEqual": tirx.GE,
+_COMPARISONS: dict[str, Callable[..., Any]] = {
+    "Equal": tir.equal,
+    "Less": partial(tir.compare, "less"),
+    "LessOrEqual": partial(tir.compare, "less_equal"),
+    "Greater": partial(tir.compare, "greater"),
+    "GreaterOrEqual": partial(tir.compare, "greater_equal"),
 }
-_LOGIC = {"And": tirx.And, "Or": tirx.Or, "Not": tirx.Not}
+_LOGIC: dict[str, Callable[..., Any]] = {
+    "And": tir.all_of,
+    "Or": tir.any_of,
+    "Not": tir.logical_not,
+}
 
 # From a node and the known values of its inputs to its result, or to None to decline.
 Rule = Callable[..., "relax.Expr | None"]
@@ -63,7 +68,9 @@ def _map(function: Callable[..., Any], *values: np.ndarray) -> np.ndarray:
 def _arithmetic(node: OnnxNode, *values: np.ndarray) -> relax.Expr:
     if node.name in ("Div", "Mod") and any(equals(divisor, 0) for divisor in values[1].flat):
         raise ModelError("it divides an integer by zero")
-    function = tirx.truncmod if node.attrs.get("fmod") else _ARITHMETIC[node.name]
+    function = (
+        partial(tir.intrinsic, "truncmod") if node.attrs.get("fmod") else _ARITHMETIC[node.name]
+    )
     result = _map(lambda *each: reduce(function, map(as_number, each)), *values)
     return node.sizes.tensor(result, node.dtype)
 
@@ -83,7 +90,7 @@ def _compare(node: OnnxNode, *values: np.ndarray) -> relax.Expr:
 @_on_values("Where")
 def _where(node: OnnxNode, *values: np.ndarray) -> relax.Expr:
     def select(condition: Any, a: Any, b: Any) -> Any:
-        return tirx.Select(as_condition(condition), as_number(a), as_number(b))
+        return tir.select(as_condition(condition), as_number(a), as_number(b))
 
     return node.sizes.tensor(_map(select, *values), dtype_of(node.inputs[1]))
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....ops.expressions import as_index, is_integer, shape_of
 from ....ops.shapes import Dimension, same_size, simplify
 from ...common.slicing import arange
@@ -52,7 +53,7 @@ def _squeeze(node: OnnxNode) -> relax.Expr:
             dropped.add(axis)
         elif not axes:  # The rank of the result is fixed now, so a dynamic axis has to stay.
             wording = f"{size} != 1 (to drop that axis, fix it with `sizes`)"
-            node.sizes.require(tirx.NE(as_index(size), as_index(1)), wording)
+            node.sizes.require(tir.not_equal(size, 1), wording)
     kept = [size for axis, size in enumerate(shape) if axis not in dropped]
     return (
         node.sizes.reshaped(node.x, kept)
@@ -92,7 +93,7 @@ def _reshape(node: OnnxNode) -> relax.Expr:
         # elements shows that, unless a -1 makes up for it.
         for size, copied in zip(shape, own, strict=False) if is_inferred else ():
             if not isinstance(size, int) and not same_size(size, copied):
-                node.sizes.require(tirx.any(size > 0, as_index(copied) <= 0), f"{size} > 0")
+                node.sizes.require(tir.any_of(size > 0, as_index(copied) <= 0), f"{size} > 0")
     given = [size for size in shape if not equals(size, -1)]
     if is_inferred and any(equals(size, 0) for size in given):
         raise ModelError(f"the -1 in {shape} cannot be inferred for an empty tensor")
@@ -103,7 +104,7 @@ def _reshape(node: OnnxNode) -> relax.Expr:
 def _factors(sizes: Sequence[Dimension]) -> list[Dimension]:
     factors = []
     for size in map(simplify, sizes):
-        factors += _factors([size.a, size.b]) if isinstance(size, tirx.Mul) else [size]
+        factors += _factors([size.a, size.b]) if tir.kind_of(size) == "multiply" else [size]
     return factors
 
 
@@ -121,7 +122,7 @@ def _quotient(
     rest = math.prod(bottom)
     if not isinstance(rest, int):  # The host would crash on a division by zero, ahead of any check.
         node.sizes.require(rest > 0, f"{rest} > 0")
-        rest = tirx.max(rest, 1)
+        rest = tir.maximum(rest, 1)
     return simplify(math.prod(top) // rest)
 
 
@@ -133,7 +134,7 @@ def _expand(node: OnnxNode) -> relax.Expr:
         if equals(other, 1) or same_size(size, other):
             wanted[axis] = size
         elif isinstance(size, int) and size != 1:
-            fits = tirx.any(*(tirx.EQ(as_index(other), as_index(n)) for n in (1, size)))
+            fits = tir.any_of(*(tir.equal(other, n) for n in (1, size)))
             node.sizes.require(fits, f"{other} to be 1 or {size}")
             wanted[axis] = size
         elif not equals(size, 1):  # As in elementwise operators, a dynamic axis is not broadcast.
@@ -187,7 +188,7 @@ def _eye(node: OnnxNode) -> relax.Expr:
     code, diagonal = node.attrs.get("dtype"), node.attrs.get("k", 0)
     rows, columns = shape_of(node.x)
     eye = node.builder.compute(
-        "eye", [rows, columns], lambda i: tirx.EQ(i[0] + diagonal, i[1]).astype("int32")
+        "eye", [rows, columns], lambda i: tir.equal(i[0] + diagonal, i[1]).astype("int32")
     )
     return node.builder.cast(eye, dtype_named(code) if code else node.dtype)
 
@@ -201,7 +202,7 @@ def _range(node: OnnxNode) -> relax.Expr:
     if step == 0:
         raise ModelError("its step is 0")
     span = end - start if step > 0 else start - end
-    length = simplify(tirx.max(as_index((span + abs(step) - 1) // abs(step)), as_index(0)))
+    length = simplify(tir.maximum((span + abs(step) - 1) // abs(step), 0))
     if is_static([start, length]) and length <= LARGEST_SHAPE:
         return relax.const(np.arange(length) * step + start, node.dtype)
     return arange(node.builder, start, step, length, node.dtype)
@@ -217,5 +218,5 @@ def _move_blocks(node: OnnxNode) -> relax.Expr:
 
 
 def require_multiple(node: OnnxNode, size: Dimension, divisor: int) -> None:
-    condition = tirx.EQ(as_index(size % divisor), as_index(0))
+    condition = tir.equal(size % divisor, 0)
     node.sizes.require(condition, f"{size} to be a multiple of {divisor}")

@@ -5,8 +5,9 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....ops.builder import Builder
 from ....ops.expressions import as_index, dtype_of, is_empty, shape_of
 from ....ops.shapes import Dimension, ceil_div, same_size, simplify
@@ -85,12 +86,12 @@ def _slice_range(
         if isinstance(index, int) and abs(index) >= _UNBOUNDED:
             return high if index > 0 else low
         index = as_index(index)
-        index = tirx.Select(index < 0, index + size, index)
-        return simplify(tirx.min(tirx.max(index, as_index(low)), as_index(high)))
+        index = tir.select(index < 0, index + size, index)
+        return simplify(tir.minimum(tir.maximum(index, low), high))
 
     first = clamp(start, 0)
     span = (clamp(end, low) - first) * (1 if step > 0 else -1)
-    return first, simplify(tirx.max(as_index((span + abs(step) - 1) // abs(step)), as_index(0)))
+    return first, simplify(tir.maximum((span + abs(step) - 1) // abs(step), 0))
 
 
 @converts("Split")
@@ -154,7 +155,7 @@ def _pad(node: OnnxNode) -> relax.Expr:
 
 def _kept(size: Dimension, before: Dimension, after: Dimension) -> tuple[Any, Any]:
     """The start and the length of what negative pads leave of an axis."""
-    start, cut = (tirx.max(-as_index(pad), as_index(0)) for pad in (before, after))
+    start, cut = (tir.maximum(-as_index(pad), 0) for pad in (before, after))
     return start, size - start - cut
 
 
@@ -183,7 +184,7 @@ def padded(
             index[axis] = at if mode == "constant" else start + _folded(mode, at - start, length)
         if mode != "constant":
             return x(*index)
-        return tirx.if_then_else(tirx.all(*inside), x(*index), fill())
+        return tir.if_then_else(tir.all_of(*inside), x(*index), fill())
 
     befores, afters = ([as_index(pair[side]) for pair in margins] for side in (0, 1))
     return builder.compute("pad", shape, element, x, fill, befores, afters)
@@ -192,8 +193,8 @@ def padded(
 def _folded(mode: str, at: Any, length: Any) -> Any:
     """The index in [0, length) that a mode reads for one that may be outside."""
     if mode == "edge":
-        return tirx.max(tirx.min(at, length - 1), 0)
+        return tir.clamp(at, 0, length - 1)
     if mode == "wrap":
         return at % length
-    period = tirx.max(2 * length - 2, 1)
-    return tirx.min(at % period, period - at % period)
+    period = tir.maximum(2 * length - 2, 1)
+    return tir.minimum(at % period, period - at % period)

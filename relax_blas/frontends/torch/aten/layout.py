@@ -4,8 +4,9 @@ import math
 from itertools import accumulate
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
+from .... import tir
 from ....descriptions.dtypes import HALF, itemsize
 from ....ops.expressions import as_index, dtype_of, is_empty, shape_of
 from ....ops.fp8_codes import reinterpret
@@ -125,7 +126,7 @@ def _position(index: Dimension | None, size: Dimension) -> Dimension:
     if isinstance(index, int) and isinstance(size, int):
         return max(index + size, 0)
     index = as_index(index)
-    return tirx.Select(index < 0, tirx.max(index + size, as_index(0)), index)
+    return tir.select(index < 0, tir.maximum(index + size, 0), index)
 
 
 def _window(site: Site, x: relax.Expr, axis: int, start: Dimension, *rest: Dimension) -> relax.Expr:
@@ -167,8 +168,8 @@ def _overwrite_slice(
 ) -> relax.Expr:
     def element(index: list[Any], x: Any, part: Any, start: Dimension, step: Dimension) -> Any:
         offset = index[axis] - start
-        inside = tirx.all(offset >= 0, offset // step < part.shape[axis], offset % step < 1)
-        return tirx.if_then_else(inside, part(*replaced(index, axis, offset // step)), x(*index))
+        inside = tir.all_of(offset >= 0, offset // step < part.shape[axis], offset % step < 1)
+        return tir.if_then_else(inside, part(*replaced(index, axis, offset // step)), x(*index))
 
     start, part = _position(start, site.shape[axis]), site.cast(part, site.dtype)
     if same_shape(shape_of(part), site.shape):
@@ -203,8 +204,7 @@ def _repeat(site: Site, x: relax.Expr, _counts: list[Dimension]) -> relax.Expr:
 def _pad(site: Site, x: relax.Expr, padding: list[Dimension], value: float) -> relax.Expr:
     def element(index: list[Any], x: Any, fill: Any, before: list[Dimension]) -> Any:
         source = [i - width for i, width in zip(index, before, strict=True)]
-        inside = [tirx.all(i >= 0, i < size) for i, size in zip(source, x.shape, strict=True)]
-        return tirx.if_then_else(tirx.all(*inside), x(*source), fill())
+        return tir.if_then_else(tir.in_bounds(source, x.shape), x(*source), fill())
 
     if all(same_size(width, 0) for width in padding):
         return x

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ops.expressions import dtype_of, shape_of, widened
 from ....ops.reductions import extreme, summable
 from ....ops.shapes import Dimension
@@ -75,7 +76,7 @@ def _variance_and_mean(site: Site, x: relax.Expr, axes: Any, correction: Any, ke
     mean = _average(site, x, axes, True, count)
     squares = site.emit(op.square(op.subtract(x, mean)))
     freedom = count - (1 if correction is None else correction)
-    freedom = max(freedom, 0) if isinstance(count, int) else tirx.max(freedom, 0)
+    freedom = max(freedom, 0) if isinstance(count, int) else tir.maximum(freedom, 0)
     return [_average(site, squares, axes, keep, freedom), site.reshape(mean, site.shape)]
 
 

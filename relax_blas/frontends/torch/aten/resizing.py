@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch._decomp import decompositions as spelled
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ops.expressions import as_index, op_name, shape_of, widened
 from ....ops.resampling import resampled
 from ....ops.shapes import inverse_order, same_size
@@ -114,15 +115,17 @@ def _neighbours(
     dtype: str, is_cubic: bool, corners: bool, factor: float | None, at: Any, *lengths: Any
 ) -> tuple[Any, list[Any]]:
     """Places are computed in `dtype`, so that they round as torch's do."""
-    number = partial(tirx.const, dtype=dtype)
+    number = partial(tir.const, dtype=dtype)
     # TVM crashes if it can bound a float that is divided by a symbol. `abs` hides the bounds.
-    at, source, result = (tirx.abs(as_index(each).astype(dtype)) for each in (at, *lengths))
+    at, source, result = (
+        tir.intrinsic("abs", as_index(each).astype(dtype)) for each in (at, *lengths)
+    )
     if corners:
-        place = at * ((source - 1) / tirx.max(result - 1, 1))
+        place = at * ((source - 1) / tir.maximum(result - 1, 1))
     else:
         place = (at + number(0.5)) * (number(1 / factor) if factor else source / result)
-        place = place - number(0.5) if is_cubic else tirx.max(place - number(0.5), 0)
-    first = tirx.floor(place)
+        place = place - number(0.5) if is_cubic else tir.maximum(place - number(0.5), 0)
+    first = tir.intrinsic("floor", place)
     share = place - first
     if not is_cubic:
         return first.astype("int64"), [1 - share, share]

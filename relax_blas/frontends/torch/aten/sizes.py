@@ -2,47 +2,48 @@
 
 import operator
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import sympy
 import torch
-from tvm import sym, tirx
+from tvm import sym
 
+from .... import tir
 from ....ops.expressions import as_index
 from ....ops.shapes import Dimension
 from ...errors import ModelError
 
 # By class name, since torch derives its own classes for several of these.
-_OPERATORS = {
+_OPERATORS: dict[str, Any] = {
     "Add": operator.add,
     "Mul": operator.mul,
-    "FloorDiv": tirx.floordiv,
-    "CleanDiv": tirx.floordiv,
-    "Mod": tirx.floormod,
-    "PythonMod": tirx.floormod,
-    "Min": tirx.min,
-    "Max": tirx.max,
-    "Equality": tirx.EQ,
-    "Unequality": tirx.NE,
+    "FloorDiv": partial(tir.intrinsic, "floordiv"),
+    "CleanDiv": partial(tir.intrinsic, "floordiv"),
+    "Mod": partial(tir.intrinsic, "floormod"),
+    "PythonMod": partial(tir.intrinsic, "floormod"),
+    "Min": tir.minimum,
+    "Max": tir.maximum,
+    "Equality": tir.equal,
+    "Unequality": tir.not_equal,
     "LessThan": operator.le,
     "StrictLessThan": operator.lt,
     "GreaterThan": operator.ge,
     "StrictGreaterThan": operator.gt,
-    "And": tirx.all,
-    "Or": tirx.any,
+    "And": tir.all_of,
+    "Or": tir.any_of,
 }
 # These take float64, as Python's arithmetic on sizes does.
-_ON_FLOATS = {
+_ON_FLOATS: dict[str, Any] = {
     "ToFloat": lambda x: x,
     "IntTrueDiv": operator.truediv,
     "FloatTrueDiv": operator.truediv,
-    "FloatPow": tirx.pow,
-    "OpaqueUnaryFn_sqrt": tirx.sqrt,
-    "OpaqueUnaryFn_log": tirx.log,
+    "FloatPow": partial(tir.intrinsic, "pow"),
+    "OpaqueUnaryFn_sqrt": partial(tir.intrinsic, "sqrt"),
+    "OpaqueUnaryFn_log": partial(tir.intrinsic, "log"),
     "TruncToInt": lambda x: x.astype("int64"),
-    "FloorToInt": lambda x: tirx.floor(x).astype("int64"),
-    "CeilToInt": lambda x: tirx.ceil(x).astype("int64"),
+    "FloorToInt": lambda x: tir.intrinsic("floor", x).astype("int64"),
+    "CeilToInt": lambda x: tir.intrinsic("ceil", x).astype("int64"),
 }
 
 SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
@@ -53,7 +54,7 @@ def expression(size: Any) -> sympy.Basic:
 
 
 def _as_expression(number: Dimension) -> Any:
-    return tirx.const(number, "float64") if isinstance(number, float) else as_index(number)
+    return tir.const(number, "float64") if isinstance(number, float) else as_index(number)
 
 
 class Sizes:
@@ -67,7 +68,7 @@ class Sizes:
         self._known: dict[sympy.Basic, Dimension] = {}
         self._names: dict[sympy.Basic, sympy.Basic] = {}
         self._inputs: set[sympy.Basic] = set()
-        self._derived: dict[sympy.Basic, tuple[tirx.Var, Dimension]] = {}
+        self._derived: dict[sympy.Basic, tuple[tir.Variable, Dimension]] = {}
         self._analyzer = sym.Analyzer()
 
     def _expression(self, size: Any) -> sympy.Basic:
@@ -85,7 +86,7 @@ class Sizes:
             if not symbol.is_Symbol:
                 raise ModelError(f"the size {size} of {name} is not supported")
             # Relax binds only a size that is a bare variable, so solve for the n in a * n + b.
-            variable = tirx.Var(self._spellings.get(symbol, str(symbol)), "int64")
+            variable = tir.symbol(self._spellings.get(symbol, str(symbol)))
             self._known[size] = self._known[name] = variable
             self._known.setdefault(symbol, (variable - int(offset)) // int(factor))
             self._names[symbol] = (name - offset) / factor
@@ -114,13 +115,13 @@ class Sizes:
             product *= self.translate(factor) if simple else self._variable_for(factor)
         return self._analyzer.simplify(product)
 
-    def _variable_for(self, expr: sympy.Basic) -> tirx.Var:
+    def _variable_for(self, expr: sympy.Basic) -> tir.Variable:
         if expr not in self._derived:
-            variable = tirx.Var(f"size{len(self._derived)}", "int64")
+            variable = tir.symbol(f"size{len(self._derived)}")
             self._derived[expr] = variable, self.translate(expr)
         return self._derived[expr][0]
 
-    def definitions(self) -> list[tuple[tirx.Var, Dimension]]:
+    def definitions(self) -> list[tuple[tir.Variable, Dimension]]:
         return list(self._derived.values())
 
     def translate(self, size: Any) -> Dimension:
