@@ -25,45 +25,49 @@ def emulator(tmp_path_factory):
     return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
-def drawn_masks(seed, scans, queries=None, keys=None, **options):
-    """Attention with a lower bound, an upper bound and two boolean masks, each of a random kind.
+def drawn_masks(seed, kind, queries=None, keys=None, **options):
+    """Attention with a lower and an upper bound and, but for the kind "bounds", two boolean masks.
 
-    All that `scans` have key padding, so they share one binary, as do all that do not.
+    Each part is often one that masks out nothing, so that it does not hide another's faults. The
+    kind "scanned" has key padding and positions. All draws of one kind share a binary.
     """
     random = np.random.default_rng(seed)
-    queries, keys = queries or int(random.integers(2, 80)), keys or int(random.integers(2, 150))
-    rows, columns = np.arange(queries)[:, None], np.arange(keys)
 
     def pick(*choices):
         return choices[random.integers(len(choices))]
+
+    # With two rows in the last block or warp, one key decides whether a tile needs masking.
+    queries = queries or int(pick(2, 18, 34, random.integers(2, 70)))
+    keys = keys or int(random.integers(2, 100))
+    rows, columns = np.arange(queries)[:, None], np.arange(keys)
 
     def full(x):
         return np.ascontiguousarray(x.reshape((1,) * (4 - x.ndim) + x.shape))
 
     def bound(offset):
         dtype, period = pick("int32", "int64"), random.integers(5, 60)
-        own = pick(None, rows + random.integers(-9, 9, (2, 1, 1, 1)), rows % period)
-        theirs = pick(None, None, columns, columns % period, columns + np.arange(4)[:, None, None])
+        own = pick(None, None, rows + random.integers(-9, 9, (2, 1, 1, 1)), rows % period)
+        theirs = pick(None, columns, columns, columns % period, columns + np.array([[[0]], [[3]]]))
         positions = (x if x is None else full(x.astype(dtype)) for x in (own, theirs))
-        return ((int(offset), *positions) if scans else int(offset),)
+        return ((int(offset), *positions) if kind == "scanned" else int(offset),)
 
     def noise(*shape):
         return full(random.random(shape) < 0.9)
 
-    left, right = random.integers(-keys // 2, keys // 2 + 2, (2, 2, 1, 1, 1))
-    padding = (columns >= left) & (columns < keys - right)
-    other = pick(noise(queries, keys), noise(4, queries, 1), *[full(rows >= 0)] * 2)
-    if scans:
-        first, other = padding, pick(other, noise(keys), *[full(columns >= 0)] * 3)
+    left, right = random.integers(-keys, keys // 2 + 2, (2, 2, 1, 1, 1))
+    padding, no_mask = (columns >= left) & (columns < keys - right), full(rows >= 0)
+    first, other = padding, pick(noise(queries, keys), noise(2, queries, 1), no_mask)
+    if kind == "scanned":
+        other = pick(other, noise(keys), *[full(columns >= 0)] * 4)
     else:
-        first = pick(padding & (rows >= 0), full(rows >= 0))
-    far = 1 << (20 if scans else 40)
-    diagonal = pick(0, keys - queries, random.integers(-queries, keys), far)
-    window = pick(random.integers(1, 70), 2 * far)
+        first = pick(padding & no_mask, no_mask)
+    masks = {} if kind == "bounds" else {"shown": (first,), "hidden": (~other,)}
+    far = 1 << (20 if kind == "scanned" else 40)
+    diagonal = pick(0, keys - queries, random.integers(-queries, keys))
+    lower, upper = pick(diagonal - random.integers(70), -far), pick(diagonal, diagonal, far)
     return Described(
-        heads=4, group=2, queries=queries, keys=keys, first=bound(diagonal - window),
-        last=bound(diagonal), shown=(first,), hidden=(~other,), seed=seed, **options,
-    )  # fmt: skip
+        2, 2, 2, queries, keys, first=bound(lower), last=bound(upper), **masks, **options
+    )
 
 
 def hopper_scores(emulator, attention, sm_count, head_dim=64):
@@ -80,11 +84,12 @@ def hopper_scores(emulator, attention, sm_count, head_dim=64):
     return emulator.workspace.view("float32").reshape(attention.seen().shape)
 
 
-@pytest.mark.parametrize("fill", [None, LOWEST])
-@pytest.mark.parametrize("scans", [False, True])
-def test_hoppers_spans_give_the_dense_mask(emulator, scans, fill):
-    for seed in range(60):
-        attention = drawn_masks(seed, scans, scale=1, fill=fill, replaces=True)
+@pytest.mark.parametrize(
+    ("kind", "fill"), [("bounds", LOWEST), ("dense", None), ("scanned", None), ("scanned", LOWEST)]
+)
+def test_hoppers_spans_give_the_dense_mask(emulator, kind, fill):
+    for seed in range(150):
+        attention = drawn_masks(seed, kind, scale=1, fill=fill, replaces=True)
         scores, attended = hopper_scores(emulator, attention, 1 + seed % 7), attention.seen()
         assert ((scores == 1) == attended).all(), seed
         is_skipped = np.isnan(scores) | (scores == -np.inf)
@@ -119,9 +124,9 @@ def test_split_kv_counts_each_key_once(emulator):
     splits = set()
     for seed in range(8):
         options = {"head_dim": 4, "dtype": "float32", "zeroes_empty_rows": True}
-        attention = drawn_masks(seed, True, 2 + seed % 2 * 15, 383 + 67 * seed, **options)
+        attention = drawn_masks(seed, "scanned", 2 + seed % 2 * 15, 383 + 67 * seed, **options)
         check_attention(emulator, attention, "portable 32x32/2 s2 r2", 132)
-        splits.add(emulator.launches[0].blocks // (4 * -(-attention.queries // 16)))
+        splits.add(emulator.launches[0].blocks // (2 * -(-attention.queries // 16)))
     assert splits == {1, 3, 4, 5, 6}
 
 
