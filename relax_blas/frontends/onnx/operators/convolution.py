@@ -159,22 +159,25 @@ def _integer_convolution(
     x, rank = _with_channels(node, channels * groups), weight.ty.ndim
     x_zero = None if x_zero is None else node.sizes.reshaped(x_zero, [])
     weight_zero = _for_filters(node, weight_zero, filters, "w_zero_point")
-    if groups > 1:  # The GEMMs of small groups would not repay im2col.
-        x, weight = (builder.cast(each, "int32") for each in (x, weight))
-        if x_zero is not None:
-            x = builder.emit(x - builder.cast(x_zero, "int32"))
-        if weight_zero is not None:
-            column = builder.reshape(weight_zero, [*shape_of(weight_zero), *[1] * (rank - 1)])
-            weight = builder.emit(weight - builder.cast(column, "int32"))
-        return _convolve(node, x, weight)
-
     window = _Window.of(node, kernel)
     margins = [(0, 0), (0, 0), *_margins(node, window)]
     rows = _im2col(
         builder, padded(builder, x, margins, fill=0 if x_zero is None else x_zero), window
     )
-    columns = builder.transpose(builder.reshape(weight, [filters, shape_of(rows)[-1]]))
-    sums = integer_product(builder, rows, columns, x_zero, weight_zero)
+    *windows, length = shape_of(rows)
+    if groups == 1:
+        columns = builder.transpose(builder.reshape(weight, [filters, length]))
+        sums = integer_product(builder, rows, columns, x_zero, weight_zero)
+    else:  # The GEMMs of small groups would be too small.
+        rows, weight = (builder.cast(each, "int32") for each in (rows, weight))
+        if x_zero is not None:
+            rows = builder.emit(rows - builder.cast(x_zero, "int32"))
+        if weight_zero is not None:
+            column = builder.reshape(weight_zero, [*shape_of(weight_zero), *[1] * (rank - 1)])
+            weight = builder.emit(weight - builder.cast(column, "int32"))
+        rows = builder.reshape(rows, [*windows, groups, 1, length // groups])
+        weight = builder.reshape(weight, [groups, filters // groups, length // groups])
+        sums = builder.reshape(builder.emit(op.sum(rows * weight, -1)), [*windows, filters])
     return builder.permute(sums, [0, -1, *range(1, rank - 1)])
 
 
