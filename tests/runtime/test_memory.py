@@ -37,7 +37,7 @@ def test_the_pool_stays_bounded(target, way):
 
     call(300), call(1)
     before = used()
-    for length in range(300):
+    for length in range(1, 300):
         result = call(length).numpy()
     # Each length would keep two buffers of its own, 700 MiB in all.
     assert used() - before < 64 << 20

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
 _IS_ALONE = "RELAX_BLAS_TEST_RUNS_ALONE"
-_STOPPED = "The GPU stopped."
+_ENTERED, _STOPPED = "The bad call starts.", "The GPU stopped."
 
 
 def run_alone(item):
@@ -26,8 +27,11 @@ def run_alone(item):
         text=True,
         timeout=300,
     )
-    assert done.returncode == 0 and _STOPPED in done.stdout, done.stdout
-    assert "an index is out of range" in done.stdout
+    after = done.stdout.partition(_ENTERED)[2]
+    # If the error unwinds past a tensor that TVM allocated, freeing that aborts with it.
+    aborted = done.returncode == -signal.SIGABRT and "cudaErrorAssert" in after
+    assert aborted or (done.returncode == 0 and _STOPPED in after), done.stdout
+    assert "an index is out of range" in after
     return True
 
 
@@ -39,6 +43,7 @@ def raises_index_error(target):
             yield
         return
     assert _IS_ALONE in os.environ, "the test needs the marker index_error"
+    print(_ENTERED, flush=True)
     with pytest.raises(RuntimeError, match=r"(?i)assert") as _frames_keep_their_tensors:
         yield
     print(_STOPPED, flush=True)

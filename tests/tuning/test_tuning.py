@@ -240,7 +240,7 @@ def test_wrong_candidate_is_rejected(cutlass, tmp_path):
 
     def broken(*arguments):
         good = source(*arguments)
-        return dataclasses.replace(good, text=good.text.replace("return x;", "return x * 1.1f;"))
+        return dataclasses.replace(good, text=good.text.replace("return v", "return 1.1f * v"))
 
     with (
         mock.patch.object(hopper, "source", broken),
