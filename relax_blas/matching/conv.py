@@ -35,6 +35,7 @@ class _Site:
 
 class ConvFinder(Finder):
     kind = Conv.kind
+    precedence = 3
     operators = CONVOLUTIONS
 
     def alone(self, var: relax.Var) -> Iterator[list[Match]] | str:

@@ -1,4 +1,4 @@
-"""The finder of each kind, in the order in which they claim operators."""
+"""The finder of each kind. Their order here does not matter."""
 
 from .attention.finder import AttentionFinder
 from .conv import ConvFinder
@@ -9,3 +9,7 @@ from .rows.finder import RowsFinder
 FINDERS: dict[str, type[Finder]] = {
     finder.kind: finder for finder in (AttentionFinder, ConvFinder, GemmFinder, RowsFinder)
 }
+
+
+def by_precedence() -> list[type[Finder]]:
+    return sorted(FINDERS.values(), key=lambda finder: (-finder.precedence, finder.kind))

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from tvm import relax
 
 from ..descriptions.signature import Description
-from .finders import FINDERS
+from .finders import by_precedence
 from .graph import UPPER_BOUNDS, Graph, upper_bounds
-from .match import Match
+from .match import Finder, Match
 from .signatures import with_shape_argument
 
 
@@ -65,12 +65,23 @@ def recover(function: relax.Function) -> tuple[Description, list[relax.Expr]]:
     result = composite.body.body
     result = graph.values[result] if isinstance(graph.values.get(result), relax.Tuple) else result
     outputs = list(result.fields) if isinstance(result, relax.Tuple) else [result]
-    found = (finder(graph, parameters) for finder in FINDERS.values())
-    if (finder := next((each for each in found if each.anchors()), None)) is None:
-        raise ValueError("it holds no matmul, nor any other operation that can be offloaded")
-    anchors = finder.anchors()
+    reasons = []
+    for finder in (kind(graph, parameters) for kind in by_precedence()):
+        if anchors := finder.anchors():
+            if not isinstance(match := _whole_match(finder, anchors, outputs), str):
+                return match.description, list(match.inputs[len(parameters) :])
+            reasons.append(match)
+    reasons.append("it holds no matmul, nor any other operation that can be offloaded")
+    raise ValueError(reasons[0])
+
+
+def _whole_match(
+    finder: Finder, anchors: list[relax.Var], outputs: list[relax.Expr]
+) -> Match | str:
+    """The match that computes the finder's whole graph, or why there is none."""
+    graph = finder.graph
     if isinstance(readings := finder.alone(anchors[0]), str):
-        raise ValueError(readings)
+        return readings
     if len(anchors) > 1:
         matches = [match for match in [finder.together(anchors[0], lambda _: True)] if match]
     else:
@@ -85,8 +96,8 @@ def recover(function: relax.Function) -> tuple[Description, list[relax.Expr]]:
         absorbed = matches[0].bindings if matches else frozenset(anchors)
         rest = [graph.values[var] for var in graph.values if var not in absorbed]
         names = ", ".join(str(value.op.name) for value in rest if isinstance(value, relax.Call))
-        raise ValueError(f"its {names} cannot be part of one call with these shapes and dtypes")
-    return whole[0].description, list(whole[0].inputs[len(parameters) :])
+        return f"its {names} cannot be part of one call with these shapes and dtypes"
+    return whole[0]
 
 
 def _composite(function: relax.Function) -> tuple[relax.Function, list[relax.Expr]]:

@@ -57,7 +57,8 @@ class Graph:
         self._bindings, self._aliases, self.bounds = bindings, aliases, bounds or {}
         self.atoms: list[Atom] = []
         self._atom_index: dict[Atom, int] = {}
-        self._shapes: dict[relax.Expr, Shape | None] = {}
+        # By address, as TVM compares expressions slowly. Holding each keeps its address its own.
+        self._shapes: dict[int, tuple[relax.Expr, Shape | None]] = {}
         # Variables that a match computes, and those that one reads and so must stay visible.
         self.claimed: set[relax.Var] = set()
         self.pinned: set[relax.Expr] = set()
@@ -169,11 +170,11 @@ class Graph:
         self.pinned.difference_update(newly_pinned)
 
     def shape(self, expr: relax.Expr) -> Shape | None:
-        if expr not in self._shapes:
+        if (address := hash(expr)) not in self._shapes:
             declared = expr.ty.shape if isinstance(expr.ty, relax.TensorType) else None
             known = isinstance(declared, relax.ShapeExpr)
-            self._shapes[expr] = self.sizes(expr.ty.shape.values) if known else None
-        return self._shapes[expr]
+            self._shapes[address] = expr, self.sizes(expr.ty.shape.values) if known else None
+        return self._shapes[address][1]
 
     def sizes(self, dimensions: Sequence[relax.Expr]) -> Shape | None:
         sizes = [size for size in map(self._size, dimensions) if size]

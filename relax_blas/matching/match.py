@@ -52,13 +52,16 @@ class Match:
 
 
 class Finder(ABC):
-    """Finds the operations of one kind in a graph."""
+    """Offers the operations of one kind in a graph. Only the plan claims them."""
 
     kind: ClassVar[str]
     # The Relax operators at which a match may start.
     operators: ClassVar[tuple[str, ...]]
     # What the names of its functions call the operation, if not by its kind.
     label: ClassVar[str | None] = None
+    # Where an operator costs the same with either of two kinds, as a reshape does, the higher one
+    # takes it. That shapes the descriptions, so a change would orphan tuning records.
+    precedence: ClassVar[int] = 0
 
     def __init__(self, graph: Graph, parameters: Sequence[relax.Expr] | None = None) -> None:
         """`parameters` fixes the arguments and their order, for a function that already exists."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from tvm import relax
 
@@ -71,12 +70,14 @@ class Numbering:
         self._symbols.append(symbol)
 
     def size(self, size: Size) -> Size:
+        if not size.symbols:
+            return size
         for index in size.symbols:
             if index not in self._renumbered:
                 if not isinstance(atom := self._atoms[index], tuple):
                     raise ValueError(f"no argument gives the size {atom.name}")
                 self._define(index, Symbol(atom[0], self.size(atom[1]), self.size(atom[2])))
-        return replace(size, symbols=tuple(sorted(self._renumbered[i] for i in size.symbols)))
+        return Size(size.factor, tuple(sorted(self._renumbered[i] for i in size.symbols)))
 
     def sizes(self, sizes: Shape) -> Shape:
         return tuple(map(self.size, sizes))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..descriptions.sizes import ONE, ZERO, Size, volume
 
 Shape = tuple[Size, ...]
+# A model's layers repeat the same few views, and finders ask about each many times.
+_CACHED = 4096
 
 
 class Run(NamedTuple):
@@ -31,6 +34,7 @@ class View:
     offset: Size = ZERO
 
     @staticmethod
+    @lru_cache(maxsize=_CACHED)
     def contiguous(shape: Shape) -> View:
         axes, stride = [], ONE
         for size in reversed(shape):
@@ -58,8 +62,10 @@ class View:
         return View(shape, tuple(axes), self.offset)
 
     def reshape(self, shape: Shape) -> View | None:
-        if shape == self.shape:
-            return self
+        return self if shape == self.shape else self._reshaped(shape)
+
+    @lru_cache(maxsize=_CACHED)  # noqa: B019
+    def _reshaped(self, shape: Shape) -> View | None:
         if volume(shape) != volume(self.shape):
             return None
         if ZERO in shape:

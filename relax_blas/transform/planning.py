@@ -1,32 +1,29 @@
-"""Chooses a backend for each operation, and how much of its surroundings to give it."""
+"""Plans a block: which operators each launch computes, and which backend runs it.
+
+Every finder first makes its offers on the whole graph, and claims nothing. `placement` settles
+what they contest. Each operation then gets the cheapest plan of what is left to it, or with a tuner
+the fastest.
+"""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import relax
 
 from ..backends.base import Backend, Priority
-from ..descriptions.signature import Description, Precision
+from ..descriptions.signature import Precision
 from ..host.devices import Device
-from ..matching.finders import FINDERS
+from ..matching.finders import by_precedence
 from ..matching.graph import Graph
-from ..matching.match import Finder, Match
+from ..matching.match import Finder
 from ..tuning.plans import Launch, Plan
-
-
-@dataclass(frozen=True)
-class Declined:
-    kind: str
-    var: relax.Var
-    reason: str
-    # The least that was offered, if the operation could be described.
-    match: Match | None = None
-
+from .costs import Cost, CostModel
+from .offers import Backends, Declined, Offer
+from .placement import reservations
 
 # Picks from plans that are in the order of the untuned preference.
 Chooser = Callable[[Graph, list[Plan]], Plan]
@@ -41,108 +38,104 @@ class Planner:
         choose: Chooser | None = None,
     ) -> None:
         self.device, self.precision = device, precision
-        self._backends, self._choose = list(backends), choose
+        self._backends, self._choose = Backends(backends, device, precision), choose
 
     def plan(self, graph: Graph) -> Iterator[Launch | Declined]:
-        for finder in (finder(graph) for finder in FINDERS.values()):
+        kinds = by_precedence()
+        finders = [kind(graph) for kind in kinds]
+        offers = [self._backends.offer(each, var) for each in finders for var in each.anchors()]
+        self._offers = {(x.kind, x.var): x for x in offers if isinstance(x, Offer)}
+        self._costs = CostModel(graph)
+        reserved = reservations(offers, self._costs, self._backends.any_accepts)
+        graph.claimed.update(*reserved.values())
+        # An operator that was reserved for another kind comes back if that one leaves it.
+        ceding = {offer.kind for offer in offers if offer.var in graph.claimed}
+        declined: set[tuple[str, relax.Var]] = set()
+        for kind in [*kinds, *(kind for kind in kinds if kind.kind in ceding)]:
+            graph.claimed -= reserved.pop(kind.kind, set())
+            finder = kind(graph)  # A finder may cache what it sees, so it must see the claims.
             for var in finder.anchors():
-                if var in graph.claimed:
+                if var in graph.claimed or (kind.kind, var) in declined:
                     continue
                 if isinstance(plans := self._plans(finder, var), Declined):
+                    declined.add((kind.kind, var))
                     yield plans
                     continue
                 for launch in self._choose(graph, plans) if self._choose else plans[0]:
                     graph.claim(launch.match.computed, launch.match.inputs)
                     yield launch
 
-    def _readings(self, finder: Finder, var: relax.Var) -> Iterator[list[Match]] | str:
-        placed = var.ty.vdevice if isinstance(var.ty, relax.TensorType) else None
-        if placed is not None and placed.target.kind.name != self.device.kind:
-            return f"it is placed on a {placed.target.kind.name} device"
-        return finder.alone(var)
-
-    def _launch(self, backend: Backend, match: Match, note: str | None = None) -> Launch:
-        description = match.description.with_precision(self.precision)
-        return Launch(backend, replace(match, description=description), note)
-
-    def _refusal(self, backend: Backend, description: Description) -> str | None:
-        implementation = backend.implementations[description.kind]
-        return implementation.check(description.with_precision(self.precision), self.device)
+    def _offer(self, finder: Finder, var: relax.Var) -> Offer | Declined:
+        """The first offer, or if a claim has touched that, one for what is left."""
+        first = self._offers.get((finder.kind, var))
+        is_valid = first is not None and first.holds_in(finder.graph)
+        return first if first and is_valid else self._backends.offer(finder, var)
 
     def _plans(self, finder: Finder, var: relax.Var) -> list[Plan] | Declined:
-        if isinstance(readings := self._readings(finder, var), str):
-            return Declined(finder.kind, var, readings)
-        backends = [each for each in self._backends if finder.kind in each.implementations]
-        first_refusal = None
-        for matches in readings:
-            answers = [self._longest(backend, matches) for backend in backends]
-            if accepted := [answer for answer in answers if isinstance(answer, Launch)]:
-                if first_refusal:
-                    plans = [[replace(launch, note=first_refusal.reason)] for launch in accepted]
-                else:
-                    plans = self._widened(finder, var, accepted)
-                plans.sort(key=self._preference, reverse=True)
-                return plans if self._with_tools(plans) else self._plans(finder, var)
-            reason = "; ".join(map(str, answers)) or f"no backend that was named has {finder.kind}"
-            least = matches[-1] if matches else None
-            first_refusal = first_refusal or Declined(finder.kind, var, reason, least)
-        assert first_refusal
-        return first_refusal
+        if isinstance(offer := self._offer(finder, var), Declined):
+            return offer
+        plans = [] if offer.is_fallback else self._with_siblings(finder, offer)
+        plans = plans or [[launch] for launch in offer.launches]
+        if len(plans) > 1:
+            plans.sort(key=partial(self._rank, _region(plans)))
+        return plans if self._with_tools(plans) else self._plans(finder, var)
 
-    def _longest(self, backend: Backend, matches: list[Match]) -> Launch | str:
-        reason = None
-        for match in matches:
-            refusal = self._refusal(backend, match.description)
-            if refusal is None:
-                return self._launch(backend, match, reason)
-            reason = f"{backend.name}: {refusal}"
-        return reason or f"{backend.name}: it cannot read the scales"
-
-    def _widened(self, finder: Finder, var: relax.Var, launches: list[Launch]) -> list[Plan]:
-        """Each backend's plan for all the operators that one of them can run in a single launch."""
-        groups = [
-            self._launch(launch.backend, group)
-            for launch in launches
-            if (group := finder.together(var, partial(self._accepts, launch.backend)))
+    def _with_siblings(self, finder: Finder, offer: Offer) -> list[Plan]:
+        """Each backend's plans for the operators that may share this one's launch, if that pays."""
+        backends = self._backends
+        shared = [
+            [backends.launch(launch.backend, match)]
+            for launch in offer.launches
+            if (match := finder.together(offer.var, partial(backends.accept, launch.backend)))
         ]
-        widest = max((group.match.parts for group in groups), key=len, default=())
-        others = [part.var for part in widest[1:]]
-        one_by_one = [self._one_by_one(finder, launch, others) for launch in launches]
-        return [[group] for group in groups] + one_by_one
+        if not shared:
+            return []
+        widest = max((plan[0].match.parts for plan in shared), key=len)
+        siblings = [part.var for part in widest[1:]]
+        apart = {x.backend: self._one_by_one(finder, x, siblings) for x in offer.launches}
+        cost = partial(self._cost, _region([*shared, *apart.values()]))
+        shared = [plan for plan in shared if cost(plan) <= cost(apart[plan[0].backend])]
+        return [*shared, *apart.values()] if shared else []
 
-    def _accepts(self, backend: Backend, description: Description) -> bool:
-        return self._refusal(backend, description) is None
-
-    def _one_by_one(self, finder: Finder, first: Launch, others: list[relax.Var]) -> Plan:
+    def _one_by_one(self, finder: Finder, first: Launch, siblings: list[relax.Var]) -> Plan:
         plan = [first]
         with ExitStack() as trial:
-            for var in others:
+            for var in siblings:
                 last = plan[-1].match
                 trial.enter_context(finder.graph.claiming(last.computed, last.inputs))
-                readings = self._readings(finder, var)
-                matches = [] if isinstance(readings, str) else next(readings)
-                if isinstance(launch := self._longest(first.backend, matches), str):
+                offer = self._offer(finder, var)
+                launches = (
+                    [] if isinstance(offer, Declined) or offer.is_fallback else offer.launches
+                )
+                if not (own := [launch for launch in launches if launch.backend is first.backend]):
                     break
-                plan.append(launch)
+                plan += own
         return plan
 
-    def _preference(self, plan: Plan) -> tuple[bool, int, int, Priority]:
+    def _cost(self, region: set[relax.Var], plan: Plan) -> Cost:
+        return self._costs.estimate(region, [launch.match for launch in plan])
+
+    def _rank(self, region: set[relax.Var], plan: Plan) -> tuple[bool, int, int, int]:
+        """Priority comes before bytes, as a faster kernel gains more than a narrower bias does."""
         priority = min(x.implementation.priority(x.match.description, self.device) for x in plan)
-        parts = [part for launch in plan for part in launch.match.parts]
-        fused = sum(len(set(part.fused) - {"cast"}) for part in parts)
-        return priority != Priority.LAST_RESORT, len(parts) - len(plan), fused, priority
+        cost = self._cost(region, plan)
+        return priority == Priority.LAST_RESORT, cost.launches, -priority, cost.bytes
 
     def _with_tools(self, plans: list[Plan]) -> bool:
         """False if a backend that would be used lacks its compiler, and so has been dropped."""
         for plan in plans if self._choose else plans[:1]:
             backend = plan[0].backend
             if missing := backend.missing_tool():
-                self._backends.remove(backend)
-                if not self._backends:
+                self._backends.usable.remove(backend)
+                self._offers.clear()
+                if not self._backends.usable:
                     raise RuntimeError(f"the {backend.name} backend cannot compile: {missing}")
-                kind = plan[0].match.description.kind
-                rest = (other.name for other in self._backends if kind in other.implementations)
-                others = ", ".join(rest) or "TVM"
+                rest = self._backends.serving(plan[0].match.description.kind)
+                others = ", ".join(other.name for other in rest) or "TVM"
                 warnings.warn(f"using {others} instead of {backend.name}: {missing}", stacklevel=2)
                 return False
         return True
+
+
+def _region(plans: list[Plan]) -> set[relax.Var]:
+    return {var for plan in plans for launch in plan for var in launch.match.computed}

@@ -13,7 +13,7 @@ from ..matching.match import Match, Part
 from ..matching.signatures import argument_shape
 from ..ops.expressions import dtype_of, op_name
 from ..tuning.plans import Launch
-from .planning import Declined
+from .offers import Declined
 from .report import Entry, Operation, Report
 
 _SHORT_NAMES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}

@@ -25,6 +25,7 @@ from .spelled_out import read_spelled_out
 
 class AttentionFinder(Finder):
     kind = Attention.kind
+    precedence = 4
     operators = (AttentionComposite.name, "nn.softmax")
 
     def anchors(self) -> list[relax.Var]:

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS
-from ...descriptions.dtypes import FLOAT, FP8, HALF, largest, widens
+from ...descriptions.dtypes import FLOAT, FP8, largest, widens
 from ...descriptions.expressions import INPUT, Expr, constant, load
 from ...descriptions.sizes import ZERO, volume
 from ...ops import fp8_codes
 from ...ops.expressions import dtype_of, op_name
-from ..effects import RESHAPES
 from ..graph import Graph
 from ..producers import Factor, Term, along_axis, is_zero, trace
 from ..view import Shape, View
@@ -21,7 +20,6 @@ from ..view_operators import view_change
 from .activations import spelled_out_activation
 
 _MAX_OPERATORS = 12
-_NORMS = ("nn.layer_norm", "nn.rms_norm", "nn.group_norm")
 
 
 # The ways to read one operand, the one that absorbs the most producers first.
@@ -108,8 +106,7 @@ def _elementwise(
     name = (op_name(call) or "").removeprefix("nn.")
     link = Link(user, (user,))
     if name == "astype":
-        # A norm widens what it reads, so a wide result would only double the bytes in between.
-        return None if dtype_of(var) in HALF and _only_normalised(graph, user) else link
+        return link
     if name in ACTIVATIONS:
         return link.then(name)
     if name == "clip":
@@ -128,18 +125,6 @@ def _elementwise(
     if len(others) != 1 or (name in ("subtract", "divide") and not call.args[0].same_as(var)):
         return None
     return _with_operand(graph, link, name, others[0], shape, frame)
-
-
-def _only_normalised(graph: Graph, var: relax.Var) -> bool:
-    def is_norm(user: relax.Var) -> bool:
-        name = op_name(graph.values.get(user))
-        return name in _NORMS or (name in RESHAPES and _only_normalised(graph, user))
-
-    return (
-        dtype_of(var) == "float32"
-        and bool(graph.users[var])
-        and all(map(is_norm, graph.users[var]))
-    )
 
 
 def _quantization(graph: Graph, link: Link, frame: Shape) -> Link | None:

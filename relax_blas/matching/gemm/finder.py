@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tvm import relax
 
@@ -14,7 +15,6 @@ from ...descriptions.gemm import Gemm, Product, label
 from ...descriptions.signature import Description
 from ...descriptions.sizes import Size
 from ...ops.expressions import dtype_of, op_name
-from ..graph import Graph
 from ..match import Finder, Match, Part
 from ..signatures import with_shape_argument
 from .consumers import Link, Readings, follow, keeps_casts
@@ -30,18 +30,19 @@ _MAX_SIBLINGS = 8
 
 class GemmFinder(Finder):
     kind = Gemm.kind
+    precedence = 2
     operators = ("matmul",)
     label = "matmul"
 
-    def __init__(self, graph: Graph, parameters: Sequence[relax.Expr] | None = None) -> None:
-        super().__init__(graph, parameters)
-        self._sharing: dict[relax.Expr, list[relax.Var]] = defaultdict(list)
-        self._shared_input: dict[relax.Var, tuple[relax.Expr, int]] = {}
+    @cached_property
+    def _next_sharing(self) -> dict[relax.Var, list[relax.Var]]:
+        """For each matmul, the next few that read the same tensor."""
+        readers = defaultdict(list)
         for var in self.anchors():
-            if isinstance(site := read_matmul(graph, var), Matmul):
-                source = site.readings[0][0].term.source
-                self._shared_input[var] = source, len(self._sharing[source])
-                self._sharing[source].append(var)
+            if isinstance(site := read_matmul(self.graph, var), Matmul):
+                readers[site.readings[0][0].term.source].append(var)
+        groups = readers.values()
+        return {x: xs[i + 1 : i + _MAX_SIBLINGS] for xs in groups for i, x in enumerate(xs)}
 
     def alone(self, var: relax.Var) -> Iterator[list[Match]] | str:
         site = read_matmul(self.graph, var)
@@ -117,9 +118,8 @@ class GemmFinder(Finder):
                 yield match
 
     def _siblings(self, site: Matmul) -> list[Matmul]:
-        source, index = self._shared_input.get(site.var, (None, 0))
         found = []
-        for var in self._sharing[source][index + 1 : index + _MAX_SIBLINGS]:
+        for var in self._next_sharing.get(site.var, ()):
             other = None if var in self.graph.claimed else read_matmul(self.graph, var)
             if isinstance(other, Matmul) and other.accumulator == site.accumulator:
                 if _identity(*other.readings[0]) == _identity(*site.readings[0]):

@@ -33,6 +33,7 @@ class _Match(Match):
 
 class RowsFinder(Finder):
     kind = Rows.kind
+    precedence = 1
     operators = tuple(REDUCTIONS)
 
     @cached_property
@@ -81,10 +82,7 @@ class RowsFinder(Finder):
         if var in self._rotations:
             return self._rotary_drafts(var)
         found = read_reduction(self.graph, var)
-        if isinstance(found, str) or not is_head_norm(found[0]):
-            return []
-        # Sharing a launch gains less than taking a sum does.
-        return [] if next(with_producers(self.graph, found[0])).has_producers else found[:1]
+        return [] if isinstance(found, str) or not is_head_norm(found[0]) else found[:1]
 
     def _rotary_drafts(self, var: relax.Var) -> list[Draft]:
         rotary = self._rotations[var]
