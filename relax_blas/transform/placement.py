@@ -1,7 +1,8 @@
 """Places each operator that offers of several kinds contest, where it costs least.
 
 A residual sum may be a matmul's epilogue or a norm's prologue, and a cast may be either, or a
-kernel of its own. Within one kind, its finder and the graph's order decide.
+kernel of its own. Within one kind, its finder and the graph's order decide. An offer never gives up
+a cast that it only reads through, because that sets the precision, and so the speed, of its kernel.
 """
 
 from __future__ import annotations
@@ -45,9 +46,11 @@ def reservations(
             for i in sorted({i for var in contested for i in bidders[var] if i > index})
             if (bid := bids[i]) and offers[i].kind != offer.kind and offers[i].var not in taken
         }
-        # What a third offer computes first is weighed in its turn.
-        theirs = (x for i, bid in rivals.items() for x in bid.bindings if first.get(x, i) in rivals)
-        region = most.bindings.union(theirs)
+        region = set(most.bindings)
+        for i, bid in rivals.items():
+            # What a third offer computes is weighed in its turn, unless the rival replaces it.
+            holders = ((var, first.get(var, i)) for var in bid.bindings)
+            region.update(x for x, j in holders if j in rivals or offers[j].var in bid.computed)
         kept = _cheapest(offer, most, [*rivals.values()], region, costs, accepts)
         ceded = set(most.computed).difference(*(match.bindings for match in kept))
         for i, bid in rivals.items():
@@ -71,7 +74,7 @@ def _cheapest(
     offer: Offer,
     most: Match,
     rivals: list[Match],
-    region: frozenset[relax.Var],
+    region: set[relax.Var],
     costs: CostModel,
     accepts: Callable[[Description], bool],
 ) -> list[Match]:
