@@ -19,7 +19,8 @@ def layers(x):
     yield F.batch_norm(x.flatten(2), ones, ones)
     yield F.max_pool1d(x.flatten(2), 2)
     yield F.adaptive_avg_pool2d(x, 2)
-    yield F.channel_shuffle(x, 2)
+    if not x.is_cuda or x.stride(2) > x.stride(3):  # Eager's CUDA kernel views H and W as one axis.
+        yield F.channel_shuffle(x, 2)
     yield F.pixel_shuffle(x, 2)
     yield F.pad(x, (1, 1, 1, 1), "reflect")
     yield F.logsigmoid(x)
