@@ -19,7 +19,7 @@ from ..ops.expressions import dtype_of, op_name, widened
 from .gemm.consumers import Link, Readings, follow, keeps_casts
 from .match import Finder, Match, Part
 from .producers import Term, trace
-from .signatures import Numbering, with_shape_argument
+from .signatures import Numbering
 from .view import Shape, View
 
 
@@ -29,7 +29,7 @@ class _Site:
     # The convolution, and then the permute that gives its result's order in memory.
     stem: tuple[Link, ...]
     frame: Shape
-    # The frame's axis for each of the output's.
+    # For each logical axis of the output (image, channel, *pixel), its axis in `frame`.
     order: list[int]
 
 
@@ -66,7 +66,7 @@ class ConvFinder(Finder):
         chains = [x for x in chains if keeps_casts(graph, x) and dtype_of(x[-1].end) in FLOAT]
         readings = (self._terms(x, order) for x, order in zip(call.args, orders, strict=False))
         pairs = [(x, w) for x, w in product(*readings) if x.dtype == w.dtype]
-        # Narrow operands first, and then those whose channels are side by side.
+        # Prefer operands before an upcast, and then those whose channels are contiguous.
         pairs.sort(key=lambda pair: (itemsize(pair[0].dtype), sum(map(_is_scattered, pair))))
         if not pairs:
             yield []
@@ -94,10 +94,7 @@ class ConvFinder(Finder):
         read = list(dict.fromkeys(term.source for term in terms))
         if not bindings.isdisjoint(read) or not graph.can_gather(bindings, end):
             return None
-        if self._parameters is not None:
-            inputs = list(dict.fromkeys([*self._parameters, *read]))
-        else:
-            inputs = with_shape_argument(graph, read, bindings)
+        inputs = self.arguments(read, bindings)
         conv = self._describe(
             site.var, inputs, source, weight, epilogue, Term(end, dtype_of(end), output)
         )
@@ -151,7 +148,7 @@ def _is_scattered(term: Term) -> bool:
 
 
 def _operand(readings: Readings, order: list[int], output: View) -> Term:
-    """The deepest reading that is the same for all pixels or laid out as the output, if one is."""
+    """The first reading that is a bias or has the output's layout, which cuDNN can fuse."""
     terms = [moved for x in readings if (moved := x.viewed(lambda view: view.permute(order)))]
     plain = (x for x in terms if x.view.axes == output.axes or _is_flat(x.view.strides() or ()))
     return next(plain, terms[0])

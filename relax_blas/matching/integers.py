@@ -1,4 +1,4 @@
-"""What can be told of an integer tensor before it is computed."""
+"""Constant folding and range analysis for integer tensors."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def is_within(inner: Range, outer: Range) -> bool:
 
 
 def _computed_range(graph: Graph, var: relax.Var, depth: int) -> Range | None:
-    """As if nothing wrapped around."""
+    """The range of a call's result, ignoring overflow."""
     if move := view_of(graph, var):
         return range_of(graph, move.source, depth)
     if (call := graph.producer(var)) is None:

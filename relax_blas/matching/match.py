@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from tvm import relax
 from ..descriptions.signature import Description
 from ..descriptions.sizes import Size
 from .graph import Graph
+from .signatures import with_shape_argument
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,14 @@ class Finder(ABC):
 
     def anchors(self) -> list[relax.Var]:
         return self.graph.calls_of(*self.operators)
+
+    def arguments(
+        self, read: Iterable[relax.Expr], bindings: Iterable[relax.Var], sizes: Iterable[Size] = ()
+    ) -> list[relax.Expr]:
+        """Of a call that reads these tensors, absorbs these bindings and needs these sizes."""
+        if self._parameters is not None:
+            return list(dict.fromkeys([*self._parameters, *read]))
+        return with_shape_argument(self.graph, list(dict.fromkeys(read)), bindings, sizes)
 
     @abstractmethod
     def alone(self, var: relax.Var) -> Iterator[list[Match]] | str:

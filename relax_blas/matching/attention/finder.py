@@ -16,7 +16,7 @@ from ...ops.expressions import is_tagged
 from ..graph import Graph
 from ..match import Finder, Match, Part
 from ..producers import Term
-from ..signatures import Numbering, with_shape_argument
+from ..signatures import Numbering
 from .composite import read_composite
 from .describe import Readings, Tensors, best_layout, describe
 from .outline import Outline, outputs, scaled_terms
@@ -72,11 +72,8 @@ class AttentionFinder(Finder):
             return "one of its inputs is computed from another"
         if not graph.can_gather(bindings, output.source):
             return "one of its inputs is overwritten before it ends"
-        if self._parameters is not None:
-            inputs = list(dict.fromkeys([*self._parameters, *sources]))
-        else:
-            offsets = [size for limit in tensors.visible.limits for size in limit.offset]
-            inputs = with_shape_argument(graph, sources, bindings, offsets)
+        offsets = [size for limit in tensors.visible.limits for size in limit.offset]
+        inputs = self.arguments(sources, bindings, offsets)
         attention = describe(found, tensors, layout, Numbering(graph, inputs), output.source)
         parts = _parts(attention, found)
         return Match(attention, parts, tuple(inputs), (output.source,), computed, bindings)

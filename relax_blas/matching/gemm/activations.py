@@ -20,7 +20,7 @@ from ..graph import Graph
 
 _X: Polynomial = {(1, 0): 1.0}
 _MAX_OPERATORS = 16
-# Within these, scaling there and back costs little of float32's range.
+# The slopes by which x can be scaled and scaled back at little cost to float32's range.
 _SLOPES = (1 / 16, 16)
 
 
@@ -29,7 +29,7 @@ class SpelledActivation(NamedTuple):
     end: relax.Var
     bindings: list[relax.Var]
     constants: list[relax.Var]
-    # It is `name(slope * x) / slope`, as CLIP's x * sigmoid(1.702 * x) is of SiLU.
+    # The function is `name(slope * x) / slope`. CLIP's x * sigmoid(1.702 * x) is such a SiLU.
     slope: float
 
 
@@ -98,7 +98,7 @@ def _tolerance(dtype: str) -> float:
 
 
 def _close(actual: Polynomial, wanted: Polynomial, tolerance: float) -> bool:
-    """No dtype rounds a half or a one, so those get no tolerance."""
+    """A coefficient of 0.5 or 1 is exact in every dtype, so it gets no tolerance."""
     return actual.keys() == wanted.keys() and all(
         math.isclose(actual[powers], value, rel_tol=0 if value in (0.5, 1) else tolerance)
         for powers, value in wanted.items()

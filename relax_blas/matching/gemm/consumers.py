@@ -32,7 +32,7 @@ class Link:
 
     end: relax.Var
     bindings: tuple[relax.Var, ...]
-    # From the previous link's result.
+    # What it computes from the previous link's result.
     function: Expr[Readings] = INPUT
     # Bindings that compute its scalars and scales; others may use them too.
     constants: tuple[relax.Var, ...] = ()

@@ -1,4 +1,4 @@
-"""Assembles matched pieces into a `Gemm`."""
+"""Makes the `Gemm` of matched matmuls."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .routing import RoutedAxes
 
 
 @dataclass(frozen=True)
-class Branch:
+class FusedMatmul:
     """One matmul with the consumers that it keeps; a `held` one feeds the next one's gate."""
 
     site: Matmul
@@ -41,7 +41,7 @@ class Branch:
 
     @cached_property
     def function(self) -> Expr[Readings]:
-        """From the accumulators to what is stored."""
+        """The epilogue, from the accumulators to what is stored, with each operand's readings."""
         scales = (INPUT.then("multiply", scale) for scale in self.a.scales + self.b.scales)
         x = composed([*scales, *(link.function for link in self.chain)])
         if (dtype := dtype_of(self.end)) in FP8:  # The store saturates, so it needs no clip.
@@ -71,7 +71,7 @@ class Branch:
         return found.union(*(link.bindings + link.constants for link in self.chain))
 
 
-def describe(graph: Graph, branches: Sequence[Branch], inputs: Sequence[relax.Expr]) -> Gemm:
+def describe(graph: Graph, branches: Sequence[FusedMatmul], inputs: Sequence[relax.Expr]) -> Gemm:
     """`inputs` are the call's arguments: every tensor that is read, and perhaps a shape."""
     first = branches[0]
     ends = [branch.end for branch in branches if not branch.held]
@@ -137,7 +137,7 @@ def _strides(view: View) -> Shape:
 class _RowAxes:
     """Merges neighbours among (*batch, M) where every operand allows, for fewer, larger GEMMs."""
 
-    def __init__(self, branches: Sequence[Branch]) -> None:
+    def __init__(self, branches: Sequence[FusedMatmul]) -> None:
         site, a = branches[0].site, branches[0].a
         sizes = site.frame[:-1]
         by_row = [_strides(a.term.view)[:-1]] + ([a.blocks.strides[:-1]] if a.blocks else [])
@@ -161,7 +161,9 @@ class _RowAxes:
         self._axes = [axis for _, axis in reversed(groups)]
 
     @staticmethod
-    def _folds_into_m(branches: Sequence[Branch], axis: int, stride_axis: int, m: Size) -> bool:
+    def _folds_into_m(
+        branches: Sequence[FusedMatmul], axis: int, stride_axis: int, m: Size
+    ) -> bool:
         a, k = branches[0].a, branches[0].site.k
         strides = _strides(a.term.view)
         weights = [_strides(branch.b.term.view) for branch in branches]

@@ -16,11 +16,10 @@ from ...descriptions.signature import Description
 from ...descriptions.sizes import Size
 from ...ops.expressions import dtype_of, op_name
 from ..match import Finder, Match, Part
-from ..signatures import with_shape_argument
 from .consumers import Link, Readings, follow, keeps_casts
-from .describe import Branch, describe
+from .describe import FusedMatmul, describe
 from .operands import Matmul, Side, read_matmul
-from .pieces import pieces_of
+from .partitions import partitions_of
 from .routing import by_expert
 
 _MAX_PRODUCTS = 4
@@ -51,11 +50,11 @@ class GemmFinder(Finder):
     def _readings(self, site: Matmul) -> Iterator[list[Match]]:
         for reading in range(len(site.readings)):
             stem = _stem(site, reading)
-            matches = list(self._in_pieces(stem))
+            matches = list(self._partitioned(stem))
             matches += [m for branch in self._prefixes(stem) for m in self._matches([branch])]
             yield matches
             bare = matches[-1].description if matches else None
-            # Widening both FP8 operands would hide why the matmul is slow.
+            # A later reading would upcast both FP8 operands, and so hide why the matmul is slow.
             if (
                 self._parameters is None
                 and isinstance(bare, Gemm)
@@ -76,7 +75,7 @@ class GemmFinder(Finder):
                         return match
         return self._parallel([site, *siblings], accepts) if siblings else None
 
-    def _consumers(self, branch: Branch) -> list[Link]:
+    def _consumers(self, branch: FusedMatmul) -> list[Link]:
         links = follow(self.graph, branch.end, branch.site.frame, branch.site.accumulator)[1:]
         if not (routes := branch.b.term.routes):
             return links
@@ -86,7 +85,7 @@ class GemmFinder(Finder):
 
         return [replace(x, function=x.function.with_operands(of_experts)) for x in links]
 
-    def _prefixes(self, stem: Branch) -> list[Branch]:
+    def _prefixes(self, stem: FusedMatmul) -> list[FusedMatmul]:
         """`stem` with ever fewer of its consumers."""
         chain = [*stem.chain, *self._consumers(stem)]
         return [
@@ -95,7 +94,7 @@ class GemmFinder(Finder):
             if keeps_casts(self.graph, chain[:length])
         ]
 
-    def _matches(self, branches: list[Branch]) -> Iterator[Match]:
+    def _matches(self, branches: list[FusedMatmul]) -> Iterator[Match]:
         uncast = [replace(branch, uncast=True) for branch in branches]
         seen = None
         for variant in (branches, uncast):
@@ -109,10 +108,7 @@ class GemmFinder(Finder):
             bindings = _bindings(variant)
             if bindings.intersection(sources):  # A function cannot both take and compute a value.
                 continue
-            if self._parameters is not None:
-                inputs = list(dict.fromkeys([*self._parameters, *sources]))
-            else:
-                inputs = with_shape_argument(self.graph, sources, bindings)
+            inputs = self.arguments(sources, bindings)
             match = _match(describe(self.graph, variant, inputs), variant, inputs)
             if self.graph.can_gather(bindings, match.place):
                 yield match
@@ -126,8 +122,8 @@ class GemmFinder(Finder):
                     found.append(other)
         return found
 
-    def _gated_pairs(self, first: Branch, second: Branch) -> Iterator[list[Branch]]:
-        """The two with their consumers, if those meet in a product."""
+    def _gated_pairs(self, first: FusedMatmul, second: FusedMatmul) -> Iterator[list[FusedMatmul]]:
+        """The two matmuls as a gated pair, if their consumers meet in a multiplication."""
         if first.site.frame != second.site.frame:
             return
         tails = [self._consumers(first), self._consumers(second)]
@@ -148,20 +144,22 @@ class GemmFinder(Finder):
             if keeps_casts(self.graph, held + gated[:length]) and not _reads(pair, inner):
                 yield pair
 
-    def _in_pieces(self, stem: Branch) -> Iterator[Match]:
+    def _partitioned(self, stem: FusedMatmul) -> Iterator[Match]:
         """The matmul as a gated pair or as parallel products, if its result is split."""
-        pieces = pieces_of(self.graph, replace(stem, chain=(*stem.chain, *self._consumers(stem))))
-        if len(pieces) == 2:
-            for pair in self._gated_pairs(*pieces):
+        partitions = partitions_of(
+            self.graph, replace(stem, chain=(*stem.chain, *self._consumers(stem)))
+        )
+        if len(partitions) == 2:
+            for pair in self._gated_pairs(*partitions):
                 yield from self._matches(pair)
-        if not 0 < len(pieces) <= _MAX_PRODUCTS:
+        if not 0 < len(partitions) <= _MAX_PRODUCTS:
             return
         start = self.graph.position[stem.site.var]
 
-        def is_ready(branch: Branch) -> bool:
+        def is_ready(branch: FusedMatmul) -> bool:
             return all(self.graph.exists_before(term.source, start) for term in branch.terms())
 
-        options = [list(filter(is_ready, self._prefixes(piece))) for piece in pieces]
+        options = [list(filter(is_ready, self._prefixes(partition))) for partition in partitions]
         if all(options):
             longest, shortest = ([each[end] for each in options] for end in (0, -1))
             for branches in [longest, shortest][: 1 + any(len(each) > 1 for each in options)]:
@@ -189,17 +187,17 @@ class GemmFinder(Finder):
         return best
 
 
-def _stem(site: Matmul, reading: int = 0) -> Branch:
-    return Branch(site, *site.readings[reading], (Link(site.var, (site.var,)),))
+def _stem(site: Matmul, reading: int = 0) -> FusedMatmul:
+    return FusedMatmul(site, *site.readings[reading], (Link(site.var, (site.var,)),))
 
 
-def _match(gemm: Gemm, branches: Sequence[Branch], inputs: Sequence[relax.Expr]) -> Match:
+def _match(gemm: Gemm, branches: Sequence[FusedMatmul], inputs: Sequence[relax.Expr]) -> Match:
     outputs = tuple(branch.end for branch in branches if not branch.held)
     parts: dict[relax.Var, Part] = {}
     for branch, product in zip(branches, gemm.products, strict=True):
         var, n = branch.site.var, product.n
         fused = _fused(gemm, branch, product) + ("shared_input",) * (len(outputs) > 1)
-        if earlier := parts.get(var):  # Another piece of this matmul.
+        if earlier := parts.get(var):  # Another partition of this matmul.
             n = Size(earlier.sizes[-2].factor + n.factor)
             fused = tuple(dict.fromkeys(earlier.fused + fused))
         dtypes = branch.a.term.dtype, branch.b.term.dtype, dtype_of(branch.end)
@@ -211,7 +209,7 @@ def _match(gemm: Gemm, branches: Sequence[Branch], inputs: Sequence[relax.Expr])
     return Match(gemm, tuple(parts.values()), tuple(inputs), outputs, computed, bindings)
 
 
-def _fused(gemm: Gemm, branch: Branch, product: Product) -> tuple[str, ...]:
+def _fused(gemm: Gemm, branch: FusedMatmul, product: Product) -> tuple[str, ...]:
     names = ["block_scale"] if gemm.a.scale or product.b.scale else []
     names = ["dequantize"] if gemm.has_narrow_weights else names
     names += ["routes"] * bool(gemm.routing)
@@ -227,7 +225,7 @@ def _fused(gemm: Gemm, branch: Branch, product: Product) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _bindings(branches: Sequence[Branch]) -> set[relax.Var]:
+def _bindings(branches: Sequence[FusedMatmul]) -> set[relax.Var]:
     return {var for branch in branches for var in branch.bindings()}
 
 
@@ -237,5 +235,5 @@ def _identity(a: Side, b: Side) -> object:
     return [(hash(term.source), term.dtype, term.view) for term in terms], a.repeats, b.term.routes
 
 
-def _reads(branches: list[Branch], variables: set[relax.Var]) -> bool:
+def _reads(branches: list[FusedMatmul], variables: set[relax.Var]) -> bool:
     return any(term.source in variables for branch in branches for term in branch.terms())

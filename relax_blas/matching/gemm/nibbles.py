@@ -1,4 +1,4 @@
-"""Reads integers that shifts and masks take out of wider ones as a view of 4-bit elements.
+"""Recognizes the shifts and masks that unpack 4-bit codes, as a view of the packed tensor.
 
 Such a view counts the halves of its source's bytes, the low one first.
 """
@@ -65,7 +65,7 @@ def _extracted(graph: Graph, var: relax.Var) -> Term | None:
 
 
 def _words(graph: Graph, expr: relax.Expr) -> Term | None:
-    """The tensor whose bits are the low ones of `expr`."""
+    """The integers from which `expr` is cast, as far as the casts keep their bits."""
     call, shape = graph.producer(expr), graph.shape(expr)
     if move := view_of(graph, expr):
         inner = _words(graph, move.source)
@@ -79,7 +79,7 @@ def _words(graph: Graph, expr: relax.Expr) -> Term | None:
 def _at_bits(
     graph: Graph, expr: relax.Expr, starts: np.ndarray, shape: tuple[Size, ...]
 ) -> Term | None:
-    """The four bits from each of `starts` on, which rise evenly along one axis."""
+    """The codes at the bit offsets `starts`, which must be evenly spaced along one axis."""
     words = _words(graph, expr)
     words = words and words.viewed(lambda view: view.broadcast(shape))
     if not words:
@@ -102,7 +102,7 @@ def _at_bits(
 
 
 def _interleaved(found: list[Term | None], axis: int, is_new_axis: bool) -> Term | None:
-    """Parts that differ only in their offsets, which rise evenly."""
+    """One view for the parts of a concatenation, if they differ only by evenly spaced offsets."""
     parts = [part for part in found if part]
     forms = {(hash(part.source), part.dtype, part.view.shape, part.view.axes) for part in parts}
     steps = {b.view.offset.factor - a.view.offset.factor for a, b in pairwise(parts)}

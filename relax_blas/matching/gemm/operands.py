@@ -44,7 +44,7 @@ class Side:
     scales: tuple[Expr[Readings], ...]
     zero: Blocks | None = None
     shift: Blocks | None = None
-    # Of a routed left operand: how many rows in turn are the same.
+    # For the left operand of experts: how many consecutive rows read the same row of it.
     repeats: int = 1
 
     @property
@@ -90,13 +90,13 @@ def read_matmul(graph: Graph, var: relax.Var) -> Matmul | str:
     b = _sides(graph, rhs, frame, k, is_left=False)
     if accumulator == "int32":
         a, b = ([side for side in sides if side.term.dtype == "int8"] for sides in (a, b))
-    narrow = _narrow_sides(graph, rhs, frame, k)
-    a, b, narrow = (
+    quantized = _quantized_sides(graph, rhs, frame, k)
+    a, b, quantized = (
         [s for s in sides if graph.can_gather([*s.term.bindings, var], var)]
-        for sides in (a, b, narrow)
+        for sides in (a, b, quantized)
     )
     pairs = [pair for pair in product(a, b) if not _overlap(*pair)]
-    # A kernel rounds a narrow weight to the dtype in which it reads `a`.
+    # A kernel dequantizes a weight to the dtype in which it reads `a`.
     pairs = [(x, y) for x, y in pairs if not _would_round(x, y, dtypes[1])]
     if not pairs:
         return f"no backend multiplies {dtypes[0]} by {dtypes[1]} into {dtypes[2]}"
@@ -106,7 +106,7 @@ def read_matmul(graph: Graph, var: relax.Var) -> Matmul | str:
     readings = [(_paired(first, second), _paired(second, first))]
     if first.term.dtype in FLOAT or second.term.dtype in FLOAT:
         wide = (x for x in a if x.term.dtype in FLOAT and not x.blocks)
-        fitting = (pair for pair in product(wide, narrow) if not _would_round(*pair, dtypes[1]))
+        fitting = (pair for pair in product(wide, quantized) if not _would_round(*pair, dtypes[1]))
         if weighted := next((pair for pair in fitting if not _overlap(*pair)), None):
             readings = [weighted]
     # The fallbacks leave to TVM the unswizzling of scales, then all casts and scales.
@@ -127,7 +127,7 @@ def _paired(side: Side, other: Side) -> Side:
 
 
 def _would_round(a: Side, b: Side, dtype: str) -> bool:
-    """Whether the dtype of `a` is too coarse for a narrow weight that the graph has in `dtype`."""
+    """Whether the dtype of `a` is too coarse for a weight that the graph dequantizes to `dtype`."""
     is_exact = not (b.blocks or b.shift) and b.term.origin in range(-128, 129)
     is_exact &= not b.zero and (b.term.origin == 0 or b.term.dtype in NIBBLES)
     return a.term.dtype in HALF and a.term.dtype != dtype and b.term.dtype in CODES and not is_exact
@@ -159,7 +159,7 @@ def _sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size, is_left: bool)
     return [side for term in terms if term and (side := _side(graph, term, frame, is_left))]
 
 
-def _narrow_sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size) -> list[Side]:
+def _quantized_sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size) -> list[Side]:
     weight = read_weight(graph, expr)
     if not weight or any(term.routes for term in (weight, *weight.parameters)):
         return []
@@ -171,7 +171,7 @@ def _narrow_sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size) -> list
 def _routed_readings(
     graph: Graph, var: relax.Var, frame: Shape, k: Size
 ) -> tuple[tuple[Side, Side], ...]:
-    """None of them copies a weight for each row, as reading the `take` as it stands would."""
+    """The matmul as a grouped GEMM, which spares the `take` its copy of a weight for each row."""
     lhs, rhs = graph.values[var].args
     if len(frame) != 3 or frame[1] != ONE:
         return ()

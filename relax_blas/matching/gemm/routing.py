@@ -21,7 +21,7 @@ ROUTE = Size(1, (-1,))
 
 
 def routes_of(graph: Graph, call: relax.Expr | None) -> Routes | None:
-    """Those of a `take` of whole experts, for which every index has a meaning."""
+    """The routes of a `take` of whole experts. It must wrap, so that every index is valid."""
     if call is None or op_name(call) != "take" or call.attrs.mode != "wrap":
         return None
     experts, rows = (graph.shape(x) for x in call.args)
@@ -72,7 +72,7 @@ def is_routed_whole(weight: Term, frame: Shape) -> bool:
 
 
 def without_repeats(a: Term) -> tuple[Term, int] | None:
-    """`a` as if its rows were distinct, and how many in turn are the same."""
+    """`a` before each of its rows was repeated, and the number of repeats."""
     (rows, _, k), runs = a.view.shape, a.view.axes[0]
     if a.view.axes[-1] != (Run(k, ONE),):
         return None
@@ -81,9 +81,8 @@ def without_repeats(a: Term) -> tuple[Term, int] | None:
     if len(runs) > 2 or a.parameters or not runs[-1].size.static:
         return None
     distinct = Run(rows, runs[0].stride if len(runs) == 2 else k)
-    return replace(a, view=replace(a.view, axes=((distinct,), *a.view.axes[1:]))), runs[
-        -1
-    ].size.factor
+    view = replace(a.view, axes=((distinct,), *a.view.axes[1:]))
+    return replace(a, view=view), runs[-1].size.factor
 
 
 def by_expert(graph: Graph, term: Term, routes: Routes) -> Term:

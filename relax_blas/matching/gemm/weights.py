@@ -25,7 +25,7 @@ _EXACT = (-256, 256)
 def read_weight(
     graph: Graph, expr: relax.Expr, packed: bool = True, into_experts: bool = True
 ) -> Term | None:
-    """A reading whose codes have 4 or 8 bits, or that is routed.
+    """`expr` as a weight-only quantized matrix of 4 or 8 bits, or as experts chosen by routes.
 
     Casts to the dtype of `expr` are looked through, so a kernel may round to that once. Unless
     `packed`, the source of 4-bit codes is the tensor that has one in each element. Unless
@@ -43,11 +43,11 @@ class _Reader:
     rounded_to: str
     packed: bool = True
     into_experts: bool = True
-    # Then it looks only through views and exact casts.
+    # A plain reader looks through view operators and exact casts, but not through arithmetic.
     is_plain: bool = False
 
     def read(self, expr: relax.Expr, depth: int) -> Term | None:
-        """The reading that absorbs most."""
+        """The term that absorbs the most producers of `expr`."""
         if (shape := self.graph.shape(expr)) is None:
             return None
         if self.packed and not self.is_plain and (nibbles := unpacked(self.graph, expr)):
@@ -134,15 +134,17 @@ class _Reader:
 
 
 def _holds(dtype: str, term: Term) -> bool:
-    """Whether a term is of whole numbers that a dtype keeps. Only its own dtypes may tell that, as
-    the function that it is moved into knows no more."""
+    """Whether `dtype` holds every value of an integer term exactly.
+
+    Only the term's dtypes may decide that, since codegen sees no constant's values.
+    """
     parts = [term, *filter(None, [term.zero])]
     if term.factors or term.shift or term.constant != 1 or term.origin % 1:
         return False
     if not all("int" in each.dtype for each in parts) or not (dtype in FLOAT or is_integer(dtype)):
         return False
     if dtype in ("float32", "float64", "int64") or (dtype == "int32" and term.dtype in CODES):
-        return True  # Or else a zero point is beyond any use.
+        return True  # Only an absurd zero point could overflow these.
     (low, high), (least, most) = (
         limits_of(term.dtype),
         limits_of(term.zero.dtype) if term.zero else (0, 0),

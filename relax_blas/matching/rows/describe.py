@@ -20,7 +20,7 @@ from .drafts import Draft
 
 
 class _Axis(NamedTuple):
-    """Axes of a draft that act as one, which has the stride of the `innermost`."""
+    """Adjacent axes of a draft, merged into one that has the stride of the `innermost`."""
 
     size: Size
     innermost: int | None
@@ -78,7 +78,7 @@ def _strides(view: View) -> Shape:
 
 
 def _row_axes(draft: Draft) -> list[_Axis]:
-    """In the order in which the source stores them, so that it is read from start to end."""
+    """The axes that count rows, in the source's memory order, so that it is read sequentially."""
     frame, strides = draft.source.view.shape, _strides(draft.source.view)
     order = sorted(
         (axis for axis in range(len(frame)) if axis not in draft.column_axes),

@@ -94,7 +94,7 @@ def best_reading(terms: Sequence[Term], change: Callable[[View], View | None]) -
 
 
 def moved_like(graph: Graph, term: Term, model: Term) -> Term | None:
-    """`term`, which has the shape of `model`'s source, after the moves that lead to `model`."""
+    """`term`, which has the shape of `model`'s source, after the views that lead to `model`."""
     moved: Term | None = term
     for var in model.bindings:
         if moved and (move := view_of(graph, var)):

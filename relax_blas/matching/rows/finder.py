@@ -17,7 +17,6 @@ from ...descriptions.signature import Description
 from ...descriptions.sizes import ZERO
 from ...ops.expressions import dtype_of, op_name
 from ..match import Finder, Match, Part
-from ..signatures import with_shape_argument
 from .describe import describe
 from .drafts import Draft
 from .reductions import REDUCTIONS, read_reduction, with_producers
@@ -27,7 +26,7 @@ from .rotary import find_rotations, is_head_norm, with_norm
 class _Match(Match):
     @property
     def place(self) -> relax.Var:
-        """The first output's, as that may be used before the next is computed."""
+        """The first output's binding, which may have a user before the next output is computed."""
         return self.outputs[0]
 
 
@@ -54,7 +53,7 @@ class RowsFinder(Finder):
         return [var for var in variables if var not in self.graph.claimed]
 
     def anchors(self) -> list[relax.Var]:
-        """Rotations come first, as they take the norms before them."""
+        """Rotary embeddings come first, since each absorbs the norm that precedes it."""
         if self._parameters is not None and self._rotations:
             return list(self._rotations)
         return [*self._rotations, *super().anchors()]
@@ -70,7 +69,7 @@ class RowsFinder(Finder):
         return iter([matches]) if matches else "an operand of it is overwritten, or is not strided"
 
     def together(self, var: relax.Var, accepts: Callable[[Description], bool]) -> Match | None:
-        """This rotation or norm of heads and the next, which are the queries' and the keys'."""
+        """One launch for the rotary embeddings, or the per-head norms, of queries and keys."""
         if (other := self._next_alike.get(var)) is None or other in self.graph.claimed:
             return None
         for pair in product(self._head_drafts(var), self._head_drafts(other)):
@@ -100,10 +99,7 @@ class RowsFinder(Finder):
             return None
         if not bindings.isdisjoint(read):  # A function cannot both take and compute a value.
             return None
-        if self._parameters is not None:
-            inputs = list(dict.fromkeys([*self._parameters, *read]))
-        else:
-            inputs = with_shape_argument(graph, list(dict.fromkeys(read)), bindings)
+        inputs = self.arguments(read, bindings)
         start = graph.position[outputs[0]]
         if any(graph.position[var] < start for var in outputs):
             return None

@@ -34,41 +34,41 @@ class Leaf(NamedTuple):
 
 
 class Column(NamedTuple):
-    leaf: int  # Indexes `Evaluator.leaves`.
+    leaf: int  # Indexes `ColumnTracer.leaves`.
     position: int
 
 
-class Product(NamedTuple):
+class Monomial(NamedTuple):
     sign: int
     factors: tuple[Column, ...]
 
 
 @dataclass(frozen=True)
 class Sum:
-    products: tuple[Product, ...]
+    products: tuple[Monomial, ...]
 
     def __add__(self, other: Sum) -> Sum:
         return Sum(self.products + other.products)
 
     def __neg__(self) -> Sum:
-        return Sum(tuple(Product(-sign, factors) for sign, factors in self.products))
+        return Sum(tuple(Monomial(-sign, factors) for sign, factors in self.products))
 
     def __sub__(self, other: Sum) -> Sum:
         return self + -other
 
     def __mul__(self, other: Sum) -> Sum:
         (mine,), (theirs,) = self.products, other.products
-        return Sum((Product(mine.sign * theirs.sign, mine.factors + theirs.factors),))
+        return Sum((Monomial(mine.sign * theirs.sign, mine.factors + theirs.factors),))
 
 
 class Formula(NamedTuple):
     sums: np.ndarray  # A `Sum` for each column, in the shape of the columns' axes.
     # The bindings from the products on, and those that only bring their factors into place.
     arithmetic: tuple[relax.Var, ...] = ()
-    moves: tuple[relax.Var, ...] = ()
+    views: tuple[relax.Var, ...] = ()
 
 
-class Evaluator:
+class ColumnTracer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.leaves: list[Leaf] = []
@@ -89,16 +89,16 @@ class Evaluator:
             return self._leaf(Leaf(expr, len(shape) - rank), sizes)
         sums = np.broadcast_to(found.sums, sizes)
         if summed and found.arithmetic:
-            return Formula(sums, (*found.arithmetic, expr), found.moves)
+            return Formula(sums, (*found.arithmetic, expr), found.views)
         if summed and op_name(self._graph.values[expr]) == "multiply":
-            return Formula(sums, (expr,), found.moves)
-        return Formula(sums, (), (*found.moves, expr))
+            return Formula(sums, (expr,), found.views)
+        return Formula(sums, (), (*found.views, expr))
 
     def _leaf(self, leaf: Leaf, sizes: list[int]) -> Formula:
         key = hash(leaf.tensor), leaf.lead
         if key not in self._stored:
             columns = (Column(len(self.leaves), i) for i in range(int(np.prod(sizes))))
-            sums = np.array([Sum((Product(1, (column,)),)) for column in columns])
+            sums = np.array([Sum((Monomial(1, (column,)),)) for column in columns])
             self._stored[key] = Formula(sums.reshape(sizes))
             self.leaves.append(leaf)
         return self._stored[key]
@@ -133,7 +133,7 @@ class Evaluator:
             leaf, *others = {array.flat[0].products[0].factors[0].leaf for array in arrays}
             if others or not widens(dtype_of(self.leaves[leaf].tensor), dtype_of(var)):
                 return None
-        return Formula(sums, arithmetic, tuple(var for part in parts for var in part.moves))
+        return Formula(sums, arithmetic, tuple(var for part in parts for var in part.views))
 
     def _moved(self, var: relax.Var, rank: int, summed: bool, depth: int) -> Formula | None:
         move, lead = view_of(self._graph, var), var.ty.ndim - rank
@@ -153,4 +153,4 @@ class Evaluator:
         if positions.max() >= length:
             return None
         sums = source.sums.ravel()[positions.reshape([size.factor for size in view.shape[lead:]])]
-        return Formula(sums, source.arithmetic, source.moves + move.bindings[:-1])
+        return Formula(sums, source.arithmetic, source.views + move.bindings[:-1])

@@ -27,7 +27,7 @@ from .drafts import (
     readings,
     with_views,
 )
-from .formulas import MAX_COLUMNS, Column, Evaluator, Leaf, Sum
+from .formulas import MAX_COLUMNS, Column, ColumnTracer, Leaf, Sum
 
 # Every spelling has a concatenation, or a sum that makes pairs. These may follow it.
 _LATER = ("astype", "multiply", "add", "subtract", "concat", *RESHAPES)
@@ -59,8 +59,8 @@ def _later(graph: Graph, var: relax.Var) -> Iterator[relax.Var]:
 
 
 def _read(graph: Graph, end: relax.Var) -> Draft | None:
-    evaluator, frame = Evaluator(graph), graph.shape(end)
-    formula = evaluator.evaluate(end, 1)
+    tracer, frame = ColumnTracer(graph), graph.shape(end)
+    formula = tracer.evaluate(end, 1)
     if not formula or not frame or ZERO in frame or not formula.arithmetic:
         return None
     computed = tuple(dict.fromkeys(formula.arithmetic))
@@ -71,13 +71,13 @@ def _read(graph: Graph, end: relax.Var) -> Draft | None:
     sums: list[Sum] = list(formula.sums)
     firsts = [factor for each in sums[0].products for factor in each.factors]
     for first, interleaved in product(firsts, (False, True)):
-        leaf = evaluator.leaves[first.leaf]
+        leaf = tracer.leaves[first.leaf]
         if (graph.shape(leaf.tensor) or ())[: leaf.lead] != frame[:-1]:
             continue
-        if rotation := _rotation(graph, evaluator.leaves, frame, sums, first, interleaved):
+        if rotation := _rotation(graph, tracer.leaves, frame, sums, first, interleaved):
             head = partial(_window, leaf.lead, first.position, frame[-1])
             if source := best_reading(readings(graph, leaf.tensor), head):
-                return Draft(end, source, 1, rotation, end, computed, shared=formula.moves)
+                return Draft(end, source, 1, rotation, end, computed, shared=formula.views)
     return None
 
 
@@ -175,7 +175,7 @@ def with_norm(graph: Graph, rotary: Draft, norms: Mapping[relax.Var, Draft]) -> 
     if start is None:
         return None
     norm, frame = norms[path[start]], read.view.shape
-    between = [*path[start + 1 :], *_moves_of(graph, path[-1], rotary.shared)]
+    between = [*path[start + 1 :], *_views_of(graph, path[-1], rotary.shared)]
     computed = (*norm.computed, *between, *rotary.computed)
     # The heads may be put in another order, but each must stay whole.
     reorders = all(
@@ -208,9 +208,9 @@ def with_norm(graph: Graph, rotary: Draft, norms: Mapping[relax.Var, Draft]) -> 
     )
 
 
-def _moves_of(graph: Graph, head: relax.Var, moves: Sequence[relax.Var]) -> list[relax.Var]:
-    """Those of `moves` that come from `head`, rather than from a table."""
-    found, among = [head], set(moves)
+def _views_of(graph: Graph, head: relax.Var, views: Sequence[relax.Var]) -> list[relax.Var]:
+    """Those of `views` that come from `head`, rather than from a table."""
+    found, among = [head], set(views)
     for var in found:
         found += [user for user in graph.users[var] if user in among and user not in set(found)]
     return found[1:]

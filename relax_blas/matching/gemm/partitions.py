@@ -1,4 +1,4 @@
-"""Reads a matmul whose result is split by columns as one product for each piece.
+"""Reads a matmul whose result is split by columns as one product for each partition.
 
 So a merged weight, such as `gate_up` or `qkv`, fuses as separate ones would. Each product reads its
 own rows of the weight, and its own columns of what was applied before the split.
@@ -18,7 +18,7 @@ from ..graph import Graph
 from ..view import View
 from ..view_operators import Change, view_of
 from .consumers import Link, Readings
-from .describe import Branch
+from .describe import FusedMatmul
 from .operands import Blocks, Side, matrix_strides, read_blocks
 
 
@@ -28,8 +28,8 @@ class _Columns(NamedTuple):
     step: int
 
 
-def pieces_of(graph: Graph, whole: Branch) -> list[Branch]:
-    """A branch that ends at each piece, from left to right, if nothing else needs the whole."""
+def partitions_of(graph: Graph, whole: FusedMatmul) -> list[FusedMatmul]:
+    """A product for each partition, from left to right, if nothing else reads the whole result."""
     n = whole.site.frame[-1].static
     if not n or ZERO in whole.site.frame or not graph.is_internal(whole.end):
         return []
@@ -37,16 +37,16 @@ def pieces_of(graph: Graph, whole: Branch) -> list[Branch]:
     for user in graph.users[whole.end]:
         is_split = op_name(graph.values.get(user)) == "split" and graph.is_internal(user)
         readers += graph.users[user] if is_split else [user]
-    found = [piece for reader in readers if (piece := _piece(graph, whole, reader))]
+    found = [partition for reader in readers if (partition := _piece(graph, whole, reader))]
     if not 1 < len(found) == len(readers) or sum(c.width.factor for c, _ in found) > n:
         return []
-    found.sort(key=lambda piece: piece[0].start)
+    found.sort(key=lambda partition: partition[0].start)
     branches = [branch for columns, link in found if (branch := _narrowed(whole, columns, link))]
     return branches if len(branches) == len(found) else []
 
 
-def _piece(graph: Graph, whole: Branch, var: relax.Var) -> tuple[_Columns, Link] | None:
-    """The columns that `var` holds, if it has the same ones of every row, in order."""
+def _piece(graph: Graph, whole: FusedMatmul, var: relax.Var) -> tuple[_Columns, Link] | None:
+    """The columns of the result that `var` holds, if it is a slice along N and nothing more."""
     *rows, n = frame = whole.site.frame
     move, shape = view_of(graph, var), graph.shape(whole.end)
     view = move.change(View.contiguous(shape)) if move and shape else None
@@ -63,7 +63,7 @@ def _piece(graph: Graph, whole: Branch, var: relax.Var) -> tuple[_Columns, Link]
     return _Columns(start, width, step), Link(var, move.bindings)
 
 
-def _narrowed(whole: Branch, columns: _Columns, link: Link) -> Branch | None:
+def _narrowed(whole: FusedMatmul, columns: _Columns, link: Link) -> FusedMatmul | None:
     def narrowed(x: Expr[Readings]) -> Expr[Readings]:
         return x.with_operands(
             lambda terms: tuple(filter(None, (t.viewed(cut(-1)) for t in terms)))
@@ -82,7 +82,7 @@ def _narrowed(whole: Branch, columns: _Columns, link: Link) -> Branch | None:
         return None
     blocks, zero, shift = map(cut_blocks, (whole.b.blocks, whole.b.zero, whole.b.shift))
     chain = [replace(each, function=narrowed(each.function)) for each in whole.chain]
-    branch = Branch(
+    branch = FusedMatmul(
         replace(whole.site, frame=(*whole.site.frame[:-1], columns.width)),
         replace(whole.a, scales=tuple(map(narrowed, whole.a.scales))),
         Side(weight, blocks, tuple(map(narrowed, whole.b.scales)), zero, shift),
