@@ -48,7 +48,7 @@ class Support:
 
 
 class Priority(IntEnum):
-    """How a backend ranks itself against others that accept an operation, short of timing them."""
+    """Ranks the backends that need equally many launches for an operation, where none is timed."""
 
     LAST_RESORT = 0
     IF_IT_FUSES_MORE = 1

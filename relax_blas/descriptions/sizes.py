@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -39,10 +38,14 @@ class Size:
 
     def divided_by(self, other: Size) -> Size | None:
         """The quotient, if it is whole for every value of the symbols."""
-        mine, theirs = Counter(self.symbols), Counter(other.symbols)
-        if other.factor == 0 or self.factor % other.factor or theirs - mine:
+        if other.factor == 0 or self.factor % other.factor:
             return None
-        return Size(self.factor // other.factor, tuple(sorted((mine - theirs).elements())))
+        left = sorted(self.symbols)
+        for symbol in other.symbols:
+            if symbol not in left:
+                return None
+            left.remove(symbol)
+        return Size(self.factor // other.factor, tuple(left))
 
     def multiple_of(self, number: int) -> bool:
         return self.factor % number == 0

@@ -9,7 +9,7 @@ from ..ops.expressions import is_tagged, op_name, values_read
 
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
-# These may return an argument's memory. TVM turns what only reshapes into a view.
+# These may return an argument's memory. TVM lowers a reshape to a view, with no copy.
 _MAY_ALIAS = (
     *RESHAPES,
     *("memory.view", "memory.ensure_zero_offset", "to_vdevice", "hint_on_device"),

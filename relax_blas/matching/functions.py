@@ -116,7 +116,7 @@ def _composite(function: relax.Function) -> tuple[relax.Function, list[relax.Exp
 def leftover_function(
     graph: Graph, left: set[relax.Var]
 ) -> tuple[relax.Function, list[relax.Expr]]:
-    """A function of these bindings alone, and what its parameters stand for."""
+    """What a plan leaves to TVM as a function that the tuner can time, and its arguments."""
     ordered = sorted(left, key=graph.position.__getitem__)
     read = [var for own in ordered for var in relax.analysis.free_vars(graph.values[own])]
     inputs = [v for v in dict.fromkeys(read) if v not in left and graph.shape(v) is not None]

@@ -59,7 +59,8 @@ class Graph:
         self._atom_index: dict[Atom, int] = {}
         # By address, as TVM compares expressions slowly. Holding each keeps its address its own.
         self._shapes: dict[int, tuple[relax.Expr, Shape | None]] = {}
-        # Variables that a match computes, and those that one reads and so must stay visible.
+        # What the plan has given to a match, and so hides from finders; and the matches' inputs,
+        # which must stay in memory.
         self.claimed: set[relax.Var] = set()
         self.pinned: set[relax.Expr] = set()
 
@@ -162,7 +163,7 @@ class Graph:
 
     @contextmanager
     def claiming(self, computed: Sequence[relax.Var], read: Sequence[relax.Expr]) -> Iterator[None]:
-        """A claim on trial."""
+        """A claim that is undone on exit."""
         newly_pinned = set(read) - self.pinned
         self.claim(computed, read)
         yield

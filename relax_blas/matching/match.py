@@ -17,7 +17,7 @@ from .signatures import with_shape_argument
 
 @dataclass(frozen=True)
 class Part:
-    """One of the operators around which a match has grown, such as a matmul."""
+    """An anchor of a match, such as one of its matmuls, as the report shows it."""
 
     var: relax.Var
     # For a matmul, (*batch, M, N, K) in the description's symbols.
@@ -42,8 +42,9 @@ class Match:
     parts: tuple[Part, ...]
     inputs: tuple[relax.Expr, ...]
     outputs: tuple[relax.Var, ...]
-    # What nothing else needs. `bindings` adds the producers, which others may use too.
+    # The bindings that the call replaces: its anchors, and its fused prologue and epilogue.
     computed: tuple[relax.Var, ...]
+    # Those, and the views, casts and constants that it reads through, which others may use too.
     bindings: frozenset[relax.Var]
 
     @property
@@ -56,7 +57,7 @@ class Finder(ABC):
     """Offers the operations of one kind in a graph. Only the plan claims them."""
 
     kind: ClassVar[str]
-    # The Relax operators at which a match may start.
+    # The anchors: the Relax operators around which a match grows.
     operators: ClassVar[tuple[str, ...]]
     # What the names of its functions call the operation, if not by its kind.
     label: ClassVar[str | None] = None
@@ -89,5 +90,5 @@ class Finder(ABC):
         """
 
     def together(self, var: relax.Var, accepts: Callable[[Description], bool]) -> Match | None:
-        """One call for this operator and later ones."""
+        """One launch for this operator and later siblings, such as the projections Q, K and V."""
         return None

@@ -1,4 +1,4 @@
-"""Looks through the views, exact casts and dequantisation that produce an operand."""
+"""Looks through the views, upcasts and dequantization that produce an operand."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from .graph import Graph
 from .view import Shape, View
 from .view_operators import view_of
 
-# Enough for the longest real spelling, an MXFP8 operand, and a bound on the search.
+# Bounds the search. The longest chain in real models is that of an MXFP8 operand.
 _MAX_DEPTH = 14
 
 
 @dataclass(frozen=True)
 class Routes:
-    """A tensor that gives each of so many rows one of so many experts."""
+    """The tensor of expert indices in a mixture of experts, with one index for each row."""
 
     source: relax.Expr
     rows: Size
@@ -33,7 +33,8 @@ class Routes:
 class Term:
     """A tensor, as a view of `source` read as `dtype`, times `factors` and `constant`.
 
-    A weight may first have `origin` and `zero` subtracted, and last have `shift` added.
+    A quantized weight is `(codes - origin - zero) * factors * constant + shift`. `bindings` are the
+    operators that this reads through.
     """
 
     source: relax.Expr
@@ -70,11 +71,11 @@ class Term:
             return None
         if not (parameters := self.parameters):
             return replace(self, view=view)
-        moved = {each: new for each in parameters if (new := each.viewed(change))}
-        if len(moved) != len(set(parameters)):
+        viewed = {each: new for each in parameters if (new := each.viewed(change))}
+        if len(viewed) != len(set(parameters)):
             return None
-        zero, shift = (each and moved[each] for each in (self.zero, self.shift))
-        factors = tuple(moved[factor] for factor in self.factors)
+        zero, shift = (each and viewed[each] for each in (self.zero, self.shift))
+        factors = tuple(viewed[factor] for factor in self.factors)
         return replace(self, view=view, factors=factors, zero=zero, shift=shift)
 
     def through(self, *bindings: relax.Var) -> Term:
@@ -98,9 +99,9 @@ def _absorb(
     if isinstance(value, relax.Var) or is_constant(value):
         return trace(graph, value, depth)
     name = op_name(value)
-    if move := view_of(graph, var):
-        terms = (term.viewed(move.change) for term in trace(graph, move.source, depth))
-        return [term.through(*move.bindings[:-1]) for term in terms if term]
+    if step := view_of(graph, var):
+        terms = (term.viewed(step.change) for term in trace(graph, step.source, depth))
+        return [term.through(*step.bindings[:-1]) for term in terms if term]
     if name == "astype" and widens(dtype_of(value.args[0]), dtype_of(var)):
         return trace(graph, value.args[0], depth)
     if name == "take":
@@ -121,6 +122,7 @@ def _absorb(
 
 
 def _decoded(graph: Graph, var: relax.Var, depth: int) -> list[Term]:
+    """The FP8 tensor, if `var` upcasts one by the table lookup of `decode_fp8`."""
     hole = relax.Var("codes")
     for dtype in (*FP8, E8M0):
         if found := graph.unify(var, fp8_codes.lookup(hole, dtype), hole):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -62,32 +63,30 @@ class CostModel:
         """
         graph, matches = self._graph, [*chosen, *rivals]
         owners = {var: i for i, x in reversed(list(enumerate(matches))) for var in x.computed}
-        inputs = {read for var in region for read in self._reads(var)}.difference(region)
-        # The kernels that evaluate each binding. A view or a cast may be inlined into several.
-        kernels: dict[relax.Var, set[_Kernel]] = {}
         launches, moved = {_Kernel(index, -1) for index in range(len(chosen))}, 0
-
-        def readers_of(var: relax.Var) -> set[_Kernel]:
-            readers = set().union(*(kernels.get(user, {_OUTSIDE}) for user in graph.users[var]))
-            return readers if readers and graph.is_internal(var) else readers | {_OUTSIDE}
+        # For each tensor, the kernels that evaluate each of its users in the region. There may be
+        # several for one user, as a view or a cast is inlined into all that read it.
+        uses: dict[relax.Var, list[set[_Kernel]]] = defaultdict(list)
 
         def inlines(kernel: _Kernel, var: relax.Var) -> bool:
             is_match = kernel.match is not None and kernel != _OUTSIDE
             return self.is_free(var) or (is_match and var in matches[kernel.match or 0].bindings)
 
         for var in sorted(region, key=graph.position.__getitem__, reverse=True):
-            readers, owner = readers_of(var), owners.get(var)
+            inside, owner = uses.pop(var, []), owners.get(var)
+            readers = set[_Kernel]().union(*inside)
+            if not inside or len(inside) < len(graph.users[var]) or not graph.is_internal(var):
+                readers.add(_OUTSIDE)
             if owner is not None and owner < len(chosen):
-                home, kernels[var] = _Kernel(owner, -1), set()
-            else:
-                kernels[var] = {kernel for kernel in readers if inlines(kernel, var)}
-                if kernels[var] == readers:
-                    continue
+                kernels = {_Kernel(owner, -1)}
+            elif (kernels := {kernel for kernel in readers if inlines(kernel, var)}) != readers:
                 joined = (kernel for kernel in readers if kernel.match == owner)
-                home = min(joined, default=_Kernel(owner, graph.position[var]))
-            launches.add(home)
-            kernels[var].add(home)
-            if others := readers - kernels[var]:
+                kernels.add(min(joined, default=_Kernel(owner, graph.position[var])))
+            launches |= kernels - {_OUTSIDE}
+            if others := readers - kernels:
                 moved += (1 + len(others)) * self._bytes(var)
-        moved += sum(len(readers_of(var) - {_OUTSIDE}) * self._bytes(var) for var in inputs)
+            for read in self._reads(var):
+                uses[read].append(kernels)
+        for var, inside in uses.items():  # The region's inputs are left.
+            moved += len(set[_Kernel]().union(*inside) - {_OUTSIDE}) * self._bytes(var)
         return Cost(len(launches), moved)

@@ -24,5 +24,5 @@ class Launch:
         return self.backend.implementations[self.match.description.kind]
 
 
-# One backend's way to run an operation and those that could share its launch.
+# One backend's launches for an operation and its siblings: a shared one, or one for each.
 Plan = list[Launch]

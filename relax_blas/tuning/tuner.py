@@ -27,11 +27,12 @@ from .sizes import TrialSizes
 
 _TACTICS_PER_SIZE = 8
 _LARGEST_TRIAL_ELEMENTS = 1 << 30
+# Plans this close to the fastest are timed again.
 _FINALISTS_WITHIN = 1.25
 
 
 @dataclass(eq=False)
-class _Entrant:
+class _Candidate:
     plan: Plan
     timings: list[list[Timing]]
     # What the plan leaves to TVM, and what that reads.
@@ -40,12 +41,13 @@ class _Entrant:
     microseconds: float
 
 
-def _handicapped(microseconds: float, is_untuned: bool) -> float:
+def _with_margin(microseconds: float, is_untuned: bool) -> float:
     """The untuned choice stays unless another is faster by more than noise."""
     return microseconds * (0.99 if is_untuned else 1)
 
 
 def _widest(plans: list[Plan]) -> Launch:
+    """The launch that fuses most, whose description is the key of the record."""
     return max((plan[0] for plan in plans), key=lambda launch: len(launch.match.computed))
 
 
@@ -76,7 +78,7 @@ class Tuner:
             with stopwatch.on_gpu(self._device.index):
                 results = self._measure(graph, plans, _widest(plans))
             self._folder.write(Record(key, gpu, results))
-        # When a record was made, the generated kernels may not yet have taken the problem.
+        # An older record may have been made when only the libraries accepted the problem.
         libraries = [plan for plan in plans if plan[0].backend.name != "cutlass"]
         for known in plans, libraries:
             if known and (path := self._folder.find(self._key(known), gpu)):
@@ -115,7 +117,7 @@ class Tuner:
         ]
         all_sizes[1:] = [sizes for sizes in all_sizes[1:] if _is_affordable(widest, sizes)]
         region = {var for plan in plans for launch in plan for var in launch.match.computed}
-        entrants = []
+        candidates = []
         for plan in plans:
             launches = [[self._fastest(launch, sizes) for sizes in all_sizes] for launch in plan]
             if not all(map(all, launches)):
@@ -129,41 +131,41 @@ class Tuner:
                 for index, sizes in enumerate(all_sizes):
                     specs = list(map(sizes.spec, inputs))
                     totals[index] += trials.time_function(rest, specs, self._device)
-            entrants.append(
-                _Entrant(plan, timings, rest, inputs, statistics.geometric_mean(totals))
+            candidates.append(
+                _Candidate(plan, timings, rest, inputs, statistics.geometric_mean(totals))
             )
-        if not entrants:
+        if not candidates:
             raise RuntimeError(f"no candidate gave the right result for {widest.match.description}")
-        best = min(each.microseconds for each in entrants)
-        finalists = [each for each in entrants if each.microseconds <= _FINALISTS_WITHIN * best]
+        best = min(each.microseconds for each in candidates)
+        finalists = [each for each in candidates if each.microseconds <= _FINALISTS_WITHIN * best]
         if len(finalists) > 1:
-            self._hold_final(finalists, all_sizes)
-        untuned = entrants[0]
-        entrants.sort(
-            key=lambda x: (x not in finalists, _handicapped(x.microseconds, x is untuned))
+            self._retime(finalists, all_sizes)
+        untuned = candidates[0]
+        candidates.sort(
+            key=lambda x: (x not in finalists, _with_margin(x.microseconds, x is untuned))
         )
         return [
-            Result(x.plan[0].backend.name, x.timings, round(x.microseconds, 2)) for x in entrants
+            Result(x.plan[0].backend.name, x.timings, round(x.microseconds, 2)) for x in candidates
         ]
 
-    def _hold_final(self, finalists: list[_Entrant], all_sizes: list[TrialSizes]) -> None:
-        """Times them again, in turns. Until now each was timed at another heat of the GPU."""
+    def _retime(self, finalists: list[_Candidate], all_sizes: list[TrialSizes]) -> None:
+        """Times them again, interleaved, as the GPU's clock drifts with its temperature."""
 
-        def trials_of(entrant: _Entrant, index: int) -> Iterator[trials.Trial]:
+        def trials_of(candidate: _Candidate, index: int) -> Iterator[trials.Trial]:
             sizes = all_sizes[index]
-            for launch, timings in zip(entrant.plan, entrant.timings, strict=True):
+            for launch, timings in zip(candidate.plan, candidate.timings, strict=True):
                 problem = launch.backend, launch.match.description, self._timed_device
                 yield trials.of_tactic(*problem, sizes.symbols(launch.match), timings[index].tactic)
-            if entrant.rest:
-                specs = list(map(sizes.spec, entrant.inputs))
-                yield trials.of_function(entrant.rest, specs, self._device)
+            if candidate.rest:
+                specs = list(map(sizes.spec, candidate.inputs))
+                yield trials.of_function(candidate.rest, specs, self._device)
 
         by_size = [
             trials.take_turns([list(trials_of(each, index)) for each in finalists], self._device)
             for index in range(len(all_sizes))
         ]
-        for entrant, times in zip(finalists, zip(*by_size, strict=True), strict=True):
-            entrant.microseconds = statistics.geometric_mean(times)
+        for candidate, times in zip(finalists, zip(*by_size, strict=True), strict=True):
+            candidate.microseconds = statistics.geometric_mean(times)
 
     @property
     def _timed_device(self) -> Device:
@@ -177,7 +179,7 @@ class Tuner:
             :_TACTICS_PER_SIZE
         ]
         times = trials.time_tactics(launch.backend, description, device, symbols, tactics)
-        best = min(times, key=lambda t: _handicapped(times[t], t == tactics[0]), default=None)
+        best = min(times, key=lambda t: _with_margin(times[t], t == tactics[0]), default=None)
         return Timing(m, best, round(times[best], 2)) if best else None
 
     def _compile(self, function: relax.Function) -> Callable[..., object]:

@@ -1,4 +1,4 @@
-"""A place in the walk from attention back to its inputs."""
+"""A tensor on the way from attention back to its inputs, with the path that led to it."""
 
 from __future__ import annotations
 
