@@ -51,11 +51,11 @@ class ConvFinder(Finder):
         return self._readings(self._site(var, orders[2]), orders)
 
     def _site(self, var: relax.Var, order: list[int]) -> _Site:
-        graph, users, stem = self.graph, self.graph.users[var], [Link(var, (var,))]
-        after = graph.producer(users[0]) if len(users) == 1 and graph.is_internal(var) else None
+        graph, user, stem = self.graph, self.graph.sole_user(var), [Link(var, (var,))]
+        after = graph.producer(user)
         if after is not None and op_name(after) == "permute_dims" and after.attrs.axes:
             axes = [int(axis) % len(order) for axis in after.attrs.axes]
-            stem, order = [*stem, Link(users[0], (users[0],))], list(map(axes.index, order))
+            stem, order = [*stem, Link(user, (user,))], list(map(axes.index, order))
         return _Site(var, tuple(stem), graph.shape(stem[-1].end) or (), order)
 
     def _readings(self, site: _Site, orders: list[list[int]]) -> Iterator[list[Match]]:

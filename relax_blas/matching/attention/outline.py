@@ -87,17 +87,16 @@ def outputs(graph: Graph, found: Outline) -> list[Term]:
     while True:
         if view := at.view():
             ends.append(Term(at.expr, at.dtype, view, bindings=at.path))
-        users = graph.users[at.expr]
-        if len(users) != 1 or not graph.is_internal(at.expr) or users[0] in graph.claimed:
+        if (user := graph.sole_user(at.expr)) is None or user in graph.claimed:
             break
-        if (undo := _undoing(graph, at, users[0])) is None:
+        if (undo := _undoing(graph, at, user)) is None:
             break
-        at = at.to(users[0], undo, (users[0],))
+        at = at.to(user, undo, (user,))
     return ends[::-1]
 
 
 def _undoing(graph: Graph, at: Cursor, user: relax.Var) -> Change | None:
-    """What turns a view of `user` into one of the tensor that it moves or rounds."""
+    """What turns a view of `user` into one of the tensor that it views or rounds."""
     value, shape = graph.values.get(user), at.shape or ()
     name = op_name(value)
     if value is None or graph.shape(user) is None:

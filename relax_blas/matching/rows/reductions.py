@@ -212,5 +212,5 @@ def _is_link(graph: Graph, var: relax.Expr, *, is_last: bool) -> bool:
         call is not None
         and op_name(call) in ("astype", *_ARITHMETIC)
         and all(dtype_of(argument) in READ_DTYPES for argument in call.args)
-        and (is_last or (graph.is_internal(var) and len(graph.users[var]) == 1))
+        and (is_last or graph.sole_user(var) is not None)
     )

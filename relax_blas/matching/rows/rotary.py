@@ -53,9 +53,8 @@ def _later(graph: Graph, var: relax.Var) -> Iterator[relax.Var]:
         if op_name(graph.producer(var)) not in _LATER or dtype_of(var) not in READ_DTYPES:
             return
         yield var
-        if not graph.is_internal(var) or len(graph.users[var]) != 1:
+        if (var := graph.sole_user(var)) is None:
             return
-        var = graph.users[var][0]
 
 
 def _read(graph: Graph, end: relax.Var) -> Draft | None:

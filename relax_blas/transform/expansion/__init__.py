@@ -36,14 +36,14 @@ def _softmax_of_router(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if rewrite.target.kind.name == "llvm":
         return None
     graph, before = rewrite.graph, call.args[0]
-    while (step := graph.value_of(before)) is not None and _is_move(step):
+    while (step := graph.value_of(before)) is not None and _is_view_or_cast(step):
         before = step.tuple_value if isinstance(step, relax.TupleGetItem) else step.args[0]
     after = [rewrite.var]
     for var in after:
-        after += [user for user in graph.users[var] if _is_move(graph.values.get(user))]
+        after += [user for user in graph.users[var] if _is_view_or_cast(graph.values.get(user))]
     beside = [step, *(graph.values.get(user) for var in after for user in graph.users[var])]
     return lower_softmax(rewrite, call) if any(map(is_short_top, beside)) else None
 
 
-def _is_move(value: relax.Expr | None) -> bool:
+def _is_view_or_cast(value: relax.Expr | None) -> bool:
     return isinstance(value, relax.TupleGetItem) or op_name(value) in ("astype", *RESHAPES)
