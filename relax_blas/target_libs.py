@@ -32,7 +32,7 @@ def install(
         def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
             current = target or tvm.target.Target.current(allow_none=True)
             if current and any(name in backends for name in current.attrs.get("libs", ())):
-                mod = offload(mod, current)
+                return finish(pipeline(offload(mod, current)))
             return finish(pipeline(mod)) if OFFLOADED in mod.attrs else pipeline(mod)
 
         return run

@@ -14,6 +14,7 @@ from ..descriptions.signature import Precision
 from ..host.devices import device_of
 from ..ops.composites import is_composite
 from ..target_libs import OFFLOADED
+from ..tir import is_kernel
 from .canonical import canonicalise
 from .cpu_features import with_cpu_check
 from .expansion import EXPANSIONS
@@ -91,7 +92,9 @@ class _Options:
         partitioned, report = self.partition(mod)
         partitioned = with_cpu_check(partitioned, self.current_target())
         lowered = lower(_run_codegen(partitioned), self.current_target())
-        return lowered.with_attr(OFFLOADED, True), report
+        # A Relax module of which nothing is offloaded stays an ordinary one.
+        is_ours = "external_mods" in lowered.attrs or any(map(is_kernel, mod.functions.values()))
+        return lowered.with_attr(OFFLOADED, True) if is_ours else lowered, report
 
 
 @tvm.transform.module_pass(opt_level=0, name="relax_blas.Partition")
