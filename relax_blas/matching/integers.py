@@ -63,6 +63,19 @@ def is_within(inner: Range, outer: Range) -> bool:
     return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
+def clamp_of(graph: Graph, where: relax.Call) -> Range | None:
+    """The bounds to which `where(x > c, x, c)` or `where(x < c, x, c)` clamps integers."""
+    condition, x, other = where.args
+    test = graph.call(condition, "greater", "less") if is_integer(dtype_of(x)) else None
+    if test is None or not test.args[0].same_as(x):
+        return None
+    bound, compared = graph.uniform(other), graph.uniform(test.args[1])
+    if not bound or not compared or bound[0] != compared[0]:
+        return None
+    low, high = limits_of(dtype_of(x))
+    return (int(bound[0]), high) if op_name(test) == "greater" else (low, int(bound[0]))
+
+
 def _computed_range(graph: Graph, var: relax.Var, depth: int) -> Range | None:
     """The range of a call's result, ignoring overflow."""
     if move := view_of(graph, var):
@@ -70,6 +83,18 @@ def _computed_range(graph: Graph, var: relax.Var, depth: int) -> Range | None:
     if (call := graph.producer(var)) is None:
         return None
     name = op_name(call)
+    if isinstance(call, relax.Var):
+        return range_of(graph, call, depth)
+    if isinstance(call, relax.TupleGetItem) and call.index == 1:
+        top = graph.call(call.tuple_value, "topk")
+        shape = None if top is None else graph.shape(top.args[0])
+        length = shape[int(top.attrs.axis)].static if top is not None and shape else None
+        return (0, length - 1) if length else None
+    if name == "where" and (bounds := clamp_of(graph, call)):
+        low, high = (
+            min(max(x, bounds[0]), bounds[1]) for x in range_of(graph, call.args[1], depth)
+        )
+        return low, high
     if name in ("concat", "stack") and isinstance(call.args[0], relax.Tuple):
         lows, highs = zip(*(range_of(graph, x, depth) for x in call.args[0].fields), strict=True)
         return min(lows), max(highs)

@@ -2,11 +2,12 @@
 
 import math
 
+import numpy as np
 from tvm import relax
 from tvm.relax import Expr, op
 
 from ..descriptions.dtypes import FLOAT
-from .expressions import widened
+from .expressions import dtype_of, widened
 from .shapes import Dimension, reshaped, same_shape, type_of
 
 
@@ -58,6 +59,18 @@ def routes_from_ends(ends: Expr, rows: Dimension) -> Expr:
     places = op.expand_dims(op.arange(0, rows, 1, "int64"), 1)
     passed = op.sum(op.astype(op.less_equal(op.astype(ends, "int64"), places), "int32"), 1)
     return op.minimum(passed, relax.const(type_of(ends, "ends")[1][0] - 1, "int32"))
+
+
+def histogram(x: Expr, bins: int, low: float, high: float) -> Expr:
+    """int32 counts of a vector in equal bins from `low` to `high`. What is outside is ignored."""
+    dtype = dtype_of(x)
+    first, last, count = (relax.const(np.array(n).astype(dtype), dtype) for n in (low, high, bins))
+    inside = op.logical_and(op.greater_equal(x, first), op.less_equal(x, last))
+    offset = op.subtract(op.where(inside, x, first), first)
+    place = op.astype(op.divide(op.multiply(offset, count), op.subtract(last, first)), "int32")
+    place = op.minimum(place, relax.const(bins - 1, "int32"))
+    zeros = op.broadcast_to(relax.const(0, "int32"), [bins])
+    return op.scatter_elements(zeros, place, op.astype(inside, "int32"), 0, "add")
 
 
 def _operands(a: Expr, weights: Expr) -> list[tuple[str, list[Dimension]]]:

@@ -17,7 +17,7 @@ from ...transform.freezing import PREPARE, with_frozen
 from ...transform.repacking import repack_on_each_call
 from ..errors import ModelError, first_line
 from .aten import Translator, memory_order
-from .aten.ordering import is_faster_in_torch
+from .aten.ordering import is_faster_in_torch, may_be_dropped, refuse_long_sorts
 from .aten.sizes import expression
 from .builds import kept_library, library_for, logger
 from .frozen import PreparedWeights
@@ -114,8 +114,9 @@ class CompiledGraph:
     ) -> None:
         """An output in `updates` is written to its input, and is then that very tensor."""
         self._device = device_of([node.meta.get("val") for node in graph.graph.nodes if node.users])
-        if slow := next(filter(is_faster_in_torch, graph.graph.nodes), None):
-            raise ModelError(f"torch's own {slow.target} is faster at this size")
+        slow = list(filter(is_faster_in_torch, graph.graph.nodes))
+        if kept := next((node for node in slow if not may_be_dropped(node)), None):
+            raise ModelError(f"torch's own {kept.target} is faster at this size")
         self._outputs, self._replays = Outputs(graph.graph), settings.replays
         given = list(graph.graph.find_nodes(op="placeholder"))
         updates = {old: new for old, new in updates.items() if new in self._outputs.computed}
@@ -146,6 +147,8 @@ class CompiledGraph:
         ]
         self._writes = bool(updates)
         mod = translator.translate(results, [*map(_order, results)], updates)
+        if slow:
+            refuse_long_sorts(mod)
         staying = [i for i, x in enumerate(tensors) if x.meta.get(STAYS) and x not in updates]
         self._frozen = [i for i, x in enumerate(tensors) if x.meta.get(FROZEN) and x not in updates]
         mod = repack_on_each_call(mod, "main", staying)

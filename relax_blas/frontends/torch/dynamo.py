@@ -25,6 +25,7 @@ from ...transform.building import build_key
 from ...transform.passes import Offload
 from ..errors import ModelError
 from .aten import decompositions
+from .aten.ordering import SortStays
 from .attention_calls import prepare_attention
 from .compiled import FROZEN, STAYS, CompiledGraph, Settings, cause_of, target_for
 from .constants import fix_floats, release_floats
@@ -32,7 +33,6 @@ from .fallback import warn, with_fallback
 from .frozen import is_weight, weight_positions
 from .pieces import in_pieces
 from .resizing_calls import keep_resizing
-from .routing import route_rows
 from .strides import keep_eager_strides
 from .updates import updates_of
 
@@ -115,12 +115,12 @@ def _compile_aten(
     for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
         node.meta[STAYS] = position in staying
         node.meta[FROZEN] = weights is not None and is_weight(node, weights)
-    route_rows(graph)
     whole = fx.GraphModule(graph, copy.deepcopy(graph.graph))
     try:
         return CompiledGraph(whole, updates_of(whole.graph), settings)
-    except ModelError:
-        if not (run := in_pieces(graph, updates_of(graph.graph), settings)):
+    except ModelError as error:
+        sort_stays = isinstance(error, SortStays)
+        if not (run := in_pieces(graph, updates_of(graph.graph), settings, sort_stays)):
             raise
     return lambda arguments: run(*arguments)
 

@@ -82,14 +82,12 @@ def import_programs(
     """`sizes` fixes some named `Dim`s of a function, so that one program can serve several."""
     from .aten import to_numpy
     from .held import HeldTensors
-    from .routing import route_rows
 
     with _as_model_error("cannot import the model"):
         held, mod, used = HeldTensors(list(programs.values()), as_parameters), None, {}
         for name, program in programs.items():
             fixed = (sizes or {}).get(name, {})
             names = {symbol: fixed.get(dim, dim) for symbol, dim in _dim_names(program).items()}
-            route_rows(program.graph_module)
             mod, used[name] = _translate(program, names, held, mod)
             mod = with_main_as(mod, name)
     if weights_file is None:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..errors import ModelError
 from .aten import Translator
-from .aten.ordering import is_faster_in_torch
+from .aten.ordering import is_faster_in_torch, may_be_dropped
 from .aten.sizes import expression
 from .aten.translator import REDUNDANT, dtype_name
 from .compiled import CompiledGraph, Settings, cause_of
@@ -25,7 +25,7 @@ _WORTH_COMPILING = ("mm", "attention", "convolution", "norm", "softmax", "mean")
 
 
 def in_pieces(
-    module: fx.GraphModule, updates: Mapping[fx.Node, fx.Node], settings: Settings
+    module: fx.GraphModule, updates: Mapping[fx.Node, fx.Node], settings: Settings, sort_stays: bool
 ) -> Callable[..., Any] | None:
     """None if no operator is to blame for the graph's refusal, or nothing is left to compile."""
     graph, refusals = module.graph, _Refusals(module)
@@ -36,7 +36,7 @@ def in_pieces(
         node
         for node in graph.nodes
         if _reads_values(node)
-        or is_faster_in_torch(node)
+        or (is_faster_in_torch(node) and (sort_stays or not may_be_dropped(node)))
         or (_computes(node) and refusals.refuses(node))
     ]
     if not lacking:

@@ -1,12 +1,13 @@
 """The pass before matching, which brings the ways to spell an operation to one form.
 
 The forms are `nn.softmax`, `nn.layer_norm` and `nn.rms_norm`, in float32 between casts if the data
-is half precision, tagged calls of the attention composite, `clip`,
+is half precision, tagged calls of the attention composite, rows that name their experts, `clip`,
 pooling whose window fits its image, and on a GPU the int8 matmul of two dequantised operands.
 """
 
 import tvm
 
+from ..routing import route_rows
 from . import attention, batch_norm, clipping, integers, normalisation, pooling
 from .table import CANONICAL
 
@@ -22,4 +23,4 @@ __all__ = [
 
 
 def canonicalise(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    return CANONICAL.apply(mod, target)
+    return CANONICAL.apply(route_rows(mod), target)

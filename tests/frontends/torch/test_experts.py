@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
+import tvm
 from torch.export import Dim
 
 import relax_blas
@@ -17,6 +18,7 @@ pytestmark = [
     pytest.mark.usefixtures("fresh_dynamo"),
     pytest.mark.filterwarnings("error:relax_blas leaves"),
 ]
+CPU = tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})
 NAN, INF = float("nan"), float("inf")
 _SAMPLE = {("qwen3_moe", "compile"), ("gpt_oss", "import"), ("deepseek_v3", "import")}
 
@@ -222,6 +224,35 @@ def test_a_long_sort_stays_with_torch(reports):
         actual = torch.compile(lambda x: (x @ weight).topk(3).indices, backend="relax_blas")(x)
     assert torch.equal(actual, (x @ weight).topk(3).indices)
     assert [each.backend for report in reports() for each in report.entries] == ["cblas"]
+
+
+def test_a_long_sort_of_routes_is_dropped_or_else_stays_with_torch(reports):
+    x, weights, routes = (
+        small_integers(1100, 8),
+        small_integers(4, 8, 8),
+        torch.randint(4, (1100, 2)),
+    )
+    exact = torch.einsum("tk,trnk->trn", x.double(), weights.double()[routes]).flatten(0, 1)
+    restored = torch.compile(lambda *given: sorted_layer(*given)[1], backend="relax_blas")
+    assert torch.equal(restored(x, weights, routes).double(), exact)
+    with pytest.warns(UserWarning, match="aten.sort"):
+        y, _ = torch.compile(sorted_layer, backend="relax_blas")(x, weights, routes)
+    assert torch.equal(y.double(), exact[routes.flatten().argsort(stable=True)])
+    assert [len(routed_launches(report)) for report in reports()] == [1, 1]
+
+
+def test_an_order_that_is_restored_by_its_inverse():
+    def layer(x, weights, routes):
+        ordered, order = routes.flatten().sort(stable=True)
+        inverse = torch.empty_like(order).index_put((order,), torch.arange(order.shape[0]))
+        ends = torch.histc(ordered.float(), 4, 0, 3).cumsum(0).int()
+        return torch._grouped_mm(x[order // 2], weights.mT, ends)[inverse]
+
+    given = small_integers(6, 16), small_integers(4, 24, 16), torch.randint(4, (6, 2))
+    tokens = {0: Dim("tokens", min=2)}
+    mod = relax_blas.from_torch(Function(layer), given, ((tokens, None, tokens),))
+    assert "argsort" not in mod.script() and "call_tir" not in mod.script()
+    assert torch.equal(compile_module(mod, CPU)(*given)[0], layer(*given))
 
 
 @pytest.mark.gpu

@@ -1,8 +1,7 @@
-"""Grouped matmuls, and the two operators into which `routing.py` turns a layer of experts."""
+"""Grouped matmuls, as matmuls in which each row names its expert."""
 
 from typing import Any
 
-import torch
 from tvm import relax
 from tvm.relax import op
 
@@ -13,26 +12,6 @@ from ...errors import ModelError
 from .registry import Site, lowers
 
 
-@torch.library.custom_op("relax_blas::routed_mm", mutates_args=())
-def routed_mm(x: torch.Tensor, weights: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:
-    """`x[i] @ weights[routes[i]]`. This runs only where a graph is left to torch."""
-    result, routes = x.new_empty(len(x), weights.shape[2]), routes % len(weights)
-    for expert in routes.unique().tolist():
-        result[routes == expert] = x[routes == expert] @ weights[expert]
-    return result
-
-
-@torch.library.custom_op("relax_blas::by_route", mutates_args=())
-def by_route(x: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:
-    return x[routes % len(x)]
-
-
-routed_mm.register_fake(lambda x, weights, _: x.new_empty(x.shape[0], weights.shape[2]))
-by_route.register_fake(lambda x, routes: x.new_empty(*routes.shape, *x.shape[1:]))
-lowers("relax_blas.by_route.default")(lambda site, x, routes: site.emit(of_routes(x, routes)))
-
-
-@lowers("relax_blas.routed_mm.default")
 def _routed(site: Site, x: relax.Expr, weights: relax.Expr, routes: relax.Expr) -> relax.Expr:
     rows = site.reshape(x, [site.shape[0], 1, shape_of(x)[1]])
     return site.reshape(

@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import torch
+import tvm
 from torch import fx
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import dtype_of, is_empty, is_float, shape_of, widened
+from ....ops.experts import histogram
+from ....ops.expressions import dtype_of, is_empty, is_float, op_name, shape_of, widened
 from ....ops.gathering import gather, valid_indices
 from ...common.slicing import replaced, window
 from ...errors import ModelError
@@ -34,6 +36,25 @@ def is_faster_in_torch(node: fx.Node) -> bool:
     if node.target in (aten.scatter_add.default, aten.index_add.default):
         return math.prod(sizes(node)) * sizes(node.args[3])[node.args[1]] > _MOST_COMPARISONS
     return False
+
+
+class SortStays(ModelError):
+    """The import has kept a long sort that `may_be_dropped`."""
+
+
+def may_be_dropped(node: fx.Node) -> bool:
+    """Whether it may only sort or count rows for a grouped matmul, which the import then omits."""
+    if node.target not in (aten.sort.default, aten.sort.stable, aten.histc.default):
+        return False
+    return any("grouped_mm" in str(other.target) for other in node.graph.nodes)
+
+
+def refuse_long_sorts(mod: tvm.IRModule) -> None:
+    for binding in (each for block in mod["main"].body.blocks for each in block.bindings):
+        if op_name(binding.value) == "argsort":
+            length = shape_of(binding.var)[binding.value.attrs.axis]
+            if not isinstance(length, int) or length > _LONGEST_ROW:
+                raise SortStays("torch's own sort is faster at this size")
 
 
 def _sortable(site: Site, x: relax.Expr) -> relax.Expr:
@@ -68,16 +89,11 @@ lowers("sort.stable")(lambda site, x, _stable, *rest: _sort(site, x, *rest))
 def _histogram(site: Site, x: relax.Expr, bins: int, low: float, high: float) -> relax.Expr:
     if not low < high:
         raise ModelError("min and max must be given")
-    zeros = site.broadcast(relax.const(0, "int32"), [bins])
     if is_empty(shape_of(x)):
-        return zeros
+        return site.broadcast(relax.const(0, "int32"), [bins])
     x = site.reshape(x, [math.prod(shape_of(x))])
     x = site.widen(x) if is_float(dtype_of(x)) else site.cast(x, "int64")
-    first, last, count = (site.tensor(n, dtype_of(x)) for n in (low, high, bins))
-    inside = op.logical_and(op.greater_equal(x, first), op.less_equal(x, last))
-    place = op.divide((op.where(inside, x, first) - first) * count, last - first)
-    place = op.minimum(op.astype(place, "int32"), relax.const(bins - 1, "int32"))
-    return site.emit(op.scatter_elements(zeros, place, op.astype(inside, "int32"), 0, "add"))
+    return site.emit(histogram(x, bins, low, high))
 
 
 @lowers("scatter_add")

@@ -18,6 +18,7 @@ from ....descriptions.dtypes import HALF, READABLE
 from ....ops.builder import Builder, closed_on_error
 from ....ops.expressions import as_index, is_tensor, shape_of
 from ....ops.shapes import Dimension, inverse_order
+from ....transform.routing import route_rows
 from ...common.in_place import Update, with_updates
 from ...common.size_checks import with_checks
 from ...common.writes import WriteLog
@@ -153,7 +154,7 @@ class Translator:
                 for node, new in updates.items()
             ]
             mod = with_updates(mod, self._writes, listed, views)
-        mod = relax.transform.DeadCodeElimination()(mod)
+        mod = relax.transform.DeadCodeElimination()(route_rows(mod))
         return with_checks(mod, self._sizes.checks(), self._sizes.definitions())
 
     def _live_nodes(self, outputs: Sequence[fx.Node]) -> list[fx.Node]:
