@@ -55,7 +55,9 @@ def read(path: Path) -> Record:
                 str(result["backend"]),
                 [
                     [
-                        Timing(int(t["max_m"]), str(t["tactic"]), float(t["microseconds"]))
+                        Timing(
+                            int(t["max_m"]), _current_name(t["tactic"]), float(t["microseconds"])
+                        )
                         for t in launch
                     ]
                     for launch in result["launches"]
@@ -69,6 +71,11 @@ def read(path: Path) -> Record:
     except (ValueError, TypeError, KeyError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot read the tuning record {path}: {cause}") from None
+
+
+def _current_name(tactic: object) -> str:
+    """Older records call the sm80 kernels portable."""
+    return re.sub("^portable ", "sm80 ", str(tactic))
 
 
 def _key_from_format_1(key: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from support.values import E4M3, E5M2, Value
 
 gpu = pytest.mark.gpu
 BUILDS = {name: biased(name) for name in FORMATS} | {x.__name__: x for x in NARROW_TACTICS}
-KERNELS = ["portable 8x16/8", "transposed 16x128/2 split 2", "transposed 128x128/2"]
+KERNELS = ["sm80 8x16/8", "transposed 16x128/2 split 2", "transposed 128x128/2"]
 
 
 def load_whole(platform, mod):
@@ -124,7 +124,7 @@ def test_every_code_on_the_cpu(cpu, code, scale):
 
 
 @gpu
-@pytest.mark.parametrize("tactic", ["portable 8x16/4", "transposed 8x64/1"])
+@pytest.mark.parametrize("tactic", ["sm80 8x16/4", "transposed 8x64/1"])
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize(("code", "scale"), CODES)
 def test_every_code(cutlass, code, scale, dtype, tactic):

@@ -1,7 +1,6 @@
 """Tuning records that commit 6e9cc0b made on a Hopper GPU. They are never regenerated."""
 
 import json
-import re
 from functools import partial
 from unittest import mock
 
@@ -57,11 +56,6 @@ MODULES = {
 }
 
 
-def tile_shapes(tactics):
-    """Of each tactic. The name of its family may have changed since the record was made."""
-    return [re.findall(r"\d+", tactic) for tactic in tactics]
-
-
 @pytest.mark.filterwarnings("error:some operations stay untuned")
 @pytest.mark.parametrize("backend", [None, "cutlass"], ids=["fastest", "generated"])
 @pytest.mark.parametrize("name", MODULES)
@@ -81,4 +75,5 @@ def test_record_decides_the_choice(monkeypatch, tmp_path, name, backend):
     chosen = [(each.backend, each.microseconds) for each in report.operations]
     assert chosen == [(fastest["backend"], fastest["microseconds"])] * len(fastest["launches"])
     recorded = [timing["tactic"] for (timing,) in fastest["launches"]]
-    assert tile_shapes(each.tactic for each in report.operations) == tile_shapes(recorded)
+    renamed = [tactic.replace("portable", "sm80") for tactic in recorded]
+    assert [each.tactic for each in report.operations] == renamed

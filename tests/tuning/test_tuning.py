@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from unittest import mock
 
 import numpy as np
@@ -134,6 +135,15 @@ def test_key_holds_the_gpu_and_the_library_versions(record):
 def test_record_saved_by_an_editor(record, encoding):
     record.write_text(record.read_text(), encoding=encoding, newline="\r\n")
     assert _explain(_module(), record.parent).entries[0].microseconds == 12
+
+
+def test_record_with_the_former_name_of_the_sm80_kernels(record):
+    old = re.sub(r'"tactic": ".*"', '"tactic": "portable 16x16/8"', record.read_text())
+    record.write_text(old)
+    results = records.read(record).results
+    assert {x.tactic for y in results for timings in y.launches for x in timings} == {
+        "sm80 16x16/8"
+    }
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ ELEMENTS = {
     "float8_e4m3fn": "E4M3",
     "float8_e5m2": "E5M2",
 }
-# With those that only narrow weights, their scales and their zero points have.
+# With those that only quantized weights, their scales and their zero points have.
 WEIGHT_ELEMENTS = ELEMENTS | {
     "float8_e8m0fnu": "E8M0",
     "int8": "I8",

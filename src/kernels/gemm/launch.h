@@ -1,24 +1,40 @@
-// Enqueues a GEMM, after the launch that groups its rows if it needs one.
+// The host side of the sm80, Hopper and transposed GEMMs.
+//
+// `Launch` enqueues the grid for one problem. Where operands need padding, or routed rows grouping,
+// the same kernel does that in a launch before. It never waits, so a graph can capture it.
 #pragma once
 
 #include "kernels/abi/launch.h"
-#include "kernels/gemm/groups.h"
+#include "kernels/gemm/params.h"
 
 namespace relax_blas::gemm {
 
-template <typename Params>
-const char* Enqueue(const abi::Call& call, const abi::Grid& grid, Params& params) {
-  return abi::Enqueue(call, "relax_blas_gemm", grid, params);
-}
-
-template <typename Params>
-const char* EnqueueGrouped(const abi::Call& call, const abi::Grid& grid, Params& params) {
-  if (params.groups.is_first_launch) {
-    const abi::Grid one_block{dim3(1), grid.threads, grid.shared_bytes};
-    if (const char* error = gemm::Enqueue(call, one_block, params)) return error;
-    params.groups.is_first_launch = false;
+template <typename L>
+const char* Launch(const Problem& given) {
+  const abi::Call& call = *given.call;
+  Problem problem = given;
+  Params<L> params{};
+  auto enqueue = [&](int blocks, unsigned cluster = 1) {
+    const abi::Grid grid{dim3(blocks), L::kThreads, L::kSharedBytes, cluster};
+    return abi::Enqueue(call, "relax_blas_gemm", grid, params);
+  };
+  if constexpr (L::kMayPad) {
+    params.padding = PlanPadding<L>(problem);
+    if (const char* error = params.padding.count ? enqueue(call.sm_count) : nullptr) return error;
+    params.padding.count = 0;
   }
-  return gemm::Enqueue(call, grid, params);
+  if (!FillParams(problem, params)) return "it has more tiles than a grid can hold";
+  if constexpr (!std::is_same_v<typename L::TensorMap, Absent>) {
+    if (!EncodeTensorMaps(problem, params))
+      return "a size or stride is beyond what TMA can address";
+  }
+  if (params.groups.is_grouping_launch) {
+    if (const char* error = enqueue(1)) return error;
+    params.groups.is_grouping_launch = false;
+  }
+  const int resident = call.sm_count / L::kCluster;
+  const int clusters = L::kIsPersistent ? std::min(params.units, resident) : params.units;
+  return enqueue(clusters * L::kCluster, L::kCluster);
 }
 
 }  // namespace relax_blas::gemm

@@ -8,37 +8,59 @@ namespace relax_blas::gemm {
 
 constexpr int kMaxProducts = 4;
 constexpr int kMaxInputs = 6;
+// M, N and K stay below this, so that an int can round them up to whole tiles.
+constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
 
-// Strides are in elements, as in the description.
+// Strides are in elements, except that 4-bit codes are counted in bytes.
 struct Operand {
   void* data;
   int64_t batch_stride, row_stride, column_stride;
 };
 
-// How a narrow weight shares a scale, a zero point or a shift. Without columns it has none.
-struct Blocks {
+constexpr int64_t Offset(const Operand& x, int batch, int row, int column) {
+  return batch * x.batch_stride + row * x.row_stride + column * x.column_stride;
+}
+
+// How an input of the epilogue varies, which decides how it is loaded.
+enum class Access {
+  kPerBatch,   // One value for the whole matrix. Only Blackwell tells this from the next.
+  kPerRow,     // One value for each row.
+  kPerColumn,  // One value for each column.
+  kTile,       // A matrix that TMA loads into the buffers from which the output is stored.
+  kDense,      // Any strides; read where it is used.
+};
+
+struct Input {
+  Access access;
+  Element element;
+};
+
+// What a quantized weight may have for each block of its codes.
+enum QuantParam { kScale, kZero, kShift, kQuantParams };
+
+// The type of one of those, and its block's size along N and K. It is absent if `columns` is 0.
+struct QuantFormat {
   Element element;
   int rows, columns;
 };
 
 struct Weight {
-  Operand values;
-  Operand blocks[3];  // The scales, the zero points and the shifts.
+  Operand values, quant[kQuantParams];
 };
 
 struct Product {
   int64_t n;
   Weight b;
   Operand output;
-  Operand inputs[kMaxInputs];  // The operands of the epilogue's steps, in order.
+  Operand inputs[kMaxInputs];  // Of its epilogue.
 };
 
-// Batch and M are at least 1.
+// Every product multiplies the same `a`. Batch and M are at least 1.
 struct Problem {
   const abi::Call* call;
   int64_t batch, m, k;
   Operand a, a_scale;
-  // With routes, the batch is the experts, and so many rows in turn read one row of `a`.
+  // With routes, the batch is the experts, and row i of the output reads row i / repeats of `a`.
   Operand routes;
   int64_t repeats;
   Product products[kMaxProducts];
@@ -69,7 +91,9 @@ inline Problem Slice(const abi::Call& call, const Arguments& arguments, int axis
     return {x.data + offset * x.element_bytes, axis < 0 ? 0 : x.strides[axis],
             x.strides[batch.count], x.strides[batch.count + 1]};
   };
-  Problem problem{&call, axis < 0 ? 1 : batch[axis], arguments.m, arguments.k};
+  Problem problem{};
+  problem.call = &call, problem.batch = axis < 0 ? 1 : batch[axis];
+  problem.m = arguments.m, problem.k = arguments.k;
   problem.a = slice(arguments.a), problem.a_scale = slice(arguments.a_scale);
   problem.routes = slice(arguments.routes), problem.repeats = arguments.repeats;
   for (int i = 0; i < kMaxProducts; ++i) {

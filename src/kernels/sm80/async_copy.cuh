@@ -1,4 +1,4 @@
-// Copies from global to shared memory that run behind the thread's back.
+// cp.async: asynchronous copies from global to shared memory.
 //
 // A thread commits its copies in groups. What it has awaited is visible to others after a barrier.
 #pragma once

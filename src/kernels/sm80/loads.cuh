@@ -1,4 +1,4 @@
-// Loads from global memory that give zeros for what does not exist, without a branch.
+// Predicated loads from global memory. What does not exist is not read, and gives zeros.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ __device__ __forceinline__ uint4 LoadSixteen(const char* from, bool exist) {
   return x;
 }
 
-// The same, but leaves the caches to what is read again.
+// The same for data that is read once: it bypasses L1, and is the first to leave L2.
 __device__ __forceinline__ uint4 StreamSixteen(const char* from, bool exist) {
   constexpr uint64_t kEvictFirst = 0x12F0000000000000;
   uint4 x{};

@@ -26,14 +26,14 @@ __device__ void LoadMatrices(const void* row, uint32_t (&x)[4]) {
 #undef RELAX_BLAS_LOAD
 }
 
-// Adds to four sums the product of 16 x 16 in four registers and 16 x 8 in two.
+// mma.sync m16n8k16: c += a * b, on fragments of four, four and two registers.
 template <Element kElement>
-__device__ void MultiplyAdd(const uint32_t* a, const uint32_t* b, float* sums) {
+__device__ void MultiplyAdd(const uint32_t* a, const uint32_t* b, float* c) {
 #define RELAX_BLAS_MMA(type)                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (kElement == Element::kF16) {
     RELAX_BLAS_MMA("f16");

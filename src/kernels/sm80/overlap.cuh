@@ -1,11 +1,11 @@
-// Lets a kernel's launch overlap the end of the stream's previous kernel.
+// Programmatic dependent launch: a kernel may start while the stream's previous kernel ends.
 //
 // Before sm_90 launches do not overlap, and these do nothing.
 #pragma once
 
 namespace relax_blas {
 
-// Global memory is ours after this.
+// Returns when the previous kernel has finished and its writes are visible.
 __device__ inline void AwaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

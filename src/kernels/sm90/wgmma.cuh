@@ -1,7 +1,7 @@
 // Issues Hopper's warpgroup MMAs on operands in shared memory.
 //
 // An operand is a tile of 128-byte lines that TMA has swizzled, aligned to 1 KiB. An MMA is
-// asynchronous: its sums may be read only after `warpgroup_wait` and a `Fence` on them.
+// asynchronous: its accumulators may be read only after `warpgroup_wait` and a `Fence` on them.
 #pragma once
 
 #include <cute/arch/mma_sm90_gmma.hpp>
@@ -9,8 +9,8 @@
 
 namespace relax_blas::sm90 {
 
-// wgmma's view of 128-byte swizzled lines: groups of eight lie 1 KiB apart, and an MN-major
-// operand's groups of 64 rows `kLines` lines apart. `step` counts the MMAs along K.
+// wgmma's matrix descriptor for 128-byte swizzled lines. Groups of eight lie 1 KiB apart, and an
+// MN-major operand's groups of 64 rows `kLines` lines apart. `step` counts the MMAs along K.
 template <bool kKMajor, int kLines = 64>
 __device__ uint64_t Describe(uint32_t address, int step) {
   constexpr uint32_t kSwizzleAndStride = 1u << 30 | 1024 >> 4;
@@ -20,16 +20,16 @@ __device__ uint64_t Describe(uint32_t address, int step) {
 }
 
 template <typename Mma, size_t... kIndex>
-__device__ void Issue(uint64_t a, uint64_t b, float* sums, bool add,
+__device__ void Issue(uint64_t a, uint64_t b, float* accumulators, bool add,
                       std::index_sequence<kIndex...>) {
-  Mma::fma(a, b, sums[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(add));
+  Mma::fma(a, b, accumulators[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(add));
 }
 
 // Adds the product of four registers of A, which must stay as they are until it has finished.
 template <typename Mma, size_t... kIndex>
-__device__ void IssueFromRegisters(const uint32_t* a, uint64_t b, float* sums,
+__device__ void IssueFromRegisters(const uint32_t* a, uint64_t b, float* accumulators,
                                    std::index_sequence<kIndex...>) {
-  Mma::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...);
+  Mma::fma(a[0], a[1], a[2], a[3], b, accumulators[kIndex]...);
 }
 
 template <typename T, int kCount>
@@ -38,7 +38,7 @@ __device__ void Fence(T (&registers)[kCount]) {
   for (T& value : registers) cute::warpgroup_fence_operand(value);
 }
 
-// The row within a block of 64 where a thread's sums start.
+// The row within a block of 64 where a thread's accumulators start.
 __device__ inline int ThreadRow() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
 }  // namespace relax_blas::sm90

@@ -23,11 +23,11 @@ def compiled(cutlass, build, tactic):
     [
         ("left_padding", "prefill 128x128"),
         ("left_padding", "prefill 192x128"),
-        ("left_padding", "portable 32x64/2 s2 r2"),
+        ("left_padding", "sm80 32x64/2 s2 r2"),
         ("window", "prefill 128x64 turns"),
-        ("window", "portable 64x16/1 s3 r1"),
+        ("window", "sm80 64x16/1 s3 r1"),
         ("cache", "prefill 192x128 turns"),
-        ("cache", "portable 16x32/2 s2 r2"),
+        ("cache", "sm80 16x32/2 s2 r2"),
         ("head_dim_256", "prefill 128x64"),
     ],
 )
@@ -46,7 +46,7 @@ def test_heads_that_outgrow_the_cache_are_all_visited(cutlass):
     cutlass.verify(vm, graph, build(graph))
 
 
-@pytest.mark.parametrize("tactic", ["prefill 128x128 turns", "portable 16x64/4 s3 r1"])
+@pytest.mark.parametrize("tactic", ["prefill 128x128 turns", "sm80 16x64/4 s3 r1"])
 def test_keys_beyond_2_to_the_31_elements(cutlass, tactic):
     torch = pytest.importorskip("torch")
     vm = compiled(cutlass, partial(operator, heads=8, shared=8, head_dim=128), tactic)

@@ -165,7 +165,7 @@ def linear(g, n=48, k=64, out="float32", **options):
         (
             "sm_100",
             lambda g: g.linear(80, 16, 32, "bfloat16"),
-            "bf16 on sm_100 only in the portable",
+            "bf16 on sm_100 only in the sm80",
         ),
         ("sm_100", partial(linear, k=72), "multiples of 16"),
         ("sm_100", partial(mx, k=160), "K to be a multiple of 128"),
@@ -220,11 +220,16 @@ def test_declines_mx_scales_in_another_layout():
 
 def test_source_keeps_the_order_of_steps_and_inputs():
     text = blackwell.source(described(every_step), "sm_121", "128x256x128").text
-    assert (
-        "Matmul<Sm120<128, 256, 128>, Fp8<E4m3, E4m3>, Bf16, Multiply<PerRow<F32, 0>>, "
-        "Multiply<PerColumn<F32, 1>>, Divide<PerBatch<F16, 2>>, Multiply<Constant<0x3e000000>>, "
-        "Add<PerColumn<Bf16, 3>>>"
-    ) in text
+    assert "Matmul<Sm120<128, 256, 128>, Fp8<E4m3, E4m3>, Config>" in text
+    assert "kOutput = Element::kBF16;" in text
+    assert re.findall(r"index == (\d)\) return {Access::k(\w+), Element::k(\w+)}", text) == [
+        ("0", "PerRow", "F32"),
+        ("1", "PerColumn", "F32"),
+        ("2", "PerBatch", "F16"),
+        ("3", "PerColumn", "BF16"),
+    ]
+    steps = ["x * in[0]", "v0 * in[1]", "v1 / in[2]", "v2 * float(0.125)", "v3 + in[3]"]
+    assert re.findall(r"const auto v\d = (.*);", text) == steps
 
 
 def test_two_sms_share_a_tile_only_in_large_problems():
@@ -358,6 +363,7 @@ def source_on_hopper(gemm, architecture, tactic):
 @pytest.mark.parametrize("case", CASES["FP8"])
 @pytest.mark.parametrize("tactic", ["128x128x128", "256x128x128"])
 def test_arguments_and_epilogues_on_hopper(cutlass, tactic, case, monkeypatch):
+    monkeypatch.setattr(hopper, "TACTIC", blackwell.TACTIC)
     monkeypatch.setattr(hopper, "check", blackwell.check)
     monkeypatch.setattr(hopper, "source", source_on_hopper)
     with with_tactic(tactic):

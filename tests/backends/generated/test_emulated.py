@@ -125,7 +125,7 @@ def test_split_kv_counts_each_key_once(emulator):
     for seed in range(8):
         options = {"head_dim": 4, "dtype": "float32", "zeroes_empty_rows": True}
         attention = drawn_masks(seed, "scanned", 2 + seed % 2 * 15, 383 + 67 * seed, **options)
-        check_attention(emulator, attention, "portable 32x32/2 s2 r2", 132)
+        check_attention(emulator, attention, "sm80 32x32/2 s2 r2", 132)
         splits.add(emulator.launches[0].blocks // (2 * -(-attention.queries // 16)))
     assert splits == {1, 3, 4, 5, 6}
 
@@ -141,7 +141,7 @@ def test_sm80_attention_on_tensor_cores(emulator):
             "biases": (bias,),
         }
         attention = Described(1, queries=queries, keys=keys, **options)
-        check_attention(emulator, attention, "portable 16x64/4 s3 r1", 132)
+        check_attention(emulator, attention, "sm80 16x64/4 s3 r1", 132)
 
 
 def check_graph(main, build, sm_count=132, **sizes):

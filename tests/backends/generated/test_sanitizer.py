@@ -28,13 +28,13 @@ HELPERS = [
     lambda g: mx(g, n=96, k=160),
 ]
 
-PORTABLE_FAMILIES = {"portable 16x16/8": bias_gelu_residual, "portable 32x32/4": qkv}
+SM80_FAMILIES = {"sm80 16x16/8": bias_gelu_residual, "sm80 32x32/4": qkv}
 NARROW_FAMILIES = {
-    "narrow, portable": (narrow.merged_gate, "portable 8x16/8"),
+    "narrow, sm80": (narrow.merged_gate, "sm80 8x16/8"),
     "narrow, Hopper": (narrow.narrow_qkv, "transposed 128x128/2"),
     "narrow, transposed": (narrow.merged_gate, "transposed 64x128/2 split 2"),
     "routed, transposed": (narrow.experts_in_int4, "transposed 16x128/2"),
-    "routed, portable": (narrow.experts_in_mxfp4, "portable 16x32/4"),
+    "routed, sm80": (narrow.experts_in_mxfp4, "sm80 16x32/4"),
     "routed, Hopper": (narrow.experts_swiglu, "pingpong 64x128"),
 }
 ROWS_FAMILIES = [
@@ -69,11 +69,9 @@ def run_family(family):
             run_sizes(platform_for("cublas"), build, [{"m": 3}, {"m": 129}])
     elif family == "depthwise":
         run_sizes(platform_for("cutlass"), depthwise, [{"h": 3, "w": w} for w in (7, 9)])
-    elif family in PORTABLE_FAMILIES:
+    elif family in SM80_FAMILIES:
         with with_tactic(family):
-            run_sizes(
-                platform_for("cutlass"), PORTABLE_FAMILIES[family], [{"m": m} for m in (15, 33)]
-            )
+            run_sizes(platform_for("cutlass"), SM80_FAMILIES[family], [{"m": m} for m in (15, 33)])
     elif family in NARROW_FAMILIES:
         build, tactic = NARROW_FAMILIES[family]
         with with_tactic(tactic):
@@ -99,7 +97,7 @@ def run_family(family):
     "family",
     [
         *FAMILIES,
-        *PORTABLE_FAMILIES,
+        *SM80_FAMILIES,
         *NARROW_FAMILIES,
         *ATTENTION_FAMILIES,
         *ROWS_FAMILIES,

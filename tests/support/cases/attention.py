@@ -252,7 +252,7 @@ ATTENTION_CASES = {
 ATTENTION_FAMILIES = {
     "prefill": ("f16", "prefill 128x128 turns"),
     "prefill, scanned": ("left_padding", "prefill 192x128 turns"),
-    "portable": ("masked_bias", "portable 64x64/1 s3 r2"),
-    "portable, cache": ("cache", "portable 16x64/4 s3 r1"),
-    "portable, f32": ("f32", "portable 32x32/2 s2 r2"),
+    "sm80": ("masked_bias", "sm80 64x64/1 s3 r2"),
+    "sm80, cache": ("cache", "sm80 16x64/4 s3 r1"),
+    "sm80, f32": ("f32", "sm80 32x32/2 s2 r2"),
 }

@@ -1,4 +1,4 @@
-"""Ragged graphs for the Hopper GEMM and the portable one, with the tactics that each exercises."""
+"""Ragged graphs for the Hopper GEMM and the sm80 one, with the tactics that each exercises."""
 
 from functools import partial
 
@@ -108,9 +108,9 @@ def swiglu_with_odd_columns(g):
     return gate.activate("silu") * up * g.scale(["m", 1], "float16")
 
 
-PORTABLE_TACTICS = {
-    bias_gelu_residual: ["portable 16x16/8", "portable 64x32/4"],
-    swiglu_with_odd_columns: ["portable 16x16/16", "portable 16x32/8", "portable 32x32/4"],
-    qkv: ["portable 16x8/8", "portable 32x16/8"],
-    dense_operands_into_f32: ["portable 16x16/4"],
+SM80_TACTICS = {
+    bias_gelu_residual: ["sm80 16x16/8", "sm80 64x32/4"],
+    swiglu_with_odd_columns: ["sm80 16x16/16", "sm80 16x32/8", "sm80 32x32/4"],
+    qkv: ["sm80 16x8/8", "sm80 32x16/8"],
+    dense_operands_into_f32: ["sm80 16x16/4"],
 }

@@ -190,23 +190,23 @@ def experts_in_fp8_blocks(g):
 # Each with the tactics that it exercises.
 NARROW_TACTICS = {
     merged_gate: [
-        "portable 8x16/8",
-        "portable 16x32/4",
+        "sm80 8x16/8",
+        "sm80 16x32/4",
         "transposed 8x64/1",
         "transposed 32x192/3 split 3",
         "transposed 128x256/2 split 2",
     ],
-    narrow_qkv: ["portable 8x32/4", "portable 32x32/8", "transposed 64x256/4 split 2"],
-    narrow_residual: ["portable 64x32/4", "transposed 256x128/2"],
+    narrow_qkv: ["sm80 8x32/4", "sm80 32x32/8", "transposed 64x256/4 split 2"],
+    narrow_residual: ["sm80 64x32/4", "transposed 256x128/2"],
     experts_swiglu: [
-        "portable 16x16/4",
+        "sm80 16x16/4",
         "pingpong 64x128",
         "pingpong 128x192",
         "cooperative 128x256",
     ],
-    experts_with_biases: ["portable 32x32/4", "pingpong 128x128", "pingpong 128x192"],
+    experts_with_biases: ["sm80 32x32/4", "pingpong 128x128", "pingpong 128x192"],
     experts_along_n: ["pingpong 64x64"],
-    experts_in_mxfp4: ["portable 8x32/4", "transposed 16x128/2"],
-    experts_in_int4: ["portable 16x16/8", "transposed 8x64/1 split 2", "transposed 128x256/2"],
+    experts_in_mxfp4: ["sm80 8x32/4", "transposed 16x128/2"],
+    experts_in_int4: ["sm80 16x16/8", "transposed 8x64/1 split 2", "transposed 128x256/2"],
     experts_in_fp8_blocks: ["cooperative 128x128", "pingpong 64x128"],
 }

@@ -29,7 +29,7 @@ from support.platforms import cuda_target
 HERE = Path(__file__).parent
 _GUARD_BYTES = 256
 _ASM = re.compile(
-    r'\basm(?: volatile)?\((?=\s*"(\w+))((?:"[^"]*"|[^"()]|\((?:[^()]|\([^()]*\))*\))*)\)'
+    r'\basm(?: volatile)?\((?=\s*"(\w+|{))((?:"[^"]*"|[^"()]|\((?:[^()]|\([^()]*\))*\))*)\)'
 )
 _OPERAND = re.compile(r'"[=+]?[a-z]"\s*(\((?:[^()]|\([^()]*\))*\))')
 _Workspace = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
@@ -59,7 +59,8 @@ def _for_host(header):
     def call(statement):
         text = re.match(r'(?:"[^"]*"|[^":])*', statement[2])[0]
         operands = _OPERAND.findall(statement[2][len(text) :])
-        return f"ptx::{statement[1]}({', '.join([text, *operands])})"
+        name = "guarded_load" if statement[1] == "{" else statement[1]
+        return f"ptx::{name}({', '.join([text, *operands])})"
 
     dynamic = r"char* \1 = emulator::Current().dynamic_shared;"
     return re.sub(r"extern __shared__ .* (\w+)\[\];", dynamic, _ASM.sub(call, header))
@@ -122,6 +123,14 @@ class Emulator:
             flags = ["-shared", "-pthread", "-Wl,-Bsymbolic,-z,defs", "-fno-gnu-unique"]
             self._compile(*flags, "device.cc", "host.cc", "runtime.o", "-o", path)
             self._libraries[text] = ctypes.CDLL(str(path))
+        return self._libraries[text]
+
+    def device_library(self, text):
+        """Device code that uses no thread's index, for the host to call directly."""
+        name = f"device{len(self._libraries)}"
+        (self._folder / f"{name}.cc").write_text(f'#include "device.h"\n{text}')
+        self._compile("-shared", f"{name}.cc", "-o", f"{name}.so")
+        self._libraries[text] = ctypes.CDLL(str(self._folder / f"{name}.so"))
         return self._libraries[text]
 
     def call(self, description, arguments, tactic=None, sm_count=132, edit=str):

@@ -77,6 +77,19 @@ inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) << min(shift, 32u) >> 32;
 }
 
+inline int __popc(uint32_t x) { return __builtin_popcount(x); }
+inline int __ffs(uint32_t x) { return __builtin_ffs(x); }
+inline uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) {
+    result |= ((uint64_t{y} << 32 | x) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  }
+  return result;
+}
+// Fibers switch only at barriers.
+inline int atomicAdd(int* x, int y) { return (*x += y) - y; }
+
+inline void __syncwarp() { emulator::Exchange("", 0); }
 inline void __syncthreads() { emulator::SyncThreads(); }
 inline void* __cluster_map_shared_rank(void* x, unsigned rank) {
   return emulator::MapShared(x, rank);
@@ -93,6 +106,21 @@ T __shfl_sync(uint32_t, T x, int lane, int width = 32) {
 template <typename T>
 T __shfl_xor_sync(uint32_t mask, T x, int lanes) {
   return __shfl_sync(mask, x, threadIdx.x % 32 ^ lanes);
+}
+template <typename T>
+T __shfl_up_sync(uint32_t mask, T x, int step) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, x, lane < step ? lane : lane - step);
+}
+inline uint32_t __ballot_sync(uint32_t, bool x) {
+  return emulator::WarpReduce(uint32_t{x} << threadIdx.x % 32,
+                              [](auto a, auto b) { return a | b; });
+}
+inline uint32_t __match_any_sync(uint32_t, int x) {
+  const emulator::Message* lanes = emulator::Exchange(&x, sizeof(x));
+  uint32_t same = 0;
+  for (int i = 0; i < 32; ++i) same |= uint32_t{emulator::Bits<int>(lanes[i]) == x} << i;
+  return same;
 }
 #define WARP_REDUCTION(name, result)                                     \
   inline int name(uint32_t, int x) {                                     \
@@ -131,6 +159,30 @@ inline void cvt(const char* text, uint32_t& to, float high, float low) {
   to = Round(text, high) << 16 | Round(text, low);
 }
 void cvt(const char*, uint16_t& fp8, float high, float low);  // Not emulated.
+
+// On both halves.
+inline void fma(const char* text, uint32_t& a, uint32_t b, uint32_t c) {
+  auto half = [&](int shift) {
+    auto x = [&](uint32_t pair) { return Upcast(text, pair >> shift); };
+    return Round(text, fmaf(x(a), x(b), x(c))) << shift;
+  };
+  a = half(0) | half(16);
+}
+inline void prmt(const char*, uint32_t& x, uint32_t selector) { x = __byte_perm(x, 0, selector); }
+inline void lop3(const char* text, uint32_t& a, uint32_t b, uint32_t c) {
+  if (!Has(text, "0x6A")) __builtin_trap();
+  a = (a & b) ^ c;
+}
+
+inline void prefetch(const char*, const void*) {}
+// A block of PTX that loads under a predicate.
+inline void guarded_load(const char* text, uint32_t& x, const char* from, int exists) {
+  if (exists) std::memcpy(&x, from, Has(text, "u8") ? 1 : Has(text, "u16") ? 2 : 4);
+}
+inline void guarded_load(const char*, uint32_t& x, uint32_t& y, uint32_t& z, uint32_t& w,
+                         const char* from, int exists, uint64_t /*cache_hint*/ = 0) {
+  for (uint32_t* word : {&x, &y, &z, &w}) guarded_load("", *word, from, exists), from += 4;
+}
 
 inline void barrier(const char* text) {
   if (Has(text, "wait")) emulator::SyncCluster();

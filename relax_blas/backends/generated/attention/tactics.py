@@ -38,7 +38,7 @@ class Sm80:
     resident: int
 
     def __str__(self) -> str:
-        return f"portable {self.rows}x{self.keys}/{self.key_warps} s{self.stages} r{self.resident}"
+        return f"sm80 {self.rows}x{self.keys}/{self.key_warps} s{self.stages} r{self.resident}"
 
     def shared_bytes(self, attention: Attention) -> int:
         """As src/kernels/attention/sm80/layout.h lays it out."""
@@ -51,7 +51,7 @@ class Sm80:
 
 
 def parse(tactic: str) -> Prefill | Sm80:
-    numbers = list(map(int, re.findall(r"\d+", tactic)))
+    numbers = list(map(int, re.findall(r"\d+", tactic.removeprefix("sm80"))))
     if tactic.startswith("prefill"):
         return Prefill(numbers[0], numbers[1], tactic.endswith("turns"))
     return Sm80(*numbers)

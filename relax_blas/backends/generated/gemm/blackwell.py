@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
-import numpy as np
-
+from ....descriptions.dtypes import HALF
 from ....descriptions.expressions import Expr
 from ....descriptions.gemm import Gemm, Matrix, label
 from ....descriptions.operands import Operand
 from ....descriptions.sizes import ONE, ZERO, Size
-from ...base import Support, Verified
+from ...base import Priority, Support, Verified
+from .. import printing
 from ..compiler import Source
-from . import problem
+from . import configs, epilogue, problem
 
 _ALL = Support(("e4m3", "e5m2", "MXFP8"), Verified.COMPILED)
 SUPPORT = {
@@ -23,6 +24,7 @@ SUPPORT = {
     "sm_120": _ALL,
     "sm_121": _ALL,
 }
+TACTIC = re.compile(r"\d+x\d+x\d+")
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,30 @@ _TACTICS = {
 }
 
 _OPERAND_TYPES = {"float8_e4m3fn": "E4m3", "float8_e5m2": "E5m2"}
-_FLOAT_TYPES = {"float16": "F16", "bfloat16": "Bf16", "float32": "F32"}
-_STEP_TYPES = {"multiply": "Multiply", "divide": "Divide", "add": "Add"}
+_FLOATS = (*HALF, "float32")
+_OPERATORS = ("multiply", "divide", "add")
 _MAX_STEPS = 6  # gemm::kMaxInputs
+# By an input's strides along rows and columns.
+_ACCESSES: dict[tuple[Size, ...], str] = {
+    (ZERO, ZERO): "PerBatch",
+    (ONE, ZERO): "PerRow",
+    (ZERO, ONE): "PerColumn",
+}
 _TMA_ALIGNMENT = 16
 _SCALE_TILE_BYTES = 512
 # A grid has at most 65535 tiles along N. K is held to the same, well within its 32-bit index.
 _MAX_SIZE = 65535 * 128
 _COMPILER_BYTES = 6 << 30
+_SOURCE = """\
+#include "kernels/gemm/blackwell/matmul.cuh"
+
+namespace relax_blas::gemm::blackwell {{
+
+{config}
+{entry}
+
+}}  // namespace relax_blas::gemm::blackwell
+"""
 
 
 def check(gemm: Gemm, architecture: str) -> str | None:
@@ -75,7 +93,7 @@ def _refusal(gemm: Gemm) -> str | None:
         return "it computes one product at a time"
     if gemm.accumulator != "float32":
         return f"it cannot accumulate in {gemm.accumulator}"
-    if output.dtype not in _FLOAT_TYPES:
+    if output.dtype not in _FLOATS:
         return f"it cannot write {output.dtype}"
     if not all(0 < (size.static or 0) <= _MAX_SIZE for size in (product.n, gemm.k)):
         return f"N and K must be static and between 1 and {_MAX_SIZE}"
@@ -93,7 +111,8 @@ def _refusal(gemm: Gemm) -> str | None:
         return "MXFP8 needs K to be a multiple of 128"
     if len(product.epilogue.spine) > _MAX_STEPS or not product.epilogue.is_chain:
         return f"the epilogue has at most {_MAX_STEPS} steps"
-    return next(filter(None, map(_step_refusal, product.epilogue.spine)), None)
+    reasons = (*map(_step_refusal, product.epilogue.spine), printing.check([product.epilogue]))
+    return next(filter(None, reasons), None)
 
 
 def _suits_tma(operand: Operand) -> bool:
@@ -111,21 +130,15 @@ def _has_mx_layout(matrix: Matrix, k: Size) -> bool:
 
 
 def _step_refusal(step: Expr[Operand]) -> str | None:
-    if step.op not in _STEP_TYPES:
+    if step.op not in _OPERATORS:
         return f"it does not fuse {label(step)}"
     if step.other.operand is None:
         return None
-    if step.other.operand.dtype not in _FLOAT_TYPES:
+    if step.other.operand.dtype not in _FLOATS:
         return f"the epilogue cannot read {step.other.operand.dtype}"
-    if _extent(step.other.operand) is None:
+    if step.other.operand.strides[-2:] not in _ACCESSES:
         return "the epilogue reads only scalars and contiguous vectors"
     return None
-
-
-def _extent(operand: Operand) -> str | None:
-    """The type in blackwell/steps.cuh that reads it."""
-    readers = {(ZERO, ZERO): "PerBatch", (ONE, ZERO): "PerRow", (ZERO, ONE): "PerColumn"}
-    return readers.get((operand.strides[-2], operand.strides[-1]))
 
 
 def _family(architecture: str) -> str:
@@ -135,6 +148,10 @@ def _family(architecture: str) -> str:
 def offered(architecture: str, is_mx: bool) -> dict[str, BlackwellTactic]:
     listed = _TACTICS[_family(architecture)]
     return {tactic.name: tactic for tactic in listed if tactic.fits_mx or not is_mx}
+
+
+def priority(gemm: Gemm, architecture: str) -> Priority:
+    return Priority.LAST_RESORT  # These kernels have never been run.
 
 
 def tactics(gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int) -> list[str]:
@@ -160,35 +177,14 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
             f'"{tactic}" is not a tactic for {gemm} on {architecture}; '
             f"choose from {', '.join(choices)}"
         )
-    chosen, (product,) = choices[tactic], gemm.products
-    assert product.output
+    chosen = choices[tactic]
     sizes = [chosen.m, chosen.n, chosen.k, *([chosen.sms] if family == "Sm100" else [])]
     a, b = (_OPERAND_TYPES[matrix.dtype] for matrix in gemm.matrices)
-    parameters = [
-        f"{family}<{', '.join(map(str, sizes))}>",
-        f"{'Mxfp8' if gemm.scaling else 'Fp8'}<{a}, {b}>",
-        _FLOAT_TYPES[product.output.dtype],
-        *_step_types(product.epilogue),
-    ]
-    text = (
-        '#include "kernels/gemm/blackwell/matmul.cuh"\n'
-        "using namespace relax_blas;\n"
-        "using namespace relax_blas::blackwell;\n"
-        + problem.entry(gemm, f"Matmul<{', '.join(parameters)}>::Launch")
+    operands = f"{'Mxfp8' if gemm.scaling else 'Fp8'}<{a}, {b}>"
+    matmul = f"Matmul<{family}<{', '.join(map(str, sizes))}>, {operands}, Config>"
+    accesses = [_ACCESSES[x.strides[-2:]] for x in epilogue.inputs(gemm)]
+    text = _SOURCE.format(
+        config=configs.config(gemm, tactic, {}, accesses),
+        entry=problem.entry(gemm, f"{matmul}::Launch"),
     )
     return Source(text, architecture, _COMPILER_BYTES)
-
-
-def _step_types(epilogue: Expr[Operand]) -> list[str]:
-    types, inputs = [], 0
-    for step in epilogue.spine:
-        if step.other.operand:
-            argument = (
-                f"{_extent(step.other.operand)}<{_FLOAT_TYPES[step.other.operand.dtype]}, {inputs}>"
-            )
-            inputs += 1
-        else:
-            with np.errstate(over="ignore"):
-                argument = f"Constant<{int(np.float32(step.other.value).view(np.uint32)):#010x}>"
-        types.append(f"{_STEP_TYPES[step.op]}<{argument}>")
-    return types

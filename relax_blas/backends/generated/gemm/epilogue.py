@@ -1,4 +1,4 @@
-"""The epilogue of the Hopper GEMM and the portable one: what it can be, and its source."""
+"""The epilogue of the generated GEMMs: what it can be, and its source."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def constants(gemm: Gemm) -> dict[str, object]:
         "kProducts": len(gemm.products),
         "kGated": gemm.is_gated,
         "kInputs": len(inputs(gemm)),
-        "kHeldInputs": len(gemm.products[0].epilogue.operands) if gemm.is_gated else 0,
+        "kGateInputs": len(gemm.products[0].epilogue.operands) if gemm.is_gated else 0,
         "kOutput": f"Element::k{ELEMENTS[_output_dtype(gemm)]}",
     }
 
@@ -64,8 +64,8 @@ def _output_dtype(gemm: Gemm) -> str:
 
 def access(operand: Operand) -> str:
     if not operand.varies_by_column:
-        return "Row"
-    return "Dense" if operand.varies_by_row else "Column"
+        return "PerRow"
+    return "Dense" if operand.varies_by_row else "PerColumn"
 
 
 def _form(product: Product) -> object:

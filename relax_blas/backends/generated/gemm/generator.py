@@ -1,48 +1,96 @@
-"""Chooses the family of kernels for an architecture, and passes it the operands."""
+"""Chooses among the families of GEMM kernels that an architecture has."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from math import ceil, sqrt
-from types import ModuleType
+from typing import Protocol
 
 from ....descriptions.gemm import Gemm
 from ....host.devices import Device
-from ...base import Priority, Support
+from ...base import ANY_M, Priority, Support
 from ..arguments import Fields
 from ..compiler import Source
 from ..generator import Generator
-from . import blackwell, hopper, portable, problem
-
-# Up to so many rows, the portable kernel is also the faster one on Hopper.
-_PORTABLE_FIRST, _FEW_ROUTES = 16, 32
-# Below this a GEMM is over too soon to be worth the seconds that its kernel takes to compile.
-_LEAST_WEIGHTS = 1 << 18
+from . import blackwell, hopper, problem, sm80
 
 
-def _family(architecture: str) -> ModuleType | None:
-    return next((each for each in (hopper, blackwell) if architecture in each.SUPPORT), None)
+class Kernels(Protocol):
+    """The module of one family."""
+
+    SUPPORT: dict[str, Support]
+    TACTIC: re.Pattern[str]  # Matches the start of its tactics, and of no other family's.
+
+    def check(self, gemm: Gemm, architecture: str) -> str | None:
+        """Why it cannot run a GEMM whose features it supports, if so."""
+
+    def priority(self, gemm: Gemm, architecture: str) -> Priority: ...
+
+    def tactics(
+        self, gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int
+    ) -> list[str]: ...
+
+    def source(self, gemm: Gemm, architecture: str, tactic: str) -> Source: ...
 
 
-def _own_refusal(gemm: Gemm, architecture: str) -> str | None:
-    """That of the architecture's own family."""
-    if not (family := _family(architecture)):
-        return f"on {architecture} it has only the portable kernel"
-    if missing := sorted(gemm.features().difference(family.SUPPORT[architecture].features)):
-        return f"it has {' or '.join(missing)} on {architecture} only in the portable kernel"
-    return family.check(gemm, architecture)
+@dataclass(frozen=True)
+class Family:
+    name: str
+    kernels: Kernels
+    # Beyond this M it is slow, so it takes only experts there, which no library could run.
+    most_rows: int = ANY_M
+    # Up to this M it is faster than the families before it.
+    leading_rows: Callable[[Gemm], int] = lambda _: 0
+
+    def refusal(self, gemm: Gemm, architecture: str) -> str | None:
+        reason = self.kernels.check(gemm, architecture)
+        rows = ANY_M if gemm.most_rows is None else min(gemm.most_rows, ANY_M)
+        if not (reason or gemm.routing) and rows > self.most_rows:
+            return f"M must be known to be at most {self.most_rows}"
+        return reason
 
 
-def _has_few_rows(gemm: Gemm, most: int) -> bool:
-    """An expert has few rows, as far as it matters: no library could run it instead."""
-    is_few = gemm.most_rows is not None and gemm.most_rows <= most
-    return (is_few or bool(gemm.routing)) and not portable.check(gemm)
+# In order of preference.
+FAMILIES = (
+    Family("Hopper", hopper),
+    Family("Blackwell", blackwell),
+    Family("sm80", sm80, sm80.MOST_ROWS, sm80.leading_rows),
+)
 
 
-def _support() -> dict[str, Support]:
-    merged = portable.SUPPORT | hopper.SUPPORT
-    for name, own in blackwell.SUPPORT.items():
-        merged[name] = replace(own, features=merged[name].features + own.features)
+def _on(architecture: str) -> list[Family]:
+    return [family for family in FAMILIES if architecture in family.kernels.SUPPORT]
+
+
+def _with_features(gemm: Gemm, architecture: str) -> list[Family]:
+    needed = gemm.features()
+    return [x for x in _on(architecture) if needed <= {*x.kernels.SUPPORT[architecture].features}]
+
+
+def _refusal(gemm: Gemm, architecture: str) -> str | None:
+    """None if any family accepts it; else the reason of the preferred one."""
+    families, features = _with_features(gemm, architecture), " with ".join(sorted(gemm.features()))
+    reasons = [family.refusal(gemm, architecture) for family in families]
+    if not families:
+        return f"it has no kernel for {features} on {architecture}"
+    if not all(reasons):
+        return None
+    if families[0].most_rows == ANY_M:
+        return reasons[0]
+    only = f"it has {features} on {architecture} only in the {families[0].name} kernel"
+    return f"{only}, for which {reasons[0]}"
+
+
+def _support() -> Mapping[str, Support]:
+    """The features of all families, verified as far as the preferred one's are."""
+    merged: dict[str, Support] = {}
+    for family in reversed(FAMILIES):
+        for name, own in family.kernels.SUPPORT.items():
+            others = merged[name].features if name in merged else ()
+            features = (*(x for x in others if x not in own.features), *own.features)
+            merged[name] = replace(own, features=features)
     return merged
 
 
@@ -52,53 +100,40 @@ class GemmGenerator(Generator[Gemm]):
     def check_description(self, gemm: Gemm, device: Device) -> str | None:
         if not device.architectures:
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
-        reason = next(filter(None, (_own_refusal(gemm, x) for x in device.architectures)), None)
-        if not reason or _has_few_rows(gemm, portable.MOST_ROWS):
-            return None
-        if reason.endswith("portable kernel"):
-            few = f"M must be known to be at most {portable.MOST_ROWS}"
-            return f"{reason}, for which {portable.check(gemm) or few}"
-        return reason
+        return next(filter(None, (_refusal(gemm, name) for name in device.architectures)), None)
 
     def priority(self, gemm: Gemm, device: Device) -> Priority:
-        names = device.architectures
         if gemm.routing or gemm.has_narrow_weights:
             return Priority.FASTER_THAN_LIBRARY
-        if gemm.is_fp8 and any(_family(name) is blackwell for name in names):
-            return Priority.LAST_RESORT  # These kernels have never been run.
-        if any(_family(name) is not hopper for name in names):
-            return Priority.IF_IT_FUSES_MORE
-        weights = gemm.products[0].n.factor * gemm.k.factor
-        is_decode = weights >= _LEAST_WEIGHTS and (
-            _has_few_rows(gemm, _PORTABLE_FIRST)
-            or (bool(gemm.m.symbols) and _has_few_rows(gemm, portable.MOST_ROWS))
-        )
-        is_faster = is_decode or (not _own_refusal(gemm, names[0]) and hopper.beats_library(gemm))
-        return Priority.FASTER_THAN_LIBRARY if is_faster else Priority.IF_IT_FUSES_MORE
+
+        def best(name: str) -> Priority:
+            able = (x.kernels for x in _with_features(gemm, name) if not x.refusal(gemm, name))
+            return max((x.priority(gemm, name) for x in able), default=Priority.LAST_RESORT)
+
+        return min(map(best, device.architectures))
 
     def tactics(
         self, gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int
     ) -> list[str]:
-        is_few = m <= (
-            _FEW_ROUTES if gemm.routing else 8 if gemm.has_narrow_weights else _PORTABLE_FIRST
-        )
+        families = _with_features(gemm, architecture)
+        families.sort(key=lambda family: max(m, 1) > family.leading_rows(gemm))
         if gemm.routing:  # The experts that have rows, and how many those have.
             batch, each = min(batch, m), m / batch
             # One more tile for an expert costs most where it has few.
             m = ceil(each + sqrt(each)) if each < 192 else round(each)
-        family = None if _own_refusal(gemm, architecture) else _family(architecture)
-        own = family.tactics(gemm, architecture, m, batch, sm_count) if family else []
-        if portable.check(gemm) or (own and m > portable.MOST_ROWS):
-            return own
-        others = portable.tactics(gemm, m, batch, sm_count)
-        first, second = (others, own) if is_few or not own else (own, others)
-        # The tuner times only the first few, among which both kernels should be.
-        return [*first[:3], *second[:2], *first[3:], *second[2:]]
+        able = [x for x in families if not x.kernels.check(gemm, architecture)]
+        offers = [(x, x.kernels.tactics(gemm, architecture, m, batch, sm_count)) for x in able]
+        fast = [offer for family, offer in offers if offer and m <= family.most_rows]
+        first, *others = fast or [offer for _, offer in offers if offer] or [[]]
+        # The tuner times only the first few, among which every family should be.
+        heads = [*first[:3], *(tactic for offer in others for tactic in offer[:2])]
+        return [*heads, *first[3:], *(tactic for offer in others for tactic in offer[2:])]
 
     def source(self, gemm: Gemm, architecture: str, tactic: str) -> Source:
-        family = portable if portable.is_tactic(tactic) else _family(architecture)
-        assert family
-        return family.source(gemm, architecture, tactic)
+        for family in _on(architecture):
+            if family.kernels.TACTIC.match(tactic):
+                return family.kernels.source(gemm, architecture, tactic)
+        raise ValueError(f'"{tactic}" is not a tactic of a GEMM on {architecture}')
 
     def arguments(self, gemm: Gemm) -> Fields:
         return problem.fields(gemm)

@@ -22,7 +22,7 @@ _SCHEDULES = {"pingpong": "kPingPong", "cooperative": "kCooperative", "streaming
 _TACTIC = re.compile(
     r"(pingpong|cooperative|streaming) (\d+)x(\d+)(?: cluster (\d)x(\d))?(?: split (\d))?"
 )
-_SUM_REGISTERS = 192
+_ACCUMULATOR_REGISTERS = 192
 _STREAMING_ROWS = 64
 
 
@@ -55,7 +55,7 @@ class HopperTactic:
     def output_n(self, gemm: Gemm) -> int:
         return self.tile_n // 2 if gemm.is_gated else self.tile_n
 
-    def constants(self, _gemm: Gemm) -> dict[str, object]:
+    def constants(self) -> dict[str, object]:
         return {
             "kSchedule": f"Schedule::{_SCHEDULES[self.schedule]}",
             "kTileM": self.tile_m,
@@ -86,7 +86,7 @@ def has_aligned_rows(product: Product) -> bool:
 
 
 def has_even_rows(gemm: Gemm) -> bool:
-    """Whether two neighbours of each output can be stored at once."""
+    """Whether two adjacent elements of each output can be stored at once."""
     outputs = [(x.n, *x.output.strides[:-1]) for x in gemm.products if x.output]
     return all(size.multiple_of(2) for sizes in outputs for size in sizes)
 
@@ -109,22 +109,22 @@ def tile_operand(gemm: Gemm) -> Operand | None:
 
 
 def _fits(gemm: Gemm, tactic: HopperTactic) -> bool:
-    """Whether the kernel can be built and run like this; hopper/layout.h asserts the same."""
+    """Whether the kernel can be built and run like this; kernel/hopper.h asserts the same."""
     output_n = tactic.output_n(gemm)
     row_blocks = ceil_div(tactic.tile_m, 128 if tactic.schedule == "cooperative" else 64)
     k_blocks = ceil_div(gemm.k.factor * itemsize(gemm.a.dtype), 128)
     return (
-        (row_blocks + is_promoted(gemm)) * tactic.tile_n // 2 <= _SUM_REGISTERS
+        (row_blocks + is_promoted(gemm)) * tactic.tile_n // 2 <= _ACCUMULATOR_REGISTERS
         and (gemm.a.k_major or tactic.tile_m % 64 == 0)
         and (gemm.products[0].b.k_major or output_n % 64 == 0)
         and (not (gemm.is_fp8 and gemm.scaling) or 128 % output_n == 0)
         and k_blocks >= tactic.split_k
-        and _fits_loaders(gemm, tactic)
+        and _fits_gather(gemm, tactic)
     )
 
 
-def _fits_loaders(gemm: Gemm, tactic: HopperTactic) -> bool:
-    """Threads that load an operand themselves take registers from those that sum."""
+def _fits_gather(gemm: Gemm, tactic: HopperTactic) -> bool:
+    """Producers that gather routed rows take registers from the consumers."""
     if not gemm.routing:
         return True
     is_alone = tactic.cluster_m * tactic.cluster_n * tactic.split_k == 1

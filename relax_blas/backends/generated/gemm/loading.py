@@ -1,4 +1,4 @@
-"""Narrow weights and routed rows, as the Hopper GEMM and the portable one take them."""
+"""Quantized weights and routed rows, as the mainloops of the Hopper and sm80 families take them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _BLOCK_DTYPES = (*HALF, "float32", "float8_e4m3fn", E8M0, "int8", "uint8", "int3
 # Each has a counter in shared memory.
 _MOST_EXPERTS = 2048
 _FUNCTION = """\
-  static constexpr gemm::Blocks GetBlocks(int index) {{
+  static constexpr QuantFormat GetQuantFormat(int index) {{
 {cases}    return {{}};
   }}
 """
@@ -28,20 +28,20 @@ def check(gemm: Gemm) -> str | None:
         return None
     b = gemm.products[0].b
     if gemm.a.dtype not in HALF or gemm.a.blocks or gemm.accumulator != "float32":
-        return "narrow weights need f16 or bf16 activations"
+        return "quantized weights need f16 or bf16 activations"
     if len({_form(product.b) for product in gemm.products}) > 1:
         return "weights that share a launch must be quantised alike"
     is_integer = "int" in b.dtype
     if not is_integer and b.dtype not in (*NIBBLES, *OCP_FP8):
-        return f"it cannot widen {b.dtype}"
+        return f"it cannot dequantize {b.dtype}"
     if b.operand.strides[-1] != ONE or not gemm.k.multiple_of(128 // bits(b.dtype)):
-        return "narrow weights must be K-major, in rows that are a multiple of 16 bytes"
+        return "quantized weights must be K-major, in rows that are a multiple of 16 bytes"
     most = (120 if b.dtype in NIBBLES else 256) * is_integer
     if b.origin not in range(-most, most + 1):
         return f"it cannot subtract {b.origin:g} from {b.dtype}"
     for block in b.blocks:
         if block.columns % 16 or block.swizzled:
-            return "a narrow weight's groups must be multiples of 16 along K"
+            return "a quantized weight's groups must be multiples of 16 along K"
         if block.operand.dtype not in _BLOCK_DTYPES:
             return f"it cannot read scales or zero points of {block.operand.dtype}"
     if not all(_is_near(x, p.n, gemm.k) for p in gemm.products for x in p.b.blocks):
@@ -61,14 +61,14 @@ def constants(gemm: Gemm) -> dict[str, object]:
     found: dict[str, object] = {
         "kElement": f"Element::k{ELEMENTS[gemm.a.dtype]}",
         "kExperts": gemm.batch[0].factor if gemm.routing else 0,
-        "kHasWideRoutes": bool(gemm.routing and gemm.routing.routes.dtype == "int64"),
-        "kIsNarrow": gemm.has_narrow_weights,
+        "kHasInt64Routes": bool(gemm.routing and gemm.routing.routes.dtype == "int64"),
+        "kWeightOnly": gemm.has_narrow_weights,
     }
     if not gemm.has_narrow_weights:
         return found
     b = gemm.products[0].b
-    code, in_halves = f"Element::k{ELEMENTS[b.dtype]}", _is_exact_in(gemm.a.dtype, b)
-    return found | {"kCode": code, "kOrigin": int(b.origin), "kInHalves": in_halves}
+    code, is_packed = f"Element::k{ELEMENTS[b.dtype]}", _is_exact_in(gemm.a.dtype, b)
+    return found | {"kCode": code, "kOrigin": int(b.origin), "kPackedMath": is_packed}
 
 
 def function(gemm: Gemm) -> str:
@@ -90,7 +90,7 @@ def _form(b: Matrix) -> tuple[str, float, tuple[tuple[str, int, int] | None, ...
 
 
 def _is_exact_in(dtype: str, b: Matrix) -> bool:
-    """Whether widening in this dtype rounds only once."""
+    """Whether dequantizing in this dtype rounds only once."""
     if dtype == "bfloat16" and (b.dtype not in NIBBLES or (b.zero and b.origin)):
         return False
     if b.zero and (b.zero.operand.dtype not in ("int8", "uint8") or "int" not in b.dtype):

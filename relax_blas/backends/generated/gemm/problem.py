@@ -26,7 +26,7 @@ def fields(gemm: Gemm) -> Fields:
 
 def entry(gemm: Gemm, launch: str) -> str:
     """The kernel's entry, which calls `launch` with each `gemm::Problem`."""
-    return entry_source("gemm::Arguments", f"gemm::ForEachProblem<{launch}>", fields(gemm))
+    return entry_source("Arguments", f"ForEachProblem<{launch}>", fields(gemm))
 
 
 def _product_fields(product: Product) -> Fields:

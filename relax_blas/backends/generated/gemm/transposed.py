@@ -1,4 +1,4 @@
-"""The configurations of Hopper's transposed kernel for narrow weights, and their times."""
+"""The configurations of Hopper's transposed kernel for quantized weights, and their times."""
 
 from __future__ import annotations
 
@@ -42,13 +42,11 @@ class TransposedTactic:
             raise ValueError(f'"{text}" is not a tactic of the transposed kernel')
         return TransposedTactic(*(int(number or 1) for number in found.groups()))
 
-    def constants(self, _gemm: Gemm) -> dict[str, object]:
+    def constants(self) -> dict[str, object]:
         return {
             "kTileM": self.tile_m,
             "kTileN": self.tile_n,
             "kWarpgroups": self.warpgroups,
-            "kClusterM": 1,
-            "kClusterN": 1,
             "kSplitK": self.split_k,
         }
 
@@ -61,14 +59,14 @@ class TransposedTactic:
 class Costs:
     """In nanoseconds, fitted to an H100's times with weights of 4 bits."""
 
-    # An MMA of 64 weights takes the longer of its widening and its rows, softly.
-    widening: float = 16
+    # An MMA of 64 weights takes a soft maximum of the times to dequantize and to multiply.
+    dequantize: float = 16
     row: float = 0.34
     launch: float = 4000
     # A launch that leaves room starts early, but then some SMs get two of its blocks.
     overlap: float = 490
     crowding: float = 1.5
-    # Each element of a tile, more if its parts are added, and each further part.
+    # Each element of a tile, more with split-K, and each further split.
     element: float = 0.023
     split_element: float = 0.11
     part: float = 560
@@ -91,7 +89,7 @@ def nanoseconds(
     together = 1 if not has_room else 2 if is_packed or blocks > usable else costs.crowding
     waves = ceil_div(blocks, usable * (1 + has_room))
 
-    mma = (costs.widening**2 + (costs.row * tactic.tile_m) ** 2) ** 0.5
+    mma = (costs.dequantize**2 + (costs.row * tactic.tile_m) ** 2) ** 0.5
     step = mma * tactic.tile_n / 64 * together
     area = min(m, tactic.tile_m) * tactic.tile_n
     finish = area * (costs.element + costs.split_element * (tactic.split_k > 1))
@@ -106,7 +104,7 @@ def nanoseconds(
 
 
 def ranked(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[TransposedTactic]:
-    # A loader keeps the address of each routed row that it copies.
+    # A producer thread keeps the address of each routed row that it copies.
     tallest = 128 if gemm.routing else 256
     least = next((rows for rows in _TILES if rows >= m), tallest)
     heights = {min(least, tallest), *(rows for rows in (64, 128) if rows < m)}

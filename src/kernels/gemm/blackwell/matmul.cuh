@@ -1,8 +1,8 @@
 // FP8 and MXFP8 matmuls for Blackwell, assembled by CUTLASS's collective builders.
 //
-// `Matmul::Launch` stores steps(a @ b.T) for each batch of a problem with one product. Both
-// operands are contiguous along K, and MXFP8's scales are in the 128x4 layout. Sums and steps are
-// in float32.
+// `Matmul::Launch` stores epilogue(a @ b.T) for each batch of a problem with one product. Both
+// operands are contiguous along K, and MXFP8's scales are in the 128x4 layout. It accumulates in
+// float32. Of the config `C` in params.h it reads only the epilogue and the output's type.
 #pragma once
 
 // clang-format off: CUTLASS's headers depend on this order.
@@ -18,9 +18,9 @@
 #include <limits>
 
 #include "kernels/gemm/blackwell/epilogues.cuh"
-#include "kernels/gemm/problem.h"
+#include "kernels/gemm/params.h"
 
-namespace relax_blas::blackwell {
+namespace relax_blas::gemm::blackwell {
 
 using E4m3 = cutlass::float_e4m3_t;
 using E5m2 = cutlass::float_e5m2_t;
@@ -73,7 +73,7 @@ struct Sm120 {
 
 using ProblemShape = cute::Shape<int, int, int, int>;
 
-inline ProblemShape ShapeOf(const gemm::Problem& problem) {
+inline ProblemShape ShapeOf(const Problem& problem) {
   return {static_cast<int>(problem.m), static_cast<int>(problem.products[0].n),
           static_cast<int>(problem.k), static_cast<int>(problem.batch)};
 }
@@ -91,8 +91,8 @@ struct Fp8 {
   static int64_t ScaleBytes(int64_t, int64_t) { return 0; }
 
   template <typename Mainloop>
-  static typename Mainloop::Arguments Bind(const gemm::Problem& problem) {
-    const gemm::Operand& b = problem.products[0].b.values;
+  static typename Mainloop::Arguments Bind(const Problem& problem) {
+    const Operand& b = problem.products[0].b.values;
     return {static_cast<const A*>(problem.a.data), StrideOf(problem.a),
             static_cast<const B*>(b.data), StrideOf(b)};
   }
@@ -119,16 +119,16 @@ struct Mxfp8 {
   }
 
   template <typename Mainloop>
-  static typename Mainloop::Arguments Bind(const gemm::Problem& problem) {
+  static typename Mainloop::Arguments Bind(const Problem& problem) {
     using Scale = cutlass::float_ue8m0_t;
-    const gemm::Product& product = problem.products[0];
+    const Product& product = problem.products[0];
     return {static_cast<const A*>(problem.a.data),
             StrideOf(problem.a),
             static_cast<const B*>(product.b.values.data),
             StrideOf(product.b.values),
             static_cast<const Scale*>(problem.a_scale.data),
             ScaleLayouts::tile_atom_to_shape_SFA(ShapeOf(problem)),
-            static_cast<const Scale*>(product.b.blocks[0].data),
+            static_cast<const Scale*>(product.b.quant[kScale].data),
             ScaleLayouts::tile_atom_to_shape_SFB(ShapeOf(problem))};
   }
 };
@@ -155,11 +155,11 @@ constexpr bool FitsSharedMemory() {
   return true;
 }
 
-template <typename Tactic, typename Operands, typename Output, typename... Steps>
+template <typename Tactic, typename Operands, typename C>
 class Matmul {
  public:
-  static const char* Launch(const gemm::Problem& problem) {
-    const gemm::Product& product = problem.products[0];
+  static const char* Launch(const Problem& problem) {
+    const Product& product = problem.products[0];
     const int64_t a_scale_bytes = Operands::ScaleBytes(problem.m, problem.k);
     const int64_t b_scale_bytes = Operands::ScaleBytes(product.n, problem.k);
     if (std::max({problem.m, a_scale_bytes, b_scale_bytes}) > kMaxIndex) {
@@ -167,7 +167,7 @@ class Matmul {
     }
     // CUTLASS takes no batch stride for scales: each matrix's must follow the last one's.
     const bool packed = problem.a_scale.batch_stride == a_scale_bytes &&
-                        product.b.blocks[0].batch_stride == b_scale_bytes;
+                        product.b.quant[kScale].batch_stride == b_scale_bytes;
     const int64_t step = packed ? kMaxBatch : 1;
     for (int64_t first = 0; first < problem.batch; first += step) {
       if (const char* error = LaunchGrid(Batches(problem, first, step))) return error;
@@ -183,8 +183,8 @@ class Matmul {
   static constexpr int kAlignment = 16;
 
   using OpClass = typename Operands::OpClass;
-  using Epilogue = std::conditional_t<Tactic::kStoresDirectly, DirectEpilogue<Output, Steps...>,
-                                      StagedEpilogue<Tactic, OpClass, Output, Steps...>>;
+  using Epilogue = std::conditional_t<Tactic::kStoresDirectly, DirectEpilogue<C>,
+                                      StagedEpilogue<Tactic, OpClass, C>>;
   using Built = typename cutlass::gemm::collective::CollectiveBuilder<
       typename Tactic::Arch, OpClass, typename Operands::ElementA, cutlass::layout::RowMajor,
       kAlignment, typename Operands::ElementB, cutlass::layout::ColumnMajor, kAlignment, float,
@@ -204,19 +204,20 @@ class Matmul {
                 std::is_same_v<typename Kernel::StrideD, RowMajorStride>);
 
   // Up to `count` batches, starting at `first`.
-  static gemm::Problem Batches(gemm::Problem problem, int64_t first, int64_t count) {
-    gemm::Product& product = problem.products[0];
+  static Problem Batches(Problem problem, int64_t first, int64_t count) {
+    Product& product = problem.products[0];
     problem.batch = std::min(problem.batch - first, count);
-    for (gemm::Operand* bytes :
-         {&problem.a, &problem.a_scale, &product.b.values, &product.b.blocks[0]}) {
-      SkipBatches<uint8_t>(*bytes, first);
-    }
-    SkipBatches<Output>(product.output, first);
-    (Steps::Source::Skip(product, first), ...);
+    auto skip = [&](Operand& x, int bytes) {
+      x.data = static_cast<char*>(x.data) + first * x.batch_stride * bytes;
+    };
+    for (Operand* x : {&problem.a, &problem.a_scale, &product.b.values, &product.b.quant[kScale]})
+      skip(*x, 1);
+    skip(product.output, SizeOf(C::kOutput));
+    for (int i = 0; i < C::kInputs; ++i) skip(product.inputs[i], SizeOf(C::GetInput(i).element));
     return problem;
   }
 
-  static const char* LaunchGrid(const gemm::Problem& problem) {
+  static const char* LaunchGrid(const Problem& problem) {
     typename Kernel::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGemm, ShapeOf(problem),
                                          Operands::template Bind<Mainloop>(problem),
                                          Epilogue::Bind(problem.products[0])};
@@ -232,4 +233,4 @@ class Matmul {
   }
 };
 
-}  // namespace relax_blas::blackwell
+}  // namespace relax_blas::gemm::blackwell

@@ -1,23 +1,27 @@
-// A persistent, warp-specialised GEMM for sm_90a.
+// A persistent, warp-specialized GEMM for sm_90a.
 //
-// For each batch and product it stores epilogue(a @ b.T), with sums in float32. One thread feeds a
-// ring of stages by TMA, helped by its warpgroup for routed rows, and one or two
-// warpgroups multiply them and run the epilogue. Any M, N and K are right, as TMA fills the edges
-// with zeros. No global memory is touched before the stream's previous kernel has finished, and the
-// order of each sum is fixed.
+// For each batch and product it stores epilogue(a @ b.T), accumulating in float32. One producer
+// thread fills the pipeline by TMA, helped by its warpgroup for routed rows and block scales. One
+// or two consumer warpgroups run the mainloop and the epilogue. Any M, N and K are correct, as TMA
+// fills the edges with zeros. No global memory is touched before the stream's previous kernel has
+// finished, and the order of each sum is fixed.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "kernels/gemm/grouping.cuh"
-#include "kernels/gemm/hopper/epilogue.cuh"
-#include "kernels/gemm/hopper/loaders.cuh"
+#include "kernels/gemm/epilogue/tma.cuh"
+#include "kernels/gemm/kernel/hopper.h"
+#include "kernels/gemm/mainloop/gather.cuh"
+#include "kernels/gemm/mainloop/hopper.cuh"
+#include "kernels/gemm/scheduler/grouping.cuh"
 #include "kernels/sm80/overlap.cuh"
 
-namespace relax_blas::hopper {
+namespace relax_blas::gemm {
 
+// Calls `load(tile, pipeline)` for each of the block's tiles. Without routes, the first is located
+// while the previous kernel still runs.
 template <typename L, typename Load>
-__device__ void Produce(const Params<L>& params, char* shared, int rank, Load load) {
+__device__ void ProduceTiles(const Params<L>& params, char* shared, int rank, Load load) {
   Pipeline<L> pipeline{shared};
   int unit = blockIdx.x / L::kCluster;
   Tile tile{};
@@ -33,7 +37,7 @@ __device__ void Produce(const Params<L>& params, char* shared, int rank, Load lo
 }
 
 template <typename L>
-__device__ void Consume(const Params<L>& params, char* shared, int rank, int group) {
+__device__ void ConsumeTiles(const Params<L>& params, char* shared, int rank, int group) {
   const int stride = gridDim.x / L::kCluster, first = blockIdx.x / L::kCluster;
   const int first_row = L::kPingPong ? 0 : group * L::kRowBlocks * 64;
   Pipeline<L> pipeline{shared};
@@ -43,7 +47,7 @@ __device__ void Consume(const Params<L>& params, char* shared, int rank, int gro
   for (int unit = first + (L::kPingPong ? group * stride : 0); unit < units;
        unit += (L::kPingPong ? 2 : 1) * stride) {
     const Tile tile = Locate(params, unit, rank);
-    Epilogue<L> epilogue(params, tile, first_row, shared, state);
+    TmaEpilogue<L> epilogue(params, tile, tile.row + first_row + ThreadRow(), shared, state);
     if (L::kPingPong && unit != first) {
       pipeline.Skip(params.k_blocks);
       NamedBarrier::sync(L::kConsumers, kTurnBarrier + group);
@@ -53,89 +57,90 @@ __device__ void Consume(const Params<L>& params, char* shared, int rank, int gro
         NamedBarrier::arrive(L::kConsumers, kTurnBarrier + 1 - group);
       }
     };
-    Sums<L> sums;
+    Accumulators<L> accumulators;
     if constexpr (L::kPromoted) {
-      AccumulatePromoted(tile, first_row, pipeline, sums, pass_turn);
+      AccumulatePromoted(tile, first_row, pipeline, accumulators, pass_turn);
     } else {
-      Accumulate(tile, first_row, pipeline, sums, pass_turn);
+      Accumulate(tile, first_row, pipeline, accumulators, pass_turn);
     }
     if constexpr (L::kSplitK > 1) {  // Such a cluster has one unit.
-      ReduceParts<L>(shared, rank, sums);
+      ReduceSplitK<L>(shared, rank, accumulators);
       __syncwarp();
       cute::cluster_arrive();
-      if (rank == 0) epilogue.Run(sums);
+      if (rank == 0) epilogue.Run(accumulators);
       break;
     }
-    epilogue.Run(sums);
+    epilogue.Run(accumulators);
   }
   if (L::kTmaStore && threadIdx.x % 32 == 0) cute::tma_store_wait<0>();
 }
 
-// For the whole block, before its stages are in use.
+// Groups the rows of the experts that this block will visit. The whole block calls it, and the
+// stages serve as scratch memory.
 template <typename L>
 __device__ void GroupOwnRows(const Params<L>& params, char* shared) {
-  using Tally = gemm::Tally<L::kExperts, L::kThreads / 32, L::kBufferOffset>;
+  using Counts = ExpertCounts<L::kExperts, L::kThreads / 32, L::kBufferOffset>;
   AwaitPreviousKernel();
-  gemm::FillGroups<L::kExperts, L::kTileM>(
-      params.groups, *reinterpret_cast<Tally*>(shared), [&](bool* is_wanted) {
-        if (threadIdx.x >= 32) return;
-        const int units = CountUnits(params);
-        for (int first = blockIdx.x; first < units; first += 32 * gridDim.x) {
-          const int unit = first + threadIdx.x * gridDim.x;
-          const int expert = unit < units ? Locate(params, unit, 0).batch : -1;
-          const bool is_first = !gemm::CountLowerLanes(__match_any_sync(~0u, expert));
-          if (expert >= 0 && is_first) is_wanted[expert] = true;
-          __syncwarp();
-        }
-      });
+  FillGroups<L>(params.groups, *reinterpret_cast<Counts*>(shared), [&](bool* is_wanted) {
+    if (threadIdx.x >= 32) return;
+    const int units = CountUnits(params);
+    for (int first = blockIdx.x; first < units; first += 32 * gridDim.x) {
+      const int unit = first + threadIdx.x * gridDim.x;
+      const int expert = unit < units ? Locate(params, unit, 0).batch : -1;
+      const bool is_first = !CountLowerLanes(__match_any_sync(~0u, expert));
+      if (expert >= 0 && is_first) is_wanted[expert] = true;
+      __syncwarp();
+    }
+  });
   cutlass::arch::fence_view_async_shared();
 }
 
 template <typename L>
-__device__ void Run(const Params<L>& params) {
+__device__ void RunHopper(const Params<L>& params) {
   extern __shared__ __align__(1024) char shared[];
   if constexpr (L::kMayPad) {
     if (params.padding.count) return AwaitPreviousKernel(), AdmitNextKernel(), Pad(params.padding);
   }
   if constexpr (L::kIsRouted) GroupOwnRows(params, shared);
   const int rank = L::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
-  // The shuffle tells the compiler that a warp agrees on it.
+  // The shuffle tells the compiler that this is warp-uniform.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool is_producer = warp == L::kConsumers / 32;
   if (is_producer && cute::elect_one_sync()) {
-    if (!L::kIsRouted) cute::prefetch_tma_descriptor(&params.a.tensor);
-    for (const Map& map : params.b) cute::prefetch_tma_descriptor(&map.tensor);
+    if (!L::kIsRouted) cute::prefetch_tma_descriptor(&params.a_map.tensor);
+    for (const Map& map : params.b_maps) cute::prefetch_tma_descriptor(&map.tensor);
   } else if (warp == 0) {
     const Pipeline<L> pipeline{shared};
     if (threadIdx.x < L::kStages) {
       pipeline.full(threadIdx.x).init(L::kArrivals);
-      pipeline.empty(threadIdx.x).init(4 * L::kGroupsPerTile * L::kPair);
+      pipeline.empty(threadIdx.x).init(4 * L::kGroupsPerTile * L::kMulticast);
     }
     if (threadIdx.x < L::kConsumers / 32) pipeline.tile_loaded(threadIdx.x).init(1);
     cutlass::arch::fence_view_async_shared();
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
-  if constexpr (L::kPair > 1) {
+  if constexpr (L::kMulticast > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
 
   // A block must not exit while another may reach into its shared memory.
   if (warp >= L::kConsumers / 32) {
-    if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_dealloc<L::kLoaderRegisters>();
+    if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_dealloc<L::kProducerRegisters>();
     if constexpr (L::kIsRouted) {
-      Produce(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
+      ProduceTiles(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
         LoadRouted(params, tile, pipeline,
                    [&](int block) { LoadBoxes(params, tile, rank, pipeline, block); });
       });
       asm volatile("cp.async.wait_all;" ::: "memory");
     } else if (is_producer && cute::elect_one_sync()) {
-      Produce(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
-        LoadOperands(params, tile, rank, pipeline);
+      ProduceTiles(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
+        FillStages(tile, pipeline,
+                   [&](int block) { LoadBoxes(params, tile, rank, pipeline, block); });
       });
     } else if (L::kBlockScaled && !is_producer) {
-      Produce(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
+      ProduceTiles(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
         LoadBlockScales(params, tile, pipeline);
       });
       asm volatile("cp.async.wait_all;" ::: "memory");
@@ -145,11 +150,11 @@ __device__ void Run(const Params<L>& params) {
     if constexpr (L::kCluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
   } else {
     if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_alloc<L::kConsumerRegisters>();
-    Consume(params, shared, rank, warp / 4);
+    ConsumeTiles(params, shared, rank, warp / 4);
     __syncwarp();
-    if constexpr (L::kPair > 1) cute::cluster_arrive_relaxed();
+    if constexpr (L::kMulticast > 1) cute::cluster_arrive_relaxed();
     if constexpr (L::kCluster > 1) cute::cluster_wait();
   }
 }
 
-}  // namespace relax_blas::hopper
+}  // namespace relax_blas::gemm

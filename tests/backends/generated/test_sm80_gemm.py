@@ -1,11 +1,11 @@
-"""The portable GEMM: where it is chosen, and each kind of tactic on ragged shapes."""
+"""The sm80 GEMM: where it is chosen, and each kind of tactic on ragged shapes."""
 
 import numpy as np
 import pytest
 
 import relax_blas
 from relax_blas.matching.graph import UPPER_BOUNDS
-from support.cases.hopper import PORTABLE_TACTICS, qkv, swiglu_with_odd_columns
+from support.cases.hopper import SM80_TACTICS, qkv, swiglu_with_odd_columns
 from support.graphs import Graph, module_of
 from support.platforms import cuda_target, with_tactic
 
@@ -31,7 +31,7 @@ def test_other_gpus_fuse_only_where_the_rows_are_few(architecture):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("build", "tactic"),
-    [(build, tactic) for build, tactics in PORTABLE_TACTICS.items() for tactic in tactics],
+    [(build, tactic) for build, tactics in SM80_TACTICS.items() for tactic in tactics],
     ids=lambda value: value if isinstance(value, str) else value.__name__,
 )
 def test_tail_tiles(cutlass, build, tactic):

@@ -1,31 +1,31 @@
-// Copies the operands whose lines TMA cannot address into the workspace, with aligned lines.
+// Copies operands whose rows are not aligned to 16 bytes into the workspace, with aligned rows.
 //
-// That takes a first launch, which does nothing else. The elements have 16 bits, and there is no
-// batch. A K of zero becomes one line of zeros.
+// That takes a launch of its own. The elements have 16 bits, and there is no batch. A K of zero
+// becomes one column of zeros. A line runs along an operand's axis of vector stride.
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/gemm/problem.h"
 
-namespace relax_blas::hopper {
+namespace relax_blas::gemm {
 
 struct Padding {
   struct Copy {
     const uint16_t* from;
     uint16_t* to;
     int64_t lines, length, from_pitch, to_pitch;
-  } copies[1 + gemm::kMaxProducts];
+  } copies[1 + kMaxProducts];
   int count;  // Zero in the launch that multiplies.
 };
 
 // Points the problem at the copies.
 template <typename L>
-Padding PlanPadding(gemm::Problem& problem) {
+Padding PlanPadding(Problem& problem) {
   Padding padding{};
-  gemm::Operand* padded[1 + gemm::kMaxProducts];
-  int64_t starts[2 + gemm::kMaxProducts] = {};
-  auto add = [&](gemm::Operand& x, int64_t rows, bool k_major) {
+  Operand* padded[1 + kMaxProducts];
+  int64_t starts[2 + kMaxProducts] = {};
+  auto add = [&](Operand& x, int64_t rows, bool k_major) {
     int64_t& pitch = k_major ? x.row_stride : x.column_stride;
     if (problem.k > 0 && pitch % 8 == 0 && reinterpret_cast<uintptr_t>(x.data) % 16 == 0) return;
     const int64_t k = std::max<int64_t>(problem.k, 1), lines = k_major ? rows : k;
@@ -49,16 +49,16 @@ Padding PlanPadding(gemm::Problem& problem) {
 }
 
 #ifdef __CUDACC__
-// For the whole grid. A thread writes 16 bytes at a time.
+// The whole grid calls this. A thread writes 16 bytes at a time.
 __device__ inline void Pad(const Padding& padding) {
 #pragma unroll 1
   for (int index = 0; index < padding.count; ++index) {
     const Padding::Copy& copy = padding.copies[index];
     const int64_t per_line = copy.to_pitch / 8, step = int64_t{gridDim.x} * blockDim.x;
 #pragma unroll 2
-    for (int64_t unit = blockIdx.x * blockDim.x + threadIdx.x; unit < copy.lines * per_line;
-         unit += step) {
-      const int64_t line = unit / per_line, first = unit % per_line * 8;
+    for (int64_t vector = blockIdx.x * blockDim.x + threadIdx.x; vector < copy.lines * per_line;
+         vector += step) {
+      const int64_t line = vector / per_line, first = vector % per_line * 8;
       uint32_t words[4] = {};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -66,10 +66,10 @@ __device__ inline void Pad(const Padding& padding) {
             first + i < copy.length ? copy.from[line * copy.from_pitch + first + i] : 0;
         words[i / 2] |= bits << i % 2 * 16;
       }
-      reinterpret_cast<uint4*>(copy.to)[unit] = {words[0], words[1], words[2], words[3]};
+      reinterpret_cast<uint4*>(copy.to)[vector] = {words[0], words[1], words[2], words[3]};
     }
   }
 }
 #endif
 
-}  // namespace relax_blas::hopper
+}  // namespace relax_blas::gemm

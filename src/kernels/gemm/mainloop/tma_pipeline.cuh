@@ -1,4 +1,4 @@
-// The ring of stages in shared memory, and the loads that fill it.
+// The sm_90 pipeline: a ring of stages in shared memory, and the TMA loads that fill it.
 //
 // A stage holds one k-block of both operands, with their block scales. The producer waits until a
 // stage is `empty` and starts its copies, whose bytes make it `full`. Each consumer warp releases
@@ -11,20 +11,18 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "kernels/gemm/hopper/scheduler.cuh"
+#include "kernels/gemm/mainloop/tensor_maps.h"
+#include "kernels/gemm/scheduler/tiles.cuh"
 
-namespace relax_blas::hopper {
+namespace relax_blas::gemm {
 
+using namespace sm90;
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 using CacheHint = cute::TMA::CacheHintSm90;
 using cutlass::arch::NamedBarrier;
 
-// Named barriers; each is followed by the second warpgroup's.
-constexpr int kGroupBarrier = 0, kTurnBarrier = 2, kConsumersBarrier = 4;
-
-__device__ inline int64_t Offset(const gemm::Operand& operand, int batch, int row, int column) {
-  return batch * operand.batch_stride + row * operand.row_stride + column * operand.column_stride;
-}
+// Named barriers, after the two of epilogue/registers.cuh. Each warpgroup has a turn barrier.
+constexpr int kTurnBarrier = 2, kConsumersBarrier = 4;
 
 // A position in the ring of stages.
 template <typename L>
@@ -54,22 +52,25 @@ struct Pipeline {
   // Rows that cp.async has copied need no proxy fence either. CUTLASS's kernels have none.
   __device__ void AwaitFull() const { full(stage).wait(phase); }
 
+  __device__ void AwaitEmpty() const { empty(stage).wait(phase ^ 1); }
+
   __device__ void Skip(uint32_t count) {
     phase ^= (stage + count) / L::kStages & 1;
     stage = (stage + count) % L::kStages;
   }
 
-  // Each consumer warp tells each block whose copies land in this stage.
+  // Each consumer warp arrives at every block whose copies land in this stage.
   __device__ void Release(int index) const {
     const uint32_t lane = threadIdx.x % 32;
-    if constexpr (L::kPair > 1) {
-      empty(index).arrive(lane, lane < L::kPair);
+    if constexpr (L::kMulticast > 1) {
+      empty(index).arrive(lane, lane < L::kMulticast);
     } else if (lane == 0) {
       empty(index).arrive();
     }
   }
 };
 
+// One TMA copy, which is multicast if two blocks share it.
 template <bool kKMajor, int kSharedBy>
 __device__ void LoadBox(const Map& map, Barrier& full, char* destination, int batch, int row, int k,
                         CacheHint hint = CacheHint::EVICT_NORMAL) {
@@ -84,7 +85,7 @@ __device__ void LoadBox(const Map& map, Barrier& full, char* destination, int ba
   }
 }
 
-// For one thread, once the stage is empty.
+// Starts the TMA copies of one k-block. One thread calls it, once the stage is empty.
 template <typename L>
 __device__ void LoadBoxes(const Params<L>& params, const Tile& tile, int rank,
                           const Pipeline<L>& pipeline, int block) {
@@ -95,60 +96,59 @@ __device__ void LoadBoxes(const Params<L>& params, const Tile& tile, int rank,
 #pragma unroll
   for (int row = 0; row < !L::kIsRouted * L::kTileM; row += L::kABox) {
     if (L::kClusterN > 1 && row / L::kABox % 2 != rank) continue;
-    LoadBox<L::kAKMajor, L::kClusterN>(params.a, full, pipeline.a() + row * kLineBytes, tile.batch,
-                                       tile.row + row, k);
+    LoadBox<L::kAKMajor, L::kClusterN>(params.a_map, full, pipeline.a() + row * kLineBytes,
+                                       tile.batch, tile.row + row, k);
   }
 #pragma unroll
   for (int row = 0; row < L::kTileN; row += L::kBBox) {
     if (L::kClusterM > 1 && row / L::kBBox % 2 != rank) continue;
-    LoadBox<L::kBKMajor, L::kClusterM>(params.b[L::kGated ? row / L::kOutputN : tile.output], full,
+    LoadBox<L::kBKMajor, L::kClusterM>(params.b_maps[WeightAt<L>(tile, row)], full,
                                        pipeline.b() + row * kLineBytes, tile.batch,
                                        tile.column + row % L::kOutputN, k, hint);
   }
 }
 
-// For one thread.
-template <typename L>
-__device__ void LoadOperands(const Params<L>& params, const Tile& tile, int rank,
-                             Pipeline<L>& pipeline) {
+// Calls `load(block)` for each of the tile's k-blocks, as its stage becomes empty.
+template <typename L, typename Load>
+__device__ void FillStages(const Tile& tile, Pipeline<L>& pipeline, Load load) {
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
-    pipeline.empty(pipeline.stage).wait(pipeline.phase ^ 1);
-    LoadBoxes(params, tile, rank, pipeline, block);
+    pipeline.AwaitEmpty();
+    load(block);
   }
 }
 
 template <typename L>
-__device__ void CopyScale(const Pipeline<L>& pipeline, int slot, const gemm::Operand& scale,
+__device__ void CopyScale(const Pipeline<L>& pipeline, int slot, const Operand& scale,
                           const Tile& tile, int row, int block) {
   const uint32_t destination = cute::cast_smem_ptr_to_uint(pipeline.scales() + slot);
   const auto* source = static_cast<float*>(scale.data) + Offset(scale, tile.batch, row, block);
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source));
 }
 
-// The first threads copy one for each weight of the tile.
+// Thread 0 copies the weight's block scale, and thread 1 that of a gated pair's second weight.
 template <typename L>
 __device__ void CopyWeightScale(const Params<L>& params, const Tile& tile,
                                 const Pipeline<L>& pipeline, int thread, int block) {
   if (thread > L::kGated) return;
-  CopyScale(pipeline, L::kScaleRows + thread, params.weights[tile.output + thread].blocks[0], tile,
-            min(tile.column, params.outputs[tile.output].n - 1) / 128, block);
+  CopyScale(pipeline, L::kScaleRows + thread, params.weights[tile.output + thread].quant[kScale],
+            tile, min(tile.column, params.outputs[tile.output].n - 1) / 128, block);
 }
 
-// For the loaders after the first warp. Scales may have any strides, which TMA cannot follow.
+// The producers after the first warp call this. Scales may have strides that TMA cannot follow.
 template <typename L>
 __device__ void LoadBlockScales(const Params<L>& params, const Tile& tile, Pipeline<L>& pipeline) {
-  const int own = threadIdx.x - L::kConsumers - 32, rows = tile.end_row - tile.row;
+  const int own = threadIdx.x - L::kConsumers - 32, rows = tile.rows();
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
-    pipeline.empty(pipeline.stage).wait(pipeline.phase ^ 1);
+    pipeline.AwaitEmpty();
 #pragma unroll
-    for (int first = 0; first < L::kTileM; first += L::kScaleLoaders) {
+    for (int first = 0; first < L::kTileM; first += L::kScaleProducers) {
       const int row = first + own;
       if (row < rows) CopyScale(pipeline, row, params.a_scale, tile, tile.row + row, block);
     }
-    CopyWeightScale(params, tile, pipeline, L::kScaleLoaders - 1 - own, block);
+    CopyWeightScale(params, tile, pipeline, L::kScaleProducers - 1 - own, block);
     cutlass::arch::cpasync_barrier_arrive_noinc(
         reinterpret_cast<uint64_t*>(&pipeline.full(pipeline.stage)));
   }
 }
 
-}  // namespace relax_blas::hopper
+}  // namespace relax_blas::gemm

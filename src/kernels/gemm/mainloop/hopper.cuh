@@ -1,35 +1,31 @@
-// Multiplies the stages of one tile with wgmma, and sums over K.
+// The Hopper mainloop: wgmma on both operands in the pipeline's stages.
 //
-// A whole warpgroup calls each function. It returns with the tile's float32 sums in registers, no
-// MMA in flight, and every stage that it read released.
+// A whole warpgroup calls each function. It returns with the tile's float32 accumulators in
+// registers, no MMA in flight, and every stage that it read released.
 #pragma once
 
-#include "kernels/gemm/hopper/pipeline.cuh"
+#include "kernels/gemm/mainloop/tma_pipeline.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
-namespace relax_blas::hopper {
+namespace relax_blas::gemm {
 
-// One k-block of one block of rows.
+// Issues the MMAs of one k-block for 64 rows.
 template <typename L>
-__device__ void Multiply(const Pipeline<L>& pipeline, int row, float* sums, bool add) {
+__device__ void MultiplyStage(const Pipeline<L>& pipeline, int row, float* accumulators, bool add) {
   const uint32_t a = cute::cast_smem_ptr_to_uint(pipeline.a()) + row * kLineBytes;
   const uint32_t b = cute::cast_smem_ptr_to_uint(pipeline.b());
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    Issue<typename L::Mma>(Describe<L::kAKMajor>(a, step), Describe<L::kBKMajor>(b, step), sums,
-                           add || step > 0, std::make_index_sequence<L::kAccumulators>());
+    Issue<typename L::Mma>(Describe<L::kAKMajor>(a, step), Describe<L::kBKMajor>(b, step),
+                           accumulators, add || step > 0,
+                           std::make_index_sequence<L::kAccumulators>());
   }
 }
 
-// A thread's sums for a block of rows: four for each eight columns, being two neighbours in its
-// row and two in the row eight below.
-template <typename L>
-using Sums = float[L::kRowBlocks][L::kAccumulators];
-
-// Sums in the tensor cores, keeping one k-block in flight. `issued` runs after the last is issued.
+// Accumulates in the tensor cores, with one k-block in flight. `issued()` follows the last MMA.
 template <typename L, typename Issued>
-__device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipeline, Sums<L>& sums,
-                           Issued issued) {
+__device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipeline,
+                           Accumulators<L>& accumulators, Issued issued) {
   int previous = 0;
 #pragma unroll 1
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
@@ -37,7 +33,7 @@ __device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipelin
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < L::kRowBlocks; ++i) {
-      Multiply(pipeline, first_row + 64 * i, sums[i], block > tile.first_k);
+      MultiplyStage(pipeline, first_row + 64 * i, accumulators[i], block > tile.first_k);
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
@@ -47,11 +43,11 @@ __device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipelin
   issued();
   cute::warpgroup_wait<0>();
 #pragma unroll
-  for (auto& block : sums) Fence(block);
+  for (auto& block : accumulators) Fence(block);
   pipeline.Release(previous);
 }
 
-// The products of a stage's scales: by block of rows, by weight, then upper and lower row.
+// The products of a stage's block scales, by [row block][half of a gated pair][upper or lower row].
 template <typename L>
 __device__ void ReadFactors(const Pipeline<L>& pipeline, int first_row,
                             float (&factors)[L::kRowBlocks][2][2]) {
@@ -64,14 +60,15 @@ __device__ void ReadFactors(const Pipeline<L>& pipeline, int first_row,
   }
 }
 
-// FP8 tensor cores sum with 13 fraction bits, so each k-block is added, and scaled, in float32.
+// FP8 tensor cores accumulate with 13 fraction bits, so each k-block is promoted: scaled and added
+// in float32.
 template <typename L, typename Issued>
 __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>& pipeline,
-                                   Sums<L>& sums, Issued issued) {
+                                   Accumulators<L>& accumulators, Issued issued) {
   static_assert(!L::kBlockScaled || 128 % L::kOutputN == 0, "a tile spans one block of scales");
 #pragma unroll
   for (int i = 0; i < L::kRowBlocks * L::kAccumulators; ++i) {
-    sums[i / L::kAccumulators][i % L::kAccumulators] = 0;
+    accumulators[i / L::kAccumulators][i % L::kAccumulators] = 0;
   }
 #pragma unroll 1
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
@@ -80,10 +77,10 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
     ReadFactors(pipeline, first_row, factors);
 #pragma unroll
     for (int i = 0; i < L::kRowBlocks; ++i) {
-      float part[L::kAccumulators];
-      Fence(part);
+      float partial[L::kAccumulators];
+      Fence(partial);
       cute::warpgroup_arrive();
-      Multiply(pipeline, first_row + 64 * i, part, false);
+      MultiplyStage(pipeline, first_row + 64 * i, partial, false);
       cute::warpgroup_commit_batch();
       if (L::kBlockScaled && i == L::kRowBlocks - 1) {
 #pragma unroll
@@ -92,30 +89,31 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
       }
       if (i == L::kRowBlocks - 1 && block == tile.end_k - 1) issued();
       cute::warpgroup_wait<0>();
-      Fence(part);
+      Fence(partial);
       if (i == L::kRowBlocks - 1) pipeline.Release(pipeline.stage);
 #pragma unroll
       for (int j = 0; j < L::kAccumulators; ++j) {
-        sums[i][j] = fmaf(part[j], factors[i][j / (L::kOutputN / 2)][j / 2 % 2], sums[i][j]);
+        accumulators[i][j] =
+            fmaf(partial[j], factors[i][j / (L::kOutputN / 2)][j / 2 % 2], accumulators[i][j]);
       }
     }
   }
 }
 
-// Adds the parts of K in the cluster's first block, in a fixed order. Every thread of the cluster
-// passes the cluster barrier once here; the parts must stay until it has been passed again.
+// Adds the split-K partials into the cluster's first block, in a fixed order. Every thread of the
+// cluster passes the cluster barrier once here, and no block may exit until it is passed again.
 template <typename L>
-__device__ void ReduceParts(char* shared, int rank, Sums<L>& sums) {
+__device__ void ReduceSplitK(char* shared, int rank, Accumulators<L>& accumulators) {
   constexpr int kQuads = L::kAccumulators / 4;
   static_assert(L::kRowBlocks * kQuads * L::kConsumers * 16 <= L::kBufferOffset);
-  auto* parts = reinterpret_cast<float4*>(shared) + threadIdx.x;
+  auto* partials = reinterpret_cast<float4*>(shared) + threadIdx.x;
   const bool has_rows = ThreadRow() < L::kTileM;
   NamedBarrier::sync(L::kConsumers, kConsumersBarrier);  // The stages are no longer read.
   if (rank > 0 && has_rows) {
 #pragma unroll
     for (int i = 0; i < L::kRowBlocks * kQuads; ++i) {
-      const float* quad = sums[i / kQuads] + i % kQuads * 4;
-      parts[i * L::kConsumers] = {quad[0], quad[1], quad[2], quad[3]};
+      const float* quad = accumulators[i / kQuads] + i % kQuads * 4;
+      partials[i * L::kConsumers] = {quad[0], quad[1], quad[2], quad[3]};
     }
   }
   __syncwarp();
@@ -123,15 +121,15 @@ __device__ void ReduceParts(char* shared, int rank, Sums<L>& sums) {
   if (rank == 0 && has_rows) {
 #pragma unroll
     for (int other = 1; other < L::kSplitK; ++other) {
-      const auto* remote = static_cast<const float4*>(__cluster_map_shared_rank(parts, other));
+      const auto* remote = static_cast<const float4*>(__cluster_map_shared_rank(partials, other));
 #pragma unroll
       for (int i = 0; i < L::kRowBlocks * kQuads; ++i) {
-        const float4 part = remote[i * L::kConsumers];
-        float* quad = sums[i / kQuads] + i % kQuads * 4;
-        quad[0] += part.x, quad[1] += part.y, quad[2] += part.z, quad[3] += part.w;
+        const float4 partial = remote[i * L::kConsumers];
+        float* quad = accumulators[i / kQuads] + i % kQuads * 4;
+        quad[0] += partial.x, quad[1] += partial.y, quad[2] += partial.z, quad[3] += partial.w;
       }
     }
   }
 }
 
-}  // namespace relax_blas::hopper
+}  // namespace relax_blas::gemm

@@ -1,4 +1,4 @@
-"""The portable kernels without a GPU: each family compiles, for old and new chips."""
+"""The sm80 kernels without a GPU: each family compiles, for old and new chips."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def assert_compiles(mod, architecture):
 
 @pytest.mark.parametrize(
     ("family", "architecture"),
-    [("prefill, scanned", "sm_90a"), ("portable, cache", "sm_80"), ("portable, f32", "sm_120")],
+    [("prefill, scanned", "sm_90a"), ("sm80, cache", "sm_80"), ("sm80, f32", "sm_120")],
 )
 def test_attention(family, architecture):
     case, tactic = ATTENTION_FAMILIES[family]
