@@ -29,7 +29,7 @@ def takes_weights(weights: str) -> bool:
 
 
 def in_order_of_import(entries: Mapping[Any, Any]) -> list[str]:
-    """Each is imported as `main` and then renamed, so the one of that name comes last."""
+    """Puts `main` last, since each entry point is imported under that name and then renamed."""
     if not entries or not all(isinstance(name, str) and name.isidentifier() for name in entries):
         raise ValueError(f"entry points need names such as 'decode', not {list(entries)}")
     return sorted(entries, key=lambda name: name == "main")
@@ -57,7 +57,7 @@ def with_held(
             function.ret_ty,
             attrs=function.attrs,
         )
-        # TVM's passes take whatever follows for weights that never change.
+        # TVM's passes treat the parameters after `num_input` as weights that never change.
         mod[entry] = widened.with_attr("num_input", count + sum(x.is_written for x in held))
     return mod
 
@@ -69,7 +69,7 @@ def with_saved(
     arrays: Mapping[str, np.ndarray],
     path: str | os.PathLike[str],
 ) -> tvm.IRModule:
-    """`with_held`, and saves the tensors. Narrow weights are saved as kernels read them."""
+    """`with_held`, and saves the tensors. Quantized weights are saved in the kernels' layout."""
     listed, arrays, evaluate = {each.name: each for each in held}, dict(arrays), Evaluator()
     names: dict[Any, str] = {}
     taken, replaced = {}, set()

@@ -1,7 +1,8 @@
-"""Has `main` leave the new values of some parameters in those parameters' own memory.
+"""Makes `main` update some of its parameters in place, such as a KV cache.
 
-A chain of recorded writes that leads from a parameter to its new value is made in place, for as
-long as the old value is not needed later. Any other new value is stored at the end.
+A chain of recorded writes from a parameter to its new value is done in place, up to the first write
+whose old value is still needed afterwards. Any other new value is copied into the parameter at the
+end.
 """
 
 from collections import defaultdict
@@ -29,8 +30,8 @@ from .writes import WriteLog
 
 class Update(NamedTuple):
     parameter: relax.Var
-    # What the graph reads it as, and the new value of that. They are the parameter with its axes
-    # permuted back from `order`.
+    # The parameter as the graph reads it, with its axes permuted back from `order`, and the new
+    # value of that.
     old: relax.Expr
     new: relax.Expr
     order: Sequence[int] | None = None
@@ -90,7 +91,7 @@ class _Plan:
         self._reads = {b.var: values_read(b.value) for b in bindings}
         chains = [self._chain(update, log) for update in updates]
         self.steps = {var: step for chain in chains for var, step in chain.items()}
-        # A write that is given up brings back the reads of its copy, which may stop another.
+        # A write that stays out of place reads its target again, which may make another one unsafe.
         while self._drop_an_unsafe_step(bindings, chains):
             pass
 
@@ -107,7 +108,7 @@ class _Plan:
         return dict(reversed(steps))
 
     def reads(self, var: relax.Var) -> list[relax.Var]:
-        """Without the tensor that a step overwrites."""
+        """The tensors that a binding reads, without the one that its step overwrites."""
         if var not in self.steps:
             return self._reads.get(var, [])
         write = self.steps[var].write
@@ -157,7 +158,7 @@ class _Plan:
         return set(found)
 
     def _is_safe(self, var: relax.Var, ends: set[relax.Expr]) -> bool:
-        """Also finds what must be computed from the old value before it is overwritten."""
+        """Whether a write can be in place. Sets `after` to what must read the old value first."""
         step, place = self.steps[var], self._position[var]
         old = self.aliases(step.write.target)
         readers = {user for alias in old for user in self._users.get(alias, ())} - old
@@ -169,7 +170,8 @@ class _Plan:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
                 users = self._users.get(value, [])
-                # The last values before the write, so that what leads to them is still fused.
+                # Only the last values before the write are waited for, so that TVM still fuses
+                # their producers.
                 if value in ends or not users or any(self._position[u] > place for u in users):
                     step.after.append(value)
                 else:
@@ -276,7 +278,7 @@ class _Emitter:
 
 
 def _by_shape(writes: Iterable[Write]) -> list[list[Write]]:
-    """In groups that can share a kernel, whose parameters are limited to 4 KiB."""
+    """Groups writes that can share a kernel, whose parameters are limited to 4 KiB."""
     groups: list[list[Write]] = []
     for write in writes:
         shape = shape_of(write.values)

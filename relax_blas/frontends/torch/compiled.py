@@ -25,7 +25,7 @@ from .replay import Replayer
 from .runner import Runner
 from .views import Outputs
 
-# What TVM's kernels assume of every pointer on a GPU, and the most that an element needs.
+# The alignment that TVM's GPU kernels assume of every pointer, and the largest element size.
 _GPU_ALIGNMENT, _WIDEST_ELEMENT = 64, 8
 # In a placeholder's `meta`: it is a weight or a buffer, whose address seldom changes.
 STAYS = "relax_blas.stays"
@@ -78,9 +78,9 @@ def _order(node: fx.Node) -> list[int]:
 
 
 def _is_read(node: fx.Node) -> bool:
-    """A size may be unused, and still be all that defines its symbol.
+    """Whether an input must be passed.
 
-    One that Dynamo has since fixed, as it does an axis, is a constant.
+    An unused size may still be all that defines its symbol, unless Dynamo has since specialized it.
     """
     value = node.meta.get("val")
     return not expression(value).is_number if isinstance(value, torch.SymInt) else bool(node.users)
@@ -173,7 +173,7 @@ class CompiledGraph:
         return {name: value for name, value in vars(self).items() if name not in running}
 
     def reopen(self) -> None:
-        """After unpickling."""
+        """Loads the library again after unpickling."""
         if not (library := kept_library(self._name)):
             raise FileNotFoundError("the graph's library is no longer in the cache")
         self._start(library)

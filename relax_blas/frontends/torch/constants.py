@@ -17,7 +17,7 @@ _fixed: set[str] = set()
 
 
 def fix_floats(graph: fx.GraphModule) -> None:
-    """Has Dynamo trace again with guards on those that are not the function's own arguments."""
+    """Has Dynamo trace again, with the floats that are not arguments as guarded constants."""
     names = []
     for node in graph.graph.find_nodes(op="placeholder"):
         argument = node.meta.get("grapharg")
@@ -39,6 +39,6 @@ def fix_floats(graph: fx.GraphModule) -> None:
 
 
 def release_floats() -> None:
-    """For when the graph has been compiled. Dynamo would fix them in every later one too."""
+    """Undoes `fix_floats` after compiling, or Dynamo would fix them in every later graph too."""
     TensorifyState.force_specializations -= _fixed
     _fixed.clear()

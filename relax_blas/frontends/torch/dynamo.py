@@ -126,7 +126,7 @@ def _compile_aten(
 
 
 def _cache_tag(graph: fx.GraphModule, settings: Settings, weights: set[int] | None) -> str:
-    """What torch's key for a graph lacks."""
+    """What a compiled graph depends on that torch's own cache key leaves out."""
     values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda}
     targets = map(target_for, sorted(devices, key=str) or [torch.device("cpu")])

@@ -14,7 +14,7 @@ from .aten.translator import dtype_name, identity
 
 
 def placeholders(program: Any) -> Iterator[tuple[fx.Node, Any, Any]]:
-    """Each with its specification, and its tensor unless the caller gives that."""
+    """Each placeholder with its input spec, and its tensor unless it is a user's input."""
     tensors = {**program.state_dict, **program.constants}
     nodes = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
@@ -22,7 +22,7 @@ def placeholders(program: Any) -> Iterator[tuple[fx.Node, Any, Any]]:
 
 
 class HeldTensors:
-    """Those that become parameters: first the ones that are written to, then any weights."""
+    """The model's tensors that become parameters: written buffers first, then any weights."""
 
     def __init__(self, programs: list[Any], takes_weights: bool) -> None:
         names: dict[Any, str] = {}

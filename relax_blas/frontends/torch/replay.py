@@ -27,7 +27,8 @@ class Replayer:
         self, run: Callable[[Sequence[Any]], list[Any]], device: torch.device, copied: list[int]
     ) -> None:
         self._run, self._device, self._copied = run, device, copied
-        # None for what has run once. That loads the kernels, and spares a call that never recurs.
+        # None marks a call that has run once without capture. That run loads the kernels, and a
+        # call that never recurs is never captured.
         self._recordings: OrderedDict[tuple[int, Hashable], _Recording | None] = OrderedDict()
         self._lock = threading.Lock()
         self._stream: torch.cuda.ExternalStream | None = None
@@ -52,7 +53,7 @@ class Replayer:
             return [x if isinstance(x, int) else x.clone() for x in recording.results]
 
     def _capturing_stream(self) -> torch.cuda.ExternalStream:
-        """`torch.cuda.Stream` shares 32 among all threads, whose kernels a capture would record."""
+        """A stream of our own. Other threads share torch's 32, and would be captured with us."""
         if self._stream is None:
             handle = ask_driver("cuStreamCreate", CUstream_flags.CU_STREAM_NON_BLOCKING)
             weakref.finalize(self, ask_driver, "cuStreamDestroy", handle).atexit = False

@@ -36,7 +36,7 @@ class Runner:
         return self._run(self._main, arguments)
 
     def function(self, name: str) -> Callable[[Sequence[Any]], list[Any]] | None:
-        """Another one than `main`, if the library has it."""
+        """A function of the library other than `main`, if it has one of that name."""
         exists = self._vm.module.implements_function(name)
         return partial(self._run, self._vm[name]) if exists else None
 

@@ -1,6 +1,7 @@
-"""Reads a boolean tensor over (query, key) as bounds and flags, so that it need not be stored.
+"""Reads a boolean mask as bounds on positions, so that it need not be stored.
 
-Whatever is not understood is a flag, which TVM computes.
+A part that is not understood becomes a flag: a boolean tensor that TVM computes and the kernel
+reads.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _MAX_LIMITS, _MAX_FLAGS = 6, 3
 
 @dataclass(frozen=True)
 class Limit:
-    """A `Bound`. Its positions are the ways to read a tensor, or none for the index."""
+    """A `Bound` whose tensors of positions each have several readings, or none for the index."""
 
     is_last: bool
     offset: tuple[Size, ...]
@@ -30,7 +31,10 @@ class Limit:
 
 @dataclass(frozen=True)
 class Condition:
-    """All of which must hold. A flag is the ways to read it, and whether it must be false."""
+    """A query attends to a key if all of these limits and flags allow it.
+
+    A flag is the readings of a boolean tensor, and whether true masks the key out.
+    """
 
     limits: tuple[Limit, ...] = ()
     flags: tuple[tuple[tuple[Term, ...], bool], ...] = ()
@@ -42,7 +46,7 @@ class Condition:
         )
 
     @property
-    def hides(self) -> bool:
+    def masks_out(self) -> bool:
         return bool(self.limits or self.flags)
 
     @property
@@ -73,7 +77,7 @@ class _Sum:
 
 
 def condition_of(cursor: Cursor, holds: bool = True) -> Condition | None:
-    """Where the tensor is nonzero or, without `holds`, where it is zero."""
+    """The condition under which the tensor is nonzero or, without `holds`, is zero."""
     spelled = _spelled(cursor.before_views(), holds)
     if spelled and spelled.is_small:
         return spelled
@@ -109,7 +113,7 @@ def _spelled(at: Cursor, holds: bool) -> Condition | None:
 
 
 def _selected(at: Cursor, holds: bool) -> Condition | None:
-    """`where` with one branch that never gives the wanted answer, as torch spells `tril`."""
+    """A `where` with a constant branch that never has the wanted value, as in torch's `tril`."""
     for never, other in ((2, 1), (1, 2)):
         if (uniform := at.argument(never).uniform()) and bool(uniform[0]) != holds:
             chosen = condition_of(at.argument(0), other == 1)
@@ -124,7 +128,7 @@ def diagonal_limit(is_last: bool, offset: tuple[Size, ...]) -> Limit:
 
 
 def triangle(at: Cursor, inside: bool) -> Condition | None:
-    """The elements that a `tril` or a `triu` keeps, or the others."""
+    """The condition for being `inside` the triangle that a `tril` or `triu` keeps, or outside."""
     view, shape = at.view(), at.shape
     diagonal = at.graph.sizes([at.call.args[1]])
     if not view or not shape or not diagonal or shape[-2:] != view.shape[1:]:
@@ -188,7 +192,7 @@ def _sum(cursor: Cursor) -> _Sum | None:
         return None
     at = cursor.before_views()
     if uniform := at.uniform():
-        # A far larger one could overflow what it is added to.
+        # A far larger constant could overflow the position that it is added to.
         return _Sum((), (Size(int(uniform[0])),), uniform[1]) if abs(uniform[0]) < 2**30 else None
     if at.name == "arange" and (index := _index(at)):
         return index
@@ -197,7 +201,8 @@ def _sum(cursor: Cursor) -> _Sum | None:
         if left and right:
             total = left + (right if at.name == "add" else -right)
             read = [each.readings[-1] for each in total.positions if each.readings]
-            # A tensor that shifts all of a row or a column alike belongs with what it shifts.
+            # An offset for each sequence is no position by itself, so the whole sum is then read as
+            # one tensor.
             shifts = any(not _varies(t, 1) and not _varies(t, 2) for t in read)
             sides = {each.of_key for each in total.positions}
             if len(sides) == len(total.positions) and not shifts:

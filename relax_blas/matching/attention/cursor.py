@@ -67,7 +67,7 @@ class Cursor:
         return None if self.shape is None else self.to_frame(View.contiguous(self.shape))
 
     def terms(self) -> list[Term]:
-        """The ways to read it, from the one that absorbs most."""
+        """The tensor's readings as views of earlier ones, from the one that absorbs the most."""
         plain = (term for term in trace(self.graph, self.expr) if not term.is_scaled)
         return [framed.through(*self.path) for t in plain if (framed := t.viewed(self.to_frame))]
 

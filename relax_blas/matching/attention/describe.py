@@ -69,7 +69,7 @@ class Layout:
 
 
 def best_layout(found: Outline, tensors: Tensors) -> Layout | None:
-    """The one with which most is absorbed."""
+    """The split into sequences, heads and KV groups that absorbs the most view operators."""
     count = volume(found.leading)
     nests = [term.view.axes[0] for readings in tensors.all() for term in readings]
     inner = [volume(run.size for run in nest[i:]) for nest in nests for i in range(1, len(nest))]

@@ -89,7 +89,8 @@ def _tensors(graph: Graph, found: Outline) -> Tensors | str:
     values = [(term, frozenset[str]()) for term in cursors[2].terms()]
     narrow = found.scores.narrow | found.narrow
     for dtype in dict.fromkeys(term.dtype for term, _ in queries if term.dtype in FLOAT):
-        # Half precision rounds the probabilities, which must be no loss to the graph.
+        # A half-precision kernel rounds the probabilities, which is allowed only if the graph
+        # rounds them, or the result, to that dtype too.
         is_lossy = dtype in HALF and dtype not in (*found.narrow, *(end.dtype for end in ends[:1]))
         if is_lossy or narrow - {dtype}:
             continue
@@ -110,7 +111,7 @@ def _tensors(graph: Graph, found: Outline) -> Tensors | str:
 
 
 def _best_first(terms: Iterable[Term]) -> Readings:
-    """Kernels want a head's elements side by side and aligned, which is worth a copy."""
+    """Prefers readings whose head_dim is contiguous and aligned, even at the cost of a copy."""
     listed = list(terms)
     dense = [t for t in listed if all(run.stride == ONE for run in t.view.axes[-1])]
     aligned = [term for term in dense if _is_aligned(term)]
@@ -118,7 +119,7 @@ def _best_first(terms: Iterable[Term]) -> Readings:
 
 
 def _along_keys(terms: Readings) -> Readings:
-    """Kernels read a bias along its keys, so one that is stored otherwise is worth a copy."""
+    """Prefers readings of a bias that are contiguous along the keys, even at the cost of a copy."""
     dense = [t for t in terms if all(run.stride in (ZERO, ONE) for run in t.view.axes[-1])]
     return tuple(dense) or terms
 

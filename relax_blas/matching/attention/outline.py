@@ -28,7 +28,7 @@ class Outline:
     scores: Scores
     # The composite, or the second matmul.
     result: relax.Var
-    # The composite, or all from the first matmul to the second and what serves only those.
+    # What the match computes: the composite, or everything from the first matmul to the second.
     computed: Bindings
     # Constants that were looked through.
     bindings: Bindings = ()
@@ -64,7 +64,10 @@ def framing(found: Outline, shape: Shape, shared: Size | None, transposed: bool 
 
 
 def scaled_terms(cursor: Cursor, depth: int = 8) -> list[tuple[Term, frozenset[str]]]:
-    """Its readings, first those before a constant factor, each with the roundings that it skips."""
+    """The readings of Q or K, those that fold a constant factor into the scale first.
+
+    Each comes with the half-precision dtypes whose rounding it would skip.
+    """
     at, deeper = cursor.before_views(), []
     skipped = frozenset({at.dtype} & set(HALF))
     if depth and at.name == "astype" and at.dtype in FLOAT:
@@ -79,7 +82,7 @@ def scaled_terms(cursor: Cursor, depth: int = 8) -> list[tuple[Term, frozenset[s
 
 
 def outputs(graph: Graph, found: Outline) -> list[Term]:
-    """The variables at which the call may end, the last first, each with the bindings to it."""
+    """The variables that the kernel could write directly, from the one that absorbs the most."""
     var, shape = found.result, graph.shape(found.result) or ()
     frame = (volume(found.leading), found.queries, shape[-1])
     at = Cursor(graph, var, lambda view: view.reshape(frame))

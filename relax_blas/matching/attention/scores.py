@@ -14,32 +14,37 @@ from .conditions import Condition, condition_of, triangle
 from .cursor import Bindings, Cursor
 
 _MAX_DEPTH = 24
-# A sum with such a number is that number, in float32, for any sane score.
+# In float32, adding any sane score to a number below this leaves that number unchanged.
 ABSORBING = -1e30
 
 
 @dataclass(frozen=True)
 class Addend:
-    """A tensor that is added to the scores: its readings, and the mask that it may amount to."""
+    """A tensor that is added to the scores, with its readings.
+
+    If it amounts to a mask, it adds `fill` to the scores that are not `visible`, or `replaces` them
+    by that.
+    """
 
     readings: tuple[Term, ...]
     visible: Condition | None = None
     fill: float = -math.inf
     replaces: bool = False
-    # The readings of what it adds where that mask hides nothing, if not zero.
+    # The readings of the bias that it adds to the visible scores, unless that is zero.
     within: tuple[Term, ...] = ()
 
 
 @dataclass(frozen=True)
 class Scores:
     matmul: relax.Var
-    # From the matmul to here, and what else has been absorbed.
+    # The bindings from the matmul to the scores, and the constants' that were looked through.
     chain: Bindings
     bindings: Bindings = ()
     scale: float = 1.0
     cap: float | None = None
     addends: tuple[Addend, ...] = ()
-    # The dtypes narrower than float32 that the scores have had, and the one since the last addend.
+    # The half-precision dtypes that the scores went through, and the one that they were rounded to
+    # after the last addend.
     narrow: frozenset[str] = frozenset()
     rounding: str | None = None
 
@@ -59,11 +64,11 @@ class Scores:
         return replace(self, addends=(*earlier, *addends), rounding=None)
 
     def split(self) -> tuple[Addend, list[Addend]] | None:
-        """One mask, and the biases."""
+        """Merges the addends into one mask and at most `MAX_BIASES` biases, if that is possible."""
         if len(self.addends) == 1 and (only := self.addends[0]).within:
             return replace(only, replaces=True), [Addend(only.within)]
         addends = [Addend(each.readings) if each.within else each for each in self.addends]
-        masks = [each for each in addends if each.visible and each.visible.hides]
+        masks = [each for each in addends if each.visible and each.visible.masks_out]
         lead = min(masks, key=lambda each: (each.fill > -math.inf, not each.replaces), default=None)
         visible, biases = Condition(), []
         for each in addends:
@@ -71,7 +76,7 @@ class Scores:
             merges = each is lead or (alike and (each.replaces or each.fill == -math.inf))
             if (
                 each.visible
-                and (merges or not each.visible.hides)
+                and (merges or not each.visible.masks_out)
                 and (visible & each.visible).is_small
             ):
                 visible &= each.visible
@@ -112,13 +117,13 @@ def _step(at: Cursor, depth: int) -> Scores | None:
             if name == "add":
                 addends = addends_of(at.argument(other))
             else:
-                addends = _hiding(at, other, replaces=True)
+                addends = _where_mask(at, other, replaces=True)
             return inner.plus(addends) if addends else None
     return None
 
 
-def _hiding(at: Cursor, filled: int, replaces: bool = False) -> list[Addend]:
-    """The mask of a `where` whose argument `filled` is one number."""
+def _where_mask(at: Cursor, filled: int, replaces: bool = False) -> list[Addend]:
+    """The mask that a `where` applies, if its argument `filled` is one negative number."""
     fill, visible = at.argument(filled).uniform(), condition_of(at.argument(0), filled == 2)
     if not fill or not visible or not float(fill[0]) < 0:
         return []
@@ -167,16 +172,16 @@ def _parts(at: Cursor) -> list[Addend]:
         if fill and visible and float(fill[0]) < 0:
             return [Addend((), visible & Condition(bindings=fill[1]), float(fill[0]))]
     for filled, other in ((2, 1), (1, 2)) if name == "where" else ():
-        if not (hiding := _hiding(at, filled)) or not (visible := hiding[0].visible):
+        if not (masks := _where_mask(at, filled)) or not (visible := masks[0].visible):
             continue
         if (zero := at.argument(other).uniform()) and zero[0] == 0:
-            return [replace(hiding[0], visible=visible & Condition(bindings=zero[1]))]
-        if hiding[0].fill == -math.inf and (rest := addends_of(at.argument(other))):
-            return rest + hiding
+            return [replace(masks[0], visible=visible & Condition(bindings=zero[1]))]
+        if masks[0].fill == -math.inf and (rest := addends_of(at.argument(other))):
+            return rest + masks
         if (
-            hiding[0].fill <= ABSORBING
-            and visible.hides
+            masks[0].fill <= ABSORBING
+            and visible.masks_out
             and (bias := at.argument(other).float_terms())
         ):
-            return [replace(hiding[0], within=bias)]
+            return [replace(masks[0], within=bias)]
     return []

@@ -109,7 +109,7 @@ def _starts_at_zero(graph: Graph, var: relax.Var) -> bool:
 
 
 def _guarded(graph: Graph, found: Outline, guard: relax.Var, var: relax.Var) -> Outline | None:
-    """With the zeros that `guard` puts in place of the probabilities `var` where those are NaN."""
+    """Extends the outline over `guard`, if that zeroes the NaN rows of the probabilities `var`."""
     call = graph.values[guard]
     if test := guard_bindings(graph, call, var):
         is_of_scores = graph.values[var].args[0].same_as(found.scores.chain[-1])

@@ -1,4 +1,4 @@
-"""`nn.batch_norm` with given statistics, as the steps that an epilogue or a weight can take."""
+"""Rewrites an inference `nn.batch_norm` as steps that fold into a weight or an epilogue."""
 
 from tvm import relax
 

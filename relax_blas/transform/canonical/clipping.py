@@ -1,4 +1,4 @@
-"""Finds `clip` where a constant bound is spelled as a choice that keeps NaN."""
+"""Finds `clip` where a constant bound is spelled as a `where` that propagates NaN."""
 
 import math
 
@@ -31,5 +31,5 @@ def _bounded(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 
 def _exact(bound: float) -> relax.Expr:
-    """A Python float would become a float32."""
+    """The bound as a float64, since TVM would turn a Python float into a float32."""
     return tir.const(bound, "float64")

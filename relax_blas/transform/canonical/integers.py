@@ -12,7 +12,7 @@ from ..rules import Rewrite
 from .table import CANONICAL
 
 _BYTES = ("int8", "uint8")
-# Up to here no sum leaves int32.
+# The largest K for which int32 accumulators cannot overflow.
 _LONGEST = 1 << 15
 
 

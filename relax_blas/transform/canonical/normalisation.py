@@ -66,7 +66,7 @@ def _mean(rewrite: Rewrite, value: relax.Expr) -> Rows | None:
 
 
 def _base(rewrite: Rewrite, value: relax.Expr, exponent: float) -> relax.Expr | None:
-    """What `value` is this power of: 2, 0.5 or -0.5."""
+    """The `x` for which `value` is `x ** exponent`, where that is 2, 0.5 or -0.5."""
     if (
         call := rewrite.graph.call(value, {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}[exponent])
     ) is not None:
@@ -149,7 +149,7 @@ def _affine(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 @CANONICAL.on("nn.softmax")
 def _unshifted(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """A softmax subtracts each row's maximum anyway."""
+    """Drops a subtraction of the row's maximum before a softmax, which does that itself."""
     shifted = rewrite.graph.call(unwidened(rewrite, call.args[0]), "subtract")
     if shifted is None or not is_real(call) or call.attrs.axis % call.ty.ndim != call.ty.ndim - 1:
         return None

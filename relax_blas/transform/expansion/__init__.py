@@ -26,13 +26,13 @@ __all__ = [
 
 @EXPANSIONS.on("nn.layer_norm", "nn.rms_norm")
 def _float64_norm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """The canonical pass makes these too, and TVM refuses them or rounds them to float32."""
+    """Lowers a float64 norm now, since TVM would refuse it or round it to float32."""
     return lower_norm(rewrite, call) if dtype_of(call) == "float64" else None
 
 
 @EXPANSIONS.on("nn.softmax")
 def _softmax_of_router(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """On a GPU it shares the launch of the `topk` beside it, so no backend should take it."""
+    """Lowers a router's softmax now, so that on a GPU it shares the kernel of its `topk`."""
     if rewrite.target.kind.name == "llvm":
         return None
     graph, before = rewrite.graph, call.args[0]

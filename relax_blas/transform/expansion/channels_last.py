@@ -1,7 +1,7 @@
-"""On an NVIDIA GPU a convolution reads and writes tensors whose channels are last.
+"""Gives convolutions the channels-last layout that is fast on NVIDIA GPUs.
 
-The call keeps its layouts, between permutes that its finder looks through. The last of them then
-moves down the graph, until it meets the first of the next convolution.
+A convolution is put between two permutes. The one after it is then sunk through the operators that
+follow, until it cancels with the one before the next convolution.
 """
 
 from tvm import relax

@@ -1,6 +1,7 @@
-"""A convolution is a matmul on the input's windows, which is cheap where they do not overlap.
+"""Expands a convolution into im2col and a matmul, where im2col is cheap.
 
-Along one axis, as in the stem of a speech model, it pays on a GPU even where they do.
+That is where the windows do not overlap. For a 1D convolution on a GPU, as in the stem of a speech
+model, it pays even where they do.
 """
 
 import math
@@ -16,8 +17,7 @@ from ..rules import Rewrite
 from .products import product
 from .table import EXPANSIONS
 
-# The most copies of the input that overlapping windows may take, and the fewest features that
-# repay them.
+# The most times that im2col may repeat the input, and the fewest output channels that repay it.
 _MAX_COPIES, _MIN_FEATURES = 8, 32
 
 
@@ -41,7 +41,7 @@ def narrowed(rewrite: Rewrite, x: relax.Expr, weight: relax.Expr) -> list[relax.
 
 
 def _is_worth_copying(attrs: Any, window: list[Dimension], features: Dimension) -> bool:
-    """Whether windows that overlap, or are padded or dilated, are to be laid out as rows."""
+    """Whether im2col pays for windows that overlap, or are padded or dilated."""
     if len(window) > 1 or not all(isinstance(size, int) for size in (*window, features)):
         return False
     return window[0] <= _MAX_COPIES * attrs.strides[0] and features >= _MIN_FEATURES
@@ -88,7 +88,7 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         isinstance(size, int) and (size == 1 or (size == stride and dilation == 1))
         for size, stride, dilation in zip(window, strides, attrs.dilation, strict=True)
     )
-    # `cblas` gathers windows of floats a panel at a time, which is faster than a copy of all.
+    # `cblas` does im2col of floats one panel at a time, which is faster than storing it whole.
     may_copy = integers or rewrite.target.kind.name != "llvm"
     if not is_tiled and not (may_copy and _is_worth_copying(attrs, window, sizes["O"])):
         return None
@@ -103,14 +103,14 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if is_on_gpu and is_moved_last and len(window) > 1 and not pointwise:
         return None  # cuDNN reads such windows in place.
     batch, features, *grid = (shape_of(call)[attrs.out_layout.index(name)] for name in first)
-    # The sum runs in the weight's own order, so that the weight is not copied.
+    # K is laid out in the weight's own order, so that the weight is not copied.
     summed = attrs.kernel_layout.replace("O", "")
-    depth = sizes["I"] * math.prod(window)
+    inner = sizes["I"] * math.prod(window)
     weight = _arranged(rewrite, weight, attrs.kernel_layout, "O" + summed)
-    weight = rewrite.reshape(weight, [features, depth])
+    weight = rewrite.reshape(weight, [features, inner])
     if pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first):
         x = _patches(rewrite, _arranged(rewrite, x, attrs.data_layout, first), grid, window, attrs)
-        pixels = rewrite.reshape(x, [batch, depth, math.prod(grid)])
+        pixels = rewrite.reshape(x, [batch, inner, math.prod(grid)])
         result = product(rewrite, weight, pixels, "matmul", widened(dtype))
         result, layout = rewrite.reshape(result, [batch, features, *grid]), first
     else:
@@ -125,7 +125,7 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             tiled = "NI" + "".join(name.lower() + name for name in spatial)
             x = _patches(rewrite, x, grid, window, attrs)
             x = _arranged(rewrite, x, tiled, "N" + spatial.lower() + summed)
-        rows = rewrite.reshape(x, [batch, *grid, depth])
+        rows = rewrite.reshape(x, [batch, *grid, inner])
         result = product(rewrite, rows, rewrite.transpose(weight), "matmul", widened(dtype))
         layout = last
     return _arranged(rewrite, rewrite.cast(result, dtype), layout, attrs.out_layout)

@@ -1,7 +1,7 @@
-"""Moves the permute that ends an expansion down the graph.
+"""Sinks the permute that ends an expansion through the operators that follow it.
 
-There it no longer parts a matmul or a convolution from the steps that it could absorb, and it may
-meet its inverse.
+It then no longer separates a matmul or a convolution from its epilogue, and may cancel with its
+inverse.
 """
 
 from operator import attrgetter

@@ -83,8 +83,8 @@ def _padded(node: OnnxNode, mask: relax.Expr, keys: Dimension) -> relax.Expr:
         return mask
     if shape[-1] >= keys or (shape[-1] == 1 and node.opset < 24):
         return mask
-    hidden = relax.const(False if dtype_of(mask) == "bool" else -math.inf, dtype_of(mask))
-    padding = node.builder.broadcast(hidden, replaced(shape, -1, keys - shape[-1]))
+    masked = relax.const(False if dtype_of(mask) == "bool" else -math.inf, dtype_of(mask))
+    padding = node.builder.broadcast(masked, replaced(shape, -1, keys - shape[-1]))
     return concatenate(node.builder, [mask, padding], -1, replaced(shape, -1, keys))
 
 

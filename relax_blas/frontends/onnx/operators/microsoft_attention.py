@@ -32,7 +32,7 @@ def _attention(node: OnnxNode) -> relax.Expr:
     _refuse(node, past_sequence_length=6)
     projected = builder.matmul(with_rank(x, "the input", 3), with_rank(weights, "weights", 2), bias)
     width, count = shape_of(projected)[2], node.attrs.get("num_heads", 0)
-    widths = node.attrs.get("qkv_hidden_sizes") or [heads.head_size(width, 3)] * 3
+    widths = node.attrs.get("qkv_hidden_sizes") or [heads.head_dim_of(width, 3)] * 3
     parts = _columns(builder, builder.cast(projected, node.dtype), widths)
     query, key, value = (heads.split_heads(builder, part, count) for part in parts)
     pasts: list[Any] = [None, None]
@@ -116,8 +116,8 @@ def _with_masks(
     # The mask adds a finite penalty, so a sequence that is all padding attends to every key.
     penalty, wide = node.attrs.get("mask_filter_value", -10000.0), widened(node.dtype)
     if mask is not None:
-        seen = _unpadded(node, mask, scores)
-        lowered = op.where(seen, relax.const(0, wide), relax.const(penalty, wide))
+        attended = _unpadded(node, mask, scores)
+        lowered = op.where(attended, relax.const(0, wide), relax.const(penalty, wide))
         scoring.biases.append(node.builder.emit(lowered))
     result = heads.attend(node, query, key, value, scoring)
     return [heads.merge_heads(node.builder, result), key, value]
@@ -141,8 +141,12 @@ def _unpadded(node: OnnxNode, mask: relax.Expr, scores: list[Dimension]) -> rela
     def bound(start: Dimension) -> relax.Expr:
         return heads.per_sequence(builder, window(builder, mask, 0, start, batch, 1))
 
-    seen = op.less(positions, bound(0))
-    return op.logical_and(seen, op.greater_equal(positions, bound(batch))) if has_starts else seen
+    attended = op.less(positions, bound(0))
+    return (
+        op.logical_and(attended, op.greater_equal(positions, bound(batch)))
+        if has_starts
+        else attended
+    )
 
 
 def _positive(builder: Builder, x: relax.Expr) -> relax.Expr:
@@ -210,13 +214,13 @@ def _grouped_operands(node: OnnxNode) -> tuple[relax.Expr, relax.Expr, relax.Exp
     counts = [attrs.get("num_heads", 0), *[attrs.get("kv_num_heads", 0)] * 2]
     batch, length, width = shape_of(with_rank(node.x, "the query", 3))
     if operands[1] is None:
-        size = heads.head_size(width, sum(counts))
+        size = heads.head_dim_of(width, sum(counts))
         operands = _columns(builder, node.x, [count * size for count in counts])
     split = []
     for x, count, name in zip(operands, counts, ("query", "key", "value"), strict=True):
         own = shape_of(with_rank(x, f"the {name}", 3))[2]
         x = node.fitted(x, [batch, length, own], f"the {name}")
-        split.append(builder.reshape(x, [batch, length, count, heads.head_size(own, count)]))
+        split.append(builder.reshape(x, [batch, length, count, heads.head_dim_of(own, count)]))
     for index, weight in enumerate(node.inputs[14:16]):
         epsilon = attrs.get(f"{'qk'[index]}_norm_epsilon", attrs.get("qk_norm_epsilon", 1e-6))
         if weight is not None:

@@ -47,7 +47,7 @@ def with_rank(x: relax.Expr, name: str, *ranks: int) -> relax.Expr:
     return x
 
 
-def head_size(width: Dimension, heads: int) -> int:
+def head_dim_of(width: Dimension, heads: int) -> int:
     if not isinstance(width, int):
         raise ModelError("the size of a head must be static")
     if heads < 1 or width % heads:
@@ -58,7 +58,7 @@ def head_size(width: Dimension, heads: int) -> int:
 def split_heads(builder: Builder, x: relax.Expr, heads: int) -> relax.Expr:
     """From [batch, length, heads * head_dim] to [batch, heads, length, head_dim]."""
     batch, length, width = shape_of(x)
-    split = builder.reshape(x, [batch, length, heads, head_size(width, heads)])
+    split = builder.reshape(x, [batch, length, heads, head_dim_of(width, heads)])
     return builder.permute(split, HEADS_FIRST)
 
 
