@@ -1,5 +1,4 @@
-// Turns a warp's tile of Q K^T into scores: applies the scale, the softcap, the biases and the
-// mask.
+// Turns a warp's tile of Q K^T into scores, with the scale, the softcap, the biases and the mask.
 //
 // The tile is in the layout of fragment.cuh. A tile that lies within every row's range of keys
 // skips masking, unless the span has masks to evaluate for each score.

@@ -1,8 +1,8 @@
 // The online softmax, over tiles of scores in the layout of fragment.cuh.
 //
-// Each row keeps `row_max`, its largest score so far, and `row_sum`, the sum of e^(score -
-// row_max). When row_max grows, row_sum and the output's accumulators are rescaled by e^(old -
-// new). A row that is all -inf has a row_sum of zero, and a NaN or +inf makes it NaN.
+// Each row keeps `row_max`, its largest score so far, and `row_sum`, the sum of its exponentials
+// e^(score - row_max). When row_max grows, row_sum and the output's accumulators are rescaled to
+// match. A row that is all -inf has a row_sum of zero, and a NaN or +inf makes it NaN.
 #pragma once
 
 #include "kernels/attention/scores.cuh"

@@ -2,8 +2,7 @@
 // embedding, in float32 and in one pass. layout.h defines chunks, teams, tiles and splits.
 //
 // A thread issues all the loads of a stage before it uses any. To keep loads free of branches, a
-// chunk past the row's end loads the row's first chunk, and is left out of the reduction and
-// stores.
+// chunk past the row's end loads the row's first chunk, and is neither reduced nor stored.
 #pragma once
 
 #include "kernels/math/activations.h"
@@ -21,8 +20,7 @@ class Worker {
   using S = Slots<C>;
   using Column = uint32_t;
   static constexpr int kChunks = C::kElements / kWidth;
-  // Whether the rotary embedding pairs chunk 2i with chunk 2i + 1, rather than columns of one
-  // chunk.
+  // Whether the rotary embedding pairs chunk 2i with chunk 2i + 1, not columns of one chunk.
   static constexpr bool kPartnerChunks =
       C::kRotation == Rotation::kHalves || (C::kRotation == Rotation::kPairs && kWidth == 1);
 

@@ -77,8 +77,7 @@ int64_t PlanRows(Params<C>& params, int64_t rows, int sm_count) {
   int threads = 256;
   while (threads > 32 && rows * team < int64_t{threads} * sm_count) threads /= 2;
   params.rows_per_block = std::max(1, threads / team);
-  // Four such CTAs fit on an SM, so all splits run in one wave. A thread combines one split at
-  // most.
+  // Four such CTAs fit on an SM, so all splits run in one wave. Each needs a thread to merge it.
   return std::min<int64_t>(few_rows ? 4 * sm_count / rows : kMaxSplits, team);
 }
 
