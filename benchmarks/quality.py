@@ -10,7 +10,8 @@ import relax_blas
 from forward import FirstOutput
 from overheads import measure_row
 from relax_blas.generation import ROUNDINGS
-from relax_blas.generation.checkpoints import load_model, load_tokenizer, locate
+from relax_blas.generation.checkpoint_files import locate
+from relax_blas.generation.checkpoints import load_model, load_tokenizer
 
 _MODEL, _TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024
 _TEXT = Path(__file__).parents[1] / "LICENSE"

@@ -16,7 +16,7 @@ def autoload() -> None:
 
     libraries.load_core()
     tvm.register_global_func("relax_blas.preload", libraries.preload, override=True)
-    libraries.lend_cuda_wheels_to_tvm()
+    libraries.point_tvm_to_cuda_wheels()
     if tvm.base._RUNTIME_ONLY or _codegen_names:
         return
     for name in BACKEND_NAMES:

@@ -24,7 +24,8 @@ def install(
 ) -> None:
     """Wraps the two lookups of the default pipeline: one for GPU targets, one for the rest.
 
-    `offload` runs before it if the target asks, and `finish` after it for any offloaded module.
+    `offload` runs before the pipeline if `libs` names one of `backends`. `finish` runs after it
+    on any offloaded module.
     """
 
     def with_offload(pipeline: tvm.transform.Pass, target: Any) -> tvm.transform.Pass:

@@ -1,4 +1,4 @@
-"""The safetensors file that holds what a model's functions take after their inputs."""
+"""The safetensors file of the weights that a model's functions take after their inputs."""
 
 import ctypes
 import json
@@ -19,14 +19,14 @@ from .errors import ModelError
 from .host.checksums import checksum
 from .host.staging import replacing_file
 
-# safetensors keeps no order, so the file lists each name, with numpy's name for its dtype.
+# Metadata keys. safetensors keeps no order, so this one lists each name with its numpy dtype.
 _PARAMETERS = "relax_blas.parameters"
-# That of each tensor, by name. Files of release 0.1 have none.
+# Each tensor's checksum, by name. Files of release 0.1 have none.
 _CHECKSUMS = "relax_blas.checksums"
 
 
 def save_weights(arrays: Mapping[str, np.ndarray], path: str | os.PathLike[str]) -> None:
-    """Writes aside and renames, so that a failure leaves an earlier file as it was."""
+    """Writes atomically, so that a failure leaves an earlier file as it was."""
     listing = json.dumps([[name, array.dtype.name] for name, array in arrays.items()])
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     checksums = {name: checksum(array.reshape(-1).view("uint8")) for name, array in dense.items()}
@@ -53,12 +53,12 @@ def load_weights(
     if _PARAMETERS not in metadata or dtypes.keys() != shapes.keys():
         raise ModelError(f"{path} is not the weights_file of from_torch or from_onnx")
     sizes = {name: math.prod(shapes[name]) * np.dtype(dtypes[name]).itemsize for name in shapes}
-    # safetensors cannot give numpy FP8, but has checked that the tensors fill the file's end.
+    # safetensors cannot read FP8 into numpy, so we map the tensors, which fill the file's end.
     starts = np.cumsum([os.path.getsize(path) - sum(sizes.values()), *sizes.values()])
     offsets = dict(zip(sizes, starts.tolist(), strict=False))
     copy_in = tvm.get_global_func("runtime.TVMTensorCopyFromBytes")
     tensors = {}
-    # The largest come first, so that their mapped pages add nothing to the peak.
+    # The largest come first, so that their mapped pages do not raise the peak memory.
     largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
     with open(path, "rb") as file, ThreadPoolExecutor(1) as hasher:
         for name in tqdm(largest_first, "Loading weights", leave=False, disable=None, delay=1):

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ..frontends.errors import first_line
-from ..generation import ROUNDINGS
+from ..generation import DTYPES, ROUNDINGS
 from ..host.progress import stage
 
 
@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         help="llvm, an architecture such as sm_90a, or a TVM target in JSON "
         "(default: the best device present)",
     )
-    build.add_argument("--tune", action="store_true", help="time the candidates for each matmul")
+    build.add_argument("--tune", action="store_true", help="time the candidates for each operation")
     language.add_argument(
         "--max-length",
         type=int,
@@ -42,20 +42,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     language.add_argument(
         "--dtype",
-        choices=["float32", "float16", "bfloat16"],
-        help="of a language model's weights (default: the checkpoint's)",
+        choices=DTYPES,
+        help="the dtype of a language model (default: the checkpoint's)",
     )
     language.add_argument(
         "--quantize",
         choices=ROUNDINGS,
-        help="round the weights of a language model's layers to this",
+        help="weight-only quantization of a language model, by rounding to nearest",
     )
 
     parser = argparse.ArgumentParser(
         prog="relax-blas", description="Compile models with their matmuls offloaded."
     )
-    parser.set_defaults(module="commands")
-    subparsers = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     run = subparsers.add_parser(
         "run", parents=[sized, build], help="compile a model, check it and time it beside stock TVM"
@@ -67,7 +66,6 @@ def _parser() -> argparse.ArgumentParser:
         help="an .onnx or .pt2 file, or a compiled .so (default: a transformer block)",
     )
     run.add_argument("--no-stock", action="store_true", help="do not build and time stock TVM")
-    run.set_defaults(command="run")
 
     compile_ = subparsers.add_parser(
         "compile",
@@ -78,23 +76,20 @@ def _parser() -> argparse.ArgumentParser:
         "model", help="an .onnx or .pt2 file, or a language model's folder or name on the Hub"
     )
     compile_.add_argument("-o", "--output", type=Path, required=True, metavar="OUT")
-    compile_.set_defaults(command="compile_model")
 
     generate = subparsers.add_parser(
         "generate", parents=[build, language], help="stream a language model's text"
     )
     add = generate.add_argument
-    add("model", help="a folder that `compile` wrote, or what that takes")
+    add("model", help="a folder that `compile` wrote, or a checkpoint's folder or name on the Hub")
     add("--prompt", required=True, metavar="TEXT")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest share P")
-    add("--seed", type=int, metavar="N", help="makes the draws repeat")
+    add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling (default: 1)")
+    add("--seed", type=int, metavar="N", help="makes sampling reproducible")
     add("--raw", action="store_true", help="continue the text, without the chat template")
-    generate.set_defaults(command="generate", module="generate")
 
-    info = subparsers.add_parser("info", help="list devices, libraries and backends")
-    info.set_defaults(command="info")
+    subparsers.add_parser("info", help="list devices, libraries and backends")
 
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser
@@ -103,9 +98,10 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, or 1 after an error or a wrong result."""
     options = _parser().parse_args(argv)
+    name = ".generate" if options.command == "generate" else ".commands"
     try:
         with stage("Loading TVM"):
-            module = import_module(f".{options.module}", __name__)
+            module = import_module(name, __name__)
         getattr(module, options.command)(options)
     except Exception as error:
         if options.traceback:

@@ -13,9 +13,9 @@ _COARSER_TOLERANCE = 1e-1
 
 
 def _tolerance(example: Example) -> float:
-    """That of the coarsest floating-point type in which the model holds a tensor."""
-    if example.levels is not None:
-        # A value near the middle of two levels may round either way, and so may all that follow.
+    """The tolerance of the least precise floating-point dtype in the model."""
+    if example.output_steps is not None:
+        # A value midway between two codes may round either way, which changes all later layers.
         return _COARSER_TOLERANCE
     dtypes = {"float64"}
     relax.analysis.post_order_visit(
@@ -24,29 +24,29 @@ def _tolerance(example: Example) -> float:
     return max(_TOLERANCES.get(dtype, _COARSER_TOLERANCE) for dtype in dtypes if is_float(dtype))
 
 
-def _relative_errors(actual: np.ndarray, expected: np.ndarray, level: float) -> np.ndarray:
-    if not is_float(str(expected.dtype)) and not level:
+def _relative_errors(actual: np.ndarray, expected: np.ndarray, step: float) -> np.ndarray:
+    if not is_float(str(expected.dtype)) and not step:
         return np.where(actual == expected, 0, np.inf)
-    # The codes of a quantised output count from a zero point, which is no part of their size.
-    origin = 0 if is_float(str(expected.dtype)) else np.mean(expected)
-    actual, expected = actual.astype("float64") - origin, expected.astype("float64") - origin
+    # A zero point is no part of a quantised output's magnitude. The mean stands in for it.
+    zero = 0 if is_float(str(expected.dtype)) else np.mean(expected)
+    actual, expected = actual.astype("float64") - zero, expected.astype("float64") - zero
     finite = expected[np.isfinite(expected)]
-    typical = np.sqrt(np.mean(finite**2)) if finite.size else 0
+    rms = np.sqrt(np.mean(finite**2)) if finite.size else 0
     with np.errstate(invalid="ignore", divide="ignore"):
-        beyond_one_level = np.abs(actual - expected) - 1.001 * level
-        errors = beyond_one_level / (np.abs(expected) + typical)
-    same = (actual == expected) | (beyond_one_level <= 0) | (np.isnan(actual) & np.isnan(expected))
+        beyond_one_step = np.abs(actual - expected) - 1.001 * step
+        errors = beyond_one_step / (np.abs(expected) + rms)
+    same = (actual == expected) | (beyond_one_step <= 0) | (np.isnan(actual) & np.isnan(expected))
     return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
 
 
 def compare(outputs: list[np.ndarray], example: Example) -> str:
     """Return a line on how close the outputs are, or raise if an element is out of tolerance."""
-    tolerance, worst = _tolerance(example), 0.0
+    tolerance, worst, steps = _tolerance(example), 0.0, example.output_steps
     for number, (actual, expected) in enumerate(zip(outputs, example.expected, strict=True)):
         mismatch = f"output {number} does not match {example.reference}"
         if actual.shape != expected.shape:
             raise ValueError(f"{mismatch}: its shape is {actual.shape}, not {expected.shape}")
-        errors = _relative_errors(actual, expected, example.levels[number] if example.levels else 0)
+        errors = _relative_errors(actual, expected, steps[number] if steps else 0)
         if wrong := np.count_nonzero(errors > tolerance):
             at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
             raise ValueError(
@@ -54,5 +54,5 @@ def compare(outputs: list[np.ndarray], example: Example) -> str:
                 f"at {list(at)} it is {actual[at]}, not {expected[at]}"
             )
         worst = max(worst, errors.max(initial=0))
-    why = "" if example.levels is None else " for a quantised model"
+    why = "" if steps is None else " for a quantised model"
     return f"Matches {example.reference}: largest error {worst:.1e}, tolerance {tolerance:.0e}{why}"

@@ -8,7 +8,7 @@ from ..ops.builder import Builder
 from ..ops.expressions import dtype_of, shape_of
 from .models import Example
 
-_HEAD_WIDTH = 64
+_HEAD_DIM = 64
 _EPSILON = 1e-5
 
 # A layer's weight, [out, in], and its bias.
@@ -24,7 +24,7 @@ def transformer_block(on_gpu: bool) -> Example:
         weight = generator.standard_normal((outputs, inputs)) / np.sqrt(inputs)
         return weight.astype(dtype), generator.standard_normal(outputs).astype(dtype)
 
-    layers = {name: layer(width, width) for name in ("query", "key", "value", "mix")}
+    layers = {name: layer(width, width) for name in ("query", "key", "value", "out")}
     layers |= {"up": layer(4 * width, width), "down": layer(width, 4 * width)}
     x = generator.standard_normal((batch, tokens, width)).astype(dtype)
 
@@ -49,15 +49,15 @@ def _in_relax(builder: Builder, x: relax.Expr, layers: Layers) -> relax.Expr:
         return normalise(builder, x, 1, None, None, _EPSILON, centre=True)
 
     def heads(x: relax.Expr) -> relax.Expr:
-        split = builder.reshape(x, [batch, tokens, width // _HEAD_WIDTH, _HEAD_WIDTH])
+        split = builder.reshape(x, [batch, tokens, width // _HEAD_DIM, _HEAD_DIM])
         return builder.permute(split, [0, 2, 1, 3])
 
     normed = norm(x)
     query, key, value = (heads(linear(name, normed)) for name in ("query", "key", "value"))
     scores = builder.matmul(query, builder.transpose(key))
-    weights = softmax(builder, builder.scale(scores, _HEAD_WIDTH**-0.5), dtype)
+    weights = softmax(builder, builder.scale(scores, _HEAD_DIM**-0.5), dtype)
     context = builder.permute(builder.cast(builder.matmul(weights, value), dtype), [0, 2, 1, 3])
-    x = builder.emit(x + linear("mix", builder.reshape(context, [batch, tokens, width])))
+    x = builder.emit(x + linear("out", builder.reshape(context, [batch, tokens, width])))
     hidden = builder.emit(relax.op.nn.gelu_tanh(builder.widen(linear("up", norm(x)))))
     return builder.emit(x + linear("down", builder.cast(hidden, dtype)))
 
@@ -71,12 +71,12 @@ def _in_numpy(x: np.ndarray, layers: Layers) -> np.ndarray:
         return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + _EPSILON)
 
     def heads(x: np.ndarray) -> np.ndarray:
-        return x.reshape(*x.shape[:2], -1, _HEAD_WIDTH).swapaxes(1, 2)
+        return x.reshape(*x.shape[:2], -1, _HEAD_DIM).swapaxes(1, 2)
 
     query, key, value = (heads(linear(name, norm(x))) for name in ("query", "key", "value"))
-    powers = np.exp(query @ key.swapaxes(2, 3) / np.sqrt(_HEAD_WIDTH))
-    context = powers / powers.sum(-1, keepdims=True) @ value
-    x = x + linear("mix", context.swapaxes(1, 2).reshape(x.shape))
+    exponentials = np.exp(query @ key.swapaxes(2, 3) / np.sqrt(_HEAD_DIM))
+    context = exponentials / exponentials.sum(-1, keepdims=True) @ value
+    x = x + linear("out", context.swapaxes(1, 2).reshape(x.shape))
     up = linear("up", norm(x))
     gelu = 0.5 * up * (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up * up * up)))
     return x + linear("down", gelu)

@@ -64,7 +64,7 @@ def _flattened(result: Any) -> list[np.ndarray]:
     return [result.numpy() if isinstance(result, tvm.runtime.Tensor) else np.array(result)]
 
 
-class _Model:
+class _Runner:
     """A compiled model on its device, with the inputs that it is checked and timed on."""
 
     def __init__(self, compiled: Any, device: tvm.runtime.Device, inputs: list[np.ndarray]) -> None:
@@ -100,7 +100,7 @@ def run(options: argparse.Namespace) -> None:
 
     executable = _build(example.mod, target, options.tune)
     with stage("Checking"):
-        model = _Model(executable, device, example.inputs)
+        model = _Runner(executable, device, example.inputs)
         verdict = compare(model.outputs(), example)
     print(f"\n{verdict}")
     ours = _report_time(model)
@@ -108,11 +108,11 @@ def run(options: argparse.Namespace) -> None:
         with stage("Compiling and timing stock TVM"):
             # With `libs` left in, the default pipeline would offload too.
             plain = Target({key: value for key, value in target.export().items() if key != "libs"})
-            stock = _Model(tvm.compile(example.mod, plain), device, example.inputs).milliseconds()
+            stock = _Runner(tvm.compile(example.mod, plain), device, example.inputs).milliseconds()
         print(f"stock TVM  {stock:10.3f} ms  ({stock / ours:.1f}x as long)")
 
 
-def _report_time(model: _Model) -> float:
+def _report_time(model: _Runner) -> float:
     with stage("Timing"):
         milliseconds = model.milliseconds()
     print(f"Time of one call, the median of {_SAMPLES} samples:")
@@ -136,13 +136,13 @@ def _run_library(options: argparse.Namespace) -> None:
     print(f"Target: {kind}\n")
     print(f"Offloaded functions: {offloaded or 'none'}")
     with stage("Running"):
-        model = _Model(library, device, inputs)
+        model = _Runner(library, device, inputs)
         outputs = model.outputs()
     print(f"Outputs, not checked since a library holds no reference: {_described(outputs)}")
     _report_time(model)
 
 
-def compile_model(options: argparse.Namespace) -> None:
+def compile(options: argparse.Namespace) -> None:
     is_file = options.model.lower().endswith((".onnx", ".pt2")) or os.path.isfile(options.model)
     if is_file and not os.path.isdir(options.model):
         return _compile_file(options)
@@ -152,8 +152,8 @@ def compile_model(options: argparse.Namespace) -> None:
 
     settings = options.max_length, options.dtype, parse_target(options.target), options.tune
     report = compile_checkpoint(options.model, options.output, *settings, options.quantize)
-    tally = Counter((each.kind, each.backend or "declined") for each in report.operations)
-    print(", ".join(f"{kind}: {count} {where}" for (kind, where), count in tally.items()))
+    counts = Counter((each.kind, each.backend or "declined") for each in report.operations)
+    print(", ".join(f"{kind}: {count} {where}" for (kind, where), count in counts.items()))
     print(f"Wrote {options.output}")
 
 

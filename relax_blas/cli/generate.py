@@ -8,16 +8,16 @@ from ..generation.generator import TextGenerator
 
 
 def generate(options: argparse.Namespace) -> None:
-    building: dict[str, Any] = {
+    compile_options: dict[str, Any] = {
         name: value
         for name in ("max_length", "dtype", "quantize", "target", "tune")
         if (value := getattr(options, name)) is not None and value is not False
     }
-    if "target" in building:
+    if "target" in compile_options:
         from .commands import parse_target
 
-        building["target"] = parse_target(options.target)
-    generator = TextGenerator(options.model, **building)
+        compile_options["target"] = parse_target(options.target)
+    generator = TextGenerator(options.model, **compile_options)
     pieces = generator.stream(
         options.prompt,
         options.max_new_tokens,
@@ -29,10 +29,10 @@ def generate(options: argparse.Namespace) -> None:
     for piece in pieces:
         print(piece, end="", flush=True)
     print(flush=True)
-    facts = generator.statistics
-    full = f"; stopped at --max-length {generator.max_length}" * facts.reached_max_length
+    statistics = generator.statistics
+    full = f"; stopped at --max-length {generator.max_length}" * statistics.reached_max_length
     print(
-        f"{facts.prompt_tokens} prompt tokens in {facts.prefill_seconds:.2f} s; "
-        f"{facts.new_tokens} new tokens, {facts.tokens_per_second:.1f} tokens/s{full}",
+        f"{statistics.prompt_tokens} prompt tokens in {statistics.prefill_seconds:.2f} s; "
+        f"{statistics.new_tokens} new tokens, {statistics.tokens_per_second:.1f} tokens/s{full}",
         file=sys.stderr,
     )

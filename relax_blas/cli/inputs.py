@@ -34,7 +34,7 @@ def _random(generator: np.random.Generator, shape: list[Any], dtype: str) -> np.
     if is_float(dtype):
         return np.asarray(generator.standard_normal(shape)).astype(dtype)
     # Zeros and ones are valid as token ids, segment ids and masks alike. Each row starts with a
-    # one, so that no mask hides a whole sequence.
+    # one, so that no sequence is wholly masked out.
     values = np.asarray(generator.integers(0, 2, shape))
     if shape:
         values[..., :1] = 1

@@ -19,8 +19,9 @@ from ..frontends.common.size_formulas import parse_size
 from ..frontends.errors import ModelError, first_line
 from ..host.checksums import file_checksum
 from ..host.staging import replacing_file
+from .models import open_model
 
-# The fields of a 64-bit little-endian ELF file that say how far its parts reach.
+# The fields of a 64-bit little-endian ELF file that say where its sections and segments end.
 _ELF_MAGIC = b"\x7fELF\x02\x01"
 _ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")
 _ELF_SEGMENT = struct.Struct("<8xQ16xQ")
@@ -40,16 +41,10 @@ def write_library(executable: tvm.runtime.Executable, path: Path) -> None:
             file.write(trailer)
 
 
-def _check_whole(path: Path) -> None:
-    """The loader maps a file without looking at its length, and dies of SIGBUS past its end."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    with file:
+def _check_intact(path: Path) -> None:
+    """Refuses a damaged library. dlopen would map a truncated one, and then die of SIGBUS."""
+    with open_model(path) as file:
         size, header = path.stat().st_size, file.read(_ELF_HEADER.size)
-        if not size:
-            raise ModelError(f"{path} is empty")
         if not _ELF_MAGIC.startswith(header[: len(_ELF_MAGIC)]):
             raise ModelError(f"{path} is not a 64-bit shared library")
 
@@ -75,7 +70,7 @@ def _check_whole(path: Path) -> None:
 
 
 def load_library(path: Path) -> tvm_ffi.Module:
-    _check_whole(path)
+    _check_intact(path)
     try:
         library = tvm.runtime.load_module(str(path))
     except (RuntimeError, ValueError) as error:
@@ -106,9 +101,9 @@ def target_kind_of(library: tvm_ffi.Module) -> str:
 
 
 def parameter_types(library: tvm_ffi.Module) -> list[relax.TensorType]:
-    """`main` starts by checking each argument, with the declared type ready for its message.
+    """The types of `main`'s parameters, which a library keeps only in its checks' error messages.
 
-    So this calls it with the checks intercepted, and stops it before it does anything else.
+    So this calls `main` with those checks intercepted, and stops it before it does anything else.
     """
     vm, messages = relax.VirtualMachine(library, tvm.cpu()), []
 

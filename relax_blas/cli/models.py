@@ -4,18 +4,18 @@ import logging
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import tvm
 
-from ..frontends.errors import ModelError, first_line, require
+from ..frontends.errors import ModelError, as_model_error, require
 from ..frontends.onnx.importer import from_onnx
 from ..frontends.torch.importer import from_torch
 from .inputs import random_inputs
 
 _QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
-_REARRANGERS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast")
+_VALUE_PRESERVING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast")
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Example:
     inputs: list[np.ndarray]
     reference: str
     expected: list[np.ndarray]
-    # Only for a model that quantises what it computes: the distance between the values that each
-    # output can take, or 0 for an output that is not itself quantised.
-    levels: list[float] | None = None
+    # Only for a model with quantised activations: the distance between neighbouring values of each
+    # output, or 0 for an output that is not itself quantised.
+    output_steps: list[float] | None = None
 
 
 def _is_torch(path: Path, sizes: dict[str, int]) -> bool:
@@ -49,27 +49,26 @@ def load_example(path: Path, sizes: dict[str, int]) -> Example:
     return _torch_example(path) if _is_torch(path, sizes) else _onnx_example(path, sizes)
 
 
-def _load_program(path: Path) -> Any:
-    torch = require("torch", "torch")
+def open_model(path: Path) -> BinaryIO:
     try:
-        file = path.open("rb")
+        if path.is_file() and not path.stat().st_size:
+            raise ModelError(f"{path} is empty")
+        return path.open("rb")
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    with file:
-        if not path.stat().st_size:
-            raise ModelError(f"{path} is empty")
+
+
+def _load_program(path: Path) -> Any:
+    torch = require("torch", "torch")
+    failure = f"{path} is not a file of torch.export.save"
+    with open_model(path) as file:
         if not zipfile.is_zipfile(file):
-            raise ModelError(f"{path} is not a file of torch.export.save, or is truncated")
+            raise ModelError(f"{failure}, or is truncated")
         file.seek(0)
         # torch logs a traceback for each format that it tries.
         logging.getLogger("torch.export").setLevel(logging.ERROR)
-        try:
+        with as_model_error(f"{failure} that torch {torch.__version__} can load"):
             return torch.export.load(file)
-        except Exception as error:
-            raise ModelError(
-                f"{path} is not a file of torch.export.save that torch {torch.__version__} can "
-                f"load: {first_line(error)}"
-            ) from error
 
 
 def _torch_example(path: Path) -> Example:
@@ -98,25 +97,21 @@ def _onnx_example(path: Path, sizes: dict[str, int]) -> Example:
     onnxruntime = require("onnxruntime", "onnx")
     inputs = random_inputs([parameter.ty for parameter in mod["main"].params], {})
     settings = onnxruntime.SessionOptions()
-    # It would log an error as well as raise it.
+    # onnxruntime would log an error as well as raise it.
     settings.log_severity_level = 4
-    # Left to itself, it quantises what the file does not, and on some CPUs lets products saturate.
+    # By default it quantises more than the file does, and its int8 products saturate on some CPUs.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
     settings.add_session_config_entry("session.x64quantprecision", "1")
     # Its idle threads would spin while we are timed.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
+    with as_model_error(f"onnxruntime cannot run {path} for reference"):
         session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
         names = [each.name for each in session.get_inputs()]
         expected = session.run(None, dict(zip(names, inputs, strict=True)))
-    except Exception as error:
-        raise ModelError(
-            f"onnxruntime cannot run {path} for reference: {first_line(error)}"
-        ) from error
-    return Example(path.name, mod, inputs, "onnxruntime", expected, _levels(model.graph))
+    return Example(path.name, mod, inputs, "onnxruntime", expected, _output_steps(model.graph))
 
 
-def _levels(graph: Any) -> list[float] | None:
+def _output_steps(graph: Any) -> list[float] | None:
     from onnx.numpy_helper import to_array
 
     if not any(node.op_type in _QUANTISERS for node in graph.node):
@@ -125,14 +120,14 @@ def _levels(graph: Any) -> list[float] | None:
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
 
-    def level(name: str) -> float:
+    def step(name: str) -> float:
         node = producers.get(name)
         if node is None:
             return 0
-        if node.op_type in _REARRANGERS:
-            return level(node.input[0])
+        if node.op_type in _VALUE_PRESERVING:
+            return step(node.input[0])
         if node.op_type == "DequantizeLinear" and node.input[1] in constants:
             return float(np.abs(to_array(constants[node.input[1]])).max())
         return int(node.op_type in _QUANTISERS and name == node.output[0])
 
-    return [level(output.name) for output in graph.output]
+    return [step(output.name) for output in graph.output]

@@ -1,17 +1,30 @@
 """The errors that every frontend reports."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from types import ModuleType
 
 from ..errors import ModelError
 
-__all__ = ["ModelError", "first_line", "require"]
+__all__ = ["ModelError", "as_model_error", "first_line", "require"]
 
 
 def first_line(error: BaseException) -> str:
     """Cut a library's message, which may run to pages, down to the line that says what failed."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0] if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def as_model_error(failure: str) -> Iterator[None]:
+    """Report any error in one line. A library, or a model's own code, may raise anything."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{failure}: {first_line(error)}") from error
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,4 +1,5 @@
 """Compiles causal language models, and generates text from them without torch."""
 
-# What `--quantize` can round to. It stands here, as the command lists it before torch is imported.
+# The choices of `--dtype` and `--quantize`. The command needs them before it imports anything else.
+DTYPES = ("float32", "float16", "bfloat16")
 ROUNDINGS = ("int4", "int8", "fp8")

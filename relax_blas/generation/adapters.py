@@ -10,10 +10,10 @@ import torch
 from ..errors import ModelError
 from .checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from .quantised.weights import is_transposed
-from .stored_tensors import Renamer, read_tensors
+from .stored_tensors import Renamer, owner, read_tensors
 
-# The settings that are honoured, that only training reads, or that show in the adapter's tensors.
-# PEFT has many variants, and each is switched on by a setting of its own.
+# The settings that we honour, that only training reads, or that the adapter's tensors imply.
+# Any other one that is set turns on a variant of LoRA, such as DoRA, and is refused.
 _KNOWN_SETTINGS = {
     *("peft_type", "r", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights"),
     *("rank_pattern", "target_modules", "exclude_modules", "layers_to_transform"),
@@ -28,7 +28,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.weight)?")
 
 @torch.no_grad()
 def merge_adapter(model: Any, folder: Path) -> None:
-    """Does nothing if the folder has none."""
+    """Adds `scaling * B @ A` to each adapted weight. Does nothing if the folder has no adapter."""
     files = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
     if not any((folder / name).exists() for name in files):
         return
@@ -46,8 +46,7 @@ def merge_adapter(model: Any, folder: Path) -> None:
                 f"cannot merge {key} of {folder / ADAPTER_WEIGHTS}: {wanted} is quantised, "
                 "fused with other weights, or not in the model"
             )
-        path, _, leaf = name.rpartition(".")
-        return model.get_submodule(path), leaf
+        return owner(model, name)
 
     def replace(key: str, module: torch.nn.Module, leaf: str, new: torch.Tensor) -> None:
         old = getattr(module, leaf)
@@ -58,20 +57,20 @@ def merge_adapter(model: Any, folder: Path) -> None:
         setattr(module, leaf, torch.nn.Parameter(new, False) if leaf in module._parameters else new)
 
     factors = {key: found for key in tensors if (found := _FACTOR.fullmatch(key))}
-    # Weights that were trained whole replace the base model's.
+    # Fully trained weights (`modules_to_save`, biases) replace the base model's.
     for key in sorted(tensors.keys() - factors.keys()):
         replace(key, *place(key, key), tensors[key])
     for key, found in factors.items():
         pair = [key[: found.start(3)] + letter + key[found.end(3) :] for letter in "AB"]
-        if lacking := [name for name in pair if name not in tensors]:
-            raise ModelError(f"{folder / ADAPTER_WEIGHTS} lacks {lacking[0]}")
+        if missing := [name for name in pair if name not in tensors]:
+            raise ModelError(f"{folder / ADAPTER_WEIGHTS} lacks {missing[0]}")
         if found[3] == "A":
             module, leaf = place(key, f"{found[1]}.weight")
             down, up = (tensors[name].float() for name in pair)
-            change = up @ down * _scaling(settings, found[1], len(down))
-            change = change.T if found[2] or is_transposed(module) else change
-            fits = change.shape == module.weight.shape
-            replace(key, module, leaf, module.weight + change if fits else change)
+            delta = up @ down * _scaling(settings, found[1], len(down))
+            delta = delta.T if found[2] or is_transposed(module) else delta
+            fits = delta.shape == module.weight.shape
+            replace(key, module, leaf, module.weight + delta if fits else delta)
 
 
 def _settings(path: Path) -> dict[str, Any]:

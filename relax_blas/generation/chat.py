@@ -1,4 +1,4 @@
-"""Renders a checkpoint's chat template, which is a stranger's program, in a sandbox."""
+"""Renders a checkpoint's chat template, which is untrusted code, in Jinja's sandbox."""
 
 import dataclasses
 import json
@@ -60,7 +60,7 @@ def _compiled(template: str) -> jinja2.Template:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, (dict, Mapping)):  # The first is the much quicker test.
+    if isinstance(value, (dict, Mapping)):  # isinstance is much quicker for dict.
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
@@ -72,9 +72,9 @@ def is_chat(prompt: Sequence[Any]) -> bool:
 
 
 def _plain(value: Any, escape: Callable[[str], str]) -> Any:
-    """JSON's types alone. The sandbox would let a template call any other object's methods."""
+    """A copy made of JSON's types, as a template could call the methods of any other object."""
     if isinstance(value, str):
-        return escape(str.__str__(value))  # That of an enum would give its name.
+        return escape(str.__str__(value))  # str() of an enum member would give its name.
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool):
@@ -106,7 +106,7 @@ def render_in_pieces(
     special_tokens: Mapping[str, str],
     escape: Callable[[str], str] = str,
 ) -> Iterator[str]:
-    """With the settings, the functions and the variables that `transformers` gives it.
+    """Renders lazily, with the Jinja settings, functions and variables of `transformers`.
 
     Each string in the messages first goes through `escape`.
     """

@@ -4,12 +4,11 @@ import contextlib
 import glob
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
-from ..frontends.errors import first_line
+from ..frontends.errors import as_model_error, first_line
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -17,7 +16,7 @@ _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def locate(source: str) -> Path:
-    """A folder, or the download of a name on the Hub."""
+    """The checkpoint's folder: `source` itself, or the download of that model from the Hub."""
     if Path(source).is_dir():
         return Path(source)
     if Path(source).exists() or source.startswith(("/", ".", "~")):
@@ -43,8 +42,8 @@ def locate(source: str) -> Path:
             )
         fetch(ADAPTER_WEIGHTS)
     fetch(_named_in_config(folder) or _WEIGHTS)
-    if (entry := _entry(folder)).endswith(".json"):
-        fetch(*_shard_names(folder / entry))
+    if (name := _weights_file(folder)).endswith(".json"):
+        fetch(*shard_names(folder / name))
     return folder
 
 
@@ -53,32 +52,21 @@ def _download(source: str, failure: str, **options: Any) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        # Its progress bars would also fill a log file.
+        # The Hub client draws progress bars even when stderr is a log file.
         with contextlib.nullcontext() if sys.stderr.isatty() else disable_progress_bars():
             return Path(huggingface_hub.snapshot_download(source, **options))
     except Exception as error:
-        # Offline, the client objects to a cache that lacks any matching file, as the cache of
-        # transformers often does. If we need that file, its reader names it.
+        # Offline, the client raises if any matching file is not cached, and transformers caches
+        # only those that it needs. If we need one that is absent, reading it will say so.
         if cached := getattr(error, "snapshot_path", None):
             return Path(cached)
         raise ModelError(f"{failure}: {first_line(error)}") from error
 
 
-@contextlib.contextmanager
-def reading(what: object) -> Iterator[None]:
-    """Turns a library's error into one line."""
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(f"cannot read {what}: {first_line(error)}") from error
-
-
 def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ModelError(f"{path} is missing")
-    with reading(path):
+    with as_model_error(f"cannot read {path}"):
         content = json.loads(path.read_bytes())
     if not isinstance(content, dict):
         raise ModelError(f"cannot read {path}: it is not a JSON object")
@@ -87,8 +75,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def shards(folder: Path) -> list[Path]:
     """The files of the model's weights."""
-    entry = _entry(folder)
-    names = _shard_names(folder / entry) if entry.endswith(".json") else [entry]
+    first = _weights_file(folder)
+    names = shard_names(folder / first) if first.endswith(".json") else [first]
     return [folder / name for name in names]
 
 
@@ -96,14 +84,14 @@ def _named_in_config(folder: Path) -> str | None:
     return read_json(folder / "config.json").get("transformers_weights")
 
 
-def _entry(folder: Path) -> str:
+def _weights_file(folder: Path) -> str:
     """The one file of weights, or the index of several, in transformers' order of preference."""
     is_sharded = (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists()
     return _named_in_config(folder) or (_INDEX if is_sharded else _WEIGHTS)
 
 
-def _shard_names(index: Path) -> list[str]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(x, str) for x in weight_map.values()):
         raise ModelError(f"cannot read {index}: it has no weight_map from tensors to files")
-    return sorted(set(places.values()))
+    return sorted(set(weight_map.values()))

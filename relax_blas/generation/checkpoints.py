@@ -1,33 +1,32 @@
-"""Reads a `transformers` checkpoint. None of its own code runs, and no tensor is overlooked."""
+"""Loads a `transformers` checkpoint. No remote code runs, and no tensor is silently ignored."""
 
 import contextlib
 import logging
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
-from ..frontends.errors import require
-from .checkpoint_files import ADAPTER_CONFIG, locate, read_json, reading, shards
-
-__all__ = ["load_model", "load_tokenizer", "locate"]
+from ..frontends.errors import as_model_error, require
+from .checkpoint_files import ADAPTER_CONFIG, read_json, shards
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json")
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers reports in tables, and torchao warns as it is imported. A fault is one line."""
-    bars = require("transformers", "transformers").utils.logging
-    level, shows_bars = logging.root.manager.disable, bars.is_progress_bar_enabled()
+    """Silences transformers' load report and torchao's warnings, so that an error is one line."""
+    hf_logging = require("transformers", "transformers").utils.logging
+    level, shows_bars = logging.root.manager.disable, hf_logging.is_progress_bar_enabled()
     logging.disable(max(level, logging.WARNING))
-    bars.disable_progress_bar()
+    hf_logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.disable(level)
         if shows_bars:
-            bars.enable_progress_bar()
+            hf_logging.enable_progress_bar()
 
 
 @_quietly()
@@ -36,32 +35,27 @@ def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> 
     from .quantised.loading import load_quantized
     from .quantised.rounding import quantise
     from .quantised.settings import find_settings
-    from .stored_tensors import read_tensors, unexplained
+    from .stored_tensors import read_tensors, unexpected_keys
 
-    what = f"the model in {folder}"
-    with reading(what):
+    with as_model_error(f"cannot read the model in {folder}"):
         model_class, config = _model_class_and_config(folder)
         tensors = read_tensors(shards(folder))
         settings = find_settings(folder, tensors)
-    if settings and quantize:
-        raise ValueError(f"{folder} is already quantised, so it takes no --quantize")
-    with reading(what):
-        # sdpa has no soft cap, and transformers would leave it out in silence.
+        if settings and quantize:
+            raise ModelError(f"{folder} is already quantised, so it takes no --quantize")
+        # With sdpa, transformers silently drops the soft cap on attention's logits.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         attention = "eager" if is_capped or not model_class._supports_sdpa else "sdpa"
-        given = model_class, config, tensors, dtype, attention
-        model, lacking, unused = (
-            load_quantized(*given, settings) if settings else _load_plain(*given)
-        )
-        # They would keep random values.
-        if lacking:
+        load = partial(load_quantized, settings=settings) if settings else _load_plain
+        model, missing, unused = load(model_class, config, tensors, dtype, attention)
+        if missing:  # transformers would initialize them at random.
             raise ModelError(
-                f"{folder} lacks {len(lacking)} of the model's weights, as {min(lacking)}"
+                f"{folder} lacks {len(missing)} of the model's weights, as {min(missing)}"
             )
-        if strays := unexplained(model, {key: tensors[key] for key in unused}, bool(settings)):
+        if unexpected := unexpected_keys(model, {x: tensors[x] for x in unused}, bool(settings)):
             raise ModelError(
-                f"the model that config.json describes has no place for {len(strays)} of the "
-                f"tensors in {folder}, as {min(strays)}"
+                f"the model that config.json describes has no place for {len(unexpected)} of the "
+                f"tensors in {folder}, as {min(unexpected)}"
             )
         merge_adapter(model, folder)
     if (path := folder / "generation_config.json").exists():
@@ -86,7 +80,7 @@ def _model_class_and_config(folder: Path) -> tuple[Any, Any]:
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not model_class._can_compile_fullgraph or config.is_encoder_decoder:
         raise ModelError(f"the model type {kind} is not supported: it has no static cache")
-    # We read the formats ourselves. transformers would need each one's library and kernels.
+    # We read quantised weights ourselves: transformers would need each format's own library.
     for each in config, config.get_text_config():
         vars(each).pop("quantization_config", None)
     if model_class.config_class is config.sub_configs.get("text_config"):
@@ -98,10 +92,10 @@ def _model_class_and_config(folder: Path) -> tuple[Any, Any]:
 def _load_plain(
     model_class: Any, config: Any, tensors: dict[str, Any], dtype: str | None, attention: str
 ) -> tuple[Any, list[str], list[str]]:
-    """The model, the names of the weights that it lacks, and the keys of the unused tensors."""
+    """The model, its missing keys, and the keys of the tensors that it did not use."""
     from .stored_tensors import Renamer
 
-    # Given the folder, it would load an adapter or not, depending on whether PEFT is installed.
+    # Given the folder, from_pretrained would also load its adapter, but only if PEFT is installed.
     model, report = model_class.from_pretrained(
         None,
         config=config,
@@ -112,8 +106,8 @@ def _load_plain(
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
-    if misfits := sorted(report["mismatched_keys"]):
-        raise ModelError(f"the weight {misfits[0][0]} does not fit config.json")
+    if mismatched := sorted(report["mismatched_keys"]):
+        raise ModelError(f"the weight {mismatched[0][0]} does not fit config.json")
     rename, state, unused = Renamer(model), model.state_dict(), []
     sources: dict[str, str] = {}
     for key, tensor in tensors.items():
@@ -130,11 +124,11 @@ def _load_plain(
 def load_tokenizer(folder: Path) -> Any:
     transformers = require("transformers", "transformers")
     if not any((folder / name).exists() for name in _VOCABULARIES):
-        # Given no file, it makes an empty tokenizer.
+        # With no vocabulary file, AutoTokenizer would silently make an empty tokenizer.
         if not any(folder.glob("*.model")):
             raise ModelError(f"{folder / 'tokenizer.json'} is missing")
         require("sentencepiece", "transformers"), require("google.protobuf", "transformers")
-    with reading(f"the tokenizer in {folder}"):
+    with as_model_error(f"cannot read the tokenizer in {folder}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ModelError(f"{type(tokenizer).__name__} cannot be saved as a tokenizer.json")

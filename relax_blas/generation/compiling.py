@@ -14,8 +14,9 @@ from ..host.devices import best_target
 from ..host.progress import stage
 from ..transform.building import build_key, build_library
 from ..transform.report import Report
-from . import ROUNDINGS
-from .checkpoints import load_model, load_tokenizer, locate
+from . import DTYPES, ROUNDINGS
+from .checkpoint_files import locate
+from .checkpoints import load_model, load_tokenizer
 from .fingerprints import fingerprint
 from .folder import (
     LIBRARY,
@@ -27,8 +28,8 @@ from .folder import (
     replacing,
     write_manifest,
 )
+from .positions import longest_sequence
 
-DTYPES = ("float32", "float16", "bfloat16")
 _DEFAULT_LENGTH = 4096
 
 
@@ -46,7 +47,7 @@ def compile_checkpoint(
     if dtype not in (None, *DTYPES):
         raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype}")
     with replacing(output) as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # Those of torch are not the user's affair.
+        warnings.simplefilter("ignore", FutureWarning)  # A user cannot act on torch's deprecations.
         checkpoint = locate(source)
         with stage("Reading the checkpoint"):
             require("torch", "transformers")
@@ -63,7 +64,6 @@ def compile_model(
     target: tvm.target.Target,
     tune: bool = False,
 ) -> Report:
-    from .positions import longest_sequence
     from .tracing import trace
 
     longest = longest_sequence(model)
@@ -76,14 +76,14 @@ def compile_model(
     with stage("Tuning and compiling" if tune else "Compiling"):
         report = build_library(mod, target, {"tune": tune}, folder / LIBRARY)
     tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))
-    ends = model.generation_config.eos_token_id
-    ends = tokenizer.eos_token_id if ends is None else ends
+    eos = model.generation_config.eos_token_id
+    eos = tokenizer.eos_token_id if eos is None else eos
     manifest = Manifest(
         device=target.kind.name if "gpu" in target.keys else "cpu",
         max_length=length,
         vocabulary=vocabulary,
         caches=caches,
-        end_tokens=[] if ends is None else [ends] if isinstance(ends, int) else list(ends),
+        end_tokens=[] if eos is None else [eos] if isinstance(eos, int) else list(eos),
         sizes={name: (folder / name).stat().st_size for name in (LIBRARY, WEIGHTS)},
         checksums={name: checksum_of(folder / name) for name in (LIBRARY, WEIGHTS, TOKENIZER)},
         **tokenizer_settings(tokenizer),
@@ -93,13 +93,13 @@ def compile_model(
 
 
 def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
-    """The fields of a `Manifest` for what `transformers` adds to the `tokenizers` library."""
+    """The `Manifest` fields for the settings that `transformers` keeps outside tokenizer.json."""
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     variables = tokenizer.special_tokens_map
     is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
-    insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-    may_clean_up = not is_bpe or getattr(tokenizer, insists, False)
+    forced = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    may_clean_up = not is_bpe or getattr(tokenizer, forced, False)
     settings = {
         "chat_template": template and template.removeprefix("\N{BYTE ORDER MARK}"),
         "special_tokens": {k: v for k, v in variables.items() if isinstance(v, str)},
@@ -138,7 +138,7 @@ def load_from_cache(
     if is_loaded():
         return
     with entry_lock(folder):
-        if is_loaded():  # Another process was quicker.
+        if is_loaded():  # Another process compiled it while we waited.
             return
         remove_model(folder)
         compile_checkpoint(str(checkpoint), folder, target=target, **options)

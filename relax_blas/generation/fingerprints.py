@@ -1,14 +1,15 @@
 """Tells whether a checkpoint has changed, without reading all of it at every start."""
 
 import contextlib
-import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..errors import ModelError
 from ..host.cache import entry_path, publish, read_sealed, sealed
 from ..host.checksums import checksum, file_checksum
 from ..host.progress import stage
+from .checkpoint_files import shard_names
 
 # What compiling may read. A checkpoint's other files, such as an optimizer's state, can be huge.
 _PATTERNS = ("*.json", "*.jinja", "*/*.jinja", "*.txt", "*.model", "*.safetensors")
@@ -17,7 +18,7 @@ _THREADS = 8
 
 
 def fingerprint(checkpoint: Path) -> str:
-    """A checksum of the content. The cache keeps it for as long as no file's stamp changes."""
+    """A checksum of the checkpoint's files, which is cached until a file's `_stamp` changes."""
     files = _files(checkpoint)
     entry = entry_path("models", [checkpoint.resolve(), [_stamp(path) for path in files]])
     if known := read_sealed(entry):
@@ -33,17 +34,15 @@ def fingerprint(checkpoint: Path) -> str:
 def _files(checkpoint: Path) -> list[Path]:
     paths = {path for pattern in _PATTERNS for path in checkpoint.glob(pattern)}
     for index in checkpoint.glob("*.safetensors.index.json"):
-        # Compiling reports an index that cannot be read.
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
-            paths.update(checkpoint / name for name in shards)
+        with contextlib.suppress(ModelError, OSError):  # Compiling reports an unreadable index.
+            paths.update(checkpoint / name for name in shard_names(index))
     return sorted(path for path in paths if path.is_file() and os.access(path, os.R_OK))
 
 
 def _stamp(path: Path) -> tuple[object, ...]:
-    """Tools can set a file's mtime, but not its ctime or inode.
+    """Cheap evidence that a file is unchanged. Tools can set its mtime, but not its ctime or inode.
 
-    A few samples of the content serve file systems that make those two up, such as SquashFS.
+    Samples of the content cover file systems that synthesize those two, such as SquashFS.
     """
     with path.open("rb") as file:
         status = os.fstat(file.fileno())

@@ -15,8 +15,8 @@ from ..host.staging import PREFIX, prepare_to_replace, remove_abandoned, staging
 
 FORMAT = 2
 MANIFEST, LIBRARY, WEIGHTS, TOKENIZER = FILES = MODEL_FILES
-# In one batch. `decode` has its memory planned, and its kernels chosen, for so many.
-MOST_SEQUENCES = 64
+# The memory of `decode` is planned, and its kernels are chosen, for up to this many sequences.
+MAX_BATCH_SIZE = 64
 # The subfolder that holds a complete new model while its files replace those of the old one.
 _INCOMING = f"{PREFIX}new"
 
@@ -31,13 +31,13 @@ class Manifest:
     device: str
     max_length: int
     vocabulary: int
-    # The dtype, the heads and their size, of each layer's keys and then its values.
+    # (dtype, num_kv_heads, head_dim) of each layer's K cache and then its V cache.
     caches: list[tuple[str, int, int]]
     end_tokens: list[int]
     chat_template: str | None
     # The template's variables, such as `bos_token`.
     special_tokens: dict[str, str]
-    # The bytes of the library and the weights, which tell a file that has been cut short.
+    # The sizes in bytes of the library and the weights, to detect a truncated file.
     sizes: dict[str, int]
 
     # Format 1 has none of the fields below.
@@ -56,7 +56,7 @@ def is_compiled(folder: Path) -> bool:
 
 
 def checksum_of(path: Path) -> str:
-    """Of the weights only the header, whose checksums `load_weights` checks as it reads."""
+    """For the weights it covers only the header, as `load_weights` checks each tensor."""
     if path.name != WEIGHTS:
         return file_checksum(path)
     with path.open("rb") as file:
@@ -69,7 +69,7 @@ def write_manifest(manifest: Manifest, folder: Path) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Also checks the other files against it."""
+    """Reads the manifest, and checks the sizes and checksums of the other files against it."""
     _finish_replacing(folder)
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
@@ -109,7 +109,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         written = os.listdir(new)
         for name in written:
             prepare_to_replace(new / name, folder / name)
-        # From this rename on the new model counts: whoever opens the folder next can finish.
+        # This rename is the commit: after a crash, whoever opens the folder next finishes the move.
         new.rename(folder / _INCOMING)
         _finish_replacing(folder)
         for name in set(FILES).difference(written):

@@ -1,4 +1,4 @@
-"""The class that generates text."""
+"""`TextGenerator`: batches prompts, and runs the loop of prefill, sampling and decode."""
 
 import contextlib
 import itertools
@@ -14,15 +14,15 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from .chat import is_chat
-from .folder import MOST_SEQUENCES, TOKENIZER, DamagedFolderError, is_compiled, read_manifest
+from .detokenizer import Detokenizer
+from .folder import MAX_BATCH_SIZE, TOKENIZER, DamagedFolderError, is_compiled, read_manifest
 from .prompts import Prompt, PromptEncoder
 from .sampling import NO_TOKEN, NOT_FINITE, check_settings, draw
-from .text import Text
 
 
 @dataclass
 class Statistics:
-    """Of one call. Each sequence's first new token comes from its prefill."""
+    """The counts and times of one call. Each sequence's first new token comes from its prefill."""
 
     prompt_tokens: int = 0
     prefill_seconds: float = 0.0
@@ -69,8 +69,8 @@ class TextGenerator:
             raise DamagedFolderError(f"cannot read {folder / TOKENIZER}: {error}") from error
         self._encoder = PromptEncoder(self._tokenizer, self._manifest)
         with _without_torch():
-            from .steps import Model
-        self._model = Model(folder, self._manifest, device)
+            from .steps import CompiledModel
+        self._model = CompiledModel(folder, self._manifest, device)
 
     def encode(self, prompt: Prompt, chat: bool = True) -> list[int]:
         """With `chat`, text is a user's message in the model's template, if it has one."""
@@ -86,14 +86,14 @@ class TextGenerator:
         seed: int | None = None,
         chat: bool = True,
     ) -> Iterator[tuple[int, int]]:
-        """The index of a prompt and its next token, up to and with its end of sequence."""
+        """Yields (index of the prompt, next token), up to and including each end of sequence."""
         check_settings(temperature, top_p)
         if max_new_tokens < 0 or (seed or 0) < 0:
             raise ValueError("the seed and the number of new tokens cannot be negative")
         if isinstance(prompts, str):
             raise TypeError("expected a list of prompts, but got one")
         encoded = [self.encode(prompt, chat) for prompt in prompts]
-        randoms = np.random.default_rng(seed).spawn(len(encoded))
+        rngs = np.random.default_rng(seed).spawn(len(encoded))
         call, statistics = object(), Statistics()
         self._call, self.statistics = call, statistics
 
@@ -101,12 +101,12 @@ class TextGenerator:
             if not temperature:
                 return batch.ask_tokens()
             rows = zip(batch.logits, indices, strict=True)
-            drawn = [draw(x, temperature, top_p, randoms[i]) for x, i in rows]
+            drawn = [draw(x, temperature, top_p, rngs[i]) for x, i in rows]
             batch.set_tokens(drawn)
             return lambda: drawn
 
         def run() -> Iterator[tuple[int, int]]:
-            for indices in _groups(encoded, self.max_length + 1 - max_new_tokens):
+            for indices in _batches(encoded, self.max_length + 1 - max_new_tokens):
                 steps = self._steps(indices, encoded, max_new_tokens, choose)
                 while self._is_current(call) and (step := next(steps, None)):
                     yield step
@@ -119,20 +119,20 @@ class TextGenerator:
         return True
 
     def _steps(
-        self, indices: list[int], encoded: list[list[int]], most: int, choose: Any
+        self, indices: list[int], encoded: list[list[int]], max_new: int, choose: Any
     ) -> Iterator[tuple[int, int]]:
         from .steps import Batch
 
         prompts, statistics = [encoded[index] for index in indices], self.statistics
         if self._batch is None or self._batch.size != len(prompts):
-            self._batch = None  # Its memory goes first.
+            self._batch = None  # Frees the old KV cache before the new one is allocated.
             self._batch = Batch(self._model, len(prompts))
         batch, start = self._batch, time.perf_counter()
         batch.prefill(prompts)
         statistics.prompt_tokens += sum(map(len, prompts))
         statistics.prefill_seconds += time.perf_counter() - start
-        # The last token is never read back, and so needs no slot.
-        count, active = min(most, self.max_length + 1 - max(map(len, prompts))), set(indices)
+        # The last token is never fed to the model, and so needs no slot in the cache.
+        count, active = min(max_new, self.max_length + 1 - max(map(len, prompts))), set(indices)
         start = time.perf_counter() - statistics.decode_seconds
         # A GPU starts each step before the host knows whether it is needed, and so never idles.
         runs_ahead = self._manifest.device == "cuda"
@@ -151,7 +151,7 @@ class TextGenerator:
                 statistics.decode_seconds = time.perf_counter() - start
             if active and not runs_ahead and not is_last:
                 batch.decode()
-            statistics.reached_max_length |= bool(active) and is_last and count < most
+            statistics.reached_max_length |= bool(active) and is_last and count < max_new
             yield from new.items()
             if not active:
                 return
@@ -172,32 +172,32 @@ class TextGenerator:
         return texts
 
     def _pieces(
-        self, prompts: Sequence[Prompt], most: int, settings: dict[str, Any]
+        self, prompts: Sequence[Prompt], max_new: int, settings: dict[str, Any]
     ) -> Iterator[tuple[int, str]]:
         chat = settings.get("chat", True) and bool(self._manifest.chat_template)
         encoded = [self.encode(prompt, chat) for prompt in prompts]
         # A continuation keeps the space that its first token starts with. A reply does not.
         clean_up = self._manifest.clean_up_spaces
-        texts = [Text(self._tokenizer, [] if chat else tokens, clean_up) for tokens in encoded]
-        steps = self.tokens(encoded, most, **settings)
-        ends = self._manifest.end_tokens
-        pieces = ((i, texts[i].add(token)) for i, token in steps if token not in ends)
+        texts = [Detokenizer(self._tokenizer, [] if chat else ids, clean_up) for ids in encoded]
+        steps = self.tokens(encoded, max_new, **settings)
+        eos = self._manifest.end_tokens
+        pieces = ((i, texts[i].add(token)) for i, token in steps if token not in eos)
         rests = ((index, text.rest()) for index, text in enumerate(texts))
         return (each for each in itertools.chain(pieces, rests) if each[1])
 
 
-def _groups(prompts: list[list[int]], longest_with_room: int) -> list[list[int]]:
-    """A batch shares its slots, so a prompt that will fill the cache must not shorten the rest."""
+def _batches(prompts: list[list[int]], longest_unclipped: int) -> list[list[int]]:
+    """A batch ends when its longest prompt fills the cache, so such prompts are batched apart."""
     groups: dict[int, list[int]] = {}
     for index, prompt in enumerate(prompts):
-        groups.setdefault(max(len(prompt), longest_with_room), []).append(index)
-    most = MOST_SEQUENCES
-    return [each[i : i + most] for each in groups.values() for i in range(0, len(each), most)]
+        groups.setdefault(max(len(prompt), longest_unclipped), []).append(index)
+    size = MAX_BATCH_SIZE
+    return [each[i : i + size] for each in groups.values() for i in range(0, len(each), size)]
 
 
 @contextlib.contextmanager
 def _without_torch() -> Iterator[None]:
-    """tvm-ffi imports torch wherever it is installed, which takes seconds."""
+    """Hides torch from tvm-ffi, which would spend seconds importing it if it is installed."""
     if "torch" in sys.modules:
         yield
         return

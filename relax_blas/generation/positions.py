@@ -1,32 +1,32 @@
-"""How long a sequence a model's position embeddings serve."""
+"""The longest sequence that a model's position embeddings support, with RoPE scaling."""
 
 from typing import Any
 
 
 def longest_sequence(model: Any) -> int | None:
-    """Beyond it the model has no positions, or changes its rotary frequencies as it goes."""
+    """The length beyond which the model has no positions, or recomputes its RoPE frequencies."""
     config = model.config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None)
     if not stated:
         return None
     rope = getattr(config, "rope_parameters", None) or {}
-    reaches, changes = [stated], []
+    supported, recomputed_at = [stated], []
     # There is one set of parameters, or one for each type of layer.
     for each in [rope, *(x for x in rope.values() if isinstance(x, dict))]:
         kind = each.get("rope_type", "default")
         original = each.get("original_max_position_embeddings") or stated
         if kind == "longrope":
-            changes.append(min(original, stated))
+            recomputed_at.append(min(original, stated))
         elif "dynamic" in kind:
-            changes.append(stated)
+            recomputed_at.append(stated)
         elif kind != "default":
             # YaRN and the like stretch the original length. A config may state either length.
-            reaches.append(int(original * (each.get("factor") or 1)))
-    return min([max(reaches), *changes])
+            supported.append(int(original * (each.get("factor") or 1)))
+    return min([max(supported), *recomputed_at])
 
 
 def fix_frequencies(model: Any) -> None:
-    """Within `longest_sequence` they never change, but the test for that cannot be traced."""
+    """Turns off dynamic RoPE updates: none occurs within `longest_sequence`, nor can be traced."""
 
     def fixed(kind: str) -> str:
         return "default" if kind == "longrope" or "dynamic" in kind else kind

@@ -14,7 +14,7 @@ from .folder import Manifest
 # Text, the messages of a chat, or tokens.
 Prompt = str | Messages | Sequence[int]
 
-# Cutting a text changes only the tokens near the cut, and by far fewer than this.
+# Truncating a text changes only the tokens near the cut: far fewer than this many.
 _SLACK_TOKENS = 1024
 # Private-use characters, which enclose a message's control tokens on their way through a template.
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
@@ -51,9 +51,9 @@ class PromptEncoder:
             )
 
     def _if_it_fits(self, pieces: Iterable[str], tokenize: Callable[[str], list[int]]) -> list[int]:
-        """Tokenizes ever longer prefixes, so that a refusal costs no more for a longer text.
+        """Tokenizes prefixes of doubling length, to refuse a huge prompt without tokenizing it all.
 
-        A text's length proves nothing: a tokenizer may drop characters, or fuse any number.
+        Counting characters would not do: a tokenizer may drop them, or merge any number into one.
         """
         parts, length, prefix = [], 0, 4 * (self._manifest.max_length + _SLACK_TOKENS)
         for piece in pieces:
@@ -81,17 +81,17 @@ class PromptEncoder:
     def _from_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
         infilling = self._manifest.infilling
         if infilling and infilling["fill_token"] in text:
-            return self._from_text_with_gap(text, infilling, add_special_tokens)
+            return self._from_infilling(text, infilling, add_special_tokens)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError("the prompt is not valid UTF-8") from error
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def _from_text_with_gap(
+    def _from_infilling(
         self, text: str, infilling: dict[str, Any], add_special_tokens: bool
     ) -> list[int]:
-        """The model gets what precedes the gap and what follows it, and writes the middle."""
+        """Code Llama's fill-in-the-middle: the model gets a prefix and a suffix."""
         before, _, after = text.partition(infilling["fill_token"])
         if infilling["fill_token"] in after:
             raise ValueError(f"the prompt has more than one {infilling['fill_token']}")
@@ -106,7 +106,7 @@ class PromptEncoder:
         return re.sub(self._control, rf"{_OPEN}\g<0>{_CLOSE}", clean)
 
     def _from_marked_text(self, text: str) -> list[int]:
-        """A template that cuts a message may leave a mark alone. The text is split there too."""
+        """Tokenizes marked control tokens as plain text. A template may also leave a lone mark."""
         first, *rest = re.split(f"{_OPEN}({self._control}){_CLOSE}|[{_OPEN}{_CLOSE}]", text)
         tokens = self._from_text(first)
         for control, plain in zip(rest[::2], rest[1::2], strict=True):
@@ -120,7 +120,7 @@ class PromptEncoder:
         return tokens
 
     def _in_mid_text(self, text: str, tokenize: Callable[[str], list[int]]) -> list[int]:
-        """SentencePiece adds a space at the start of a text, so a line break takes that place."""
+        """Tokenizes after a dummy line break, as SentencePiece prepends a space to a text."""
         lead, tokens = self._from_text("\n"), tokenize(f"\n{text}")
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else tokenize(text)
 

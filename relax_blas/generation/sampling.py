@@ -1,4 +1,4 @@
-"""Draws the next token from a row of logits."""
+"""Samples the next token from a row of logits."""
 
 import math
 
@@ -17,17 +17,17 @@ def check_settings(temperature: float, top_p: float) -> None:
 
 
 def draw(logits: np.ndarray, temperature: float, top_p: float, random: np.random.Generator) -> int:
-    """From the fewest likeliest tokens whose probabilities add up to `top_p`."""
+    """Nucleus sampling: from the fewest likeliest tokens whose probabilities reach `top_p`."""
     if not np.isfinite(logits.max()):
         raise ValueError(NOT_FINITE)
     with np.errstate(over="ignore"):
         weights = np.exp((logits - logits.max()) / np.float32(max(temperature, 1e-30)))
     total = weights.sum(dtype="float64")
-    # All below this make up less than is cut off, which spares sorting most of a vocabulary.
+    # Tokens below this threshold total less than 1 - top_p, so they need not be sorted.
     tokens = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
     if top_p < 1:
         tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
-    sums = np.cumsum(weights[tokens], dtype="float64")
+    cumulative = np.cumsum(weights[tokens], dtype="float64")
     if top_p < 1:
-        sums = sums[: np.searchsorted(sums, top_p * total) + 1]
-    return int(tokens[np.searchsorted(sums[:-1], random.random() * sums[-1], "right")])
+        cumulative = cumulative[: np.searchsorted(cumulative, top_p * total) + 1]
+    return int(tokens[np.searchsorted(cumulative[:-1], random.random() * cumulative[-1], "right")])

@@ -1,4 +1,4 @@
-"""Runs a compiled model's two functions on one batch of sequences. tracing.py defines them."""
+"""Runs `prefill` and `decode`, which tracing.py defines, on one batch of sequences."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,7 @@ _call_with_allocator = tvm.get_global_func("relax_blas.call_lending")
 _copy_in = tvm.get_global_func("runtime.TVMTensorCopyFromBytes")
 
 
-class Model:
+class CompiledModel:
     def __init__(self, folder: Path, manifest: Manifest, index: int) -> None:
         self.manifest, self.device = manifest, tvm.device(manifest.device, index)
         if not self.device.exist:
@@ -42,7 +42,7 @@ class Model:
 
 
 class _Allocator:
-    """Gives every call of a function the same memory, which a captured graph can rely on."""
+    """Gives every call of a function the same memory, as a captured CUDA graph needs."""
 
     def __init__(self, device: tvm.runtime.Device) -> None:
         self._device, self._blocks, self._count = device, list[tvm.runtime.Tensor](), 0
@@ -55,12 +55,12 @@ class _Allocator:
 
     def call(self, function: Any, arguments: Sequence[Any]) -> list[tvm.runtime.Tensor]:
         self._count = 0
-        # Each result is followed by whether its memory is its own.
+        # The list alternates each result with a flag for whether it owns its memory.
         return list(_call_with_allocator(arguments[0], self.__call__, function, *arguments))[::2]
 
 
-class _Mailbox:
-    """Brings a GPU's tokens to the host in its stream's order. Two copies may be under way."""
+class _TokenReader:
+    """Copies tokens to pinned host memory in stream order, with two copies in flight at most."""
 
     def __init__(self, size: int, stream: int) -> None:
         self._stream = stream
@@ -72,10 +72,10 @@ class _Mailbox:
             slots.append((tvm.runtime.empty([size], "int64", pinned), event))
         self._slots = itertools.cycle(slots)
 
-    def post(self, tokens: tvm.runtime.Tensor) -> Callable[[], list[int]]:
+    def start(self, tokens: tvm.runtime.Tensor) -> Callable[[], list[int]]:
         (slot, event), size = next(self._slots), 8 * tokens.shape[0]
         address = slot.data_ptr()
-        self._source = tokens  # Its memory must outlast the copy, and `decode` drops a prefill's.
+        self._source = tokens  # Keeps a prefill's result alive until it has been copied.
         ask_driver("cuMemcpyDtoHAsync", address, tokens.data_ptr(), size, self._stream)
         ask_driver("cuEventRecord", event, self._stream)
 
@@ -87,26 +87,26 @@ class _Mailbox:
 
 
 class Batch:
-    """The caches of so many sequences. Prompts are padded on the left, so all share one slot."""
+    """The KV caches of `size` sequences. Left padding gives them all the same cache position."""
 
-    def __init__(self, model: Model, size: int) -> None:
+    def __init__(self, model: CompiledModel, size: int) -> None:
         self.size, self._model, device = size, model, model.device
         self._tokens = tvm.runtime.empty([size, 1], "int64", device)
         self._starts = tvm.runtime.empty([size], "int64", device)
         self._slot = tvm.runtime.empty([], "int64", device)
         self._caches = [
-            tvm.runtime.empty([size, heads, model.manifest.max_length, depth], dtype, device)
-            for dtype, heads, depth in model.manifest.caches
+            tvm.runtime.empty([size, heads, model.manifest.max_length, head_dim], dtype, device)
+            for dtype, heads, head_dim in model.manifest.caches
         ]
         self._state = [self._tokens, self._starts, self._slot, *self._caches, *model.weights]
         self._allocator = _Allocator(device)
         self._replay: Callable[[], Any] | None = None
-        self._stream, self._mailbox = None, None
+        self._stream, self._reader = None, None
         if model.manifest.device == "cuda":
             self._stream = device.create_raw_stream()
             weakref.finalize(self, device.free_raw_stream, self._stream).atexit = False
             self._context = ask_driver("cuStreamGetCtx", self._stream)
-            self._mailbox = _Mailbox(size, self._stream)
+            self._reader = _TokenReader(size, self._stream)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         longest = max(map(len, prompts))
@@ -123,7 +123,7 @@ class Batch:
         self._wait()
 
     def decode(self) -> None:
-        """On a GPU it returns at once. Reading a result waits for it."""
+        """On CUDA it is asynchronous, and each step after the first replays a CUDA graph."""
         with self._on_stream():
             if self._replay is None:
                 self._decoded = self._decode()
@@ -133,15 +133,15 @@ class Batch:
         self._results = self._decoded
 
     def ask_tokens(self) -> Callable[[], list[int]]:
-        """The likeliest of each sequence, which `decode` takes unless they are set.
+        """Returns a function that reads the greedy tokens, which `decode` takes by default.
 
-        A sequence that overflowed gives `NO_TOKEN`. On a GPU the next step may be started before
-        the tokens are read.
+        A sequence whose logits overflowed gives `NO_TOKEN`. On CUDA the next step may be launched
+        before that function is called.
         """
         is_checked = len(self._results) > 1
         tokens = self._results[1] if is_checked else self._tokens
         with self._on_stream():
-            read = self._mailbox.post(tokens) if self._mailbox else tokens.numpy()[:, 0].tolist
+            read = self._reader.start(tokens) if self._reader else tokens.numpy()[:, 0].tolist
         return read if is_checked else lambda: self._checked(read())
 
     def _checked(self, tokens: list[int]) -> list[int]:
@@ -161,14 +161,14 @@ class Batch:
         return self._results[0].numpy()
 
     def _wait(self) -> None:
-        """TVM copies to and from the host on another stream."""
+        """Call it before a copy to or from the host, which TVM makes on another stream."""
         self._model.device.sync(self._stream)
 
     def _decode(self) -> list[tvm.runtime.Tensor]:
         return self._allocator.call(self._model.vm["decode"], [self._tokens, *self._state])
 
     def _clear_caches(self) -> None:
-        """Attention that is not fused multiplies unused slots by zero, so none may hold NaN."""
+        """Unfused attention multiplies the masked-out slots by zero, so none may hold NaN."""
         for cache in self._caches:
             size = int(np.prod(cache.shape)) * cache.dtype.itemsize
             if self._stream:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors: what the model calls each, and which of them it can do without."""
+"""Reads a checkpoint's tensors, maps their keys to the model's, and judges the unused ones."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,36 +11,37 @@ from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..errors import ModelError
-from .checkpoint_files import reading
+from ..frontends.errors import as_model_error
 
+# Keys of tensors that generating does not need.
 _HARMLESS = [
     # Buffers that follow from config.json, and that older releases of transformers saved.
     r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|float_tensor)$",
     r"(attn|attention)\.(bias|masked_bias|causal_mask)$",
     # Encoders of images and sound, which text never passes through.
     r"^(model\.)?(embed_)?(vision|visual|image|audio|multi_modal|mm_projector|vqmodel)",
-    # Heads beside the one that gives the next token: multi-token prediction, and training's.
+    # Heads other than lm_head: those for multi-token prediction or for training.
     r"(^|\.)(mtp(_\w+)?|v_head|multiple_choice_head)\.",
-    # Transformer Engine's state of training.
+    # Transformer Engine's training state.
     r"\._extra_state$",
     # Scales of a quantised KV cache. Ours is in the model's dtype.
     r"\.(q|k|v|kv|prob_output)_(scale|zero_point)$|\.k_proj\.k_bias$|\.v_proj\.v_bias$",
 ]
-# Activations stay in the model's dtype too.
+# Scales of quantised activations. Ours stay in the model's dtype.
 _ACTIVATION_SCALES = (
     r"[._](input|output|activation)_(global_)?(scale|zero_point)(_ub|_bits)?$|\.qscale_act$"
 )
-# How configs count the layers for multi-token prediction, which follow the model's own.
+# Config fields that count the multi-token prediction layers, which follow the decoder's layers.
 _MTP_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def read_tensors(paths: Iterable[Path]) -> dict[str, torch.Tensor]:
-    """They are mapped from the files, not copied."""
+    """The tensors of these safetensors files, memory-mapped rather than copied."""
     tensors: dict[str, torch.Tensor] = {}
     for path in paths:
         if not path.is_file():
             raise ModelError(f"the weights in {path} are missing")
-        with reading(path):
+        with as_model_error(f"cannot read {path}"):
             for key, tensor in safetensors.torch.load_file(path).items():
                 if key in tensors and not torch.equal(tensors[key], tensor):
                     raise ModelError(f"{path} and another shard have different values for {key}")
@@ -52,9 +53,9 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, torch.Tensor]:
 class Destination(NamedTuple):
     """Where a stored tensor goes."""
 
-    # Of the model's parameter or buffer. For a tensor that is split, that of its first piece.
+    # The key in the model's state_dict. For a tensor that is split, that of its first piece.
     name: str
-    # What joins or splits it on the way, and the one of its source patterns that matched.
+    # The WeightConverter that fuses or splits it, and which of its source patterns matched.
     converter: Any = None
     pattern: str | None = None
 
@@ -78,8 +79,14 @@ class Renamer:
         return Destination(name, converter, pattern)
 
 
-def unexplained(model: Any, unused: dict[str, torch.Tensor], is_quantized: bool) -> list[str]:
-    """Of the tensors that the model took no value from, those that might change its tokens."""
+def owner(model: Any, name: str) -> tuple[torch.nn.Module, str]:
+    """The module that holds a state_dict key's tensor, and the attribute's name."""
+    path, _, leaf = name.rpartition(".")
+    return model.get_submodule(path), leaf
+
+
+def unexpected_keys(model: Any, unused: dict[str, torch.Tensor], is_quantized: bool) -> list[str]:
+    """The keys of those unused tensors whose absence might change the model's output."""
     config = model.config.get_text_config()
     patterns = [*_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
     patterns += [_ACTIVATION_SCALES] if is_quantized else []

@@ -10,18 +10,18 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.cache_utils import Cache, StaticLayer
 
 from ..errors import ModelError
-from ..frontends.errors import first_line
+from ..frontends.errors import as_model_error
 from ..frontends.torch.importer import exported, import_programs
 from ..matching.graph import UPPER_BOUNDS
-from .folder import MOST_SEQUENCES
+from .folder import MAX_BATCH_SIZE
 from .positions import fix_frequencies
 from .sampling import NO_TOKEN
 
 _CACHED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-class _Layer(StaticLayer):
-    """Every layer keeps all its slots. One with a window is masked, and skips the others."""
+class _CacheLayer(StaticLayer):
+    """One layer's KV cache, at full length even for a sliding window, which is only a mask."""
 
     def __init__(self, length: int, slot: Any, slots: Any, tensors: list[torch.Tensor]) -> None:
         super().__init__(length)
@@ -38,18 +38,18 @@ class _Layer(StaticLayer):
         return self.keys, self.values
 
 
-class _Step(torch.nn.Module):
-    """Leaves the likeliest next tokens in `tokens`, and moves `slot` on.
+class _GreedyStep(torch.nn.Module):
+    """Writes the greedy next tokens to `tokens`, and advances `slot`, the cache position.
 
-    It returns the last logits, and those tokens for the host, with `NO_TOKEN` after an overflow.
-    `tokens` itself stays valid, as a GPU starts the next step before the host has looked.
-    `starts` holds the slot at which each sequence begins, after its padding.
+    It returns the last logits, and a copy of the tokens with `NO_TOKEN` where those overflowed.
+    `tokens` itself holds valid ids, as a GPU starts the next step before the host has checked.
+    `starts` holds each sequence's first cache position, after its left padding.
     """
 
     def __init__(self, model: Any, length: int) -> None:
         super().__init__()
         self.model, self._length = model, length
-        # transformers is renaming it.
+        # transformers is renaming `past_key_values` to `cache`.
         is_renamed = "cache" in inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if is_renamed else "past_key_values"
 
@@ -62,11 +62,11 @@ class _Step(torch.nn.Module):
         return logits, torch.where(is_finite, likeliest, NO_TOKEN)
 
     def run(self, ids: Any, starts: Any, slot: Any, caches: list[Any]) -> tuple[Any, Cache]:
-        """Without `caches`, each layer makes its own."""
+        """If `caches` is empty, each layer allocates its own."""
         slots = torch.arange(ids.shape[1], device=ids.device) + slot
         count = len(caches) // 2 or self.model.config.get_text_config().num_hidden_layers
         layers = [
-            _Layer(self._length, slot, slots, caches[2 * i : 2 * i + 2]) for i in range(count)
+            _CacheLayer(self._length, slot, slots, caches[2 * i : 2 * i + 2]) for i in range(count)
         ]
         cache = Cache(layers=layers)
         results = self.model(
@@ -81,7 +81,7 @@ class _Step(torch.nn.Module):
 
 
 def _prepare_experts(model: Any) -> None:
-    """Kernels read weights along K. And of transformers' ways, only one traces in every dtype."""
+    """Makes experts' weights K-major, and picks the implementation that traces in every dtype."""
     for module in model.modules():
         for weight in module.parameters(recurse=False):
             if weight.ndim == 3 and getattr(module, "is_transposed", False):
@@ -92,23 +92,21 @@ def _prepare_experts(model: Any) -> None:
 def trace(
     model: Any, length: int, weights_file: Path | None
 ) -> tuple[tvm.IRModule, list[tuple[str, int, int]], int]:
-    """The module, the form of its caches as a `Manifest` has it, and the size of its vocabulary."""
+    """The module, its `Manifest.caches`, and the size of its vocabulary."""
     refusal = f"the model type {model.config.model_type} is not supported"
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if others := sorted(set(kinds) - _CACHED_LAYERS):
         raise ModelError(f"{refusal}: it has layers of the kind {others[0]}")
     fix_frequencies(model)
     _prepare_experts(model)
-    steps = _Step(model, length)
+    steps = _GreedyStep(model, length)
 
     def integers(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int64, device=model.device)
 
-    try:
-        with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
-            logits, cache = steps.run(integers(2, 1), integers(2), integers(), [])
-    except Exception as error:
-        raise ModelError(f"{refusal}: {first_line(error)}") from error
+    # A run on fake tensors tells the caches' shapes and dtypes.
+    with as_model_error(refusal), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        logits, cache = steps.run(integers(2, 1), integers(2), integers(), [])
     made = [x for layer in cache.layers for x in (layer.keys, layer.values)]
     if any(x is None for x in made):
         raise ModelError(f"{refusal}: not all its layers keep their keys and values")
@@ -118,11 +116,11 @@ def trace(
     batch, prompt = {0: torch.export.Dim("batch")}, torch.export.Dim("prompt", max=length)
     shapes = (batch | {1: prompt}, batch, batch, None, [batch] * len(caches))
     try:
-        # Tracing takes most of the time, so it is done once.
+        # Exporting is slow, so `decode` is the same program with a prompt of one token.
         programs = dict.fromkeys(["prefill", "decode"], exported(steps, examples, shapes))
         mod = import_programs(programs, True, weights_file, {"decode": {"prompt": 1}})
     except ModelError as error:
         raise ModelError(f"{refusal}: {error}") from error
-    mod["decode"] = mod["decode"].with_attr(UPPER_BOUNDS, {"batch": MOST_SEQUENCES})
-    forms = [(str(x.dtype).removeprefix("torch."), x.shape[1], x.shape[3]) for x in made]
-    return mod, forms, logits.shape[1]
+    mod["decode"] = mod["decode"].with_attr(UPPER_BOUNDS, {"batch": MAX_BATCH_SIZE})
+    layouts = [(str(x.dtype).removeprefix("torch."), x.shape[1], x.shape[3]) for x in made]
+    return mod, layouts, logits.shape[1]

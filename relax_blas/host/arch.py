@@ -8,7 +8,7 @@ Version = tuple[int, int]
 
 
 class Architecture(NamedTuple):
-    # The first CUDA release for each suffix; the first suffix is the default. "a" code runs on
+    # The earliest CUDA release for each suffix; the first suffix is the default. "a" code runs on
     # exactly this architecture, "f" code on its family.
     since: dict[str, Version]
     # The number that it had before CUDA 13.
@@ -73,6 +73,6 @@ def gencode_flags(
 
 
 def portable_gencode_flags() -> list[str]:
-    """Every known architecture, and PTX for later ones."""
+    """The flags for every known architecture, and for PTX that later ones can compile."""
     oldest = min(ARCHITECTURES)
     return [*gencode_flags(ARCHITECTURES), f"-gencode=arch=compute_{oldest},code=compute_{oldest}"]

@@ -35,7 +35,7 @@ def cache_folder(kind: str) -> Path:
 
 
 def cache_limit() -> int:
-    """In bytes."""
+    """The most bytes that `trim` leaves in the cache."""
     text = os.environ.get(_SIZE_VARIABLE) or _DEFAULT_SIZE
     if not (size := _SIZE.fullmatch(text.strip().upper())):
         raise ValueError(f"{_SIZE_VARIABLE} must be a size such as 500M or 20G, not {text!r}")
@@ -43,7 +43,7 @@ def cache_limit() -> int:
 
 
 def entry_path(kind: str, key: object, suffix: str = ".bin") -> Path:
-    """Machines may share a cache, and even a GPU's library has host code that links to libc."""
+    """The key includes the platform, as machines may share a cache and binaries link to libc."""
     whole = repr([key, platform.machine(), platform.libc_ver()])
     return cache_folder(kind) / f"{hashlib.sha256(whole.encode()).hexdigest()[:32]}{suffix}"
 
@@ -54,18 +54,19 @@ def entry_lock(path: Path) -> FileLock:
 
 
 def publish(path: Path, content: bytes) -> None:
-    """Writes aside and renames, so that readers see the whole file or none."""
+    """Writes a file atomically, so that readers see all of it or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing_file(path) as new:
         new.write_bytes(content)
 
 
 def sealed(content: bytes) -> bytes:
+    """`content` after its SHA-256."""
     return hashlib.sha256(content).digest() + content
 
 
 def read_sealed(path: Path) -> bytes | None:
-    """An entry that is damaged counts as missing."""
+    """The content of a `sealed` entry, or None if it is missing or damaged."""
     try:
         entry = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
@@ -79,7 +80,7 @@ def read_sealed(path: Path) -> bytes | None:
 
 @contextlib.contextmanager
 def model_in_use(folder: Path) -> Iterator[None]:
-    """Keeps `trim` from a model. The lock is shared, so processes load side by side."""
+    """Stops `trim` from evicting a model. The lock is shared, so processes load concurrently."""
     with (folder / MODEL_FILES[0]).open("rb") as manifest:
         fcntl.flock(manifest, fcntl.LOCK_SH)
         _mark_used(folder)
@@ -97,7 +98,7 @@ def trim() -> None:
     for folder in map(cache_folder, _TRIMMED_KINDS):
         remove_abandoned(folder)
         with contextlib.suppress(OSError):  # It is missing, or not ours to read.
-            entries += _survey(folder)
+            entries += _entries(folder)
     excess = sum(size for _, size, _ in entries) - limit
     # The newest stays whatever its size, or a large model would be compiled at every start.
     for _, size, path in sorted(entries)[:-1]:
@@ -108,7 +109,7 @@ def trim() -> None:
             excess -= size
 
 
-def _survey(folder: Path) -> Iterator[tuple[int, int, Path]]:
+def _entries(folder: Path) -> Iterator[tuple[int, int, Path]]:
     """Each entry's last use, bytes and path. Removes the lock files that nobody holds."""
     for name in filter(_ENTRY_NAME.fullmatch, os.listdir(folder)):
         path = folder / name
@@ -117,7 +118,7 @@ def _survey(folder: Path) -> Iterator[tuple[int, int, Path]]:
             if stat.S_ISREG(status.st_mode) and name.endswith(".bin"):
                 yield status.st_mtime_ns, status.st_size, path
             elif stat.S_ISREG(status.st_mode) and name.endswith(".lock") and not status.st_size:
-                with _idle(path):
+                with _unless_locked(path):
                     pass
             elif stat.S_ISDIR(status.st_mode) and (path / MODEL_FILES[0]).is_file():
                 files = filter(Path.exists, (path / each for each in MODEL_FILES))
@@ -125,7 +126,7 @@ def _survey(folder: Path) -> Iterator[tuple[int, int, Path]]:
 
 
 @contextlib.contextmanager
-def _idle(path: Path) -> Iterator[None]:
+def _unless_locked(path: Path) -> Iterator[None]:
     """Takes an entry's lock or raises, and then removes the lock's file."""
     lock = entry_lock(path)
     with lock.acquire(timeout=0):
@@ -139,7 +140,7 @@ def _evict(path: Path) -> None:
         if _is_sealed(path):
             path.unlink()
         return
-    with _idle(path), (path / MODEL_FILES[0]).open("r+b") as manifest:
+    with _unless_locked(path), (path / MODEL_FILES[0]).open("r+b") as manifest:
         fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
         remove_model(path)
 
@@ -154,7 +155,7 @@ def _is_sealed(path: Path) -> bool:
 
 
 def remove_model(folder: Path) -> None:
-    """The manifest goes last, as it is how a later `trim` knows a half-removed folder for ours."""
+    """Deletes the manifest last, so that `trim` still recognizes a half-removed folder."""
     for name in reversed(MODEL_FILES):
         (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # Someone has put other files there.

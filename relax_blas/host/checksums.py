@@ -1,4 +1,4 @@
-"""The checksum that tells a damaged file. It detects accidents, not tampering."""
+"""The checksum by which a damaged file is found. It detects accidents, not tampering."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ def checksum(buffer: Any) -> str:
 
 
 def file_checksum(path: Path, size: int | None = None) -> str:
-    """Of the first `size` bytes, or of all."""
+    """The checksum of a file's first `size` bytes, or of all."""
     state, left = xxhash.xxh3_64(), path.stat().st_size if size is None else size
     with path.open("rb") as file:
         while block := file.read(min(left, _BLOCK_BYTES)):

@@ -47,7 +47,7 @@ class DeviceInfo:
     capability: tuple[int, int] | None = None
     sm_count: int = 108
     l2_bytes: int = 40 << 20
-    # The most that one block may use.
+    # The most that one thread block may opt in to.
     shared_memory_bytes: int = 163 << 10
 
     @property
@@ -66,7 +66,7 @@ class Device:
 
     @property
     def tuned_architecture(self) -> str:
-        """The one that tuning speaks for."""
+        """The architecture whose tuning records apply: the present GPU's, else the first."""
         return (self.info and self.info.arch) or self.architectures[0]
 
 
@@ -75,6 +75,7 @@ class DriverError(RuntimeError):
 
 
 def ask_driver(function: str, *arguments: Any) -> Any:
+    """Calls a function of CUDA's driver API, and returns its first output or raises."""
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
@@ -175,7 +176,7 @@ def _current_index() -> int:
 
 
 def cuda_device(architectures: Iterable[str]) -> Device:
-    """With the thread's current GPU if that is one of these, else with the first that is."""
+    """Picks a GPU of one of these architectures, if there is one; the thread's current first."""
     names = tuple(dict.fromkeys(f"sm_{arch.parse(name)[0]}" for name in architectures))
     for index in sorted(range(device_count()), key=lambda index: index != _current_index()):
         if (info := device_info(index)).arch in names:

@@ -35,7 +35,7 @@ def load_core() -> None:
 
 
 def load_binary(binary: bytes) -> Any:
-    """A TVM library, under a path of its own: the loader would mistake it for an earlier one."""
+    """Loads a TVM library from a fresh path, as dlopen returns the old one for a known path."""
     import tvm
 
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
@@ -71,7 +71,7 @@ def preload(library: str) -> None:
             load_cudnn()
 
 
-def lend_cuda_wheels_to_tvm() -> None:
+def point_tvm_to_cuda_wheels() -> None:
     """TVM looks for a CUDA toolkit; this lets it run and compile with NVIDIA's wheels alone."""
     import tvm_ffi
 

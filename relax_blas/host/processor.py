@@ -5,7 +5,7 @@ from tvm.target import codegen
 
 
 def cpu_target() -> tvm.target.Target:
-    """TVM goes by the model's name alone, but a virtual machine may hide some of its features."""
+    """TVM infers features from the CPU's name, but a virtual machine may hide some of them."""
     model = {
         "kind": "llvm",
         "mtriple": codegen.llvm_get_system_triple(),

@@ -1,4 +1,4 @@
-"""Writes files aside and renames them, so that a failure or a kill leaves nothing half done."""
+"""Replaces files atomically, so that a failure or a kill leaves nothing half written."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from filelock import FileLock
 
 PREFIX = ".relax-blas-"
 _LOCK, _CONTENT = "lock", "partial"
-# These two also match what release 0.1 left behind. Its folders have no lock.
+# The names of a staging folder and its files, including release 0.1's, which have no lock.
 _STAGING_NAME = re.compile(r"\.(relax-blas-|partial)[a-z0-9_]{8}")
 _STAGED_NAME = re.compile(r"lock|partial|new|model\.so|weights|\.tmp\w{6}|[0-9a-f]{32}\.bin")
 _DAY_SECONDS = 24 * 3600
@@ -34,7 +34,7 @@ def staging_folder(parent: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _removed_if_killed(folder: Path) -> Iterator[None]:
-    """No handler runs after SIGKILL, so a shell waits for our end of its pipe to close."""
+    """No handler runs after SIGKILL, so a child shell removes the folder if its pipe closes."""
     with subprocess.Popen(
         ["/bin/sh", "-c", 'read -r _ || rm -rf "$FOLDER"'],
         env={"FOLDER": str(folder), "PATH": os.environ.get("PATH", os.defpath)},

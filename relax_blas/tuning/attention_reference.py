@@ -9,38 +9,25 @@ import numpy as np
 from ..descriptions.attention import Attention, Bound
 from ..descriptions.dtypes import epsilon
 from ..descriptions.operands import Operand
-from .reference import Reference
+from .reference import Reference, evenly_spaced, strided_view
 
 _HEADS, _ROWS = 3, 12
-
-
-def _viewed(
-    array: np.ndarray, operand: Operand, symbols: list[int], shape: Sequence[int]
-) -> np.ndarray:
-    strides = [stride.value(symbols) * array.itemsize for stride in operand.strides]
-    return np.ndarray(
-        shape, array.dtype, array, operand.offset.value(symbols) * array.itemsize, strides
-    )
 
 
 def _score_shape(attention: Attention, symbols: list[int]) -> list[int]:
     return [size.value(symbols) for size in (*attention.batch, attention.m, attention.keys)]
 
 
-def _spaced(count: int, samples: int) -> np.ndarray:
-    return np.unique(np.linspace(0, count - 1, samples).round().astype(int))
-
-
 class AttentionReference(Reference[Attention]):
     @staticmethod
-    def spread(attention: Attention, symbols: list[int]) -> float:
+    def input_magnitude(attention: Attention, symbols: list[int]) -> float:
         return max(abs(attention.scale) * attention.head_dim**0.5, 1) ** -0.5
 
     @staticmethod
     def make_typical(
         attention: Attention, symbols: list[int], inputs: Sequence[np.ndarray]
     ) -> None:
-        """No padding, one segment, and queries that are the last of the keys."""
+        """No padding, a single packed sequence, and queries aligned with the last keys."""
         mask, shape = attention.mask, _score_shape(attention, symbols)
         for flag in mask.flags:
             inputs[flag.operand.argument].fill(not flag.hides)
@@ -51,24 +38,23 @@ class AttentionReference(Reference[Attention]):
             for operand, values in ((bound.positions, queries), (bound.key_positions, keys)):
                 if operand:
                     own = (*shape[:2], *np.atleast_2d(values).shape)
-                    _viewed(inputs[operand.argument], operand, symbols, own)[:] = values * (
-                        not is_equality
-                    )
+                    view = strided_view(inputs[operand.argument], operand, symbols, own)
+                    view[:] = 0 if is_equality else values
 
     def __init__(
         self, attention: Attention, symbols: list[int], inputs: Sequence[np.ndarray]
     ) -> None:
-        self._attention, self._symbols, self._inputs = attention, symbols, inputs
-        self._shape = _score_shape(attention, symbols)
+        super().__init__(attention, symbols, inputs)
+        self._attention, self._shape = attention, _score_shape(attention, symbols)
         sequences, heads, queries, _ = self._shape
-        self._rows = _spaced(queries, _ROWS)
-        places = (divmod(int(index), heads) for index in _spaced(sequences * heads, _HEADS))
+        self._rows = evenly_spaced(queries, _ROWS)
+        places = (divmod(int(index), heads) for index in evenly_spaced(sequences * heads, _HEADS))
         self._expected = {place: self._head(*place) for place in places}
 
     def accepts(self, outputs: Sequence[np.ndarray]) -> bool:
         attention = self._attention
         shape = [*self._shape[:3], attention.value_head_dim]
-        output = _viewed(outputs[0], attention.output, self._symbols, shape)
+        output = strided_view(outputs[0], attention.output, self._symbols, shape)
         return all(
             np.all(
                 (np.abs(output[place][self._rows].astype(float) - value) <= error) | np.isinf(error)
@@ -78,7 +64,7 @@ class AttentionReference(Reference[Attention]):
 
     def _read(self, operand: Operand, place: tuple[int, int], *matrix: int) -> np.ndarray:
         shape = [place[0] + 1, place[1] + 1, *(matrix or self._shape[2:])]
-        return _viewed(self._inputs[operand.argument], operand, self._symbols, shape)[place]
+        return strided_view(self._inputs[operand.argument], operand, self._symbols, shape)[place]
 
     def _distances(self, bound: Bound, place: tuple[int, int]) -> np.ndarray:
         """How far each key lies beyond the bound."""
@@ -87,26 +73,26 @@ class AttentionReference(Reference[Attention]):
             rows = self._read(bound.positions, place)[self._rows]
         if bound.key_positions:
             keys = self._read(bound.key_positions, place)[self._rows]
-        return keys - rows - sum(size.value(self._symbols) for size in bound.offset)
+        return keys - rows - sum(self._sizes(bound.offset))
 
-    def _scores(self, products: np.ndarray, place: tuple[int, int]) -> np.ndarray:
+    def _scores(self, logits: np.ndarray, place: tuple[int, int]) -> np.ndarray:
         attention, mask = self._attention, self._attention.mask
-        scores = products * attention.scale
+        scores = logits * attention.scale
         if attention.cap:
             scores = attention.cap * np.tanh(scores / attention.cap)
         for bias in attention.biases:
             scores = scores + self._read(bias, place)[self._rows].astype(float)
-        seen = [
+        attended = [
             np.ones(scores.shape, bool),
             *(self._distances(bound, place) >= 0 for bound in mask.first),
             *(self._distances(bound, place) <= 0 for bound in mask.last),
             *(self._read(flag.operand, place)[self._rows] != flag.hides for flag in mask.flags),
         ]
-        hidden = -np.inf if mask.fill is None else mask.fill + scores * (not mask.replaces)
-        return np.where(np.all(seen, axis=0), scores, hidden)
+        masked = -np.inf if mask.fill is None else mask.fill + scores * (not mask.replaces)
+        return np.where(np.all(attended, axis=0), scores, masked)
 
     def _head(self, sequence: int, head: int) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled rows, and the error that they may have: any, where no key is seen."""
+        """One head's sampled rows and their error bound, which is infinite for a masked-out row."""
         attention, (_, _, queries, keys) = self._attention, self._shape
         place, shared = (sequence, head), (sequence, head // attention.group)
         query = self._read(attention.query, place, queries, attention.head_dim)[self._rows]
@@ -117,9 +103,10 @@ class AttentionReference(Reference[Attention]):
         if attention.sinks:
             sinks = self._read(attention.sinks, place, queries, 1)[self._rows].astype(float)
         scores = np.concatenate([scores, sinks], axis=1)
-        top = np.maximum(scores.max(axis=1, keepdims=True), -1e3)
-        weights = np.exp(scores - top)
+        row_max = np.maximum(scores.max(axis=1, keepdims=True), -1e3)
+        weights = np.exp(scores - row_max)
         weights = (weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300))[:, :-1]
         roundings = 2 * epsilon(attention.query.dtype) + epsilon(attention.output.dtype) + 2**-16
         roundings += 8 * epsilon(attention.rounding) if attention.rounding else 0
-        return weights @ value, np.where(top > -1e3, roundings * weights @ np.abs(value), np.inf)
+        error = roundings * weights @ np.abs(value)
+        return weights @ value, np.where(row_max > -1e3, error, np.inf)

@@ -20,7 +20,7 @@ class Bounded(NamedTuple):
     error: np.ndarray
 
     def admits(self, stored: np.ndarray, dtype: str, floor: float) -> bool:
-        """Whether `stored` is this, rounded to `dtype`. Below `floor` that error is absolute."""
+        """Whether `stored` may be this value rounded to `dtype`. `floor` adds an absolute error."""
         value, error = self
         if dtype in FP8:
             value, floor = np.clip(value, -largest(dtype), largest(dtype)), 2**-6
@@ -38,8 +38,8 @@ def evaluate(
 ) -> dict[int, Bounded]:
     """The value of each node, by its `id`. The last axis holds the columns.
 
-    `read` gives the elements of a node's operand; for one with a pairing, those of its width.
-    Only a pairing needs the number of `columns`.
+    `read` gives the elements of a node's operand. With a pairing, as in a rotary embedding, it
+    gives only the rotated columns, and `columns` must say how many there are in all.
     """
     found: dict[int, Bounded] = {}
     for node in x.nodes:

@@ -20,7 +20,7 @@ _SAMPLES = {"batch": 3, "rows": 48, "columns": 192}
 
 class GemmReference(Reference[Gemm]):
     @staticmethod
-    def spread(gemm: Gemm, symbols: list[int]) -> float:
+    def input_magnitude(gemm: Gemm, symbols: list[int]) -> float:
         # Small enough that no product, gated or scaled, overflows f16.
         return max(gemm.k.value(symbols), 1) ** -0.25
 
@@ -39,14 +39,13 @@ class GemmReference(Reference[Gemm]):
             if b.zero:
                 zeros = inputs[b.zero.operand.argument]
                 zeros[...] = np.resize(random.integers(6, 10, 251), zeros.shape)
-        if gemm.has_narrow_weights:  # Codes are larger than other weights.
-            inputs[gemm.a.operand.argument][...] *= inputs[gemm.a.operand.argument].dtype.type(
-                2**-6
-            )
+        if gemm.has_narrow_weights:  # Quantized weights are larger, so shrink A to match.
+            a = inputs[gemm.a.operand.argument]
+            a *= a.dtype.type(2**-6)
 
     def __init__(self, gemm: Gemm, symbols: list[int], inputs: Sequence[np.ndarray]) -> None:
-        self._gemm, self._symbols, self._inputs = gemm, symbols, inputs
-        sizes = [size.value(symbols) for size in gemm.batch]
+        super().__init__(gemm, symbols, inputs)
+        self._gemm, sizes = gemm, self._sizes(gemm.batch)
         flat = _sample(math.prod(sizes), _SAMPLES["batch"])[:, None, None]
         self._batch = np.unravel_index(flat, sizes) if sizes else ()
         self._rows = _sample(gemm.m.value(symbols), _SAMPLES["rows"])[:, None]
@@ -58,17 +57,18 @@ class GemmReference(Reference[Gemm]):
             rows_of_a = self._rows // gemm.routing.repeats
         # For each output: where the samples lie, and what they must be.
         self._expected: list[tuple[Operand, np.ndarray, Bounded]] = []
-        held: list[Bounded] = []
+        previous: list[Bounded] = []
         a = self._matrix(gemm.a, rows_of_a)
         for product in gemm.products:
             columns = _sample(product.n.value(symbols), _SAMPLES["columns"])
             b = self._matrix(product.b, columns[:, None]).swapaxes(-1, -2)
-            sums = Bounded(a @ b, np.abs(a) @ np.abs(b) * self._summation_error())
+            accumulators = Bounded(a @ b, np.abs(a) @ np.abs(b) * self._summation_error())
             read, x = partial(self._loaded, columns), product.epilogue
-            # The libraries' tanh has 11 bits.
-            held = [evaluate(x, read, [sums, *held], activation_error=2**-11)[id(x)]]
+            # The libraries' approximate tanh is accurate to 11 bits.
+            result = evaluate(x, read, [accumulators, *previous], activation_error=2**-11)[id(x)]
+            previous = [result]
             if output := product.output:
-                self._expected.append((output, self._offsets(output, self._rows, columns), held[0]))
+                self._expected.append((output, self._offsets(output, self._rows, columns), result))
 
     def accepts(self, outputs: Sequence[np.ndarray]) -> bool:
         return all(
@@ -81,13 +81,13 @@ class GemmReference(Reference[Gemm]):
         if gemm.accumulator == "int32":
             return 0
         tensor_cores = 2**-7 if gemm.fast_accumulation else 2**-10 * (gemm.is_fp8 or gemm.tf32)
-        widening = epsilon(gemm.a.dtype) / 2 if gemm.has_narrow_weights else 0
-        return epsilon(gemm.accumulator) * (16 + k / 16) + tensor_cores + widening
+        dequantization = epsilon(gemm.a.dtype) / 2 if gemm.has_narrow_weights else 0
+        return epsilon(gemm.accumulator) * (16 + k / 16) + tensor_cores + dequantization
 
     def _offsets(self, operand: Operand, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        indices = zip((*self._batch, rows, columns), operand.strides, strict=True)
+        indices = zip((*self._batch, rows, columns), self._sizes(operand.strides), strict=True)
         start = np.full_like(rows, operand.offset.value(self._symbols))
-        return sum((index * stride.value(self._symbols) for index, stride in indices), start)
+        return sum((index * stride for index, stride in indices), start)
 
     def _read(self, operand: Operand, offsets: np.ndarray) -> np.ndarray:
         data = self._inputs[operand.argument].ravel()
@@ -111,8 +111,8 @@ class GemmReference(Reference[Gemm]):
             return self._read(blocks.operand, offsets)
 
         codes = self._read(matrix.operand, self._offsets(matrix.operand, rows, k))
-        centred = codes - matrix.origin - by_block(matrix.zero, 0)
-        return centred * by_block(matrix.scale, 1) + by_block(matrix.shift, 0)
+        centered = codes - matrix.origin - by_block(matrix.zero, 0)
+        return centered * by_block(matrix.scale, 1) + by_block(matrix.shift, 0)
 
     def _loaded(self, columns: np.ndarray, x: Expr[Operand]) -> np.ndarray:
         assert x.operand
@@ -120,6 +120,6 @@ class GemmReference(Reference[Gemm]):
 
 
 def _sample(size: int, count: int) -> np.ndarray:
-    """Both ends, where the tail tiles are, and a spread between."""
+    """Both ends, where the tail tiles are, and random indices between."""
     inner = np.random.default_rng(size).integers(size, size=count - 2)
     return np.unique([0, size - 1, *inner])

@@ -1,31 +1,50 @@
-"""What the tuner asks of a kind, to check a candidate before it is timed."""
+"""The base of each kind's float64 reference, which checks a tactic before the tuner times it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Generic
 
 import numpy as np
 
 from ..backends.base import Kind
+from ..descriptions.operands import Operand
+from ..descriptions.sizes import Size
 
 
 class Reference(ABC, Generic[Kind]):
+    """Computes a sample of the outputs in float64 from `inputs`, at these values of the symbols."""
+
+    def __init__(self, description: Kind, symbols: list[int], inputs: Sequence[np.ndarray]) -> None:
+        self._symbols, self._inputs = symbols, inputs
+
     @staticmethod
-    @abstractmethod
-    def spread(description: Kind, symbols: list[int]) -> float:
-        """The magnitude of made-up inputs with which every result is finite."""
+    def input_magnitude(description: Kind, symbols: list[int]) -> float:
+        """How large random inputs may be for every result to stay finite."""
+        return 1
 
     @staticmethod
     def make_typical(description: Kind, symbols: list[int], inputs: Sequence[np.ndarray]) -> None:
-        """Overwrites those made-up inputs whose values decide the time."""
-
-    @abstractmethod
-    def __init__(
-        self, description: Kind, symbols: list[int], inputs: Sequence[np.ndarray]
-    ) -> None: ...
+        """Gives realistic values to the inputs that decide the time, such as masks and routes."""
 
     @abstractmethod
     def accepts(self, outputs: Sequence[np.ndarray]) -> bool:
-        """Whether these, the tensors that the signature says are written, are right."""
+        """Whether `outputs`, the tensors that the signature says are written, are right."""
+
+    def _sizes(self, sizes: Iterable[Size]) -> list[int]:
+        return [size.value(self._symbols) for size in sizes]
+
+
+def strided_view(
+    array: np.ndarray, operand: Operand, symbols: list[int], shape: Sequence[int]
+) -> np.ndarray:
+    offset, *strides = (
+        x.value(symbols) * array.itemsize for x in (operand.offset, *operand.strides)
+    )
+    return np.ndarray(shape, array.dtype, array, offset, strides)
+
+
+def evenly_spaced(count: int, samples: int) -> np.ndarray:
+    """Up to `samples` indices below `count`, with the first and the last."""
+    return np.unique(np.linspace(0, count - 1, samples).round().astype(int))

@@ -11,24 +11,20 @@ from ..descriptions.expressions import Expr
 from ..descriptions.operands import Operand
 from ..descriptions.rows import Rows
 from .evaluation import Bounded, evaluate
-from .reference import Reference
+from .reference import Reference, evenly_spaced
 
 _SAMPLES = 8
 
 
 class RowsReference(Reference[Rows]):
-    @staticmethod
-    def spread(rows: Rows, symbols: list[int]) -> float:
-        return 1
-
     def __init__(self, rows: Rows, symbols: list[int], inputs: Sequence[np.ndarray]) -> None:
-        self._symbols, self._inputs = symbols, inputs
-        self._columns = [size.value(symbols) for size in rows.columns]
+        super().__init__(rows, symbols, inputs)
+        self._columns = self._sizes(rows.columns)
         # For each store: where the samples lie, and what they must be.
         self._expected: list[tuple[Operand, np.ndarray, Bounded]] = []
         for branch in rows.branches:
-            sizes = [1, *(size.value(symbols) for size in branch.rows)]
-            flat = np.unique(np.linspace(0, math.prod(sizes) - 1, _SAMPLES).astype(int))
+            sizes = [1, *self._sizes(branch.rows)]
+            flat = evenly_spaced(math.prod(sizes), _SAMPLES)
             self._index = np.array(np.unravel_index(flat, sizes))[1:].T
             values = evaluate(branch.expression, self._read, columns=math.prod(self._columns))
             for x in branch.expression.nodes:
@@ -47,7 +43,7 @@ class RowsReference(Reference[Rows]):
         nest = self._columns
         if x.pairing:
             nest = [2, x.pairing.width // 2][:: -1 if x.pairing.interleaved else 1]
-        strides = np.array([stride.value(self._symbols) for stride in x.operand.strides])
+        strides = np.array(self._sizes(x.operand.strides))
         columns = strides[-2:] @ np.indices(nest).reshape(2, -1)
         start = x.operand.offset.value(self._symbols)
         return start + np.add.outer(self._index @ strides[:-2], columns)

@@ -25,12 +25,9 @@ class TrialSizes:
             if symbol.op == "axis":
                 size = argument_shape(graph, match.inputs[symbol.left.factor])[symbol.right.factor]
                 value = _TYPICAL_BATCH if index in in_batch else _TYPICAL_SIZE
-                if index in description.m.symbols:
-                    value = (
-                        max(1, m // description.m.factor)
-                        if index == description.m.symbols[-1]
-                        else 1
-                    )
+                if index in description.m.symbols:  # The last of M's symbols carries all of it.
+                    is_last = index == description.m.symbols[-1]
+                    value = max(1, m // description.m.factor) if is_last else 1
                 values[graph.atoms[size.symbols[0]]] = value
         return TrialSizes(graph, values)
 

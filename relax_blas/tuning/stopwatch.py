@@ -26,7 +26,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 @contextmanager
 def on_gpu(index: int) -> Iterator[None]:
-    """Makes a GPU current, and afterwards the caller's own context again."""
+    """Makes a GPU current, and afterwards restores the caller's CUDA context."""
     _, previous = driver.cuCtxGetCurrent()
     _checked(cuda.cudaSetDevice(index))
     try:
@@ -40,10 +40,10 @@ def fill(tensor: tvm.runtime.Tensor, byte: int, byte_count: int) -> None:
 
 
 def microseconds(contenders: Sequence[Callable[[], object]], gpu: Device) -> list[float]:
-    """The median time of each. They take turns, as a GPU slows down when it heats up."""
+    """Each contender's median time. They are interleaved, as a GPU slows down as it heats up."""
     assert gpu.info
     device, l2_bytes = tvm.cuda(gpu.index), gpu.info.l2_bytes
-    sweep = tvm.runtime.empty([2 * l2_bytes], "uint8", device)
+    flush = tvm.runtime.empty([2 * l2_bytes], "uint8", device)
     with ExitStack() as cleanup:
 
         def owned(result: tuple[Any, ...], destroy: Callable[[Any], object]) -> Any:
@@ -68,8 +68,8 @@ def microseconds(contenders: Sequence[Callable[[], object]], gpu: Device) -> lis
         times: list[list[float]] = [[] for _ in graphs]
         for _ in range(_ROUNDS):
             for graph, own_times in zip(graphs, times, strict=True):
-                # This evicts the operands, and keeps the GPU busy while the graph is launched.
-                _checked(cuda.cudaMemsetAsync(sweep.data_ptr(), 0, 2 * l2_bytes, stream))
+                # The memset flushes L2, and keeps the GPU busy while the graph is launched.
+                _checked(cuda.cudaMemsetAsync(flush.data_ptr(), 0, 2 * l2_bytes, stream))
                 _checked(cuda.cudaEventRecord(start, stream))
                 _checked(cuda.cudaGraphLaunch(graph, stream))
                 _checked(cuda.cudaEventRecord(end, stream))

@@ -1,4 +1,4 @@
-"""Runs one call's tactics, or the operators that a plan leaves to TVM, on made-up data."""
+"""Runs one call's tactics, or the operators that a plan leaves to TVM, on random data."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ Spec = tuple[str, list[int]]
 # Each timing runs on several copies of the data in turn, as one launch is too short to time.
 _MAX_COPIES, _COPIES_BYTES = 12, 1 << 30
 _PATTERN_LENGTH = 1_000_003
-# In every output type this byte makes a NaN, or -1.
+# Fills outputs to expose unwritten elements: in every output dtype it makes NaN or -1.
 _POISON = 0xFF
 
 
@@ -49,7 +49,7 @@ def byte_count(spec: Spec) -> int:
     return 0 if spec[0] == "shape" else math.prod(spec[1]) * itemsize(spec[0])
 
 
-def _made_up(spec: Spec, spread: float, seed: int) -> np.ndarray:
+def _random_array(spec: Spec, magnitude: float, seed: int) -> np.ndarray:
     dtype, shape = spec
     if dtype == "shape":
         return np.array(shape)
@@ -58,7 +58,7 @@ def _made_up(spec: Spec, spread: float, seed: int) -> np.ndarray:
         pattern = random.integers(125, 129, length, np.uint8).view(dtype)
     elif "float" in dtype:
         pattern = (
-            random.choice([-spread, spread], length) * random.uniform(0.25, 1.5, length)
+            random.choice([-magnitude, magnitude], length) * random.uniform(0.25, 1.5, length)
         ).astype(dtype)
     else:
         pattern = random.integers(0, 4, length).astype(dtype)
@@ -74,8 +74,8 @@ def made_up_arguments(
         for argument in description.signature.passed
     ]
     reference, count = REFERENCES[description.kind], len(description.signature.arguments)
-    spread = reference.spread(description, symbols)
-    inputs = [_made_up(spec, spread, seed) for seed, spec in enumerate(specs[:count])]
+    magnitude = reference.input_magnitude(description, symbols)
+    inputs = [_random_array(spec, magnitude, seed) for seed, spec in enumerate(specs[:count])]
     reference.make_typical(description, symbols, inputs)
     return inputs, specs
 
@@ -83,7 +83,7 @@ def made_up_arguments(
 def _copies(
     specs: Sequence[Spec], arrays: Sequence[np.ndarray], device: Device
 ) -> list[list[object]]:
-    """Sets of arguments on the GPU. Those beyond `arrays` are left unwritten."""
+    """Several copies of the arguments on the GPU. Outputs, beyond `arrays`, are uninitialized."""
     count = max(2, min(_MAX_COPIES, _COPIES_BYTES // max(1, sum(map(byte_count, specs)))))
     columns = []
     for index, (dtype, shape) in enumerate(specs):
@@ -108,7 +108,7 @@ class Trial:
 
 
 def take_turns(contenders: Sequence[Sequence[Trial]], device: Device) -> list[float]:
-    """The time of one call of each of a contender's functions, together."""
+    """For each contender, the total microseconds of one call of each of its functions."""
     rounds = min((len(trial.copies) for each in contenders for trial in each), default=0)
 
     def run(contender: Sequence[Trial]) -> None:
@@ -121,7 +121,7 @@ def take_turns(contenders: Sequence[Sequence[Trial]], device: Device) -> list[fl
 
 
 def of_function(function: Callable[..., object], specs: Sequence[Spec], device: Device) -> Trial:
-    arrays = [_made_up(spec, 1, seed) for seed, spec in enumerate(specs)]
+    arrays = [_random_array(spec, 1, seed) for seed, spec in enumerate(specs)]
     return Trial(function, _copies(specs, arrays, device))
 
 
@@ -172,9 +172,8 @@ def time_tactics(
         else:
             message = f'{backend.name} "{tactic}" gave a wrong result for {description}'
             warnings.warn(message, stacklevel=2)
-    return dict(
-        zip(right, take_turns([[Trial(x, copies)] for x in right.values()], device), strict=True)
-    )
+    times = take_turns([[Trial(function, copies)] for function in right.values()], device)
+    return dict(zip(right, times, strict=True))
 
 
 def _is_written(result: np.ndarray) -> bool:

@@ -9,7 +9,8 @@ import safetensors.torch
 import torch
 
 from relax_blas.errors import ModelError
-from relax_blas.generation.checkpoints import load_model, load_tokenizer, locate
+from relax_blas.generation.checkpoint_files import locate
+from relax_blas.generation.checkpoints import load_model, load_tokenizer
 from support import checkpoint_formats as formats
 from support import language_models as lm
 from support.processes import run_python

@@ -15,7 +15,7 @@ from relax_blas import TextGenerator
 from relax_blas.cli import main
 from relax_blas.frontends.errors import ModelError
 from relax_blas.generation import chat, compiling, folder, sampling
-from relax_blas.generation.text import Text
+from relax_blas.generation.detokenizer import Detokenizer
 from relax_blas.weights import save_weights
 from support import language_models as lm
 from support.processes import run_python, run_without_extras
@@ -105,7 +105,7 @@ def test_a_prompt_that_fills_the_cache_does_not_shorten_another(model, generator
 
 
 def test_more_prompts_than_a_batch_holds(model, generator):
-    count = folder.MOST_SEQUENCES + 1
+    count = folder.MAX_BATCH_SIZE + 1
     assert (
         lm.by_prompt(generator.tokens([[8]] * count, 3), count)
         == [lm.greedy(model, [8], 3)] * count
@@ -152,7 +152,7 @@ def test_draws_follow_the_probabilities(top_p, kept):
 
 def test_a_character_that_is_split_over_tokens_comes_whole():
     tokenizer = lm.byte_tokenizer().backend_tokenizer
-    text = Text(tokenizer, tokenizer.encode("日本語").ids)
+    text = Detokenizer(tokenizer, tokenizer.encode("日本語").ids)
     pieces = [text.add(token) for token in tokenizer.encode("a€ 😀").ids]
     assert [piece for piece in pieces if piece] + [text.rest()] == ["a", "€", " ", "😀", ""]
 

@@ -12,9 +12,9 @@ import transformers
 from tokenizers import models, normalizers, pre_tokenizers
 
 from relax_blas.generation.compiling import tokenizer_settings
+from relax_blas.generation.detokenizer import Detokenizer
 from relax_blas.generation.folder import Manifest
 from relax_blas.generation.prompts import PromptEncoder
-from relax_blas.generation.text import Text
 from support import language_models as lm
 
 LENGTH = 400
@@ -133,7 +133,7 @@ def test_spaces_are_cleaned_up_as_the_text_streams():
     tokenizer, draws = words(vocabulary, clean_up_tokenization_spaces=True), random.Random(0)
     for _ in range(300):
         tokens = draws.choices(sorted(tokenizer.get_vocab().values()), k=9)
-        text = Text(
+        text = Detokenizer(
             tokenizer.backend_tokenizer, [], tokenizer_settings(tokenizer)["clean_up_spaces"]
         )
         assert "".join([*map(text.add, tokens), text.rest()]) == tokenizer.decode(tokens)

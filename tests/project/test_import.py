@@ -71,10 +71,10 @@ def test_import_tvm_sets_only_the_documented_variables(monkeypatch):
         pytest.skip("needs the cuda extra")
     monkeypatch.setattr(os, "environ", {"CUDA_PATH": "/mine"})
     monkeypatch.setattr(shutil, "which", lambda _: "/no/toolkit/bin/nvcc")
-    libraries.lend_cuda_wheels_to_tvm()
+    libraries.point_tvm_to_cuda_wheels()
     assert os.environ == {"CUDA_PATH": "/mine"}
     os.environ.clear()
-    libraries.lend_cuda_wheels_to_tvm()
+    libraries.point_tvm_to_cuda_wheels()
     assert set(os.environ) == {"CUDA_PATH", "TVM_CUDA_NVRTC_EXTRA_OPTS"}
 
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
@@ -16,7 +16,7 @@ from ..common.entry_points import (
     with_main_as,
     with_saved,
 )
-from ..errors import ModelError, first_line, require
+from ..errors import ModelError, as_model_error, require
 
 
 def from_torch(
@@ -54,7 +54,7 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
     from .aten import decompositions
 
     with torch.no_grad(), contextlib.ExitStack() as stack:
-        stack.enter_context(_as_model_error("torch cannot export the model"))
+        stack.enter_context(as_model_error("torch cannot export the model"))
         if dynamic_shapes:
             # On CUDA, torch's choice of an attention kernel would put conditions on dynamic sizes.
             stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
@@ -83,7 +83,7 @@ def import_programs(
     from .aten import to_numpy
     from .held import HeldTensors
 
-    with _as_model_error("cannot import the model"):
+    with as_model_error("cannot import the model"):
         held, mod, used = HeldTensors(list(programs.values()), as_parameters), None, {}
         for name, program in programs.items():
             fixed = (sizes or {}).get(name, {})
@@ -117,17 +117,6 @@ def _entries(model: Any, example_args: Any, dynamic_shapes: Any) -> dict[str, tu
     if not isinstance(shapes, dict) or not shapes.keys() <= example_args.keys():
         raise TypeError(f"dynamic_shapes must be a dict with keys among {list(example_args)}")
     return {name: (model, tuple(args), shapes.get(name)) for name, args in example_args.items()}
-
-
-@contextlib.contextmanager
-def _as_model_error(failure: str) -> Iterator[None]:
-    """Tracing runs the model's own code, which may raise anything."""
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(f"{failure}: {first_line(error)}") from error
 
 
 def _dim_names(program: Any) -> dict[Any, str]:

@@ -1,9 +1,10 @@
-"""Fills a model from a quantised checkpoint, without ever holding a weight at its full width."""
+"""Fills a model from a quantised checkpoint, without ever dequantizing a weight."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -11,14 +12,14 @@ from torch import nn
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 from ...errors import ModelError
-from ..stored_tensors import Destination, Renamer
+from ..stored_tensors import Destination, Renamer, owner
 from .formats import WEIGHT_PARTS, Tensors
-from .settings import Settings, reader_for
+from .settings import Settings, holds_codes, reader_for
 from .weights import EXPERT_WEIGHTS, Quantised, install, is_transposed, of_experts, split_rows
 
 Weight: TypeAlias = Quantised | torch.Tensor
 
-# The part of a weight that holds all experts, as in `experts.down_proj_blocks`.
+# The codes or scales of a weight that holds all experts, as in `experts.down_proj_blocks`.
 _FUSED_PART = re.compile(
     rf"(.+\.(?:{'|'.join(EXPERT_WEIGHTS)}))_(?:weight_)?(blocks|scales|scale|scale_inv)"
 )
@@ -32,26 +33,26 @@ def load_quantized(
     attention: str,
     settings: Settings,
 ) -> tuple[Any, list[str], list[str]]:
-    """The model, the names of the weights that it lacks, and the keys of the unused tensors."""
+    """The model, its missing keys, and the keys of the tensors that it did not use."""
     wanted = getattr(torch, dtype) if dtype else config.dtype or torch.bfloat16
 
-    def hollow(_module: nn.Module, _name: str, x: nn.Parameter) -> nn.Parameter:
+    def to_meta(_module: nn.Module, _name: str, x: nn.Parameter) -> nn.Parameter:
         return x if x.is_meta else nn.Parameter(x.to("meta"), requires_grad=False)
 
-    # Its parameters hold no data. Its buffers are computed as ever.
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):
+    # Parameters go to the meta device, but buffers such as inv_freq must still be computed.
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         model = model_class._from_config(config, dtype=wanted, attn_implementation=attention)
     stored = _stored_weights(tensors)
-    lacking = _Filler(model, settings, wanted).fill(stored)
-    return model, lacking, [each.keys[part] for each in stored for part in each.parts]
+    missing = _WeightLoader(model, settings, wanted).fill(stored)
+    return model, missing, [each.keys[part] for each in stored for part in each.parts]
 
 
 @dataclass
 class _Stored:
-    """What one tensor of the unquantised checkpoint became: itself, or codes with their scales."""
+    """The stored tensors that stand for one weight: itself, or its codes, scales and so on."""
 
     key: str
-    # Those that are still unused. The tensor itself is the part `weight`.
+    # The tensors that no reader has used yet. An unquantised weight is the part `weight`.
     parts: Tensors = field(default_factory=dict)
     # The checkpoint's key for each part.
     keys: dict[str, str] = field(default_factory=dict)
@@ -73,7 +74,7 @@ def _stored_weights(tensors: Mapping[str, torch.Tensor]) -> list[_Stored]:
 
 
 def _expert_converters() -> list[Any]:
-    """Quantisers make linear layers of experts, also where the family's own checkpoints do not."""
+    """Quantizers save a linear layer per expert, even if the family's checkpoints stack them."""
     layers = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
     return [
         WeightConverter(
@@ -85,16 +86,17 @@ def _expert_converters() -> list[Any]:
     ]
 
 
-class _Filler:
+class _WeightLoader:
     def __init__(self, model: Any, settings: Settings, dtype: torch.dtype) -> None:
         self._model, self._read, self._state = model, reader_for(settings), model.state_dict()
+        self._owner = partial(owner, model)
         self._is_awq = str(settings.get("quant_method")).lower() == "awq"
         # The patterns of the tensors that transformers keeps in float32, such as routers.
-        self._wide = [x.replace("*", ".*") for x in model._get_dtype_plan(dtype)]
+        self._fp32 = [x.replace("*", ".*") for x in model._get_dtype_plan(dtype)]
         self._tied = model.get_expanded_tied_weights_keys(all_submodels=True)
 
     def fill(self, stored: list[_Stored]) -> list[str]:
-        """Takes from `stored` what it uses. Returns the names of the weights that it lacks."""
+        """Removes the parts that it uses from `stored`, and returns the model's missing keys."""
         rename = Renamer(self._model, _expert_converters())
         sources: dict[str, list[tuple[Destination, _Stored]]] = defaultdict(list)
         for each in stored:
@@ -126,12 +128,8 @@ class _Filler:
             if name not in filled and (old.is_meta or not any(re.search(x, name) for x in optional))
         ]
 
-    def _owner(self, name: str) -> tuple[nn.Module, str]:
-        path, _, leaf = name.rpartition(".")
-        return self._model.get_submodule(path), leaf
-
     def _shape(self, name: str) -> tuple[int, ...]:
-        """That of a matmul's weight is given as [..., N, K]."""
+        """A tensor's shape in the model; for a matmul's weight, always as [..., N, K]."""
         old, (module, leaf) = self._state[name], self._owner(name)
         is_matrix = old.ndim > 1 and leaf in ("weight", *EXPERT_WEIGHTS)
         return tuple((old.mT if is_matrix and is_transposed(module) else old).shape)
@@ -141,10 +139,10 @@ class _Filler:
         (destination, first), shape = group[0], self._shape(name)
         converter = destination.converter
         operations = converter.operations if converter else []
-        steps = [(type(x).__name__, getattr(x, "dim", None)) for x in operations]
-        if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        kinds = [(type(x).__name__, getattr(x, "dim", None)) for x in operations]
+        if kinds in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
             return {name: self._experts(name, [x for x in group if x[0].converter is converter])}
-        if steps in ([("Chunk", 0)], [("Split", 0)]):
+        if kinds in ([("Chunk", 0)], [("Split", 0)]):
             names = [
                 name.replace(converter.target_patterns[0], x) for x in converter.target_patterns
             ]
@@ -156,8 +154,8 @@ class _Filler:
                 split_rows(whole, sizes) if isinstance(whole, Quantised) else whole.split(sizes)
             )
             return dict(zip(names, pieces, strict=True))
-        if steps:
-            raise ModelError(f"transformers' {steps[0][0]} of {first.key} is not supported")
+        if kinds:
+            raise ModelError(f"transformers' {kinds[0][0]} of {first.key} is not supported")
         if len(shape) == 3 and first.parts.keys() - {"weight", "blocks", "scales"}:
             return {name: self._stacked_experts(name, first)}
         return {name: self._weight(first, shape)}
@@ -168,13 +166,12 @@ class _Filler:
             is_matrix = len(shape) == 2 or "blocks" in stored.parts
             if is_matrix and (weight := self._read(stored.parts, *shape[-2:])):
                 return weight.check(layer)
-            plain = stored.parts.pop("weight")
+            return stored.parts.pop("weight")
         except KeyError as error:
             raise ModelError(f"{layer} lacks its {error.args[0]}") from error
-        return plain
 
     def _experts(self, name: str, group: list[tuple[Destination, _Stored]]) -> Weight:
-        """From linear layers for each expert, in the order of their numbers."""
+        """Stacks a weight that is stored as separate linear layers for each expert."""
         (count, n, k), patterns = self._shape(name), group[0][0].converter.source_patterns
         columns = [[x for where, x in group if where.pattern == pattern] for pattern in patterns]
         for column in columns:
@@ -185,7 +182,7 @@ class _Filler:
         return self._joined(name, experts)
 
     def _stacked_experts(self, name: str, stored: _Stored) -> Weight:
-        """From codes and scales that have an axis for the experts."""
+        """Reads a weight whose codes and scales are stored with a leading axis of experts."""
         count, n, k = self._shape(name)
         if is_transposed(self._owner(name)[0]):
             raise ModelError("codes that are stacked as [experts, K, N] are not supported")
@@ -211,18 +208,18 @@ class _Filler:
     def _set(self, name: str, new: Weight) -> None:
         old, (module, leaf) = self._state[name], self._owner(name)
         if isinstance(new, Quantised):
-            install(module, leaf, new, is_transposed(module))
+            install(module, leaf, new)
             return
         if new.shape != old.shape:
             raise ModelError("it does not fit config.json")
-        if old.is_floating_point() and (new.itemsize == 1 or not new.is_floating_point()):
+        if old.is_floating_point() and holds_codes(new):
             raise ModelError(f"config.json does not explain its codes in {new.dtype}")
-        new = new.to(torch.float32 if any(re.search(x, name) for x in self._wide) else old.dtype)
+        new = new.to(torch.float32 if any(re.search(x, name) for x in self._fp32) else old.dtype)
         is_wrapped = leaf in module._buffers or isinstance(new, nn.Parameter)
         setattr(module, leaf, new if is_wrapped else nn.Parameter(new, False))
 
     def _scale_activation(self, path: str, stored: _Stored) -> None:
-        """AWQ divides an activation's result, where no linear layer is there to absorb a scale."""
+        """AWQ's ScaledActivation: it divides by a scale that no linear layer could absorb."""
         modules = dict(self._model.named_modules())
         module = modules.get(path, modules.get(f"{self._model.base_model_prefix}.{path}"))
         if module is not None and not module.state_dict():

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's quantisation settings, and honours or refuses each that gives meaning."""
+"""Finds a checkpoint's quantisation settings, and refuses any that we would misread."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -35,14 +35,14 @@ def find_settings(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Settings
     for each in config, config.get("text_config") or {}:
         if settings := each.get("quantization_config") or each.get("compression_config"):
             return settings
-    narrow = [key for key, x in tensors.items() if key.endswith(_CODES) and _is_narrow(x)]
+    quantized = [key for key, x in tensors.items() if key.endswith(_CODES) and holds_codes(x)]
     for name, method in _OTHER_FILES.items():
-        # A checkpoint that was widened again may still have such a file.
-        if narrow and (folder / name).exists():
+        # A checkpoint that was dequantized again may still have such a file.
+        if quantized and (folder / name).exists():
             return {"quant_method": method} | read_json(folder / name)
     scaled = {key.rpartition(".")[0] for key in tensors if "scale" in key.rpartition(".")[2]}
-    for key in narrow:
-        # FP8 with no scale is only a narrow float.
+    for key in quantized:
+        # FP8 with no scale is an ordinary float, which is simply upcast.
         if not tensors[key].is_floating_point() or key.rpartition(".")[0] in scaled:
             raise ModelError(
                 f"{key} holds codes in {tensors[key].dtype}, but {folder / 'config.json'} has no "
@@ -51,12 +51,12 @@ def find_settings(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Settings
     return None
 
 
-def _is_narrow(tensor: torch.Tensor) -> bool:
+def holds_codes(tensor: torch.Tensor) -> bool:
     return tensor.itemsize == 1 or not tensor.is_floating_point()
 
 
 def reader_for(settings: Settings) -> formats.Reader:
-    """For a `quantization_config`."""
+    """The reader for the layers that a `quantization_config` describes."""
     settings = {_SYNONYMS.get(key, key): value for key, value in settings.items()}
     method = str(settings.get("quant_method") or "").lower()
     if not method and "quant_algo" not in settings:
@@ -65,64 +65,64 @@ def reader_for(settings: Settings) -> formats.Reader:
         raise ModelError(f"weights quantised by {method} are not supported")
     try:
         return _METHODS[method](settings)
-    except _Unknown as error:
+    except _UnknownSetting as error:
         raise ModelError(f"{method} weights with {error} are not supported") from None
 
 
-class _Unknown(Exception):
+class _UnknownSetting(Exception):
     """A setting, with a value that no reader knows."""
 
 
-def _require(settings: Settings, key: str, *known: Any) -> Any:
-    """The first is the default."""
+def _expect(settings: Settings, key: str, *known: Any) -> Any:
+    """A setting's value, which must be one of `known`. The first of those is the default."""
     value = known[0] if settings.get(key) in (None, {}) else settings[key]
     if (value := value.lower() if isinstance(value, str) else value) not in known:
-        raise _Unknown(f"{key}={value}")
+        raise _UnknownSetting(f"{key}={value}")
     return value
 
 
 def _with_overrides(settings: Settings) -> list[Settings]:
-    """The settings of most layers, then those that GPTQModel gives to some."""
+    """The global settings, then each of GPTQModel's per-layer overrides applied to them."""
     overrides = (settings.get("dynamic") or {}).values()
     return [settings, *({**settings, **each} for each in overrides if each)]
 
 
-def _group_sizes(groups: Sequence[Settings], default: int = 0) -> list[tuple[int, int]]:
+def _group_sizes(groups: Sequence[Settings], default: int = 0) -> formats.BlockSizes:
     sizes = (each.get("group_size", default) or 0 for each in groups)
     return [(1, size) for size in sizes if size > 0]
 
 
 def _needing(read: formats.Reader, *names: str) -> formats.Reader:
-    """The settings promise these tensors, without which `read` would assume their defaults."""
+    """`read`, but refusing a layer without these tensors rather than assuming their defaults."""
 
     def checked(layer: formats.Tensors, n: int, k: int) -> Quantised | None:
-        lacking = [name for name in names if name not in layer]
-        if (weight := read(layer, n, k)) and lacking:
-            raise KeyError(lacking[0])
+        missing = [name for name in names if name not in layer]
+        if (weight := read(layer, n, k)) and missing:
+            raise KeyError(missing[0])
         return weight
 
     return checked
 
 
-def _require_plain_layers(settings: Settings) -> None:
-    """GPTQModel's options for any method."""
-    _require(settings, "pack_dtype", "int32")
-    _require(settings, "rotation", None)
-    _require(settings, "adapter", None)
+def _expect_plain_layers(settings: Settings) -> None:
+    """Refuses the options of GPTQModel that change a layer, whatever the method."""
+    _expect(settings, "pack_dtype", "int32")
+    _expect(settings, "rotation", None)
+    _expect(settings, "adapter", None)
 
 
 def _gptq(settings: Settings) -> formats.Reader:
     groups = _with_overrides(settings)
     # The setting has two names. If they disagree, so do the libraries on which to believe.
     key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
-    form = _require(settings, key, "gptq", "gptq_v2")
+    form = _expect(settings, key, "gptq", "gptq_v2")
     for each in groups:
-        _require_plain_layers(each)
-        _require(each, "bits", 4, 8)
-        _require(each, "format", form)
-        _require(each, "is_marlin_format", False)
-    borrows = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer")).lower()
-    read = partial(formats.gptq, _group_sizes(groups, _DEFAULT_GROUP), form == "gptq", borrows)
+        _expect_plain_layers(each)
+        _expect(each, "bits", 4, 8)
+        _expect(each, "format", form)
+        _expect(each, "is_marlin_format", False)
+    by_word = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer")).lower()
+    read = partial(formats.gptq, _group_sizes(groups, _DEFAULT_GROUP), form == "gptq", by_word)
     is_reordered = all(x.get("desc_act") and not x.get("static_groups") for x in groups)
     return _needing(read, "g_idx") if is_reordered else read
 
@@ -130,14 +130,14 @@ def _gptq(settings: Settings) -> formats.Reader:
 def _awq(settings: Settings) -> formats.Reader:
     groups = _with_overrides(settings)
     for each in groups:
-        _require_plain_layers(each)
-        _require(each, "bits", 4)
-        _require(each, "zero_point", True)
+        _expect_plain_layers(each)
+        _expect(each, "bits", 4)
+        _expect(each, "zero_point", True)
         for key in "version", "format", "checkpoint_format":
-            _require(each, key, "gemm")
+            _expect(each, key, "gemm")
     # The other backends are kernels for the same layout.
     if settings.get("backend") == "llm-awq":
-        raise _Unknown("backend=llm-awq")
+        raise _UnknownSetting("backend=llm-awq")
     return partial(formats.awq, _group_sizes(groups, _DEFAULT_GROUP))
 
 
@@ -146,39 +146,39 @@ def _fp8(settings: Settings) -> formats.Reader:
     # Only GPTQModel has these two settings, and its scales always divide.
     divides = bool(settings.get("weight_scale_semantics") or settings.get("weight_scale_method"))
     for each in groups:
-        _require_plain_layers(each)
-        _require(each, "weight_scale_semantics", "inverse" if divides else None)
-        _require(each, "weight_scale_method", None, "tensor", "row", "block")
-        _require(each, "scale_fmt", "float", "ue8m0")
-        _require(each, "expert_dtype", "fp8")
+        _expect_plain_layers(each)
+        _expect(each, "weight_scale_semantics", "inverse" if divides else None)
+        _expect(each, "weight_scale_method", None, "tensor", "row", "block")
+        _expect(each, "scale_fmt", "float", "ue8m0")
+        _expect(each, "expert_dtype", "fp8")
     blocks = (x.get("weight_block_size") or (_DEFAULT_GROUP, _DEFAULT_GROUP) for x in groups)
     return partial(formats.fp8, [(rows, columns) for rows, columns in blocks], divides)
 
 
 def _compressed(settings: Settings) -> formats.Reader:
-    _require(settings.get("sparsity_config") or {}, "format", "dense")
-    _require(settings, "moe_sparsity_config", None)
-    _require(settings, "transform_config", None)
+    _expect(settings.get("sparsity_config") or {}, "format", "dense")
+    _expect(settings, "moe_sparsity_config", None)
+    _expect(settings, "transform_config", None)
     groups = list((settings.get("config_groups") or {}).values())
     for each in [settings, *groups]:
-        _require(each, "format", *_COMPRESSED_FORMATS)
+        _expect(each, "format", *_COMPRESSED_FORMATS)
     schemes = [each["weights"] for each in groups if each.get("weights")]
     for scheme in schemes:
-        _require(scheme, "num_bits", 4, 8)
-        _require(scheme, "type", "int", "float")
-        _require(scheme, "strategy", None, "tensor", "channel", "group", "tensor_group", "block")
+        _expect(scheme, "num_bits", 4, 8)
+        _expect(scheme, "type", "int", "float")
+        _expect(scheme, "strategy", None, "tensor", "channel", "group", "tensor_group", "block")
     blocks = [tuple(x["block_structure"]) for x in schemes if x.get("block_structure")]
-    promised = {
+    required = {
         "weight_zero_point": [x.get("symmetric") is False for x in schemes],
         "weight_g_idx": [x.get("actorder") in ("group", "dynamic", True) for x in schemes],
     }
     read = partial(formats.compressed, blocks + _group_sizes(schemes))
-    return _needing(read, *(name for name, each in promised.items() if each and all(each)))
+    return _needing(read, *(name for name, each in required.items() if each and all(each)))
 
 
 def _modelopt(settings: Settings) -> formats.Reader:
     known = ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4")
-    _require(settings.get("quantization") or settings, "quant_algo", *known)
+    _expect(settings.get("quantization") or settings, "quant_algo", *known)
     return formats.modelopt
 
 

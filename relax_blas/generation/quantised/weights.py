@@ -1,4 +1,4 @@
-"""A quantised weight in the one form that every format is brought to, and its place in a model."""
+"""The common form of a quantised weight from any format, and how a model comes to use it."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ class Quantised:
     # The rows and the columns that share a scale and a zero point.
     block: tuple[int, int]
     zero: torch.Tensor | None = None
-    # A zero point that all share.
+    # One zero point for the whole weight, in place of `zero`.
     origin: int = 0
     tensor_scale: torch.Tensor | None = None
-    # The column of the input that each of the weight's meets, if they are not in order.
-    columns: torch.Tensor | None = None
+    # For act-order: the column of the input that multiplies each column of the weight.
+    permutation: torch.Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,7 +55,7 @@ class Quantised:
 def of_integers(
     codes: torch.Tensor, bits: int, scale: torch.Tensor, zero: torch.Tensor | int, group: int
 ) -> Quantised:
-    """From unsigned codes and zero points, one in each element."""
+    """Packs unsigned codes and zero points, which come one to an element."""
     if isinstance(zero, torch.Tensor) and zero.min() == zero.max():
         zero = int(zero.max())
     codes = codes.to(torch.uint8)
@@ -72,10 +72,10 @@ def of_integers(
 
 
 def of_experts(experts: Sequence[Sequence[Quantised]]) -> Quantised:
-    """[E, N, K], where each expert's N is that of its parts in turn."""
+    """Stacks experts as [E, N, K]. An expert's parts, such as gate and up, are joined along N."""
     parts = [part for expert in experts for part in expert]
     first = parts[0]
-    if any(part.columns is not None for part in parts):
+    if any(part.permutation is not None for part in parts):
         raise ModelError("experts whose columns are reordered (desc_act) are not supported")
     if len({(x.code, x.codes.dtype, x.scale.dtype, x.block[1], x.shape) for x in parts}) > 1:
         raise ModelError("the experts of a layer are not quantised alike")
@@ -88,11 +88,11 @@ def of_experts(experts: Sequence[Sequence[Quantised]]) -> Quantised:
         zero = x.zero
         if has_zeros and zero is None:
             zero = torch.full(x.scale.shape, x.origin, dtype=torch.int8 if x.code else torch.uint8)
-        spread = (
+        repeated = (
             y if y is None else y.repeat_interleave(x.block[0] // rows, 0)[: n // rows]
             for y in (x.scale, zero)
         )
-        return [x.codes, *spread, None if x.tensor_scale is None else x.tensor_scale.expand(n)]
+        return [x.codes, *repeated, None if x.tensor_scale is None else x.tensor_scale.expand(n)]
 
     joined = {
         name: None if each[0] is None else torch.cat(each).unflatten(0, (len(experts), -1))
@@ -103,14 +103,14 @@ def of_experts(experts: Sequence[Sequence[Quantised]]) -> Quantised:
 
 
 def split_rows(weight: Quantised, sizes: Sequence[int]) -> list[Quantised]:
-    """The layers that a checkpoint keeps as one, such as Q, K and V."""
+    """Splits a fused weight, such as that of Q, K and V, along N."""
     rows = math.gcd(weight.block[0], *sizes)
     counts = [size // rows for size in sizes]
     pieces = {"codes": weight.codes.split(list(sizes))}
     for name in "scale", "zero":
         if (x := getattr(weight, name)) is not None:
-            spread = x.repeat_interleave(weight.block[0] // rows, 0)
-            pieces[name] = spread[: sum(counts)].split(counts)
+            repeated = x.repeat_interleave(weight.block[0] // rows, 0)
+            pieces[name] = repeated[: sum(counts)].split(counts)
     weight = replace(weight, block=(rows, weight.block[1]))
     return [
         replace(weight, **{name: each[index].clone() for name, each in pieces.items()})
@@ -118,38 +118,37 @@ def split_rows(weight: Quantised, sizes: Sequence[int]) -> list[Quantised]:
     ]
 
 
-def install(module: nn.Module, name: str, weight: Quantised, is_transposed: bool) -> None:
-    """Makes a parameter a property that dequantises. The module's own code then runs as it is."""
-    old, shape = getattr(module, name), weight.shape
-    if tuple(old.shape) != ((*shape[:-2], *shape[:-3:-1]) if is_transposed else shape):
+def install(module: nn.Module, name: str, weight: Quantised) -> None:
+    """Replaces a parameter by a property that dequantizes, so the module's code runs unchanged."""
+    old, shape, transposed = getattr(module, name), weight.shape, is_transposed(module)
+    if tuple(old.shape) != ((*shape[:-2], *shape[:-3:-1]) if transposed else shape):
         raise ModelError(f"a weight of shape {shape} does not fit the model's {tuple(old.shape)}")
-    if weight.columns is not None and isinstance(module, nn.Embedding):
+    if weight.permutation is not None and isinstance(module, nn.Embedding):
         raise ModelError("an embedding whose columns are reordered (g_idx) is not supported")
     delattr(module, name)
     for part in _TENSORS:
         module.register_buffer(f"{name}_{part}", getattr(weight, part))
-    setattr(
-        module, f"{name}_form", (weight.origin, weight.code, weight.block, old.dtype, is_transposed)
-    )
+    form = weight.origin, weight.code, weight.block, old.dtype, transposed
+    setattr(module, f"{name}_form", form)
     module.__class__ = _with_property(module.__class__, name)
-    if weight.columns is not None:
-        module.register_buffer("columns", weight.columns)
+    if weight.permutation is not None:
+        module.register_buffer("columns", weight.permutation)
         module.register_forward_pre_hook(lambda own, given: given[0].index_select(-1, own.columns))
 
 
 @cache
 def _with_property(kind: type, name: str) -> type:
     def dequantised(module: Any) -> torch.Tensor:
-        codes, scale, zero, whole = (getattr(module, f"{name}_{part}") for part in _TENSORS)
-        origin, code, block, dtype, is_transposed = getattr(module, f"{name}_form")
+        codes, scale, zero, tensor_scale = (getattr(module, f"{name}_{part}") for part in _TENSORS)
+        origin, code, block, dtype, transposed = getattr(module, f"{name}_form")
         weight = torch.ops.relax_blas.dequantize(
-            codes, scale, zero, origin, whole, code, block, dtype
+            codes, scale, zero, origin, tensor_scale, code, block, dtype
         )
-        return weight.mT if is_transposed else weight
+        return weight.mT if transposed else weight
 
     return type(kind.__name__, (kind,), {name: property(dequantised)})
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether it keeps its weights as [K, N], as GPT-2's layers and gpt-oss's experts do."""
+    """Whether a module keeps its weights as [K, N], as GPT-2's layers and gpt-oss's experts do."""
     return type(module).__name__ in _TRANSPOSED or bool(getattr(module, "is_transposed", False))
