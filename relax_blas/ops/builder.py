@@ -20,6 +20,8 @@ from .expressions import (
     is_empty,
     is_float,
     is_tensor,
+    op_name,
+    permutation,
     shape_of,
     widened,
 )
@@ -108,9 +110,8 @@ class Builder:
     def permute(self, x: relax.Expr, axes: Sequence[int]) -> relax.Expr:
         order = [axis % len(axes) for axis in axes]
         source = self.blocks.lookup_binding(x) if isinstance(x, relax.Var) else None
-        if isinstance(source, relax.Call) and source.op.same_as(_PERMUTE):
-            inner = source.attrs.axes or range(len(order))[::-1]
-            x, order = source.args[0], [int(inner[axis]) % len(order) for axis in order]
+        if source is not None and op_name(source) == "permute_dims":
+            x, order = source.args[0], [permutation(source)[axis] for axis in order]
         return x if order == sorted(order) else self.emit(relax.op.permute_dims(x, order))
 
     def transpose(self, x: relax.Expr) -> relax.Expr:
@@ -223,6 +224,3 @@ def _loose_symbols(shape: Sequence[Dimension], args: Sequence[Any]) -> list[tir.
     used = tir.symbols_in(*leaves)
     bound = set(tir.symbols_in(*sizes) if used else ())
     return [var for var in used if var not in bound and dtype_of(var) == "int64"]
-
-
-_PERMUTE = tvm.ir.Op.get("relax.permute_dims")

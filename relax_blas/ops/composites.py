@@ -19,7 +19,7 @@ from tvm import relax
 
 from .. import tir
 from .builder import Builder
-from .expressions import COMPOSITE, as_index, dtype_of, op_name, shape_of
+from .expressions import COMPOSITE, as_index, bindings_of, dtype_of, op_name, shape_of
 from .shapes import Dimension, same_size
 
 _PARAMETERS = "relax_blas.parameters"
@@ -89,7 +89,7 @@ def is_composite(function: tvm.ir.BaseFunc) -> bool:
     """It no longer is one once a partitioner has given part of its body to a backend."""
     if not isinstance(function, relax.Function) or COMPOSITE not in function.attrs:
         return False
-    values = (binding.value for block in function.body.blocks for binding in block.bindings)
+    values = (binding.value for binding in bindings_of(function))
     return not any(
         isinstance(x, relax.Call) and op_name(x) in (None, "call_dps_packed") for x in values
     )

@@ -30,6 +30,16 @@ def is_tagged(expr: relax.Expr | None) -> bool:
     return isinstance(attrs, tvm.ir.DictAttrs) and COMPOSITE in attrs
 
 
+def permutation(call: relax.Call) -> list[int]:
+    """The axes of a `permute_dims`, counted from the start."""
+    rank = call.args[0].ty.ndim
+    return [int(axis) % rank for axis in call.attrs.axes or range(rank)[::-1]]
+
+
+def bindings_of(function: relax.Function) -> list[relax.Binding]:
+    return [binding for block in function.body.blocks for binding in block.bindings]
+
+
 def values_read(expr: relax.Expr) -> list[relax.Var]:
     """Its free variables, without the symbolic sizes."""
     return [var for var in relax.analysis.free_vars(expr) if not tvm.ir.is_prim_expr(var)]

@@ -51,7 +51,5 @@ def _values(dtype: str) -> relax.Expr:
 
 @cache
 def _codes(dtype: str) -> relax.Expr:
-    floats = (np.arange(2 ** (32 - _DROPPED_BITS), dtype=np.uint32) << _DROPPED_BITS).view(
-        "float32"
-    )
-    return relax.const(saturate(floats, dtype).view(np.uint8))
+    bits = np.arange(2 ** (32 - _DROPPED_BITS), dtype=np.uint32) << _DROPPED_BITS
+    return relax.const(saturate(bits.view("float32"), dtype).view(np.uint8))

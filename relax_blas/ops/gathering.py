@@ -34,9 +34,8 @@ def gather(
     dtype = dtype_of(x)
     if dtype.startswith("float8"):  # TVM's llvm kernels cannot move those.
         codes = builder.emit(reinterpret(x, "uint8"))
-        return builder.emit(
-            reinterpret(gather(builder, codes, indices, shape, locate, wrap=wrap), dtype)
-        )
+        gathered = gather(builder, codes, indices, shape, locate, wrap=wrap)
+        return builder.emit(reinterpret(gathered, dtype))
     missing = relax.const(float("nan") if is_float(dtype) else 0, dtype)
 
     def element(index: list[Any], x: Any, indices: Any, missing: Any) -> Any:

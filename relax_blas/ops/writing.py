@@ -10,7 +10,16 @@ from tvm import relax
 from .. import tir
 from ..tir import read_broadcast
 from .builder import ERROR_ATTRIBUTE, Builder
-from .expressions import as_index, dtype_of, is_empty, is_integer, is_tensor, op_name, shape_of
+from .expressions import (
+    as_index,
+    dtype_of,
+    is_empty,
+    is_integer,
+    is_tensor,
+    op_name,
+    permutation,
+    shape_of,
+)
 from .gathering import INDEX_ERROR, Locate, checked_position
 from .shapes import Dimension, inverse_order, same_size
 
@@ -27,7 +36,7 @@ def reindexing_of(call: relax.Expr | None) -> Reindexing | None:
     if call is None or op_name(call) not in ("reshape", "permute_dims"):
         return None
     if op_name(call) == "permute_dims":
-        return permuted([int(axis) for axis in call.attrs.axes or range(call.ty.ndim)[::-1]])
+        return permuted(permutation(call))
     return Reindexing(_reshaped, [shape_of(call), shape_of(call.args[0])])
 
 

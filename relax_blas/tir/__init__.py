@@ -73,7 +73,6 @@ from .values import (
     maximum,
     minimum,
     not_equal,
-    reinterpret,
     select,
     substitute,
     symbol,

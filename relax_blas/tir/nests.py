@@ -24,16 +24,18 @@ class Access(NamedTuple):
     is_store: bool
 
 
-def loads_in(node: Any) -> list[Value]:
-    found: list[Value] = []
-    tvm_ffi.structural_walk(node, (Load, found.append))
+def nodes_in(node: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
     return found
+
+
+def loads_in(node: Any) -> list[Value]:
+    return nodes_in(node, Load)
 
 
 def stores_in(node: Statement) -> list[Statement]:
-    found: list[Statement] = []
-    tvm_ffi.structural_walk(node, (tirx.BufferStore, found.append))
-    return found
+    return nodes_in(node, tirx.BufferStore)
 
 
 def is_register(buffer: Variable) -> bool:

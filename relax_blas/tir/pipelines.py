@@ -3,12 +3,13 @@
 import itertools
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
+from tvm.transform import Sequential
 
 from ..host import arch
+from .nests import nodes_in
 
 CPU_PIPELINE, GPU_PIPELINE = "relax_blas.cpu", "relax_blas.gpu"
 _WORKSPACE = "relax_blas.borrow_workspace"  # In src/core/external_allocator.cc.
@@ -37,11 +38,11 @@ def _dependent_launches(kernel: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx
 @tirx.transform.prim_func_pass(opt_level=0)
 def _external_workspaces(function: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     """Redirects the buffers that an operator's host code allocates between its kernels."""
-    on_cpu, slots = [], itertools.count()
-
-    def note_device(statement: tirx.AttrStmt) -> None:
-        if statement.attr_key == "device_type":
-            on_cpu.append(statement.value.value == tvm_ffi.DLDeviceType.kDLCPU)
+    attributes = nodes_in(function.body, tirx.AttrStmt)
+    devices = {x.value.value for x in attributes if x.attr_key == "device_type"}
+    if all(device == tvm_ffi.DLDeviceType.kDLCPU for device in devices):
+        return function
+    slots = itertools.count()
 
     def redirect(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         buffer = allocation.buffer
@@ -51,9 +52,6 @@ def _external_workspaces(function: tirx.PrimFunc, _mod: Any, _context: Any) -> t
         data = tirx.call_intrin("handle", "tirx.tvm_call_packed", _WORKSPACE, next(slots), count)
         return tirx.DeclBuffer(buffer, data=data)
 
-    tvm_ffi.structural_walk(function.body, (tirx.AttrStmt, note_device))
-    if all(on_cpu):
-        return function
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, redirect)))
 
 
@@ -69,23 +67,16 @@ def _any_alignment(function: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.Pr
 
 def _cpu_pipeline() -> tuple[Any, ...]:
     lower, finalize_host, finalize_device = tirx.get_tir_pipeline("default")
-    return (
-        lower,
-        lambda: tvm.transform.Sequential([_any_alignment, finalize_host()]),
-        finalize_device,
-    )
+    return lower, lambda: Sequential([_any_alignment, finalize_host()]), finalize_device
 
 
 def _gpu_pipeline() -> tuple[Any, ...]:
     lower, finalize_host, finalize_device = tirx.get_tir_pipeline("default")
-
-    def redirect_and_finalize_host() -> tvm.transform.Pass:
-        return tvm.transform.Sequential([_external_workspaces, finalize_host()])
-
-    def overlap_and_finalize_device() -> tvm.transform.Pass:
-        return tvm.transform.Sequential([finalize_device(), _dependent_launches])
-
-    return lower, redirect_and_finalize_host, overlap_and_finalize_device
+    return (
+        lower,
+        lambda: Sequential([_external_workspaces, finalize_host()]),
+        lambda: Sequential([finalize_device(), _dependent_launches]),
+    )
 
 
 tirx.register_tir_pipeline(CPU_PIPELINE, _cpu_pipeline)

@@ -102,10 +102,9 @@ class _Printer:
 
     def _function(self, node: Expr[Any]) -> Callable[..., Value]:
         scalars = self.scalars
+        if node.op in (*ACTIVATIONS, "exp", "subtract", "divide"):
+            return getattr(scalars, node.op)
         functions: dict[str, Callable[..., Value]] = {
-            **{
-                name: getattr(scalars, name) for name in (*ACTIVATIONS, "exp", "subtract", "divide")
-            },
             **{name: partial(scalars.compare, name) for name in ("less", "equal")},
             **{name: partial(scalars.extreme, f"{name}imum") for name in ("max", "min")},
             **dict.fromkeys(("store", "first"), lambda x, *_: x),

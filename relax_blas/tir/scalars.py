@@ -159,12 +159,9 @@ class Scalars:
         if self.kind == "cuda":
             return cuda.call(name, "bool", f"return a {in_c} b;", a, b)
         result = compare(name, _opaque(a), b)
-        # On llvm, != is false for NaN.
-        return (
-            any_of(result, intrinsic("isnan", a), intrinsic("isnan", b))
-            if name == "not_equal"
-            else result
-        )
+        if name == "not_equal":  # On llvm, != is false for NaN.
+            return any_of(result, intrinsic("isnan", a), intrinsic("isnan", b))
+        return result
 
     def wrapping(self, symbol: str, a: Any, b: Any) -> Any:
         """An integer sum, difference or product, modulo the range of the dtype."""

@@ -12,7 +12,7 @@ from tvm import relax, s_tir, tirx
 from tvm.s_tir import dlight
 
 from .kernels import SCHEDULED, Kernel, is_scheduled, root_block, sequence
-from .nests import ParallelLoop, accesses, nests_of, redirect, register
+from .nests import ParallelLoop, accesses, nests_of, nodes_in, redirect, register
 from .statements import Buffer, Statement, grid, local, recorded, unrolled, when
 from .values import (
     Value,
@@ -177,13 +177,8 @@ def partitioned(whole: LoopKernel) -> Kernel:
 
 def _on_the_stack(body: Statement) -> Statement:
     """TVM puts a CPU's "local" buffers on the heap, where LLVM cannot make registers of them."""
-    moved: dict[Variable, Variable] = {}
-
-    def note(allocation: tirx.AllocBuffer) -> None:
-        old = allocation.buffer
-        moved[old] = tirx.decl_buffer(old.shape, old.dtype, old.name)
-
-    tvm_ffi.structural_walk(body, (tirx.AllocBuffer, note))
+    buffers = (allocation.buffer for allocation in nodes_in(body, tirx.AllocBuffer))
+    moved = {old: tirx.decl_buffer(old.shape, old.dtype, old.name) for old in buffers}
     return tvm_ffi.structural_map(body, (tirx.Var, lambda var: moved.get(var, var)))
 
 

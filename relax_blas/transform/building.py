@@ -23,9 +23,8 @@ def build_library(
 ) -> Report:
     offloaded, report = offload(mod, target, **options)
     scheduled = schedule_large_kernels(hoist_frozen(offloaded), target)
-    compile_with_external_allocator(scheduled, target, stock_pipeline(target)).export_library(
-        str(path)
-    )
+    executable = compile_with_external_allocator(scheduled, target, stock_pipeline(target))
+    executable.export_library(str(path))
     return report
 
 

@@ -70,12 +70,9 @@ def _chain(
     while op_name(call) in (*_STEPS, "astype") and is_real(*call.args):
         steps.insert(0, call)
         x = next((x for x in call.args if keeps_shape(call, x)), None)
-        is_swapped = x is not None and not x.same_as(call.args[0])
-        if (
-            x is None
-            or rewrite.graph.sole_user(x) is None
-            or (is_swapped and op_name(call) in _STEPS[1::2])
-        ):
+        if x is None or rewrite.graph.sole_user(x) is None:
+            return None
+        if op_name(call) in ("subtract", "divide") and not x.same_as(call.args[0]):
             return None
         call = current if x.same_as(rewrite.var) else rewrite.graph.value_of(x)
     if op_name(call) not in CONVOLUTIONS or not is_real(call, *call.args) or not logical_axes(call):

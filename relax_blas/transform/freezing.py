@@ -14,8 +14,8 @@ from ..descriptions.dtypes import itemsize
 from ..matching.effects import RESHAPES, Aliases, may_write
 from ..matching.functions import extract
 from ..matching.graph import Graph
-from ..ops.expressions import dtype_of, has_shape, op_name, shape_of, values_read
-from .repacking.planner import bindings_of
+from ..ops.expressions import bindings_of, dtype_of, has_shape, op_name, shape_of, values_read
+from .rules import with_blocks
 
 # It takes the frozen parameters, and returns what `main` takes after its own.
 PREPARE = "prepare"
@@ -58,11 +58,8 @@ def hoist_frozen(mod: tvm.IRModule) -> tvm.IRModule:
         )
         for block in main.body.blocks
     ]
-    body = relax.SeqExpr(blocks, main.body.body)
-    relax.expr._update_type(body, main.body.ty)
     mod = mod.clone()
-    parameters = [*main.params, *prepared.values()]
-    mod["main"] = relax.Function(parameters, body, main.ret_ty, main.is_pure, main.attrs)
+    mod["main"] = with_blocks(main, blocks, *prepared.values())
     mod[PREPARE] = prepare.with_attr("global_symbol", PREPARE)
     return mod
 

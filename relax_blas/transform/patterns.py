@@ -58,14 +58,10 @@ def keeps_shape(result: relax.Expr, x: relax.Expr) -> bool:
     return has_shape(result) and has_shape(x) and same_shape(shape_of(result), shape_of(x))
 
 
-def permutation(call: relax.Call) -> list[int]:
-    rank = call.args[0].ty.ndim
-    return [int(axis) % rank for axis in call.attrs.axes or range(rank)[::-1]]
-
-
 def reduced_axes(call: relax.Call) -> list[int]:
     rank, axes = call.args[0].ty.ndim, call.attrs.axis
-    return sorted(int(axis) % rank for axis in (range(rank) if axes is None else axes))
+    axes = range(rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    return sorted(int(axis) % rank for axis in axes)
 
 
 def source_of_row_maxima(rewrite: Rewrite, top: relax.Expr) -> relax.Expr | None:

@@ -7,7 +7,7 @@ where it has nothing to do, and no type is inferred again.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import tvm
 from tvm import relax
@@ -16,7 +16,7 @@ from ..matching.effects import may_write
 from ..matching.graph import Graph
 from ..ops.builder import Builder
 from ..ops.composites import is_composite
-from ..ops.expressions import op_name
+from ..ops.expressions import bindings_of, op_name
 
 
 class Scope(Graph):
@@ -115,6 +115,34 @@ def open_functions(mod: tvm.IRModule) -> dict[relax.GlobalVar, relax.Function]:
     """Those that are not taken."""
     functions = mod.functions_items()
     return {var: f for var, f in functions if isinstance(f, relax.Function) and not is_taken(f)}
+
+
+def users_in(function: relax.Function) -> dict[relax.Var, list[relax.Var]]:
+    """`Graph.users` over all its blocks. The function's result counts as one more user."""
+    result = relax.VarBinding(relax.Var("result"), function.body.body)
+    return Graph([*bindings_of(function), result]).users
+
+
+def with_blocks(
+    function: relax.Function, blocks: Iterable[relax.BindingBlock], *extra: relax.Var
+) -> relax.Function:
+    """The function with other bindings and `extra` parameters. No type is inferred again."""
+    body = _typed_as(function.body, relax.SeqExpr(list(blocks), function.body.body))
+    parameters = [*function.params, *extra]
+    return relax.Function(parameters, body, function.ret_ty, function.is_pure, function.attrs)
+
+
+def called_in(mod: tvm.IRModule) -> set[relax.GlobalVar]:
+    functions = (f for f in mod.functions.values() if isinstance(f, relax.Function))
+    return {name for f in functions for name in relax.analysis.all_global_vars(f)}
+
+
+def without_uncalled(mod: tvm.IRModule, kernels: set[relax.GlobalVar]) -> tvm.IRModule:
+    """Drops those of `kernels` that are private and no longer called. TVM would compile them."""
+    for name in kernels and kernels - called_in(mod):
+        if "global_symbol" not in mod[name].attrs:
+            del mod[name]
+    return mod
 
 
 class _Walk:

@@ -9,9 +9,9 @@ from operator import attrgetter
 from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS
-from ...ops.expressions import dtype_of, has_shape, is_tensor, op_name, shape_of
+from ...ops.expressions import dtype_of, has_shape, is_tensor, op_name, permutation, shape_of
 from ...ops.shapes import inverse_order, same_size
-from ..patterns import keeps_shape, permutation, reduced_axes, unwidened
+from ..patterns import keeps_shape, reduced_axes, unwidened
 from ..rules import Rewrite
 from .table import EXPANSIONS
 

@@ -11,7 +11,7 @@ from tvm import relax
 
 from ... import tir
 from ...ops.expressions import op_name
-from ..rules import Rewrite, Rules, open_functions
+from ..rules import Rewrite, Rules, open_functions, without_uncalled
 from .loops import has_contraction, stages_of
 from .operators import Raising
 
@@ -25,20 +25,14 @@ def raise_legalized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModul
         return mod
     before = _called_kernels(mod)
     mod = _RULES.apply(mod, target)
-    after = _called_kernels(mod)
-    if left := sorted(name.name_hint for name in after if has_contraction(mod[name])):
+    if left := sorted(x.name_hint for x in _called_kernels(mod) if has_contraction(mod[x])):
         warnings.warn(
             f"relax_blas cannot offload the matmuls or convolutions in {len(left)} TIR kernels, "
             f"such as {left[0]}. Run relax_blas.Offload before the module is legalized or "
             "scheduled",
             stacklevel=2,
         )
-    functions = (each for each in mod.functions.values() if isinstance(each, relax.Function))
-    used = {name for each in functions for name in relax.analysis.all_global_vars(each)}
-    for name in before - used:
-        if "global_symbol" not in mod[name].attrs:
-            del mod[name]
-    return mod
+    return without_uncalled(mod, before)
 
 
 def _called_kernels(mod: tvm.IRModule) -> set[relax.GlobalVar]:
@@ -57,12 +51,9 @@ def _called_kernels(mod: tvm.IRModule) -> set[relax.GlobalVar]:
 def _kernel(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     kernel = rewrite.blocks.get()[call.args[0]]
     # Such an attribute says something about the kernel that its operators would not.
-    is_annotated = any(str(key).startswith("relax_blas.") for key in dict(kernel.attrs))
-    if (
-        is_annotated
-        or not (stages := stages_of(kernel))
-        or not (bound := tir.bind_call(kernel, call))
-    ):
+    if any(str(key).startswith("relax_blas.") for key in dict(kernel.attrs)):
+        return None
+    if not (stages := stages_of(kernel)) or not (bound := tir.bind_call(kernel, call)):
         return None
     if not (results := Raising(rewrite, stages, bound).results()):
         return None

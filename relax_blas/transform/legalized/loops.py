@@ -58,10 +58,8 @@ def _reducer_of(store: tir.Statement) -> str | None:
     reducer = _REDUCERS.get(tir.kind_of(store.value) or "")
     if not reducer or tir.kind_of(old := store.value.a) != "load":
         return None
-    is_same = old.source.same_as(store.buffer) and tvm_ffi.structural_equal(
-        old.indices, store.indices
-    )
-    return reducer if is_same else None
+    is_same_index = tvm_ffi.structural_equal(old.indices, store.indices)
+    return reducer if old.source.same_as(store.buffer) and is_same_index else None
 
 
 def _stage(nest: tir.Nest) -> Stage | None:

@@ -45,9 +45,8 @@ class Raising:
         """None if the kernel is better left whole: splitting it would gain no matmul."""
         known = {*self._arguments, *self._stages}
         read = {load.source for stage in self._stages.values() for load in tir.loads_in(stage.nest)}
-        if not known.issuperset([*read, *self._results]) or len(known) != len(self._stages) + len(
-            self._arguments
-        ):
+        writes_argument = not self._stages.keys().isdisjoint(self._arguments)
+        if writes_argument or not known.issuperset([*read, *self._results]):
             return None
         results = [
             self._rewrite.reshape(self._tensor(buffer), shape_of(wanted))
@@ -122,9 +121,8 @@ class Raising:
             widest = self._axes(stage, max(loads, key=lambda load: len(load.indices)))
             kept = [x for x in widest if x is not None and x not in set(stage.reduced)]
             is_alike = tvm_ffi.structural_equal(kept, [x for x in order if x is not None])
-            order = (
-                widest if is_alike and set(widest) >= set(stage.reduced) else order + stage.reduced
-            )
+            covers = is_alike and set(widest) >= set(stage.reduced)
+            order = widest if covers else order + stage.reduced
         places = {axis: place for place, axis in enumerate(order) if axis is not None}
         return self._in_frame(stage, _Frame(self._extents(stage, order), places))
 
@@ -154,10 +152,8 @@ class Raising:
             return rewrite.emit(getattr(op, kind)(self._value(stage, expr.args[0], frame)))
         if kind not in _BINARY:
             raise _NoOperator
-        a, is_zero = (
-            self._value(stage, expr.a, frame),
-            tir.kind_of(expr.b) == "constant" and expr.b.value == 0,
-        )
+        a = self._value(stage, expr.a, frame)
+        is_zero = tir.kind_of(expr.b) == "constant" and expr.b.value == 0
         if kind == "maximum" and dtype in FLOAT and is_zero:
             return rewrite.emit(op.nn.relu(a))
         return rewrite.emit(getattr(op, kind)(a, self._value(stage, expr.b, frame)))

@@ -90,9 +90,8 @@ def top_by_ranks(x: tir.Tensor, attrs: Any) -> list[tir.Tensor]:
     places = summed("places", shape, place_if_ranked)
     values = tir.compute("values", shape, lambda *i: at(x, i, places(*i).astype("int64")))
     indices = tir.compute("indices", shape, lambda *i: places(*i).astype(str(attrs.dtype)))
-    return {"both": [values, indices], "values": [values], "indices": [indices]}[
-        str(attrs.ret_type)
-    ]
+    results = {"both": [values, indices], "values": [values], "indices": [indices]}
+    return results[str(attrs.ret_type)]
 
 
 def _on_cpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: str) -> list[Any]:
@@ -113,11 +112,8 @@ def _on_gpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: 
     def body(source: tir.Buffer, values: tir.Buffer, places: tir.Buffer) -> None:
         outers, length, inners = source.shape
         with tir.each_thread(outers * length * inners) as number:
-            outer, own, inner = (
-                number // inners // length,
-                number // inners % length,
-                number % inners,
-            )
+            line, inner = number // inners, number % inners
+            outer, own = line // length, line % length
             mine = _key(source[outer, own, inner])
             key, rank = tir.local([1], dtype_of(mine)), tir.local([1], "int32")
             key[0], rank[0] = mine, 0

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from tvm import relax
 
 from ...descriptions.dtypes import NIBBLES
@@ -18,6 +17,7 @@ from ...ops.builder import Builder
 from ...ops.expressions import dtype_of, is_integer, shape_of
 from ...ops.fp8_codes import reinterpret
 from ...ops.quantised import unpack_nibbles
+from ...ops.shapes import inverse_order
 
 
 def is_laid_out(term: Term, any_order: bool) -> bool:
@@ -79,5 +79,5 @@ class Layout:
         if self.code in NIBBLES:
             x = builder.emit(unpack_nibbles(x, signed=self.code == "int4"))
         x = builder.reshape(x, [self.nest[axis] for axis in self.order])
-        x = builder.permute(x, np.argsort(self.order).tolist())
+        x = builder.permute(x, inverse_order(self.order))
         return builder.cast(builder.reshape(x, self.source_shape), self.source_dtype)

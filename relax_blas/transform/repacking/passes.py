@@ -12,9 +12,9 @@ from functools import partial
 import tvm
 from tvm import relax
 
-from ...ops.expressions import op_name
-from ..rules import Rewrite, Rules, open_functions
-from .planner import RepackingPlan, Replacements, behind_view, bindings_of
+from ...ops.expressions import bindings_of, op_name
+from ..rules import Rewrite, Rules, open_functions, with_blocks
+from .planner import RepackingPlan, Replacements, behind_view
 from .preparations import Evaluator, Preparation
 
 
@@ -25,11 +25,8 @@ def with_preparations(
     plan = RepackingPlan(mod, mod[name], weights)
     mod = _replaced(mod, plan.replacements)
     if preparations := list(plan.preparations.values()):
-        function = mod[name]
-        parameters = [*function.params, *(each.result for each in preparations)]
-        mod[name] = relax.Function(
-            parameters, function.body, function.ret_ty, function.is_pure, function.attrs
-        )
+        results = (each.result for each in preparations)
+        mod[name] = with_blocks(mod[name], mod[name].body.blocks, *results)
     return mod, preparations
 
 

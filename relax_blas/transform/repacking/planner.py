@@ -15,7 +15,7 @@ from ...matching.graph import Graph
 from ...matching.integers import is_within, limits_of, range_of, table_of
 from ...matching.producers import Term, trace
 from ...ops.builder import Builder
-from ...ops.expressions import dtype_of, is_constant, is_integer, op_name
+from ...ops.expressions import bindings_of, dtype_of, is_constant, is_integer, op_name
 from .layouts import Layout, is_laid_out
 from .preparations import Evaluator, Preparation
 
@@ -23,10 +23,6 @@ Conversion = Callable[[Builder, relax.Expr], relax.Expr]
 # For each binding, what to put in place of some of its arguments.
 Replacements = dict[relax.Var, dict[relax.Expr, Callable[[Builder], relax.Expr]]]
 _LONGEST_PREPARATION = 64
-
-
-def bindings_of(function: relax.Function) -> list[relax.Binding]:
-    return [binding for block in function.body.blocks for binding in block.bindings]
 
 
 def behind_view(builder: Builder, x: relax.Expr) -> relax.Expr:
@@ -63,9 +59,8 @@ class RepackingPlan:
     def _plan(self, lhs: relax.Expr, rhs: relax.Expr) -> None:
         graph = self._graph
         loose = read_weight(graph, rhs, packed=False)
-        if not loose or loose.dtype not in CODES or not (a := trace(graph, lhs)):
-            return
-        if a[0].dtype not in FLOAT:
+        a = trace(graph, lhs) if loose and loose.dtype in CODES else None
+        if not loose or not a or a[0].dtype not in FLOAT:
             return
         term = read_weight(graph, rhs)
         # The CPU reads bytes in either order, and only the GPU's kernels need half precision.
@@ -87,12 +82,7 @@ class RepackingPlan:
                 self._prepare(loose, source, None, there, back)
 
     def _prepare(
-        self,
-        term: Term,
-        source: relax.Expr,
-        form: object,
-        there: Conversion,
-        back: Conversion,
+        self, term: Term, source: relax.Expr, form: object, there: Conversion, back: Conversion
     ) -> relax.Expr | None:
         values = self._graph.values
         readers = [x for x in term.bindings if source in set(getattr(values[x], "args", ()))]
@@ -112,11 +102,10 @@ class RepackingPlan:
             if self._evaluator:
                 result = relax.const(self._evaluator(preparation))
             self.preparations[key], self._results[key] = preparation, result
+        stored = self._results[key]
         for reader in readers:
-            self.replacements.setdefault(reader, {})[source] = partial(
-                lambda x, builder: back(builder, x), self._results[key]
-            )
-        return self._results[key]
+            self.replacements.setdefault(reader, {})[source] = lambda builder: back(builder, stored)
+        return stored
 
     def _origins(self, source: relax.Expr) -> tuple[list[relax.Expr], set[relax.Var]] | None:
         """The weights and constants from which alone it is computed, and the bindings between."""

@@ -35,14 +35,9 @@ class Evaluator:
     ) -> tvm.runtime.Tensor:
         if (key := tvm_ffi.structural_hash(preparation.module)) not in self._built:
             with tvm.target.Target("llvm") as target:
-                pipeline = stock_pipeline(target)
-                built = tvm.compile(
-                    lower(preparation.module, target), target, relax_pipeline=pipeline
-                )
+                lowered = lower(preparation.module, target)
+                built = tvm.compile(lowered, target, relax_pipeline=stock_pipeline(target))
             self._built[key] = relax.VirtualMachine(built, tvm.cpu(), "naive")["main"]
-        return self._built[key](
-            *(
-                x.value if is_constant(x) else tvm.runtime.tensor((given or {})[x])
-                for x in preparation.sources
-            )
-        )
+        sources, arrays = preparation.sources, given or {}
+        tensors = (x.value if is_constant(x) else tvm.runtime.tensor(arrays[x]) for x in sources)
+        return self._built[key](*tensors)

@@ -8,7 +8,7 @@ from importlib import import_module
 import tvm
 from tvm import relax
 
-from ...ops.expressions import has_shape, op_name, shape_of
+from ...ops.expressions import bindings_of, has_shape, op_name, shape_of
 from ..rules import open_functions
 from . import cpu, gpu
 
@@ -30,6 +30,5 @@ def schedule_large_kernels(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.
 
 
 def _computed(mod: tvm.IRModule) -> list[relax.Var]:
-    blocks = (block for function in open_functions(mod).values() for block in function.body.blocks)
-    bindings = (each for block in blocks for each in block.bindings)
+    bindings = (each for function in open_functions(mod).values() for each in bindings_of(function))
     return [each.var for each in bindings if op_name(each.value) not in (None, "call_dps_packed")]

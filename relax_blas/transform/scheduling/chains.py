@@ -6,17 +6,16 @@ look from one statement into another, so the results are those of the separate k
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import tvm
 from tvm import relax
 
 from ... import tir
 from ...matching.effects import may_write
-from ...ops.expressions import dtype_of, has_shape, is_integer, op_name, shape_of
+from ...ops.expressions import dtype_of, is_integer, shape_of
 from ...ops.shapes import same_shape
+from ..rules import users_in
 
 # LLVM's time grows faster than a loop's length.
 _LONGEST = 64
@@ -54,25 +53,14 @@ def _fits_register(dtype: str) -> bool:
     return dtype in ("bool", "float16", "float32", "float64") or is_integer(dtype)
 
 
-def link_of(mod: tvm.IRModule, var: relax.Var, call: relax.Expr) -> Link | None:
-    if op_name(call) != "call_tir" or len(call.args) > 2 or not has_shape(var):
-        return None
-    callee = tir.as_loop_kernel(mod[call.args[0]])
-    return Link(var, call.args[1].fields, callee) if callee else None
-
-
 def chains_of(function: relax.Function, links: dict[relax.Var, Link]) -> list[list[Link]]:
     """Each link is in one chain. Only the last of a chain has a result that others read."""
-    users: dict[relax.Var, list[relax.Var | None]] = defaultdict(list)
-    for var in relax.analysis.free_vars(function.body.body):
-        users[var].append(None)
+    users = users_in(function)
     chains: list[list[Link]] = []
     for block in reversed(function.body.blocks):
         # A link cannot wait for the end of its chain while its arguments are overwritten.
         open_chains: dict[relax.Var, list[Link]] = {}
         for binding in reversed(block.bindings):
-            for var in relax.analysis.free_vars(binding.value):
-                users[var].append(binding.var)
             if may_write(binding.value):
                 open_chains.clear()
             if (link := links.get(binding.var)) is None:

@@ -13,9 +13,9 @@ import tvm_ffi
 from tvm import relax
 
 from ... import tir
-from ...ops.expressions import has_shape, op_name, shape_of
-from ..rules import Rewrite, Rules, open_functions
-from .chains import Link, chains_of, fused, link_of
+from ...ops.expressions import bindings_of, has_shape, op_name, shape_of
+from ..rules import Rewrite, Rules, called_in, open_functions, without_uncalled
+from .chains import Link, chains_of, fused
 
 # Before TVM's fusion: the CPU's lowered operators are right only while it sees one at a time.
 AFTER = "FoldConstant"
@@ -34,10 +34,6 @@ def is_large(shape: Sequence[Any]) -> bool:
 
 
 def schedule(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    def called(mod: tvm.IRModule) -> set[str]:
-        functions = (f for f in mod.functions.values() if isinstance(f, relax.Function))
-        return {var.name_hint for f in functions for var in relax.analysis.all_global_vars(f)}
-
     chains = [x for f in open_functions(mod).values() for x in chains_of(f, _large_links(mod, f))]
     by_var = {link.var: chain for chain in chains for link in chain}
     rules, kernels = Rules(), dict[relax.GlobalVar, tir.Kernel]()
@@ -54,23 +50,22 @@ def schedule(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     shared = rules.apply(mod, target)
     for var, kernel in kernels.items():
         shared.update_func(var, kernel)
-    for name in called(mod) - called(shared):
-        if "global_symbol" not in shared[name].attrs:
-            del shared[shared.get_global_var(name)]
-    return shared
+    return without_uncalled(shared, called_in(mod))
 
 
 def _large_links(mod: tvm.IRModule, function: relax.Function) -> dict[relax.Var, Link]:
-    bindings = (binding for block in function.body.blocks for binding in block.bindings)
-    bound = (each for each in bindings if isinstance(each, relax.VarBinding))
+    bound = (each for each in bindings_of(function) if isinstance(each, relax.VarBinding))
     return {link.var: link for each in bound if (link := _large_link(mod, each.var, each.value))}
 
 
 def _large_link(mod: tvm.IRModule, var: relax.Var, call: relax.Expr) -> Link | None:
-    if op_name(call) != "call_tir":
+    if op_name(call) != "call_tir" or len(call.args) > 2 or not has_shape(var):
         return None
-    tensors = filter(has_shape, (call, *call.args[1].fields))
-    return link_of(mod, var, call) if any(is_large(shape_of(x)) for x in tensors) else None
+    arguments = call.args[1].fields
+    if not any(is_large(shape_of(x)) for x in (call, *arguments) if has_shape(x)):
+        return None
+    callee = tir.as_loop_kernel(mod[call.args[0]])
+    return Link(var, arguments, callee) if callee else None
 
 
 def _in_parts(

@@ -1,6 +1,6 @@
 """Softmax, norms, pooling, upsampling, and the convolutions and matmuls that were declined."""
 
 from . import images, norms, pooling, products, resizing, softmax, transposes
-from .table import LAYERS
+from .kernels import LAYERS
 
 __all__ = ["LAYERS", "images", "norms", "pooling", "products", "resizing", "softmax", "transposes"]

@@ -19,8 +19,7 @@ from ....ops.shapes import ceil_div
 from ....tir import Scalars
 from ...patterns import reduced_axes, unwidened
 from ...rules import Rewrite
-from .rows import has_rows, result_dtype
-from .table import LAYERS
+from .kernels import LAYERS, has_rows, result_dtype
 
 _LARGEST_WINDOW = 27
 # In a sum over pixels, a block has so many 16-byte vectors of channels, and splits the pixels
@@ -113,9 +112,8 @@ def _pool(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return windows(rewrite, call, x, dtype_of(x), taps, -math.inf, larger)
     if attrs.ceil_mode or (any(attrs.padding) and not attrs.count_include_pad):
         return None
-    return windows(
-        rewrite, call, x, averaged_dtype(rewrite, call, x), taps, 0, operator.add, 1 / count
-    )
+    dtype = averaged_dtype(rewrite, call, x)
+    return windows(rewrite, call, x, dtype, taps, 0, operator.add, 1 / count)
 
 
 def averaged_dtype(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> str:
@@ -125,11 +123,8 @@ def averaged_dtype(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> str:
 
 @LAYERS.on("mean", "sum")
 def _sum_of_pixels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    if (
-        (x := vector_images(rewrite, call)) is None
-        or x.ty.ndim < 4
-        or reduced_axes(call) != [*range(1, x.ty.ndim - 1)]
-    ):
+    x = vector_images(rewrite, call)
+    if x is None or x.ty.ndim < 4 or reduced_axes(call) != [*range(1, x.ty.ndim - 1)]:
         return None
     images, *pixels, channels = shape_of(x)
     count, lanes = math.prod(pixels), 16 // itemsize(dtype_of(x))
@@ -170,8 +165,6 @@ def _sum_of_pixels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _back_to_narrow(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """The kernels above end in an upcast. With this downcast, that would be a mere copy."""
     narrow = unwidened(rewrite, call.args[0])
-    is_ours = (
-        rewrite.graph.was_replaced(call.args[0])
-        and rewrite.graph.call(narrow, "call_tir") is not None
-    )
+    graph = rewrite.graph
+    is_ours = graph.was_replaced(call.args[0]) and graph.call(narrow, "call_tir") is not None
     return narrow if is_ours and dtype_of(narrow) == dtype_of(call) else None

@@ -12,8 +12,7 @@ from ....descriptions.expressions import load
 from ....ops.expressions import dtype_of, op_name, shape_of
 from ...patterns import uniform_value, unwidened
 from ...rules import Rewrite
-from .rows import along_last_axes, has_rows, row_kernel
-from .table import LAYERS
+from .kernels import LAYERS, along_last_axes, has_rows, row_kernel
 
 
 def _kernel(

@@ -12,8 +12,7 @@ from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
 from ....tir import Scalars, cpu_math, ordering
 from ...patterns import unwidened
 from ...rules import Rewrite
-from .rows import has_rows
-from .table import LAYERS
+from .kernels import LAYERS, has_rows
 
 _UNROLLED_WINDOW = 9
 # Where a maximum is a select, it repeats its operands, and TVM takes minutes to simplify nine.
@@ -43,9 +42,8 @@ def _maximum_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     attrs, wide, shape = call.attrs, widened(dtype_of(call)), shape_of(call)
     if max(attrs.pool_size) > _UNROLLED_ON_CPU:
         return None
-    spans = dict(
-        zip(axes, zip(attrs.pool_size, attrs.strides, attrs.dilation, strict=True), strict=True)
-    )
+    windows = zip(attrs.pool_size, attrs.strides, attrs.dilation, strict=True)
+    spans = dict(zip(axes, windows, strict=True))
     margins = dict(zip(axes, attrs.padding, strict=False))
 
     def padded(index: list[Any], x: tir.Tensor, _shape: list[Any]) -> Any:

@@ -7,11 +7,11 @@ from tvm import relax
 from .... import tir
 from ....descriptions.dtypes import HALF
 from ....ops.convolution import CONVOLUTIONS, convolved
-from ....ops.expressions import dtype_of, shape_of, widened
+from ....ops.expressions import dtype_of, permutation, shape_of, widened
 from ....ops.shapes import same_size
-from ...patterns import is_real, permutation
+from ...patterns import is_real
 from ...rules import Rewrite
-from .table import LAYERS
+from .kernels import LAYERS
 
 
 @LAYERS.on("matmul")
@@ -40,9 +40,8 @@ def _routed_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
             return tir.reduce("sum", [a.shape[2]], term)
 
-        return tir.compute(
-            "routed", [*a.shape[:2], weights.shape[2 if swap is None else 1]], element
-        )
+        columns = weights.shape[2 if swap is None else 1]
+        return tir.compute("routed", [*a.shape[:2], columns], element)
 
     product = rewrite.kernel("routed", kernel, a, weights, routes)
     return rewrite.cast(product, dtype_of(call))

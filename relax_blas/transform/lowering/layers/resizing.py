@@ -13,8 +13,7 @@ from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
 from ....ops.resampling import resampled
 from ...rules import Rewrite
 from .images import Tap, averaged_dtype, vector_images, windows
-from .rows import has_rows
-from .table import LAYERS
+from .kernels import LAYERS, has_rows
 
 _MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 
@@ -54,11 +53,8 @@ def _position(mode: str, at: Any, source: Any, result: Any) -> tuple[Any, Any]:
 def _resize(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     (x, _), attrs, mode = call.args, call.attrs, call.attrs.coordinate_transformation_mode
     is_linear = attrs.method == "linear" and mode in _MODES
-    is_floor = (attrs.method, mode, attrs.rounding_method) == (
-        "nearest_neighbor",
-        "asymmetric",
-        "floor",
-    )
+    is_nearest = attrs.method == "nearest_neighbor" and mode == "asymmetric"
+    is_floor = is_nearest and attrs.rounding_method == "floor"
     if not (is_linear or is_floor) or attrs.layout not in ("NCHW", "NHWC"):
         return None
     if not has_rows(call, x) or dtype_of(call) != dtype_of(x):
@@ -69,9 +65,8 @@ def _resize(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         numerator, denominator = _position(mode, *along)
         after = numerator // denominator
         # TVM crashes if it can bound a float that is divided by a symbol. `abs` hides the bounds.
-        share = tir.intrinsic("abs", (numerator % denominator).astype(wide)) / denominator.astype(
-            wide
-        )
+        remainder = tir.intrinsic("abs", (numerator % denominator).astype(wide))
+        share = remainder / denominator.astype(wide)
         return [(after - 1, 1 - share), (after, share)] if is_linear else [(after - 1, 1)]
 
     def taps(pixel: list[Any], source: Sequence[Any], result: Sequence[Any]) -> list[Tap]:

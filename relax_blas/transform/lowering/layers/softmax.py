@@ -8,8 +8,7 @@ from ....matching.softmax_guard import guard_bindings
 from ....ops.expressions import dtype_of, op_name
 from ...patterns import unwidened
 from ...rules import Rewrite
-from .rows import along_last_axes, has_rows, result_dtype, row_kernel
-from .table import LAYERS
+from .kernels import LAYERS, along_last_axes, has_rows, result_dtype, row_kernel
 
 
 def _lowered(rewrite: Rewrite, call: relax.Call, op: str) -> relax.Expr:

@@ -7,12 +7,10 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import itemsize
-from ....ops.expressions import as_index, dtype_of, is_constant, op_name, shape_of
+from ....ops.expressions import as_index, dtype_of, is_constant, op_name, permutation, shape_of
 from ....ops.shapes import Dimension, ceil_div
-from ...patterns import permutation
 from ...rules import Rewrite
-from .rows import has_rows
-from .table import LAYERS
+from .kernels import LAYERS, has_rows
 
 _TILE, _TILE_ROWS = 64, 4
 # The longest side that a thread holds whole, such as a window of 3 x 3 x 3.

@@ -4,17 +4,8 @@ Each rule replaces one operator by a kernel of the same kind, so TVM fuses it as
 fused the operator. No rule answers for what the rules emit, so a second pass changes nothing.
 """
 
-from . import casts, checks, floats, indexing, integers, reductions, scans, scatters
+# Importing a module registers its rules.
+from . import casts, checks, floats, indexing, integers, reductions, scans, scatters  # noqa: F401
 from .kernels import PRIMITIVES
 
-__all__ = [
-    "PRIMITIVES",
-    "casts",
-    "checks",
-    "floats",
-    "indexing",
-    "integers",
-    "reductions",
-    "scans",
-    "scatters",
-]
+__all__ = ["PRIMITIVES"]

@@ -11,7 +11,7 @@ from tvm import relax
 from .... import tir
 from ....ops.builder import ERROR_ATTRIBUTE
 from ....ops.expressions import op_name
-from ...rules import Rewrite
+from ...rules import Rewrite, without_uncalled
 from .kernels import PRIMITIVES, device_kind
 
 _CALLS = ("call_tir", "call_tir_inplace")
@@ -42,9 +42,4 @@ def _raising_call(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def without_unchecked(mod: tvm.IRModule) -> tvm.IRModule:
     """Drops the kernels that `checked` has replaced, which TVM would still compile."""
     unchecked = {name for name, kernel in mod.functions_items() if ERROR_ATTRIBUTE in kernel.attrs}
-    for function in mod.functions.values() if unchecked else ():
-        if isinstance(function, relax.Function):
-            unchecked.difference_update(relax.analysis.all_global_vars(function))
-    for name in unchecked:
-        del mod[name]
-    return mod
+    return without_uncalled(mod, unchecked)

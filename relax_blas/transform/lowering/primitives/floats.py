@@ -118,14 +118,15 @@ def _selu(scalars: Scalars, x: Any) -> Any:
     return like(x, 1.0507009873554805) * tir.select(positive, x, below)
 
 
+def _log1p_exp(scalars: Scalars, x: Any) -> Any:
+    return scalars.function("log1p", scalars.function("exp", x))
+
+
 def _log_add_exp(scalars: Scalars, a: Any, b: Any) -> Any:
     # Equal infinities have no difference.
-    gap = tir.select(
-        scalars.compare("equal", a, b), 0, tir.intrinsic("abs", scalars.subtract(a, b))
-    )
-    return scalars.extreme("maximum", a, b) + scalars.function(
-        "log1p", scalars.function("exp", -gap)
-    )
+    distance = tir.intrinsic("abs", scalars.subtract(a, b))
+    gap = tir.select(scalars.compare("equal", a, b), 0, distance)
+    return scalars.extreme("maximum", a, b) + _log1p_exp(scalars, -gap)
 
 
 def _sign(scalars: Scalars, x: Any) -> Any:
@@ -244,7 +245,7 @@ def _clip(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _softplus(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     def softplus(scalars: Scalars, x: Any) -> Any:
         beta, threshold = like(x, call.attrs.beta), like(x, call.attrs.threshold)
-        curved = scalars.divide(scalars.function("log1p", scalars.function("exp", x * beta)), beta)
+        curved = scalars.divide(_log1p_exp(scalars, x * beta), beta)
         return tir.select(scalars.compare("greater", x * beta, threshold), x, curved)
 
     return _in_floats(rewrite, call, softplus)

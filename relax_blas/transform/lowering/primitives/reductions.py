@@ -13,6 +13,7 @@ from ....ops.expressions import as_index, dtype_of, is_empty, is_integer, op_nam
 from ....ops.reductions import extreme, summable
 from ....ops.shapes import Dimension, ceil_div, is_single
 from ....tir import like
+from ...patterns import reduced_axes
 from ...rules import Rewrite
 from .kernels import copied, rule, scalars_for
 
@@ -33,13 +34,6 @@ def accumulator_dtype(dtype: str, count: Dimension, kind: str = "llvm") -> str:
     return "float64"
 
 
-def _axes(call: relax.Call) -> list[int]:
-    rank, axes = call.args[0].ty.ndim, call.attrs.axis
-    if axes is None:
-        return list(range(rank))
-    return sorted(int(axis) % rank for axis in ([axes] if isinstance(axes, int) else axes))
-
-
 def _count(x: Any, axes: list[int]) -> Dimension:
     return math.prod(shape_of(x)[axis] for axis in axes)
 
@@ -50,7 +44,7 @@ def _trivial(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     (x,), name, dtype = call.args, str(op_name(call)), dtype_of(call)
     if x.ty.ndim == 0 and name not in ("variance", "std"):
         return relax.const(0, dtype) if name.startswith("arg") else x
-    count = _count(x, _axes(call)) if x.ty.ndim else 1
+    count = _count(x, reduced_axes(call)) if x.ty.ndim else 1
     if not isinstance(count, int) or count or dtype not in FLOAT or name in ("sum", "prod"):
         return None
     value = {"max": -math.inf, "min": math.inf}.get(name, math.nan)
@@ -60,7 +54,7 @@ def _trivial(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 @rule("sum")
 def _few_terms(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """A sum of a few rows, as over experts. Spelled out, it fuses with what is around it."""
-    (x,), axes, dtype = call.args, _axes(call), dtype_of(call)
+    (x,), axes, dtype = call.args, reduced_axes(call), dtype_of(call)
     count = _count(x, axes)
     is_outer = len(axes) == 1 and axes[0] < x.ty.ndim - 1
     if dtype not in FLOAT or not is_outer or not isinstance(count, int) or not 1 < count <= _FEW:
@@ -80,7 +74,7 @@ def _few_terms(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 @rule("sum", "mean", "variance", "std")
 def _sum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     (x,), name, dtype = call.args, str(op_name(call)), dtype_of(call)
-    axes, scalars = _axes(call) if x.ty.ndim else [], scalars_for(rewrite)
+    axes, scalars = reduced_axes(call) if x.ty.ndim else [], scalars_for(rewrite)
     count = _count(x, axes)
     if isinstance(count, int) and count == 0:
         return None
@@ -121,23 +115,24 @@ def _sum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         sums = total(x) if name in ("sum", "mean") else squares(x, total(x), count)
         return tir.compute(name, shape, lambda *index: finish(index, sums, count))
 
-    if rewrite.target.kind.name == "llvm" and isinstance(count, int):
-        # A kernel for each loop, so that the threads can share it.
-        sums = rewrite.kernel("total", total, source)
-        if name in ("variance", "std"):
-            sums = rewrite.kernel("squares", squares, source, sums, count)
-        return rewrite.compute(name, shape_of(call), finish, sums, count)
-    if scalars.kind != "llvm" and (name == "sum" or (name == "mean" and is_single(shape_of(call)))):
+    if rewrite.target.kind.name == "llvm":
+        is_split = isinstance(count, int)  # A kernel for each loop, which the threads can share.
+    else:
         # The last step then fuses with what follows. Inside a sum to one number, it would crash
         # TVM's GPU scheduler.
-        sums = rewrite.kernel("total", total, source)
-        return rewrite.compute(name, shape_of(call), finish, sums, count)
-    return rewrite.kernel(name, kernel, source, call.ty.shape, count)
+        is_scalar_mean = name == "mean" and is_single(shape_of(call))
+        is_split = scalars.kind != "llvm" and (name == "sum" or is_scalar_mean)
+    if not is_split:
+        return rewrite.kernel(name, kernel, source, call.ty.shape, count)
+    sums = rewrite.kernel("total", total, source)
+    if name in ("variance", "std"):
+        sums = rewrite.kernel("squares", squares, source, sums, count)
+    return rewrite.compute(name, shape_of(call), finish, sums, count)
 
 
 @rule("prod")
 def _product(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    (x,), dtype, axes = call.args, dtype_of(call), _axes(call)
+    (x,), dtype, axes = call.args, dtype_of(call), reduced_axes(call)
     count = _count(x, axes)
     if dtype == "bool" or is_empty(shape_of(x)) or (dtype not in HALF and isinstance(count, int)):
         return None
@@ -147,8 +142,7 @@ def _product(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     )
 
     def finish(index: list[Any], product: tir.Tensor, count: Dimension) -> Any:
-        value = product(*index)
-        return tir.select(as_index(count) > 0, value, 1).astype(dtype)
+        return tir.select(as_index(count) > 0, product(*index), 1).astype(dtype)
 
     return rewrite.compute("prod", shape_of(call), finish, product, count)
 
@@ -158,7 +152,7 @@ def _extreme(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if dtype_of(call) not in FLOAT:
         return None
     x = copied(rewrite, call.args[0], widened(dtype_of(call)))
-    result = extreme(rewrite, x, _axes(call), op_name(call) == "max")
+    result = extreme(rewrite, x, reduced_axes(call), op_name(call) == "max")
     return rewrite.reshape(copied(rewrite, result, dtype_of(call)), shape_of(call))
 
 

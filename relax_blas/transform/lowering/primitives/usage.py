@@ -1,14 +1,22 @@
 """What a rule must know about the rest of its function."""
 
 import math
-from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
 from tvm import relax
 
 from ....descriptions.dtypes import FP8, HALF
-from ....ops.expressions import dtype_of, has_shape, is_constant, is_tensor, op_name, shape_of
+from ....matching.graph import Graph
+from ....ops.expressions import (
+    bindings_of,
+    dtype_of,
+    has_shape,
+    is_constant,
+    is_tensor,
+    op_name,
+    shape_of,
+)
 
 # These do not magnify an error in the last bits of an operand much.
 _STABLE = {
@@ -31,27 +39,17 @@ class Usage(NamedTuple):
 
 @lru_cache(maxsize=1)
 def usage_in(function: relax.Function) -> Usage:
-    bindings = [
-        binding
-        for block in function.body.blocks
-        if isinstance(block, relax.DataflowBlock)
-        for binding in block.bindings
-        if isinstance(binding, relax.VarBinding)
-    ]
+    graph = Graph(bindings_of(function))
+    blocks = (block for block in function.body.blocks if isinstance(block, relax.DataflowBlock))
+    dataflow = [x.var for block in blocks for x in block.bindings if x.var in graph.values]
     folded: set[relax.Var] = set()
-    users = defaultdict(list)
-    for binding in bindings:
-        if _folds(binding.value, folded):
-            folded.add(binding.var)
-    for block in function.body.blocks:
-        for binding in block.bindings:
-            for var in relax.analysis.free_vars(binding.value):
-                users[var].append(binding)
-
+    for var in dataflow:
+        if _folds(graph.values[var], folded):
+            folded.add(var)
     coarse: set[relax.Var] = set()
-    for var in (binding.var for binding in reversed(bindings)):
-        tolerant = (op_name(user.value) in _STABLE and user.var in coarse for user in users[var])
-        if dtype_of(var) in (*HALF, *FP8) or (isinstance(var, relax.DataflowVar) and all(tolerant)):
+    for var in reversed(dataflow):
+        tolerant = (x in coarse and op_name(graph.values[x]) in _STABLE for x in graph.users[var])
+        if dtype_of(var) in (*HALF, *FP8) or (graph.is_internal(var) and all(tolerant)):
             coarse.add(var)
     return Usage(coarse, folded)
 
@@ -62,13 +60,9 @@ def _folds(value: relax.Expr, folded: set[relax.Var]) -> bool:
         return False
     if name.startswith("call_") and name != "call_tir":
         return False
-    operands = [x for x in _flattened(value.args) if is_tensor(x)]
+    operands = [x for each in value.args for x in getattr(each, "fields", [each]) if is_tensor(x)]
     shape = shape_of(value)
     if not all(isinstance(size, int) for size in shape) or relax.analysis.free_symbolic_vars(value):
         return False
     known = all(is_constant(x) or x in folded for x in operands)
     return known and (bool(operands) or math.prod(shape) <= _LARGEST_CREATED)
-
-
-def _flattened(arguments: list[relax.Expr]) -> list[relax.Expr]:
-    return [x for each in arguments for x in getattr(each, "fields", [each])]

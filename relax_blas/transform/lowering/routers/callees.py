@@ -110,21 +110,18 @@ def callee_of(mod: tvm.IRModule, call: relax.Expr) -> Callee | None:
     return Callee(list(filter(None, loops)), arguments, list(bound.results), bound.sizes)
 
 
+def _legalize_topk(blocks: relax.BlockBuilder, call: relax.Call) -> relax.Call:
+    return tir.call(blocks, "topk", top_by_ranks, call.args[0], call.attrs)
+
+
 def _legalized(call: relax.Expr) -> tuple[tvm.IRModule, relax.Call] | None:
+    """The kernel that TVM would make of an operator, or ours for a `topk`, if that is one call."""
     legalize: Any = op_name(call) and call.op.get_attr("FLegalize")
-    if not (legalize or op_name(call) == "topk") or not all(
-        has_shape(x) for x in call.args if is_tensor(x)
-    ):
+    if op_name(call) == "topk":
+        legalize = is_short_top(call) and _legalize_topk
+    if not legalize or not all(has_shape(x) for x in call.args if is_tensor(x)):
         return None
     blocks = relax.BlockBuilder()
     blocks._begin_binding_block()
-    if op_name(call) == "topk":
-        result = (
-            tir.call(blocks, "topk", top_by_ranks, call.args[0], call.attrs)
-            if is_short_top(call)
-            else call
-        )
-    else:
-        result = legalize(blocks, call)
-    result, emitted = blocks.normalize(result), blocks._end_block().bindings
+    result, emitted = blocks.normalize(legalize(blocks, call)), blocks._end_block().bindings
     return (blocks.get(), result) if op_name(result) == "call_tir" and not emitted else None

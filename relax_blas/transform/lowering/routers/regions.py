@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +11,9 @@ from tvm import relax
 
 from ....descriptions.dtypes import itemsize
 from ....matching.effects import RESHAPES, may_write
-from ....ops.expressions import dtype_of, has_shape, op_name, shape_of, values_read
+from ....ops.expressions import bindings_of, dtype_of, has_shape, op_name, shape_of, values_read
 from ....ops.shapes import Dimension
-from ...rules import open_functions
+from ...rules import open_functions, users_in, with_blocks
 from .callees import Callee, callee_of, is_short_top, split
 from .kernel import PlacedCall, Slot, emit_kernel
 
@@ -27,22 +26,11 @@ def fuse_routers(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
         return mod
     blocks, changed = relax.BlockBuilder(mod), False
     for name, function in open_functions(mod).items():
-        body = function.body
-        if not any(is_short_top(x.value) for block in body.blocks for x in block.bindings):
-            continue
-        users: dict[relax.Var, list[relax.Var | None]] = defaultdict(list)
-        bound = [(x.var, x.value) for block in body.blocks for x in block.bindings]
-        for var, value in [*bound, (None, body.body)]:
-            for read in values_read(value):
-                users[read].append(var)
-        fused = [type(x)(_Block(mod, x, users).fused(blocks)) for x in body.blocks]
-        body = relax.SeqExpr(fused, body.body)
-        relax.expr._update_type(body, function.body.ty)
-        replaced = relax.Function(
-            function.params, body, function.ret_ty, function.is_pure, function.attrs
-        )
-        blocks.update_func(name, replaced)
-        changed = True
+        if any(is_short_top(x.value) for x in bindings_of(function)):
+            users = users_in(function)
+            fused = (type(x)(_Block(mod, x, users).fused(blocks)) for x in function.body.blocks)
+            blocks.update_func(name, with_blocks(function, fused))
+            changed = True
     return blocks.get() if changed else mod
 
 

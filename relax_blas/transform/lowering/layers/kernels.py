@@ -1,4 +1,4 @@
-"""What the kernels that work on one row at a time share."""
+"""What the rules share: their table, and the kernel of a reduction along rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,8 +12,9 @@ from ....descriptions.expressions import Expr
 from ....ops.expressions import dtype_of, is_empty, op_name, shape_of, widened
 from ....ops.shapes import inverse_order
 from ...patterns import is_real
-from ...rules import Rewrite
+from ...rules import Rewrite, Rules
 
+LAYERS = Rules()
 # A GPU spreads a row over 256 threads, so up to this length no thread adds more than 256 terms.
 _LONG_ROW = 2**16
 
@@ -25,8 +26,7 @@ def has_rows(*tensors: relax.Expr) -> bool:
 def result_dtype(rewrite: Rewrite) -> str:
     """The dtype in which the call's result is used: its own, or that of the cast that follows."""
     user = rewrite.graph.consumer(rewrite.var)
-    narrowed = user is not None and op_name(user) == "astype" and dtype_of(user) in HALF
-    return dtype_of(user if user is not None and narrowed else rewrite.var)
+    return dtype_of(user if op_name(user) == "astype" and dtype_of(user) in HALF else rewrite.var)
 
 
 def row_kernel(
@@ -38,16 +38,9 @@ def row_kernel(
     is_short = count <= _LONG_ROW if isinstance(count, int) else rank == 1
     # A CPU adds one term after another, so its float32 sums would drift.
     summed = wide if is_short and kind != "llvm" else "float64"
-    scalars = tir.Scalars(kind, precise)
+    scalars, shape = tir.Scalars(kind, precise), shape_of(x)
     call = tir.call_expression(
-        rewrite.blocks,
-        name,
-        expression,
-        shape_of(x),
-        scalars,
-        rank=rank,
-        dtype=wide,
-        sum_dtype=summed,
+        rewrite.blocks, name, expression, shape, scalars, rank=rank, dtype=wide, sum_dtype=summed
     )
     return rewrite.blocks.emit(call)
 

@@ -1,5 +1,0 @@
-"""The rules of this pass, which its other modules register."""
-
-from ...rules import Rules
-
-LAYERS = Rules()
