@@ -15,6 +15,23 @@ from .shapes import Dimension
 Neighbours = Callable[[Any, Any, Any], tuple[Any, list[Any]]]
 
 
+def cubic_weights(fraction: Any, number: Callable[[float], Any], a: float) -> list[Any]:
+    """Keys' cubic weights of the four pixels around a point that is `fraction` past the second.
+
+    `number` makes a constant of the type of `fraction`, which may be numpy's, TIR's or Relax's.
+    """
+
+    def near(distance: Any) -> Any:
+        return (number(a + 2) * distance - number(a + 3)) * distance * distance + number(1)
+
+    def far(distance: Any) -> Any:
+        quadratic = (number(a) * distance - number(5 * a)) * distance + number(8 * a)
+        return quadratic * distance - number(4 * a)
+
+    one, two = number(1), number(2)
+    return [far(one + fraction), near(fraction), near(one - fraction), far(two - fraction)]
+
+
 def resampled(
     builder: Builder,
     x: relax.Expr,

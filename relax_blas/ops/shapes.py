@@ -1,7 +1,7 @@
 """Shapes that may be symbolic, of expressions that may not have been emitted yet."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -26,6 +26,15 @@ def type_of(x: relax.Expr, name: str) -> tuple[str, list[Dimension]]:
     ):
         raise ValueError(f"{name} must be a tensor of known shape, but is {inferred}")
     return str(inferred.dtype), list(map(tir.as_size, inferred.shape.values))
+
+
+def is_static(sizes: Iterable[Dimension]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def equals(size: Dimension, value: int) -> bool:
+    """Whether a size is static and has this value. `==` on a symbolic one builds an expression."""
+    return isinstance(size, int) and size == value
 
 
 def same_size(a: Dimension, b: Dimension) -> bool:

@@ -13,6 +13,28 @@ from ... import tir
 from ...ops.expressions import as_index
 
 
+def check_binding(
+    blocks: relax.BlockBuilder, name: str, condition: Any, wording: str
+) -> relax.Binding:
+    """A call of a new host function of this `name`, which raises unless the condition holds."""
+    blocks.add_func(tir.host_assertion(name, f"the model requires {wording}"), name)
+    holds = relax.prim_value(as_index(condition).astype("int64"))
+    return impure_binding(name, [holds], relax.TupleType([]))
+
+
+def impure_binding(name: str, args: Sequence[relax.Expr], ty: Any) -> relax.Binding:
+    """Calls a function by its name, so that TVM cannot take the call for pure and remove it."""
+    call = relax.Call(relax.ExternFunc(name), args, ty_args=[ty])
+    return relax.VarBinding(relax.Var("_", ty), call)
+
+
+def with_blocks(function: relax.Function, blocks: Sequence[relax.BindingBlock]) -> relax.Function:
+    """The function with these blocks. It counts as pure: callers need not know of its checks."""
+    body = relax.SeqExpr(blocks, function.body.body)
+    result = relax.Function(function.params, body, function.ret_ty, attrs=function.attrs)
+    return result.with_attr("relax.force_pure", True)
+
+
 def with_checks(
     mod: tvm.IRModule,
     checks: Sequence[tuple[Any, str]],
@@ -25,29 +47,13 @@ def with_checks(
     if not checks and not definitions:
         return mod
     blocks, main = relax.BlockBuilder(mod), mod["main"]
-    bindings = []
     taken = sum(var.name_hint.startswith("check_size_") for var in mod.get_global_vars())
-    for number, (condition, wording) in enumerate(checks, taken):
-        name = f"check_size_{number}"
-        blocks.add_func(tir.host_assertion(name, f"the model requires {wording}"), name)
-        # Called by name, or TVM would take it for pure and remove the call.
-        holds = relax.prim_value(as_index(condition).astype("int64"))
-        call = relax.Call(relax.ExternFunc(name), [holds], ty_args=[relax.TupleType([])])
-        bindings.append(relax.VarBinding(relax.Var("_", relax.TupleType([])), call))
+    bindings = [check_binding(blocks, f"check_size_{n}", *x) for n, x in enumerate(checks, taken)]
     for variable, value in definitions:
         # Through a call, or TVM would put the expression back in place of the variable.
-        unknown, named = relax.ShapeType(ndim=1), relax.ShapeType([variable])
-        call = relax.Call(
-            relax.ExternFunc("ffi.Shape"), [relax.prim_value(value)], ty_args=[unknown]
-        )
-        shape = relax.Var("shape", unknown)
-        bindings += [
-            relax.VarBinding(shape, call),
-            relax.MatchCast(relax.Var("_", named), shape, named),
-        ]
-    body = relax.SeqExpr([relax.BindingBlock(bindings), *main.body.blocks], main.body.body)
-    checked = relax.Function(main.params, body, main.ret_ty, attrs=main.attrs)
-    # A check is a side effect, but one that callers need not know of.
-    checked = blocks.normalize(checked.with_attr("relax.force_pure", True))
-    blocks.update_func(mod.get_global_var("main"), checked)
+        shape = impure_binding("ffi.Shape", [relax.prim_value(value)], relax.ShapeType(ndim=1))
+        named = relax.ShapeType([variable])
+        bindings += [shape, relax.MatchCast(relax.Var("_", named), shape.var, named)]
+    checked = with_blocks(main, [relax.BindingBlock(bindings), *main.body.blocks])
+    blocks.update_func(mod.get_global_var("main"), blocks.normalize(checked))
     return blocks.get()

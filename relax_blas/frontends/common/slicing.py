@@ -1,4 +1,4 @@
-"""Slices, concatenation and ranges, with exactly the symbolic shape that the caller gives.
+"""Slices, concatenation, tiling and ranges, with exactly the symbolic shape that the caller gives.
 
 Along a static axis they are TVM's own operators. Those derive a symbolic length in their own way,
 and its fusion then fails to see that two spellings of a shape are the same.
@@ -13,17 +13,13 @@ from tvm import relax
 from ... import tir
 from ...ops.builder import Builder
 from ...ops.expressions import as_index, is_float, shape_of
-from ...ops.shapes import Dimension, same_shape
+from ...ops.shapes import Dimension, is_static, same_shape, same_size
 
 
 def replaced(values: Sequence[Any], axis: int, value: Any) -> list[Any]:
     result = list(values)
     result[axis] = value
     return result
-
-
-def _are_static(*sizes: Dimension) -> bool:
-    return all(isinstance(size, int) for size in sizes)
 
 
 def window(
@@ -33,7 +29,7 @@ def window(
     shape = replaced(shape_of(x), axis, length)
     if isinstance(step, int) and step > 0 and same_shape(shape, shape_of(x)):
         return x
-    if _are_static(start, length, step, shape_of(x)[axis]) and step > 0:
+    if is_static([start, length, step, shape_of(x)[axis]]) and step > 0:
         end = start + max((length - 1) * step + 1, 0)
         return builder.emit(relax.op.strided_slice(x, [axis % len(shape)], [start], [end], [step]))
 
@@ -50,7 +46,7 @@ def concatenate(
         return parts[0]
     lengths = [shape_of(part)[axis] for part in parts]
     alike = all(same_shape(replaced(shape_of(part), axis, shape[axis]), shape) for part in parts)
-    if _are_static(*lengths) and alike:
+    if is_static(lengths) and alike:
         return builder.emit(relax.op.concat(parts, axis))
 
     def element(index: list[Any], parts: list[Any]) -> Any:
@@ -65,12 +61,23 @@ def concatenate(
     return builder.compute("concat", shape, element, list(parts))
 
 
+def tile(builder: Builder, x: relax.Expr, shape: Sequence[Dimension]) -> relax.Expr:
+    """`x` repeated until it fills `shape`, which may have further axes in front."""
+    is_kept = list(map(same_size, shape_of(x), shape[len(shape) - x.ty.ndim :]))
+
+    def element(index: list[Any], x: Any) -> Any:
+        axes = zip(index[len(index) - len(x.shape) :], x.shape, is_kept, strict=True)
+        return x(*(i if kept else i % size for i, size, kept in axes))
+
+    return builder.compute("tile", shape, element, x)
+
+
 def arange(builder: Builder, start: Any, step: Any, length: Dimension, dtype: str) -> relax.Expr:
     # TVM miscounts the elements for a negative step.
-    if _are_static(start, step, length) and step > 0 and not is_float(dtype):
+    if is_static([start, step, length]) and step > 0 and not is_float(dtype):
         steps = relax.op.arange(start, start + length * step, step, "int64")
         return builder.cast(builder.emit(steps), dtype)
-    if _are_static(start, step) and (start, step, dtype) == (0, 1, "int64"):
+    if is_static([start, step]) and (start, step, dtype) == (0, 1, "int64"):
         if tir.is_symbol(length):
             return builder.emit(relax.op.arange(0, length, 1, dtype))
     wide = "float64" if is_float(dtype) else "int64"

@@ -9,8 +9,8 @@ from collections import defaultdict
 from typing import Any
 
 from ...ops.expressions import has_shape, shape_of
-from ...ops.shapes import Dimension, same_size
-from .sizes import Sizes
+from ...ops.shapes import Dimension, is_static, same_size
+from .sizes import SizeTracker
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Sum", "Mean", "Where", "PRelu"),
@@ -19,20 +19,20 @@ _ELEMENTWISE = {
     *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
     *("com.microsoft.BiasGelu", "com.microsoft.FastGelu"),
 }
-# The positions of the two matrices among each one's inputs.
-_PRODUCTS = {
+# The positions of the two matrices among a matmul's inputs.
+_MATMULS = {
     **dict.fromkeys(("MatMul", "MatMulInteger", "com.microsoft.MatMulInteger16"), (0, 1)),
     "QLinearMatMul": (0, 3),
 }
 
 Shape = list[Dimension]
-# The places, each a shape and an axis of it, that must all hold the same size.
-Group = list[tuple[Shape, int]]
+# Axes, as (shape, index) pairs, that must all have the same size.
+EqualAxes = list[tuple[Shape, int]]
 
 
-def with_equal_sizes(name: str, inputs: list[Any], attrs: Any, sizes: Sizes) -> list[Any]:
+def with_equal_sizes(name: str, inputs: list[Any], attrs: Any, sizes: SizeTracker) -> list[Any]:
     shapes = [shape_of(x) for x in inputs if has_shape(x)]
-    if all(isinstance(size, int) for shape in shapes for size in shape):
+    if all(map(is_static, shapes)):
         return inputs
     for group in filter(None, _groups(name, shapes, attrs)):
         own = [shape[axis] for shape, axis in group]
@@ -44,11 +44,11 @@ def with_equal_sizes(name: str, inputs: list[Any], attrs: Any, sizes: Sizes) -> 
     return [sizes.resized(x, next(changed)) if has_shape(x) else x for x in inputs]
 
 
-def _groups(name: str, shapes: list[Shape], attrs: Any) -> list[Group]:
+def _groups(name: str, shapes: list[Shape], attrs: Any) -> list[EqualAxes]:
     if name in _ELEMENTWISE:
         return _broadcast(shapes)
-    if name in _PRODUCTS:
-        return _product(*(shapes[position] for position in _PRODUCTS[name]))
+    if name in _MATMULS:
+        return _matmul(*(shapes[position] for position in _MATMULS[name]))
     if name in ("BatchNormalization", "InstanceNormalization"):
         return [[(shapes[0], 1), *((shape, 0) for shape in shapes[1:])]]
     if name == "Concat":
@@ -58,26 +58,26 @@ def _groups(name: str, shapes: list[Shape], attrs: Any) -> list[Group]:
         return [[(shapes[1], axis), (shapes[2], axis)] for axis in range(len(shapes[1]))]
     if name == "Gemm":
         (a, b, *addend), m, n = shapes, attrs.get("transA", 0), 1 - attrs.get("transB", 0)
-        rows, columns = (_stretched(addend, axis) for axis in (-2, -1))
+        rows, columns = (_not_broadcast(addend, axis) for axis in (-2, -1))
         return [[(a, 1 - m), (b, 1 - n)], [(a, m), *rows], [(b, n), *columns]]
     return _einsum(attrs["equation"].decode(), shapes) if name == "Einsum" else []
 
 
-def _stretched(shapes: list[Shape], axis: int) -> Group:
-    """The shapes that have this axis, counted from the end, and whose size there is not 1."""
+def _not_broadcast(shapes: list[Shape], axis: int) -> EqualAxes:
+    """This axis, counted from the end, in each shape that has it and does not broadcast it."""
     return [(x, axis) for x in shapes if -axis <= len(x) and not same_size(x[axis], 1)]
 
 
-def _broadcast(shapes: list[Shape], end: int = 0) -> list[Group]:
-    return [_stretched(shapes, axis) for axis in range(-max(map(len, shapes)), end)]
+def _broadcast(shapes: list[Shape], end: int = 0) -> list[EqualAxes]:
+    return [_not_broadcast(shapes, axis) for axis in range(-max(map(len, shapes)), end)]
 
 
-def _product(a: Shape, b: Shape) -> list[Group]:
+def _matmul(a: Shape, b: Shape) -> list[EqualAxes]:
     return [*_broadcast([a, b], -2), [(a, -1), (b, -min(2, len(b)))]]
 
 
-def _einsum(equation: str, shapes: list[Shape]) -> list[Group]:
-    groups: dict[Any, Group] = defaultdict(list)
+def _einsum(equation: str, shapes: list[Shape]) -> list[EqualAxes]:
+    groups: dict[Any, EqualAxes] = defaultdict(list)
     terms = equation.replace(" ", "").partition("->")[0].split(",")
     for term, shape in zip(terms, shapes, strict=True):
         before, _, after = term.partition("...")

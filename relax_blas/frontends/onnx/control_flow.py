@@ -1,4 +1,4 @@
-"""Keeps TVM's passes from moving work out of a branch, or ahead of a size that it needs."""
+"""Places the checks on sizes, and keeps TVM's passes from moving work across them or a branch."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,14 +7,15 @@ import tvm
 from tvm import relax
 
 from ... import tir
-from .checks import checked_bindings
-from .sizes import Check
+from ...ops.expressions import values_read
+from ..common.size_checks import check_binding, impure_binding, with_blocks, with_checks
+from .sizes import SizeCheck
 
 
 def as_call(
     blocks: relax.BlockBuilder,
     branch: relax.SeqExpr,
-    checks: Sequence[Check],
+    checks: Sequence[SizeCheck],
     outer: Collection[tir.Variable],
 ) -> relax.Expr:
     """Moves a branch, with its checks, into a function. `outer` are the sizes defined outside it.
@@ -22,10 +23,9 @@ def as_call(
     Left inline, TVM's memory planner would let code outside a branch use storage that only the
     branch allocates.
     """
-    bindings = checked_bindings(blocks, _bindings_of(branch), checks, outer)
+    bindings = _checked_bindings(blocks, branch, checks, outer)
     body = relax.SeqExpr([relax.BindingBlock(bindings)], branch.body)
-    tensors = [x for x in relax.analysis.free_vars(branch) if not tvm.ir.is_prim_expr(x)]
-    sizes = list(outer)
+    tensors, sizes = values_read(branch), list(outer)
     function = relax.Function(
         [relax.Var("sizes", relax.ShapeType(sizes)), *tensors], body, branch.ty
     ).with_attr("relax.force_pure", True)
@@ -33,16 +33,51 @@ def as_call(
     return name(relax.ShapeExpr(sizes), *tensors)
 
 
-def in_dataflow_blocks(mod: tvm.IRModule, checks: Sequence[Check]) -> tvm.IRModule:
-    """Adds the checks to `main`, and starts a new block wherever a size is read from a tensor.
+def with_size_checks(
+    mod: tvm.IRModule, checks: Collection[SizeCheck], given: Collection[tir.Variable], has_if: bool
+) -> tvm.IRModule:
+    """Adds the checks to `main`, whose parameters define the `given` sizes.
 
-    Within one block, TVM's fusion may move a kernel that needs the size to before that place.
+    It also starts a new dataflow block wherever a size is read from a tensor. Within one block,
+    TVM's fusion may move a kernel that needs the size to before that place.
     """
-    blocks = relax.BlockBuilder(relax.transform.ToNonDataflow()(mod))
-    main = blocks.get()["main"]
-    bindings = checked_bindings(blocks, _bindings_of(main.body), checks, _sizes_given_to(main))
-    blocks.update_func(mod.get_global_var("main"), _with_bindings(main, bindings))
-    return relax.transform.ConvertToDataflow(min_size=1)(_fence_sizes(blocks.get()))
+    if has_if or any(isinstance(x, relax.MatchCast) for x in _bindings_of(mod["main"].body)):
+        blocks = relax.BlockBuilder(relax.transform.ToNonDataflow()(mod))
+        main, later = blocks.get()["main"], [x for x in checks if not _is_decided_by(x, given)]
+        bindings = _checked_bindings(blocks, main.body, later, _sizes_given_to(main))
+        blocks.update_func(mod.get_global_var("main"), _with_bindings(main, bindings))
+        mod = relax.transform.ConvertToDataflow(min_size=1)(_fence_sizes(blocks.get()))
+    return with_checks(mod, [x for x in checks if _is_decided_by(x, given)])
+
+
+def _is_decided_by(check: SizeCheck, defined: Collection[tir.Variable]) -> bool:
+    return set(defined).issuperset(tir.symbols_in(check.condition))
+
+
+def _checked_bindings(
+    blocks: relax.BlockBuilder,
+    body: relax.SeqExpr,
+    checks: Sequence[SizeCheck],
+    given: Collection[tir.Variable],
+) -> list[relax.Binding]:
+    """The body's bindings, with each check at the first place where its sizes are defined.
+
+    A check is dropped if the binding that defined one of its sizes was dead code.
+    """
+    defined, waiting, result = set(given), list(checks), list[relax.Binding]()
+
+    def add_decided() -> None:
+        for check in (x for x in waiting if _is_decided_by(x, defined)):
+            result.append(check_binding(blocks, blocks.get_unique_name("check_inner_size"), *check))
+        waiting[:] = [x for x in waiting if not _is_decided_by(x, defined)]
+
+    add_decided()
+    for binding in _bindings_of(body):
+        result.append(binding)
+        if isinstance(binding, relax.MatchCast):
+            defined.update(relax.analysis.tir_vars_in_type(binding.ty))
+            add_decided()
+    return result
 
 
 @relax.transform.function_pass(opt_level=0)
@@ -52,9 +87,7 @@ def _fence_sizes(function: relax.Function, _mod: Any, _context: Any) -> relax.Fu
         if isinstance(binding, relax.MatchCast):
             if not given.issuperset(relax.analysis.tir_vars_in_type(binding.ty)):
                 # This call does nothing, but it is not known to be pure, so it ends the block.
-                nothing = relax.ShapeType([])
-                call = relax.Call(relax.ExternFunc("ffi.Shape"), [], ty_args=[nothing])
-                bindings.append(relax.VarBinding(relax.Var("_", nothing), call))
+                bindings.append(impure_binding("ffi.Shape", [], relax.ShapeType([])))
         bindings.append(binding)
     return function if len(bindings) == len(before) else _with_bindings(function, bindings)
 
@@ -68,6 +101,4 @@ def _bindings_of(body: relax.SeqExpr) -> list[relax.Binding]:
 
 
 def _with_bindings(function: relax.Function, bindings: list[relax.Binding]) -> relax.Function:
-    body = relax.SeqExpr([relax.BindingBlock(bindings)], function.body.body)
-    result = relax.Function(function.params, body, function.ret_ty, attrs=function.attrs)
-    return relax.BlockBuilder().normalize(result.with_attr("relax.force_pure", True))
+    return relax.BlockBuilder().normalize(with_blocks(function, [relax.BindingBlock(bindings)]))

@@ -10,16 +10,15 @@ from tvm import relax
 
 from ...ops.expressions import dtype_of, has_shape, shape_of
 from ..errors import first_line
-from .operators import constant
 from .protos import STANDARD_DOMAINS, attributes_of
-from .sizes import LARGEST_SHAPE
+from .sizes import LARGEST_SHAPE, constant
 
 
 def reason_for_failure(node: Any, inputs: Sequence[Any], opset: int) -> str:
-    """What ONNX's own checks have against the node, or else the form that is not supported."""
+    """Why ONNX's own checks reject the node, or else which form of it is not supported."""
     given = ", ".join(map(_described, inputs)) or "none"
-    if complaint := _complaint(node, inputs, opset):
-        return f"it is not valid ONNX: {complaint} (inputs: {given})"
+    if error := _validation_error(node, inputs, opset):
+        return f"it is not valid ONNX: {error} (inputs: {given})"
     attributes = [
         f"{name}={value.decode() if isinstance(value, bytes) else value}"
         for name, value in attributes_of(node).items()
@@ -35,7 +34,7 @@ def _described(x: Any) -> str:
     return "a sequence" if isinstance(x, relax.Tuple) else "absent"
 
 
-def _complaint(node: Any, inputs: Sequence[Any], opset: int) -> str | None:
+def _validation_error(node: Any, inputs: Sequence[Any], opset: int) -> str | None:
     named = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
     is_standard = node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type, opset)
     if not is_standard or not all(map(has_shape, named.values())):

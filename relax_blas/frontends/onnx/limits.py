@@ -9,14 +9,15 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from ...ops.expressions import has_shape, is_empty, is_float, shape_of
 from ..errors import ModelError
-from .operators import CONVERTERS, OnnxNode, constant
+from .operators.registry import CONVERTERS, OnnxNode
 from .protos import graphs_in, label_of, nodes_in, operator_of
+from .sizes import constant
 
 TVM_CONVERTERS = onnx_frontend._get_convert_map()
 TVM_CONVERTERS["com.microsoft.MatMulInteger16"] = TVM_CONVERTERS["MatMulInteger16"]
 # TVM's `MeanVarianceNormalization` gives NaN for an input whose elements are all equal.
 _SUPPORTED = {*TVM_CONVERTERS, *CONVERTERS, "If"} - {"MeanVarianceNormalization"}
-# The outputs that are not computed, by the end of an operator's name. The first match counts.
+# The outputs that we do not compute, by the suffix of an operator's name. The first match counts.
 _MISSING_OUTPUTS = {
     "EmbedLayerNormalization": slice(0),
     "SkipLayerNormalization": slice(1, 3),
@@ -32,7 +33,7 @@ _TYPES = {
     *("FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "FLOAT8E8M0"),
     *("FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ"),
 }
-# Attributes that repeat what the node's inputs and outputs show, or do not bear on inference.
+# Attributes that repeat what the node's inputs and outputs show, or do not affect inference.
 _HARMLESS = {
     *("kernel_shape", "num_outputs", "tvm_custom"),
     *("momentum", "seed", "stash_type", "consumed_inputs"),

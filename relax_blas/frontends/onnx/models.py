@@ -21,9 +21,9 @@ from ..common.entry_points import (
 from ..errors import ModelError, first_line
 from .files import external_tensors, load_model
 from .inputs import check_input_names, sizes_by_graph
-from .nibbles import holds_nibbles, with_nibbles_as_bytes
+from .nibbles import is_4_bit, store_4_bit_as_bytes
 from .translator import translate
-from .weights import Weights, is_weight
+from .weights import SharedWeights, is_weight
 
 
 def import_models(
@@ -33,7 +33,7 @@ def import_models(
     weights_file: str | os.PathLike[str] | None,
     in_place: Collection[str],
 ) -> tvm.IRModule:
-    shared = Weights() if takes_weights(weights) else None
+    shared = SharedWeights() if takes_weights(weights) else None
     models = {name: _read(sources[name], shared) for name in in_order_of_import(sources)}
     mod, used = None, {}
     graphs = [model.graph for model, _ in models.values()]
@@ -70,7 +70,7 @@ def _read(source: Any, shared: Any) -> tuple[Any, dict[str, Held]]:
         if external_tensors(source):
             raise ModelError("the model's external weights are not loaded; pass its path instead")
         # `shared.take` copies all but the weights, so only a change to those needs a full copy.
-        is_kept = shared and not any(map(holds_nibbles, source.graph.initializer))
+        is_kept = shared and not any(map(is_4_bit, source.graph.initializer))
         model, path = source if is_kept else copy.deepcopy(source), None
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
@@ -79,5 +79,5 @@ def _read(source: Any, shared: Any) -> tuple[Any, dict[str, Held]]:
         raise TypeError(f"expected a path or an onnx.ModelProto, got {type(source)}")
     if not model.graph.output:
         raise ModelError("the ONNX model has no outputs")
-    with_nibbles_as_bytes(model)
+    store_4_bit_as_bytes(model)
     return shared.take(model, path) if shared else (model, {})

@@ -19,18 +19,18 @@ _CODES = {TensorProto.UINT4: "uint4", TensorProto.INT4: "int4", TensorProto.FLOA
 _READERS = {"DequantizeLinear", "Cast"}
 
 
-def holds_nibbles(tensor: Any) -> bool:
+def is_4_bit(tensor: Any) -> bool:
     return tensor.data_type in _CODES
 
 
-def with_nibbles_as_bytes(model: Any) -> None:
-    """Changes the model. An initializer that any other operator reads stays, and is refused."""
+def store_4_bit_as_bytes(model: Any) -> None:
+    """Edits the model. A weight that is read by other than `_READERS` stays, to be refused."""
     graph, readers, unpacking = model.graph, defaultdict(set), []
     for node in graph.node:
         for name in node.input:
             readers[name].add(node.op_type)
     outer = {value.name for value in graph.output}
-    for tensor in filter(holds_nibbles, graph.initializer):
+    for tensor in filter(is_4_bit, graph.initializer):
         name, shape, code = tensor.name, list(tensor.dims), _CODES[tensor.data_type]
         if name in outer or not readers[name] <= _READERS:
             continue

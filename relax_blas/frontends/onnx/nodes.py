@@ -21,11 +21,11 @@ from ..errors import ModelError
 from .broadcasting import with_equal_sizes
 from .diagnosis import reason_for_failure
 from .limits import TVM_CONVERTERS, Attributes, check_node, refusal
-from .operators import CONVERTERS, SHAPE_ARITHMETIC, OnnxNode
+from .operators.registry import CONVERTERS, SHAPE_ARITHMETIC, OnnxNode
 from .protos import attributes_of, label_of, operator_of
-from .sizes import Sizes
+from .sizes import SizeTracker
 
-# Their one output may be a sequence, which is a `relax.Tuple` as several outputs are too.
+# For these operators a `relax.Tuple` is one output, a sequence, and not several outputs.
 _SEQUENCE_RESULTS = {
     *("Identity", "Optional", "OptionalGetElement", "SplitToSequence"),
     *("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert"),
@@ -35,11 +35,11 @@ _SIZED_AT_RUN_TIME = {"dynamic_strided_slice", "nonzero", "unique"}
 
 
 class NodeConverter:
-    """Holds what the nodes of one model share."""
+    """Converts the nodes of one model, which share its sizes, cache writes and memoized values."""
 
     def __init__(self, builder: Builder, opset: int) -> None:
         self._builder, self._opset = builder, opset
-        self.sizes, self.writes = Sizes(builder), WriteLog()
+        self.sizes, self.writes = SizeTracker(builder), WriteLog()
         # The cache of `OnnxNode.once`. A branch has its own copy.
         self.emitted: dict[Any, Any] = {}
 
@@ -56,7 +56,7 @@ class NodeConverter:
     def _outputs(self, proto: Any, given: Sequence[Any]) -> list[Any]:
         name, blocks, count = operator_of(proto), self._builder.blocks, len(proto.output)
         attrs = Attributes(attributes_of(proto) | {"tvm_custom": {"num_outputs": count}})
-        # This kind of list gives None for an index past its end, which is an absent input.
+        # TVM's `onnx_input` list gives None for an index past its end, which is an absent input.
         inputs = onnx_frontend.onnx_input(with_equal_sizes(name, list(given), attrs, self.sizes))
 
         def by_tvm(inputs: Iterable[Any]) -> Any:
@@ -95,7 +95,7 @@ class NodeConverter:
                 raise ModelError("the shape of its result is not known; fix the axes with `sizes`")
             sizes = [self.sizes.variable() for _ in range(x.ty.ndim)]
             return blocks.match_cast(x, relax.TensorType(sizes, dtype_of(x)))
-        if is_constant(x):  # Even an empty one stays, as it may be a scalar's shape.
+        if is_constant(x):  # An empty constant stays too: it may be the shape of a scalar.
             return x
         if is_empty(shape_of(x)):
             return self._builder.empty(shape_of(x), dtype_of(x))

@@ -1,4 +1,4 @@
-"""Decides whose memory a call's results are in.
+"""Keeps the results of a call from aliasing its inputs, its weights or each other.
 
 A result has memory of its own, so that a caller who writes to it changes neither an input nor a
 weight. The exception is an input that the caller lets `TensorScatter` update in place.
@@ -24,7 +24,7 @@ _NEVER_VIEWS = {
 }
 
 
-class Results:
+class ResultCopier:
     """Copies each result that may share memory with an input, a weight or another result."""
 
     def __init__(self, builder: Builder, parameters: Collection[relax.Var]) -> None:
@@ -50,13 +50,13 @@ class Results:
         return self._builder.blocks.lookup_binding(x) if isinstance(x, relax.Var) else x
 
     def _is_constant(self, x: relax.Expr) -> bool:
-        """Whether no parameter leads to `x`, so that TVM may fold it into a constant."""
+        """Whether `x` depends on no parameter, so that TVM may fold it into a constant."""
         seen, pending = set(), [x]
         while pending:
             if (each := pending.pop()) in self._parameters:
                 return False
             if each not in seen and (value := self._definition(each)) is not None:
-                # It is never folded, and a copy would trust its type, which has too many rows.
+                # NMS is never folded, and its type overstates its rows, so it must not be copied.
                 if op_name(value) == "vision.all_class_non_max_suppression":
                     return False
                 seen.add(each)

@@ -1,4 +1,4 @@
-"""Small questions about ONNX's protobuf messages: nodes, graphs and element types."""
+"""Accessors for ONNX's protobuf messages: nodes, graphs and element types."""
 
 from collections.abc import Iterator
 from typing import Any

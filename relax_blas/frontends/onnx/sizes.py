@@ -16,14 +16,14 @@ from tvm import relax
 from ... import tir
 from ...ops.builder import Builder
 from ...ops.expressions import as_index, dtype_of, is_constant, shape_of
-from ...ops.shapes import Dimension, same_size, simplify
+from ...ops.shapes import Dimension, is_static, same_size, simplify
 from ..errors import ModelError
 
 # A constant with more elements is data, not a shape, and is not computed with during the import.
 LARGEST_SHAPE = 64
 
 
-class Check(NamedTuple):
+class SizeCheck(NamedTuple):
     """A condition on symbolic sizes that each call must meet, and the wording of its error."""
 
     condition: Any
@@ -31,35 +31,32 @@ class Check(NamedTuple):
 
 
 @dataclass
-class Scope:
+class BranchScope:
     """What applies only within one branch of an `If`, or within the main graph."""
 
-    # By the `key_of` their conditions.
-    checks: dict[Any, Check] = field(default_factory=dict)
+    # The run-time checks, by `key_of` their conditions, so that none is made twice.
+    checks: dict[Any, SizeCheck] = field(default_factory=dict)
     # The value that each condition of an enclosing `If` has here, by its `key_of`.
     assumed: dict[Any, bool] = field(default_factory=dict)
 
 
+def constant(x: Any) -> np.ndarray | None:
+    return x.value.numpy() if is_constant(x) else None
+
+
+def small_constant(x: Any, *dtypes: str) -> np.ndarray | None:
+    """The elements of a constant that may be a shape or, in float32, the scales of a `Resize`."""
+    is_small = is_constant(x) and math.prod(shape_of(x)) <= LARGEST_SHAPE
+    return constant(x) if is_small and dtype_of(x) in dtypes else None
+
+
 def key_of(condition: Any) -> Any:
-    """Equal for two conditions that are spelled alike in the same variables."""
+    """A dict key that is equal for two conditions with the same text and the same variables."""
     return str(condition), *map(hash, tir.symbols_in(condition))
 
 
-def equals(size: Dimension, value: int) -> bool:
-    """Whether a size is static and has this value. `==` on a symbolic one builds an expression."""
-    return isinstance(size, int) and size == value
-
-
-def is_static(sizes: Any) -> bool:
-    return all(isinstance(size, int) for size in getattr(sizes, "flat", sizes))
-
-
 def as_array(sizes: Sequence[Dimension]) -> np.ndarray:
-    # Filled one by one, or numpy would try to index into the symbolic sizes.
-    array = np.empty(len(sizes), object)
-    for position, size in enumerate(sizes):
-        array[position] = size
-    return array
+    return np.fromiter(sizes, object)  # `np.array` would try to index into the symbolic sizes.
 
 
 def as_number(value: Any) -> Any:
@@ -73,27 +70,26 @@ def as_condition(value: Any) -> Any:
     return value if dtype_of(value) == "bool" else tir.not_equal(as_number(value), 0)
 
 
-class Sizes:
+class SizeTracker:
     """The known values of one model's tensors, and the checks on its sizes."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._values: dict[relax.Expr, np.ndarray] = {}
         self._defined = 0
-        self.scope = Scope()
+        self.scope = BranchScope()
         # The label of the node that is being imported, for the wording of its checks.
         self.node = ""
 
     def value(self, x: relax.Expr | None) -> np.ndarray | None:
         """The elements of `x`, if they are a few integers that follow from constants and shapes."""
-        if is_constant(x) and dtype_of(x) in ("int64", "int32", "bool"):
-            is_small = math.prod(shape_of(x)) <= LARGEST_SHAPE
-            return x.value.numpy().astype("int64").astype(object) if is_small else None  # type: ignore[union-attr]
+        if (value := small_constant(x, "int64", "int32", "bool")) is not None:
+            return value.astype("int64").astype(object)
         return self._values.get(x)
 
     def tensor(self, value: np.ndarray, dtype: str) -> relax.Expr:
         """A tensor that has this known value."""
-        if is_static(value):
+        if is_static(value.flat):
             return relax.const(value.astype("int64").astype(dtype), dtype)
         # Most of these are never read as tensors, and dead code elimination then removes them.
         sizes = relax.ShapeExpr([as_number(size) for size in value.flat])
@@ -114,19 +110,26 @@ class Sizes:
         return sizes
 
     def require(self, condition: Any, wording: str) -> None:
-        """Refuses the node if the condition is false, and has each call check it if it may be."""
+        """Refuses the node if the condition is false. If it is symbolic, each call checks it."""
         holds = simplify(condition)
         if not isinstance(holds, int):
-            self.scope.checks.setdefault(key_of(holds), Check(holds, f"{wording}, for {self.node}"))
+            check = SizeCheck(holds, f"{wording}, for {self.node}")
+            self.scope.checks.setdefault(key_of(holds), check)
         elif not holds:
             raise ModelError(f"it requires {wording}")
+
+    def require_at_least(self, size: Dimension, least: Dimension) -> None:
+        self.require(size >= least, f"{size} >= {least}")
+
+    def require_multiple(self, size: Dimension, divisor: int) -> None:
+        self.require(tir.equal(size % divisor, 0), f"{size} to be a multiple of {divisor}")
 
     def require_equal(self, a: Dimension, b: Dimension) -> None:
         if not same_size(a, b):
             self.require(tir.equal(a, b), f"{a} == {b}")
 
     def resized(self, x: relax.Expr, shape: Sequence[Dimension]) -> relax.Expr:
-        """`x` with other expressions for its sizes, which must equal those that they replace."""
+        """`x` with its sizes renamed to `shape`. Each call checks that they are equal."""
         for own, other in zip(shape_of(x), shape, strict=True):
             self.require_equal(own, other)
         return self._builder.reshape(x, shape)
@@ -139,12 +142,6 @@ class Sizes:
             self.require(tir.equal(*map(as_index, counts)), wording)
         if (value := self.value(x)) is not None and is_static(shape):
             return self.tensor(value.reshape(shape), dtype_of(x))
-        if (floats := small_floats(x)) is not None and is_static(shape):
+        if (floats := small_constant(x, "float32")) is not None and is_static(shape):
             return relax.const(floats.reshape(shape), "float32")
         return self._builder.reshape(x, shape)
-
-
-def small_floats(x: relax.Expr) -> np.ndarray | None:
-    """The elements of a float32 constant that may be on its way to the scales of a `Resize`."""
-    is_small = is_constant(x) and math.prod(shape_of(x)) <= LARGEST_SHAPE
-    return x.value.numpy() if is_small and dtype_of(x) == "float32" else None

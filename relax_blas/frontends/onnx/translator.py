@@ -14,16 +14,14 @@ from ...ops.builder import Builder, closed_on_error
 from ...ops.expressions import dtype_of, has_shape
 from ...ops.shapes import same_size, simplify
 from ..common.entry_points import Held
-from ..common.size_checks import with_checks
 from ..errors import ModelError, first_line
-from .checks import is_decided_by
-from .control_flow import as_call, in_dataflow_blocks
+from .control_flow import as_call, with_size_checks
 from .inputs import input_types
 from .limits import check_graph, refusal
 from .nodes import NodeConverter
-from .ownership import Results, with_caches_in_place
+from .ownership import ResultCopier, with_caches_in_place
 from .protos import STANDARD_DOMAINS, attributes_of, label_of, operator_of
-from .sizes import Check, Scope, as_condition, key_of
+from .sizes import BranchScope, SizeCheck, as_condition, key_of
 
 # Each `If` whose branches differ in rank doubles the code that follows it.
 _MOST_FORKS = 3
@@ -44,7 +42,7 @@ def translate(
     held = {each.name: relax.Var(each.name, each.ty) for each in weights.values()}
     parameters = [*inputs.values(), *held.values()]
     values = inputs | {name: held[each.name] for name, each in weights.items()}
-    walk = _Walk(Builder(blocks), opset, values, parameters)
+    walk = _GraphConverter(Builder(blocks), opset, values, parameters)
     has_branches = any(operator_of(node) == "If" for node in graph.node)
 
     with closed_on_error(blocks), blocks.function("main", parameters, {"num_input": len(inputs)}):
@@ -58,11 +56,8 @@ def translate(
     writable = [x for name, x in inputs.items() if name in in_place]
     mod = with_caches_in_place(blocks.get(), walk.nodes.writes, writable)
     mod = relax.transform.DeadCodeElimination()(mod)
-    given, checks = _sizes_in(parameters), walk.nodes.sizes.scope.checks.values()
-    bindings = (binding for block in mod["main"].body.blocks for binding in block.bindings)
-    if has_branches or any(isinstance(binding, relax.MatchCast) for binding in bindings):
-        mod = in_dataflow_blocks(mod, [x for x in checks if not is_decided_by(x, given)])
-    return with_checks(mod, [x for x in checks if is_decided_by(x, given)])
+    checks = walk.nodes.sizes.scope.checks.values()
+    return with_size_checks(mod, checks, _sizes_in(parameters), has_branches)
 
 
 class _EndOfBranch(NamedTuple):
@@ -75,20 +70,20 @@ class _EndOfBranch(NamedTuple):
 
 class _Branch(NamedTuple):
     body: relax.SeqExpr
-    checks: list[Check]
+    checks: list[SizeCheck]
 
 
 class _TooManyForks(ModelError):
     pass
 
 
-class _Walk:
+class _GraphConverter:
     """Converts a list of steps, each an initializer, a node or an `_EndOfBranch`."""
 
     def __init__(
         self, builder: Builder, opset: int, values: dict[str, Any], parameters: list[relax.Var]
     ) -> None:
-        self.nodes, self._results = NodeConverter(builder, opset), Results(builder, parameters)
+        self.nodes, self._results = NodeConverter(builder, opset), ResultCopier(builder, parameters)
         self._blocks, self._values, self._forks = builder.blocks, values, 0
 
     def run(self, steps: Iterable[Any], outputs: Sequence[str]) -> relax.Expr:
@@ -125,7 +120,7 @@ class _Walk:
         self._values.update(zip(node.output, results, strict=False))
 
     def _if(self, node: Any, pending: deque[Any], outputs: Sequence[str]) -> relax.Expr | None:
-        """Converts an `If`. If it takes the `pending` steps too, it returns the final result."""
+        """Converts an `If`. If it consumes the `pending` steps too, returns the graph's result."""
         attrs, inputs = attributes_of(node), self._inputs_of(node)
         graphs = [attrs.get("then_branch"), attrs.get("else_branch")]
         if len(inputs) != 1 or any(not x or len(x.output) != len(node.output) for x in graphs):
@@ -151,14 +146,14 @@ class _Walk:
         ]
         types = [branch.body.body.ty for branch in branches]
         if _agree_in_rank(*types):
-            result = self._with_sizes(self._choice(test, branches), *types)
+            result = self._with_sizes(self._emit_if(test, branches), *types)
             self._bind(node, [result] if len(node.output) == 1 else result.fields)
             return None
 
         # Every tensor needs a rank, so what follows the `If` is imported once for each branch.
         forks = self._forked(node, [[*x, *pending] for x in inlined], outputs, condition)
         if len(forks) == 2:
-            return self._choice(test, list(forks.values()))
+            return self._emit_if(test, list(forks.values()))
         (holds,) = forks
         required = simplify(condition if holds else tir.logical_not(condition))
         sizes.node, sizes.scope.assumed[key_of(condition)] = label_of(node), holds
@@ -201,7 +196,7 @@ class _Walk:
         nodes, blocks = self.nodes, self._blocks
         outer = self._values, nodes.emitted, nodes.sizes.scope
         assumed = {} if condition is None else {key_of(condition): holds}
-        scope = Scope(assumed=nodes.sizes.scope.assumed | assumed)
+        scope = BranchScope(assumed=nodes.sizes.scope.assumed | assumed)
         self._values, nodes.emitted, nodes.sizes.scope = dict(outer[0]), dict(outer[1]), scope
         blocks.begin_scope()
         blocks._begin_binding_block()
@@ -213,7 +208,7 @@ class _Walk:
             self._values, nodes.emitted, nodes.sizes.scope = outer
         return _Branch(blocks.normalize(relax.SeqExpr([block], result)), [*scope.checks.values()])
 
-    def _choice(self, test: relax.Expr, branches: Sequence[_Branch]) -> relax.Expr:
+    def _emit_if(self, test: relax.Expr, branches: Sequence[_Branch]) -> relax.Expr:
         outer = _sizes_in(x for x in self._values.values() if isinstance(x, relax.Expr))
         calls = (as_call(self._blocks, *branch, outer) for branch in branches)
         return self._blocks.emit(relax.If(test, *(relax.SeqExpr([], call) for call in calls)))

@@ -23,14 +23,12 @@ def is_weight(tensor: Any) -> bool:
     if tensor.data_type == onnx.TensorProto.STRING or math.prod(tensor.dims) < _FEWEST_ELEMENTS:
         return False
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
-    return (
-        len(tensor.dims) > 1
-        if dtype in ("int8", "uint8")
-        else dtype in READABLE and "float" in dtype
-    )
+    if dtype in ("int8", "uint8"):
+        return len(tensor.dims) > 1
+    return dtype in READABLE and "float" in dtype
 
 
-class Weights:
+class SharedWeights:
     """The weights of several models. Equal arrays are stored once, under the first one's name."""
 
     def __init__(self) -> None:

@@ -1,6 +1,6 @@
 """Our converters. Importing a module here registers its operators.
 
-An operator has one if TVM's is missing or wrong, or emits a kernel that our passes cannot see into.
+We convert an operator where TVM's converter is missing or wrong, or emits TIR that we cannot match.
 """
 
 from . import (  # noqa: F401
@@ -23,6 +23,3 @@ from . import (  # noqa: F401
     slicing,
     vision,
 )
-from .registry import CONVERTERS, SHAPE_ARITHMETIC, OnnxNode, constant
-
-__all__ = ["CONVERTERS", "SHAPE_ARITHMETIC", "OnnxNode", "constant"]

@@ -12,7 +12,8 @@ from ....ops.shapes import same_size
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from ..protos import dtype_named
-from .registry import OnnxNode, constant, converts
+from ..sizes import constant
+from .registry import OnnxNode, converts
 
 _LITERALS = {
     "value_float": "float32",
@@ -38,7 +39,7 @@ def _cast(node: OnnxNode) -> relax.Expr:
     if dtype.startswith("float8") and dtype not in (*FP8, node.dtype):
         raise ModelError(f"a cast to {dtype} is not supported")
     if dtype not in FP8:
-        node.attrs.get("saturate")  # It bears only on FP8.
+        node.attrs.get("saturate")  # It affects only FP8.
     value = constant(node.x)
     if value is None or dtype == node.dtype:
         return node.builder.cast(node.x, dtype)
@@ -50,12 +51,12 @@ def _cast(node: OnnxNode) -> relax.Expr:
         return relax.const(value.astype(dtype), dtype)
 
 
-def _spread(node: OnnxNode, parameter: relax.Expr, dtype: str) -> relax.Expr:
+def _broadcastable(node: OnnxNode, parameter: relax.Expr, dtype: str) -> relax.Expr:
     """A scale or a zero point, reshaped or repeated so that it broadcasts against the input."""
     builder, shape, block = node.builder, shape_of(node.x), node.attrs.get("block_size", 0)
     parameter = builder.cast(parameter, dtype)
     if all(same_size(size, 1) for size in shape_of(parameter)):
-        node.attrs.get("axis")
+        node.attrs.get("axis")  # It has no effect on a per-tensor parameter.
         return builder.reshape(parameter, [])
     # Quantizers leave the default axis of 1 on a bias, although a bias has only axis 0.
     axis = node.axis(1 if len(shape) > 1 else 0)
@@ -69,7 +70,7 @@ def _spread(node: OnnxNode, parameter: relax.Expr, dtype: str) -> relax.Expr:
 def _zero_point(node: OnnxNode, dtype: str) -> relax.Expr | None:
     given, value = node.inputs[2], constant(node.inputs[2])
     is_zero = given is None or (value is not None and not value.astype("float32").any())
-    return None if is_zero else _spread(node, given, dtype)
+    return None if is_zero else _broadcastable(node, given, dtype)
 
 
 @converts("DequantizeLinear")
@@ -77,43 +78,55 @@ def _dequantize(node: OnnxNode) -> relax.Expr:
     builder, code = node.builder, node.attrs.get("output_dtype")
     dtype = dtype_named(code) if code else dtype_of(node.inputs[1])
     values = builder.cast(node.x, "float32")
-    if (origin := _zero_point(node, "float32")) is not None:
-        values = values - origin
-    return builder.cast(builder.emit(values * _spread(node, node.inputs[1], "float32")), dtype)
+    if (zero_point := _zero_point(node, "float32")) is not None:
+        values = values - zero_point
+    scale = _broadcastable(node, node.inputs[1], "float32")
+    return builder.cast(builder.emit(values * scale), dtype)
 
 
 @converts("QuantizeLinear")
 def _quantize(node: OnnxNode) -> relax.Expr:
-    builder, (x, scale, origin) = node.builder, node.inputs[:3]
+    builder, (x, scale, zero_point) = node.builder, node.inputs[:3]
     code, precision = node.attrs.get("output_dtype"), node.attrs.get("precision")
-    dtype = dtype_named(code) if code else "uint8" if origin is None else dtype_of(origin)
+    dtype = dtype_named(code) if code else "uint8" if zero_point is None else dtype_of(zero_point)
     divided_in = dtype_named(precision) if precision else dtype_of(scale)
     if not is_float(divided_in) or divided_in.startswith("float8"):
         raise ModelError(f"a division in {divided_in} is not supported")
-    levels = builder.emit(builder.cast(x, divided_in) / _spread(node, scale, divided_in))
-    levels = builder.widen(levels) if dtype in FP8 else op.round(builder.widen(levels))
-    if (origin := _zero_point(node, widened(divided_in))) is not None:
-        levels = levels + origin
+    values = builder.emit(builder.cast(x, divided_in) / _broadcastable(node, scale, divided_in))
+    values = builder.widen(values) if dtype in FP8 else op.round(builder.widen(values))
+    if (zero_point := _zero_point(node, widened(divided_in))) is not None:
+        values = values + zero_point
     if dtype not in FP8:
-        node.attrs.get("saturate")
-    return saturated(builder, levels, dtype)
+        node.attrs.get("saturate")  # It affects only FP8.
+    return saturating_cast(builder, values, dtype)
 
 
-def saturated(builder: Builder, levels: relax.Expr, dtype: str) -> relax.Expr:
+def saturating_cast(builder: Builder, values: relax.Expr, dtype: str) -> relax.Expr:
     """Casts floats to `dtype`, after clipping them to its range."""
     if dtype not in FP8:
-        levels = op.clip(levels, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return builder.cast(builder.emit(levels), dtype)
+        values = op.clip(values, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return builder.cast(builder.emit(values), dtype)
+
+
+def requantized(builder: Builder, x: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> relax.Expr:
+    """Scales the int32 accumulators `x`, and quantizes them to the dtype of the zero point."""
+    values = op.round(builder.cast(x, "float32") * scale) + builder.cast(zero, "float32")
+    return saturating_cast(builder, values, dtype_of(zero))
+
+
+def require_8_bits(*operands: relax.Expr) -> None:
+    if not set(map(dtype_of, operands)) <= {"int8", "uint8"}:
+        raise ModelError("its operands must be int8 or uint8")
 
 
 @converts("DynamicQuantizeLinear")
 def _quantize_dynamically(node: OnnxNode) -> relax.Expr:
     """TVM's converter divides by zero when all of `x` is zero."""
     builder, x = node.builder, node.x
-    zero, top = relax.const(0, "float32"), relax.const(255, "float32")
+    zero, largest = relax.const(0, "float32"), relax.const(255, "float32")
     low = builder.emit(op.minimum(op.min(x), zero))
     span = builder.emit(op.maximum(op.max(x), zero) - low)
-    scale = builder.emit(op.where(op.equal(span, zero), top, span) / top)
-    origin = builder.emit(op.round(op.clip(-low / scale, 0, 255)))
-    levels = builder.emit(op.clip(op.round(x / scale) + origin, 0, 255))
-    return relax.Tuple([builder.cast(levels, "uint8"), scale, builder.cast(origin, "uint8")])
+    scale = builder.emit(op.where(op.equal(span, zero), largest, span) / largest)
+    zero_point = builder.emit(op.round(op.clip(-low / scale, 0, 255)))
+    values = builder.emit(op.clip(op.round(x / scale) + zero_point, 0, 255))
+    return relax.Tuple([builder.cast(values, "uint8"), scale, builder.cast(zero_point, "uint8")])

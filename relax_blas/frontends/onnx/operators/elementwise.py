@@ -9,8 +9,8 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ops.expressions import is_float, shape_of, widened
-from ..sizes import small_floats
-from .registry import OnnxNode, constant, converts, in_float32
+from ..sizes import constant, small_constant
+from .registry import OnnxNode, converts, in_float32
 
 Formula = Callable[..., relax.Expr]
 Number = Callable[[float], relax.Expr]
@@ -22,26 +22,26 @@ converts("Log", "Reciprocal", "Sigmoid", "Softsign", "Sqrt", "Sin", "Cos", "Tanh
 @converts("Floor", "Ceil")
 def _round(node: OnnxNode) -> relax.Expr:
     """A small constant is folded, as it may go on to become a size."""
-    if (value := small_floats(node.x)) is None:
+    if (value := small_constant(node.x, "float32")) is None:
         return node.by_tvm(node.inputs)
     return relax.const(np.floor(value) if node.name == "Floor" else np.ceil(value), "float32")
 
 
 @converts("IsNaN", "IsInf")
 def _classify(node: OnnxNode) -> relax.Expr:
-    is_wide = node.dtype == "float64"
-    return node.by_tvm([node.x if is_wide else node.builder.cast(node.x, "float32")])
+    x = node.x if node.dtype == "float64" else node.builder.cast(node.x, "float32")
+    return node.by_tvm([x])
+
+
+def _where_nan(node: OnnxNode, x: relax.Expr, a: relax.Expr, b: relax.Expr) -> relax.Expr:
+    """`a` where `x` is NaN, and elsewhere `b`."""
+    return op.where(op.isnan(node.builder.widen(x)), a, b) if is_float(node.dtype) else b
 
 
 @converts("Sign")
 def _sign(node: OnnxNode) -> relax.Expr:
     """ONNX keeps NaN, as numpy does. In Relax and torch its sign is 0."""
-    sign = op.sign(node.x)
-    return (
-        op.where(op.isnan(node.builder.widen(node.x)), node.x, sign)
-        if is_float(node.dtype)
-        else sign
-    )
+    return _where_nan(node, node.x, node.x, op.sign(node.x))
 
 
 @converts("Max", "Min")
@@ -54,17 +54,15 @@ def _sum(node: OnnxNode) -> relax.Expr:
     total = reduce(op.add, map(node.builder.widen, node.inputs))
     if node.name == "Mean":
         total = op.divide(total, relax.const(len(node.inputs), widened(node.dtype)))
-    return node.builder.cast(node.builder.emit(total), node.dtype)
+    return node.result(total)
 
 
 @converts("Pow")
 def _power(node: OnnxNode) -> relax.Expr:
     exponent = node.inputs[1]
     value = constant(exponent) if exponent.ty.ndim == 0 else None
-    power = node.builder.power(
-        node.x, exponent if value is None else value.item(), widened(node.dtype)
-    )
-    return node.builder.cast(power, node.dtype)
+    exponent = exponent if value is None else value.item()
+    return node.builder.cast(node.builder.power(node.x, exponent, widened(node.dtype)), node.dtype)
 
 
 def _literal(bound: relax.Expr | None, default: float) -> float:
@@ -88,24 +86,19 @@ def _clip(node: OnnxNode) -> relax.Expr:
         if bound is not None:
             bound = node.builder.reshape(bound, [])
             # As in onnxruntime, a bound that is NaN is no bound.
-            is_absent = op.isnan(node.builder.widen(bound)) if is_float(node.dtype) else None
-            x = (
-                limited(x, bound)
-                if is_absent is None
-                else op.where(is_absent, x, limited(x, bound))
-            )
+            x = _where_nan(node, bound, x, limited(x, bound))
     return x
 
 
 def _activation(*names: str) -> Callable[[Formula], Formula]:
-    """Registers `formula(node, x, number)`. `x` is upcast; `number` makes a constant like it."""
+    """Registers `formula(node, x, number)`. `x` is upcast; `number` makes constants for it."""
 
     def register(formula: Formula) -> Formula:
         @converts(*names)
         def convert(node: OnnxNode) -> relax.Expr:
             dtype = widened(node.dtype)
             result = formula(node, node.builder.widen(node.x), lambda n: relax.const(n, dtype))
-            return node.builder.cast(node.builder.emit(result), node.dtype)
+            return node.result(result)
 
         return formula
 
@@ -118,7 +111,7 @@ def _leaky_relu(node: OnnxNode, x: relax.Expr, number: Number) -> relax.Expr:
         slope = number(node.attrs.get("alpha", 0.01))
     else:
         slope = node.builder.widen(node.inputs[1])
-        if node.opset < 7 and slope.ty.ndim == 1:  # It was not broadcast, but taken by channel.
+        if node.opset < 7 and slope.ty.ndim == 1:  # Old slopes are per channel, not broadcast.
             slope = node.builder.reshape(slope, [*shape_of(slope), *[1] * (x.ty.ndim - 2)])
     return op.where(x < number(0), x * slope, x)
 

@@ -7,11 +7,12 @@ from tvm import relax
 
 from .... import tir
 from ....ops.expressions import shape_of
-from ....ops.gathering import gather
+from ....ops.gathering import Locate, gather, valid_indices
 from ....ops.shapes import Dimension, simplify
-from ...common.slicing import arange, concatenate, replaced, window
+from ...common.slicing import replaced, window
 from ...errors import ModelError
-from .registry import OnnxNode, constant, converts, in_range
+from ..sizes import constant
+from .registry import OnnxNode, converts, in_range
 
 
 @converts("Gather")
@@ -23,21 +24,26 @@ def _gather(node: OnnxNode) -> relax.Expr:
     if isinstance(size, int) and known is not None and known.size == 1:
         if -size <= (index := int(known.item())) < size:  # A slice needs no check, and fuses.
             return node.builder.reshape(window(node.builder, x, axis, index % size, 1, 1), shape)
-    return _read(node, shape, lambda i, ids: [*i[:axis], ids(*i[axis:end]), *i[end:]])
+    return _gathered(node, shape, lambda i, ids: [*i[:axis], ids(*i[axis:end]), *i[end:]])
 
 
 @converts("GatherElements")
 def _gather_elements(node: OnnxNode) -> relax.Expr:
     axis = node.axis(0)
-    return _read(node, shape_of(node.inputs[1]), lambda i, ids: replaced(i, axis, ids(*i)))
+    return _gathered(node, shape_of(node.inputs[1]), lambda i, ids: replaced(i, axis, ids(*i)))
+
+
+def _index_depth(node: OnnxNode) -> int:
+    """How many axes each index of a `GatherND` or a `ScatterND` addresses."""
+    if not isinstance(depth := shape_of(node.inputs[1])[-1], int):
+        raise ModelError("the last axis of its indices must be static")
+    return depth
 
 
 @converts("GatherND")
 def _gather_nd(node: OnnxNode) -> relax.Expr:
-    (*outer, depth), batch = shape_of(node.inputs[1]), node.attrs.get("batch_dims", 0)
-    if not isinstance(depth, int):
-        raise ModelError("the last axis of its indices must be static")
-
+    outer, depth = shape_of(node.inputs[1])[:-1], _index_depth(node)
+    batch = node.attrs.get("batch_dims", 0)
     for size, other in zip(outer[:batch], shape_of(node.x), strict=False):
         node.sizes.require_equal(size, other)
 
@@ -45,17 +51,11 @@ def _gather_nd(node: OnnxNode) -> relax.Expr:
         rank = len(outer)
         return [*i[:batch], *(ids(*i[:rank], k) for k in range(depth)), *i[rank:]]
 
-    return _read(node, [*outer, *shape_of(node.x)[batch + depth :]], locate)
+    return _gathered(node, [*outer, *shape_of(node.x)[batch + depth :]], locate)
 
 
-def _read(node: OnnxNode, shape: list[Dimension], locate: Any) -> relax.Expr:
+def _gathered(node: OnnxNode, shape: list[Dimension], locate: Locate) -> relax.Expr:
     return gather(node.builder, node.x, node.inputs[1], shape, locate, wrap=True)
-
-
-def _checked(node: OnnxNode, ids: relax.Expr, size: Dimension) -> relax.Expr:
-    """The indices counted from the start. They come from a gather, so a bad one is an error."""
-    positions = arange(node.builder, 0, 1, size, "int64")
-    return gather(node.builder, positions, ids, shape_of(ids), lambda i, ids: [ids(*i)], wrap=True)
 
 
 @converts("Scatter", "ScatterElements")
@@ -64,30 +64,20 @@ def _scatter_elements(node: OnnxNode) -> relax.Expr:
     for other, (count, size) in enumerate(zip(shape_of(ids), shape_of(x), strict=True)):
         if other != axis:
             node.sizes.require(count <= size, f"{count} <= {size}")
-    ids = _checked(node, ids, shape_of(x)[axis])
+    ids = valid_indices(node.builder, ids, [shape_of(x)[axis]], wrap=True)
     return relax.op.scatter_elements(x, ids, updates, axis, _reduction(node))
 
 
 def _reduction(node: OnnxNode) -> str:
     """Relax's name for how a scatter combines an update with the old value."""
-    reduction = node.attrs.get("reduction", b"none").decode().replace("none", "update")
-    if reduction not in ("update", "add", "mul", "min", "max"):
-        raise ModelError(f"reduction={reduction} is not supported")
-    return reduction
+    return node.choice("reduction", "none", "add", "mul", "min", "max").replace("none", "update")
 
 
 @converts("ScatterND")
 def _scatter_nd(node: OnnxNode) -> relax.Expr:
-    builder, (x, ids, updates) = node.builder, node.inputs
-    depth = shape_of(ids)[-1]
-    if not isinstance(depth, int):
-        raise ModelError("the last axis of its indices must be static")
-    columns = [
-        _checked(node, window(builder, ids, -1, axis, 1, 1), size)
-        for axis, size in enumerate(shape_of(x)[:depth])
-    ]
+    (x, ids, updates), depth = node.inputs, _index_depth(node)
+    ids = valid_indices(node.builder, ids, shape_of(x)[:depth], wrap=True)
     updates = node.fitted(updates, [*shape_of(ids)[:-1], *shape_of(x)[depth:]], "updates")
-    ids = concatenate(builder, columns, -1, shape_of(ids))
     return relax.op.scatter_nd(x, ids, updates, _reduction(node))
 
 

@@ -1,4 +1,4 @@
-"""Matrix products, softmax and the normalisations."""
+"""Matmuls, softmax and the normalisations."""
 
 from tvm import relax
 
@@ -7,14 +7,13 @@ from ...common.normalisation import normalise, softmax
 from ...common.slicing import replaced
 from ...errors import ModelError
 from .registry import OnnxNode, converts, in_float32
-from .shapes import require_multiple
 
 converts("BatchNormalization", "LRN")(in_float32)
 
 
 @converts("LogSoftmax")
 def _log_softmax(node: OnnxNode) -> relax.Expr:
-    node.axis(-1)
+    node.axis(-1)  # Refuses an axis that is out of range.
     # Before opset 13 TVM's converter reshapes its input, which fails for an empty one.
     return node.x if is_empty(shape_of(node.x)) else in_float32(node)
 
@@ -67,7 +66,7 @@ def _normalize_groups(node: OnnxNode) -> relax.Expr:
         x = node.fitted(x, replaced(shape_of(x), 1, count), "the input")
     elif not isinstance(shape_of(x)[1], int):
         raise ModelError("the number of channels must be static; fix the axes with `sizes`")
-    require_multiple(node, shape_of(x)[1], groups)
+    node.sizes.require_multiple(shape_of(x)[1], groups)
     return in_float32(node, [x, *parameters])
 
 
@@ -77,10 +76,10 @@ def _normalise_instances(node: OnnxNode) -> relax.Expr:
     x, weight, bias = map(builder.widen, node.inputs)
     weight, bias = (builder.reshape(p, [*shape_of(p), *[1] * rank]) for p in (weight, bias))
     normalised = normalise(builder, x, rank, None, None, epsilon, centre=True)
-    return builder.cast(builder.emit(normalised * weight + bias), node.dtype)
+    return node.result(normalised * weight + bias)
 
 
 @converts("Dropout")
 def _dropout(node: OnnxNode) -> relax.Expr:
-    node.attrs.get("ratio")  # It bears only on training, which `check_node` has refused.
+    node.attrs.get("ratio")  # It affects only training, which `check_node` has refused.
     return node.outputs(node.x)

@@ -17,13 +17,13 @@ from ....ops.builder import Builder
 from ....ops.expressions import as_index, dtype_of, shape_of, widened
 from ....ops.shapes import Dimension, same_size, simplify
 from ...common.normalisation import normalise
+from ...common.padding import padded
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from . import scoring as heads
 from .registry import OnnxNode, converts, in_range, validated
 from .rotary import rotated
 from .scoring import Scoring, with_rank
-from .slicing import padded
 
 
 @converts("com.microsoft.Attention")

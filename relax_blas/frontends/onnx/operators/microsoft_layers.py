@@ -17,28 +17,25 @@ from .scoring import with_rank
 
 def _sum(node: OnnxNode, *addends: relax.Expr | None) -> relax.Expr:
     """The sum of the addends that are not None, in float32 or wider."""
-    return node.builder.emit(
-        reduce(op.add, [node.builder.widen(x) for x in addends if x is not None])
-    )
+    terms = [node.builder.widen(x) for x in addends if x is not None]
+    return node.builder.emit(reduce(op.add, terms))
 
 
 @converts("com.microsoft.Gelu", "com.microsoft.BiasGelu")
 def _gelu(node: OnnxNode) -> relax.Expr:
-    return node.builder.cast(node.builder.emit(op.nn.gelu(_sum(node, *node.inputs))), node.dtype)
+    return node.result(op.nn.gelu(_sum(node, *node.inputs)))
 
 
 @converts("com.microsoft.FastGelu")
 def _fast_gelu(node: OnnxNode) -> relax.Expr:
-    return node.builder.cast(
-        node.builder.gelu_tanh(_sum(node, *node.inputs), node.dtype), node.dtype
-    )
+    result = node.builder.gelu_tanh(_sum(node, *node.inputs), node.dtype)
+    return node.builder.cast(result, node.dtype)
 
 
 @converts("com.microsoft.QuickGelu")
 def _quick_gelu(node: OnnxNode) -> relax.Expr:
-    builder, x = node.builder, node.builder.widen(node.x)
-    gate = op.sigmoid(builder.scale(x, node.attrs.get("alpha", 1.702)))
-    return builder.cast(builder.emit(op.multiply(x, gate)), node.dtype)
+    x = node.builder.widen(node.x)
+    return node.result(x * op.sigmoid(node.builder.scale(x, node.attrs.get("alpha", 1.702))))
 
 
 @converts("com.microsoft.FusedMatMul")
@@ -69,9 +66,10 @@ def _skip_norm(node: OnnxNode) -> relax.Expr:
 
 
 @converts("com.microsoft.EmbedLayerNormalization")
-def _embed(node: OnnxNode) -> relax.Expr:
+def _embed_and_normalize(node: OnnxNode) -> relax.Expr:
     builder = node.builder
-    ids, segments, words, places, kinds, weight, shift, mask, positions = node.inputs[:9]
+    ids, segments, *tables, weight, shift, mask, positions = node.inputs[:9]
+    word_table, position_table, segment_table = tables
     batch, length = shape_of(with_rank(ids, "input_ids", 2))
     if positions is None:
         positions = builder.reshape(arange(builder, 0, 1, length, "int64"), [1, length])
@@ -82,9 +80,9 @@ def _embed(node: OnnxNode) -> relax.Expr:
         shape = [*shape_of(ids), shape_of(with_rank(table, f"the table of {name}", 2))[1]]
         return gather(builder, table, ids, shape, lambda i, ids: [ids(*i[:2]), i[2]], wrap=False)
 
-    parts = [rows(words, ids, "input_ids"), rows(places, positions, "position_ids")]
-    parts += [] if segments is None else [rows(kinds, segments, "segment_ids")]
-    total = builder.cast(_sum(node, *parts), dtype_of(words))
+    parts = [rows(word_table, ids, "input_ids"), rows(position_table, positions, "position_ids")]
+    parts += [] if segments is None else [rows(segment_table, segments, "segment_ids")]
+    total = builder.cast(_sum(node, *parts), dtype_of(word_table))
     epsilon = node.attrs.get("epsilon", 1e-12)
     result = normalise(builder, total, 1, weight, shift, epsilon, centre=True)
     node.attrs.get("mask_index_type")  # Only onnxruntime's shape inference reads it.

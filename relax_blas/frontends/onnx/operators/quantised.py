@@ -3,7 +3,6 @@
 import math
 
 from tvm import relax
-from tvm.relax import op
 
 from ....descriptions.dtypes import E2M1
 from ....ops.expressions import dtype_of, is_float, shape_of
@@ -14,7 +13,7 @@ from ....ops.shapes import ceil_div, is_single
 from ...common.slicing import window
 from ...errors import ModelError
 from ..nibbles import DOMAIN, UNPACK
-from .casts import saturated
+from .casts import requantized, require_8_bits
 from .registry import OnnxNode, converts
 
 
@@ -31,7 +30,7 @@ def _matmul_n_bits(node: OnnxNode) -> relax.Expr:
     builder, attrs, (a, codes, scale, zero, groups, bias) = (
         node.builder,
         node.attrs,
-        (node.inputs[index] for index in range(6)),
+        node.inputs[:6],
     )
     n, k, bits, block = attrs["N"], attrs["K"], attrs.get("bits", 4), attrs["block_size"]
     attrs.get("accuracy_level")  # It permits a lower precision, and never asks for one.
@@ -68,7 +67,7 @@ def _matmul_n_bits(node: OnnxNode) -> relax.Expr:
     return builder.cast(product, node.dtype)
 
 
-def _along(node: OnnxNode, parameter: relax.Expr | None, is_left: bool) -> relax.Expr | None:
+def _per_axis(node: OnnxNode, parameter: relax.Expr | None, is_left: bool) -> relax.Expr | None:
     """Shapes a vector of scales or zero points to broadcast by A's rows, or by B's columns."""
     if parameter is None or parameter.ty.ndim != 1:
         return parameter
@@ -76,26 +75,22 @@ def _along(node: OnnxNode, parameter: relax.Expr | None, is_left: bool) -> relax
     return node.builder.reshape(parameter, [] if is_single(shape) else [size, 1][: 1 + is_left])
 
 
-def _product(node: OnnxNode, *operands: relax.Expr | None) -> relax.Expr:
+def _integer_matmul(node: OnnxNode, *operands: relax.Expr | None) -> relax.Expr:
     a, b, a_zero, b_zero = operands
-    if not {dtype_of(a), dtype_of(b)} <= {"int8", "uint8"}:
-        raise ModelError("its operands must be int8 or uint8")
-    zeros = _along(node, a_zero, True), _along(node, b_zero, False)
+    require_8_bits(a, b)
+    zeros = _per_axis(node, a_zero, True), _per_axis(node, b_zero, False)
     return integer_product(node.builder, a, b, *zeros)
 
 
 @converts("MatMulInteger")
 def _matmul_integer(node: OnnxNode) -> relax.Expr:
-    return _product(node, *(node.inputs[index] for index in range(4)))
+    return _integer_matmul(node, *node.inputs[:4])
 
 
 @converts("QLinearMatMul")
 def _quantized_matmul(node: OnnxNode) -> relax.Expr:
     builder, (a, a_scale, a_zero, b, b_scale, b_zero, scale, zero) = node.builder, node.inputs
-    scales = _along(node, a_scale, True), _along(node, b_scale, False), _along(node, scale, True)
-    left, right, result = (builder.cast(x, "float32") for x in scales)
-    product = builder.cast(_product(node, a, b, a_zero, b_zero), "float32")
-    levels = op.round(product * (left * right / result))
-    return saturated(
-        builder, levels + builder.cast(_along(node, zero, True), "float32"), dtype_of(zero)
-    )
+    scales = zip((a_scale, b_scale, scale), (True, False, True), strict=True)
+    left, right, result = (builder.cast(_per_axis(node, *x), "float32") for x in scales)
+    accumulators = _integer_matmul(node, a, b, a_zero, b_zero)
+    return requantized(builder, accumulators, left * right / result, _per_axis(node, zero, True))

@@ -9,9 +9,9 @@ from tvm.relax import op
 
 from .... import tir
 from ....ops.expressions import as_index, dtype_of, is_float, shape_of, widened
+from ....ops.shapes import is_static
 from ...common.slicing import replaced
 from ...errors import ModelError
-from ..sizes import is_static
 from .registry import OnnxNode, checked_axis, converts, in_float32
 
 converts("CumSum", "GlobalAveragePool", "GlobalLpPool")(in_float32)
@@ -26,7 +26,7 @@ def _axes(node: OnnxNode) -> list[int]:
     return sorted({checked_axis(axis, rank) for axis in axes})
 
 
-def _working_type(node: OnnxNode) -> str:
+def _compute_dtype(node: OnnxNode) -> str:
     if node.name in ("ReduceMax", "ReduceMin"):
         return "uint8" if node.dtype == "bool" else node.dtype
     has_fractions = node.name in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean")
@@ -37,7 +37,7 @@ def _working_type(node: OnnxNode) -> str:
 @converts("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 def _reduce(node: OnnxNode) -> relax.Expr:
     builder, axes, keep = node.builder, _axes(node), bool(node.attrs.get("keepdims", 1))
-    x = builder.cast(node.x, _working_type(node))
+    x = builder.cast(node.x, _compute_dtype(node))
 
     def over_axes(reduction: Any, terms: relax.Expr, keep: bool = keep) -> relax.Expr:
         # With `noop_with_empty_axes` only the reduction is skipped, not the square or the log.
@@ -53,15 +53,15 @@ def _reduce(node: OnnxNode) -> relax.Expr:
         case "LogSum":
             result = op.log(over_axes(op.sum, x))
         case "LogSumExp":
-            top, dtype = over_axes(op.max, x, True), dtype_of(x)
+            maximum, dtype = over_axes(op.max, x, True), dtype_of(x)
             # Subtracting an infinite maximum would give inf - inf, which is NaN.
-            is_finite = op.abs(top) < relax.const(math.inf, dtype)
-            top = builder.emit(op.where(is_finite, top, relax.const(0, dtype)))
-            total = over_axes(op.sum, op.exp(x - top))
-            result = op.log(total) + builder.reshape(top, shape_of(total))
+            is_finite = op.abs(maximum) < relax.const(math.inf, dtype)
+            maximum = builder.emit(op.where(is_finite, maximum, relax.const(0, dtype)))
+            total = over_axes(op.sum, op.exp(x - maximum))
+            result = op.log(total) + builder.reshape(maximum, shape_of(total))
         case plain:
             result = over_axes(getattr(op, plain.lower()), x)
-    return builder.cast(builder.emit(result), node.dtype)
+    return node.result(result)
 
 
 @converts("ArgMax", "ArgMin")
@@ -81,12 +81,11 @@ def _top_k(node: OnnxNode) -> relax.Expr:
     if counts is None or not is_static(counts):
         raise ModelError("its k must be a constant")
     (count,), size = counts, shape_of(node.x)[axis]
-    node.sizes.require(
-        tir.all_of(as_index(count) >= 0, as_index(count) <= size), f"0 <= {count} <= {size}"
-    )
+    fits = tir.all_of(as_index(count) >= 0, as_index(count) <= size)
+    node.sizes.require(fits, f"0 <= {count} <= {size}")
     is_largest = bool(node.attrs.get("largest", 1))
-    node.attrs.get("sorted")  # A sorted result serves for both values.
-    if count == 0:  # In Relax that means all.
+    node.attrs.get("sorted")  # The result is always sorted, which sorted=0 also allows.
+    if count == 0:  # To Relax, k = 0 means the whole axis.
         shape = replaced(shape_of(node.x), axis, 0)
         return relax.Tuple([builder.empty(shape, dtype) for dtype in (node.dtype, "int64")])
     if is_float(node.dtype):
@@ -94,9 +93,8 @@ def _top_k(node: OnnxNode) -> relax.Expr:
         keys = builder.emit(op.where(op.isnan(keys), relax.const(math.inf, dtype_of(keys)), keys))
     else:
         keys = builder.cast(node.x, str(np.promote_types(node.dtype, "int32")))
-    positions = builder.emit(
-        builder.emit(op.topk(keys, count, axis, "both", is_largest, "int64"))[1]
-    )
+    sorted_keys = builder.emit(op.topk(keys, count, axis, "both", is_largest, "int64"))
+    positions = builder.emit(sorted_keys[1])
     return relax.Tuple([op.gather_elements(node.x, positions, axis), positions])
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import relax
 
 from .... import tir
@@ -16,7 +15,7 @@ from ....ops.gathering import INDEX_ERROR
 from ....ops.shapes import Dimension, differ
 from ...common.writes import WriteLog
 from ...errors import ModelError
-from ..sizes import Sizes
+from ..sizes import SizeTracker, constant
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,12 @@ class OnnxNode:
     name: str
     # An absent input reads as None.
     inputs: Any
+    # An attribute that the converter does not read is refused, unless it has its default value.
     attrs: Any
     opset: int
     # TVM's converter for this node, applied to the given inputs.
     by_tvm: Callable[[Iterable[Any]], Any]
-    sizes: Sizes
+    sizes: SizeTracker
     # The cache of `once`, for the current branch.
     emitted: dict[Any, Any]
     writes: WriteLog
@@ -46,6 +46,16 @@ class OnnxNode:
 
     def axis(self, default: int, rank: int | None = None) -> int:
         return checked_axis(self.attrs.get("axis", default), rank or self.x.ty.ndim)
+
+    def choice(self, attribute: str, *allowed: str) -> str:
+        """A string attribute, which must have one of these values. The first is the default."""
+        if (value := self.attrs.get(attribute, allowed[0].encode()).decode()) not in allowed:
+            raise ModelError(f"{attribute}={value} is not supported")
+        return value
+
+    def result(self, value: relax.Expr) -> relax.Expr:
+        """Emits a value that was computed in another dtype, and casts it to the first input's."""
+        return self.builder.cast(self.builder.emit(value), self.dtype)
 
     @property
     def output_count(self) -> int:
@@ -86,7 +96,7 @@ class OnnxNode:
 
 Converter = Callable[[OnnxNode], Any]
 CONVERTERS: dict[str, Converter] = {}
-# These are tried first. Each gives None unless its inputs have values that `Sizes` knows.
+# These are tried first. Each gives None unless its inputs have values that `SizeTracker` knows.
 SHAPE_ARITHMETIC: dict[str, Converter] = {}
 
 
@@ -111,7 +121,7 @@ def in_float32(node: OnnxNode, inputs: Iterable[Any] | None = None) -> Any:
 def validated(
     builder: Builder, x: relax.Expr, is_valid: Callable[..., Any], error: str, *args: Any
 ) -> relax.Expr:
-    """The integers `x`, from a kernel that raises the `error` unless each `is_valid(it, *args)`."""
+    """A copy of `x` whose kernel raises `error` unless `is_valid(element, *args)` for all."""
 
     def element(index: list[Any], x: Any, *args: Any) -> Any:
         value = x(*index)
@@ -122,7 +132,7 @@ def validated(
 
 
 def in_range(builder: Builder, x: relax.Expr, low: Dimension, end: Dimension) -> relax.Expr:
-    """The indices `x`, which must lie in [low, end)."""
+    """A copy of the indices `x`, which raises `IndexError` unless all lie in [low, end)."""
 
     def is_inside(index: Any, low: Any, end: Any) -> Any:
         return tir.all_of(index >= low, index < end)
@@ -134,7 +144,3 @@ def checked_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ModelError(f"a tensor of rank {rank} has no axis {axis}")
     return axis % rank
-
-
-def constant(x: Any) -> np.ndarray | None:
-    return x.value.numpy() if isinstance(x, tvm.ir.GenericConst) else None

@@ -12,13 +12,13 @@ from tvm.relax import op
 from .... import tir
 from ....ops.builder import Builder
 from ....ops.expressions import as_index, dtype_of, is_empty, is_float, is_tensor, op_name, shape_of
-from ....ops.shapes import Dimension, same_size, simplify
+from ....ops.shapes import Dimension, is_static, same_size, simplify
 from ...common.slicing import replaced, window
 from ...errors import ModelError
-from ..sizes import is_static
-from .casts import saturated
-from .registry import OnnxNode, checked_axis, constant, converts
-from .sampling import CROP, Axis, Options, Sampler
+from ..sizes import constant
+from .casts import saturating_cast
+from .registry import OnnxNode, checked_axis, converts
+from .sampling import CROP, ResizedAxis, ResizeOptions, Sampler
 from .shapes import as_sizes
 
 # The coordinate transformations that Relax's `resize2d` has too.
@@ -49,37 +49,31 @@ def _resize(node: OnnxNode) -> relax.Expr:
     else:
         outside = []
         for each in axes:
-            x, is_outside = _along(builder, x, each, options)
+            x, is_outside = _resize_axis(builder, x, each, options)
             outside += [] if is_outside is None else [is_outside]
         if outside:
             value = builder.tensor(options.outside_value, dtype_of(x))
             x = builder.emit(op.where(reduce(op.logical_or, outside), value, x))
     if dtype_of(x) != node.dtype and not is_float(node.dtype):
-        return saturated(builder, x, node.dtype)
+        return saturating_cast(builder, x, node.dtype)
     return builder.cast(x, node.dtype)
 
 
-def _options(node: OnnxNode) -> Options:
-    def choice(name: str, allowed: tuple[str, ...]) -> str:
-        """The first of the allowed values is the default."""
-        if (value := node.attrs.get(name, allowed[0].encode()).decode()) not in allowed:
-            raise ModelError(f"{name}={value} is not supported")
-        return value
-
-    mode = choice("mode", ("nearest", "linear", "cubic"))
+def _options(node: OnnxNode) -> ResizeOptions:
+    mode = node.choice("mode", "nearest", "linear", "cubic")
     if node.opset < 11 or node.name == "Upsample":
-        return Options(mode, "asymmetric", None)
-    return Options(
+        return ResizeOptions(mode, "asymmetric", None)
+    return ResizeOptions(
         mode,
-        choice("coordinate_transformation_mode", _TRANSFORMS),
-        choice("nearest_mode", _ROUNDINGS),
+        node.choice("coordinate_transformation_mode", *_TRANSFORMS),
+        node.choice("nearest_mode", *_ROUNDINGS),
         node.attrs.get("cubic_coeff_a", -0.75),
         bool(node.attrs.get("exclude_outside")),
         node.attrs.get("extrapolation_value", 0),
     )
 
 
-def _axes(node: OnnxNode, options: Options) -> list[Axis]:
+def _axes(node: OnnxNode, options: ResizeOptions) -> list[ResizedAxis]:
     """The axes that change."""
     builder, shape = node.builder, shape_of(node.x)
     listed = [checked_axis(axis, len(shape)) for axis in node.attrs.get("axes", range(len(shape)))]
@@ -87,7 +81,7 @@ def _axes(node: OnnxNode, options: Options) -> list[Axis]:
     roi, scales, sizes = (
         None if x is None or is_empty(shape_of(x)) else x for x in node.inputs[1:4]
     )
-    if options.rounding is None:
+    if options.rounding is None:  # Before opset 11 the scales are an attribute, or input 1.
         given = node.attrs.get("scales")
         roi, scales = None, roi if given is None else relax.const(np.float32(given))
     if (scales is None) == (sizes is None):
@@ -117,7 +111,7 @@ def _axes(node: OnnxNode, options: Options) -> list[Axis]:
             None if _are(pair, 0, 1) and same_size(a, b) else pair
             for pair, a, b in zip(pairs, sources, lengths, strict=True)
         ]
-    axes = map(Axis, listed, sources, lengths, factors, regions)
+    axes = map(ResizedAxis, listed, sources, lengths, factors, regions)
     return [each for each in axes if each.region is not None or each.factor != 1]
 
 
@@ -154,17 +148,17 @@ def _scaled(node: OnnxNode, source: Dimension, scale: Any) -> Any:
 
 
 def _as_dimensions(node: OnnxNode, lengths: list[Any]) -> list[Dimension]:
-    """Reads those that are tensors, all at once."""
+    """The lengths as sizes. Those that are tensors are read together, so a GPU syncs once."""
     unknown = [x for x in lengths if is_tensor(x)]
     for length in (x for x in lengths if not is_tensor(x)):
-        node.sizes.require(length >= 0, f"{length} >= 0")
+        node.sizes.require_at_least(length, 0)
     if not unknown:
         return lengths
     read = iter(node.sizes.read(as_sizes(node, node.builder.emit(op.stack(unknown)))))
     return [next(read) if is_tensor(x) else x for x in lengths]
 
 
-def _is_bilinear(x: relax.Expr, axes: list[Axis], options: Options) -> bool:
+def _is_bilinear(x: relax.Expr, axes: list[ResizedAxis], options: ResizeOptions) -> bool:
     """Whether Relax's `resize2d` computes the same. The lowering pass has fast kernels for it."""
     if x.ty.ndim != 4 or options.mode != "linear" or options.transform not in _COMMON_TRANSFORMS:
         return False
@@ -174,16 +168,14 @@ def _is_bilinear(x: relax.Expr, axes: list[Axis], options: Options) -> bool:
     return bool(axes) and is_plain and not any(same_size(size, 1) for size in sizes)
 
 
-def _along(
-    builder: Builder, x: relax.Expr, axis: Axis, options: Options
+def _resize_axis(
+    builder: Builder, x: relax.Expr, axis: ResizedAxis, options: ResizeOptions
 ) -> tuple[relax.Expr, relax.Expr | None]:
     """Resizes one axis. For `CROP` it also gives a mask of the results that lie outside `x`."""
     if options.mode == "nearest" and axis.factor and _repeats_pixels(options):
         return builder.emit(op.repeat(x, axis.factor, axis.axis)), None
-    sampler, shape = (
-        Sampler(builder, axis, options),
-        replaced([1] * x.ty.ndim, axis.axis, axis.size),
-    )
+    sampler = Sampler(builder, axis, options)
+    shape = replaced([1] * x.ty.ndim, axis.axis, axis.size)
 
     def read(pixels: Any) -> relax.Expr:
         return builder.emit(op.take(x, sampler.indices(pixels), axis.axis, mode="clip"))
@@ -197,7 +189,7 @@ def _along(
     return builder.emit(reduce(op.add, terms)), is_outside
 
 
-def _repeats_pixels(options: Options) -> bool:
+def _repeats_pixels(options: ResizeOptions) -> bool:
     """Whether a nearest-neighbour enlargement by a whole factor repeats each pixel equally."""
     if options.transform == "asymmetric":
         return options.rounding in (None, "floor")

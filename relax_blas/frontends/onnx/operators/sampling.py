@@ -1,4 +1,4 @@
-"""Which source pixels each result of a `Resize` reads along one axis, and with what weights.
+"""Which source pixels each output pixel of a `Resize` reads, and with what weights.
 
 Coordinates are computed in float32 and in onnxruntime's order, so that one that falls between two
 pixels picks the same neighbour.
@@ -12,15 +12,15 @@ import numpy as np
 from tvm import relax
 
 from ....ops.builder import Builder
-from ....ops.shapes import Dimension, same_size, simplify
+from ....ops.resampling import cubic_weights
+from ....ops.shapes import Dimension, is_static, same_size, simplify
 from ...common.slicing import arange
-from ..sizes import is_static
 
 CROP = "tf_crop_and_resize"
 
 
 @dataclass(frozen=True)
-class Options:
+class ResizeOptions:
     mode: str
     transform: str
     # None before opset 11, which rounds down when it enlarges and up when it shrinks.
@@ -31,7 +31,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Axis:
+class ResizedAxis:
     """One axis that is resized from `source` to `size` elements."""
 
     axis: int
@@ -58,20 +58,16 @@ class Axis:
 
 
 class Sampler:
-    """Its vectors are numpy arrays if all about the axis is static, and else Relax expressions.
+    """Computes the source coordinates and the interpolation weights along one axis.
 
-    Left to TVM's constant folding, each static step would compile a kernel of its own.
+    It uses numpy if the axis is static, since TVM's constant folding would compile a kernel for
+    each step. Otherwise it emits Relax.
     """
 
-    def __init__(self, builder: Builder, axis: Axis, options: Options) -> None:
+    def __init__(self, builder: Builder, axis: ResizedAxis, options: ResizeOptions) -> None:
         self._builder, self._axis, self._options = builder, axis, options
-        given = (
-            axis.source,
-            axis.size,
-            1 if axis.scale is None else axis.scale,
-            *(axis.region or ()),
-        )
-        self._is_static = all(isinstance(x, int | float) for x in given)
+        given = axis.source, axis.size, axis.scale, *(axis.region or ())
+        self._is_static = all(isinstance(x, int | float | None) for x in given)
         self._ops: Any = np if self._is_static else relax.op
         self._source, self._size = self._number(axis.source), self._number(axis.size)
         self._scale = self._size / self._source if axis.scale is None else self._number(axis.scale)
@@ -102,12 +98,12 @@ class Sampler:
             at = np.arange(count).astype("float32")
         else:
             at = self._builder.cast(arange(self._builder, 0, 1, count, "int64"), "float32")
-        centered, gaps = (at + half) / scale - half, ops.maximum(size - one, one)
+        centered, intervals = (at + half) / scale - half, ops.maximum(size - one, one)
         match self._options.transform:
             case "asymmetric":
                 return at / scale
             case "align_corners":
-                return at * (source - one) / gaps
+                return at * (source - one) / intervals
             case "half_pixel":
                 return centered
             case "pytorch_half_pixel":
@@ -117,7 +113,7 @@ class Sampler:
             case "tf_half_pixel_for_nn":
                 return (at + half) / scale
         start, end = map(self._number, self._axis.region or (0, 1))
-        spread = start * (source - one) + at * (end - start) * (source - one) / gaps
+        spread = start * (source - one) + at * (end - start) * (source - one) / intervals
         return ops.where(size > one, spread, half * (start + end) * (source - one))
 
     def nearest(self) -> Any:
@@ -135,21 +131,13 @@ class Sampler:
 
     def taps(self) -> list[tuple[Any, Any]]:
         """Each neighbour that a linear or cubic interpolation reads, and its weight."""
-        ops, number, one, a = self._ops, self._number, self._one, self._options.cubic_a
+        ops, number, one = self._ops, self._number, self._one
         first = ops.floor(self.at)
-        share = self.at - first
-
-        # Keys' cubic kernel, for distances of up to one pixel and of one to two.
-        def near(gap: Any) -> Any:
-            return (number(a + 2) * gap - number(a + 3)) * gap * gap + one
-
-        def far(gap: Any) -> Any:
-            return ((number(a) * gap - number(5 * a)) * gap + number(8 * a)) * gap - number(4 * a)
-
+        fraction = self.at - first
         if self._options.mode == "linear":
-            taps = [(first, one - share), (first + one, share)]
+            taps = [(first, one - fraction), (first + one, fraction)]
         else:
-            weights = far(one + share), near(share), near(one - share), far(number(2) - share)
+            weights = cubic_weights(fraction, number, self._options.cubic_a)
             taps = [(first + number(i - 1), weight) for i, weight in enumerate(weights)]
         if not self._options.excludes_outside:
             return taps

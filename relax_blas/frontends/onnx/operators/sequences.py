@@ -14,7 +14,7 @@ def _split_to_sequence(node: OnnxNode) -> relax.Expr:
     shape, keeps_axis = shape_of(node.x), node.attrs.get("keepdims", 1) or given is not None
     if lengths is None:
         raise ModelError("its lengths depend on a tensor's values")
-    if given is None or given.ty.ndim == 0:  # The length of every part, but the last may be less.
+    if given is None or given.ty.ndim == 0:  # One length for all parts; the last may be shorter.
         (length,), size = lengths, shape[axis]
         if not isinstance(size, int) or not isinstance(length, int):
             raise ModelError("the number of its parts is not known; fix the axes with `sizes`")

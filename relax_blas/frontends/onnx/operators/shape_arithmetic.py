@@ -1,4 +1,4 @@
-"""Computes the small integer tensors that hold shapes during the import, as `Sizes` describes."""
+"""Evaluates arithmetic on shape tensors during the import: see `onnx/sizes.py`."""
 
 import operator
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from tvm import relax
 
 from .... import tir
 from ....ops.expressions import dtype_of
-from ....ops.shapes import simplify
+from ....ops.shapes import equals, is_static, simplify
 from ...errors import ModelError
 from ..protos import dtype_named
-from ..sizes import as_array, as_condition, as_number, equals, is_static
+from ..sizes import as_array, as_condition, as_number
 from .registry import SHAPE_ARITHMETIC, OnnxNode
 
 _INT32_MAX = 2**31 - 1
@@ -26,6 +26,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Min": tir.minimum,
     "Max": tir.maximum,
 }
+_TRUNCATED_MOD = partial(tir.intrinsic, "truncmod")
 _COMPARISONS: dict[str, Callable[..., Any]] = {
     "Equal": tir.equal,
     "Less": partial(tir.compare, "less"),
@@ -40,13 +41,13 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 }
 
 # From a node and the known values of its inputs to its result, or to None to decline.
-Rule = Callable[..., "relax.Expr | None"]
+ShapeRule = Callable[..., "relax.Expr | None"]
 
 
-def _on_values(*names: str) -> Callable[[Rule], Rule]:
+def _on_values(*names: str) -> Callable[[ShapeRule], ShapeRule]:
     """Registers a rule, which is applied only if the values of all inputs are known."""
 
-    def register(rule: Rule) -> Rule:
+    def register(rule: ShapeRule) -> ShapeRule:
         def convert(node: OnnxNode) -> relax.Expr | None:
             values = [node.sizes.value(x) for x in node.inputs]
             return rule(node, *values) if values and all(x is not None for x in values) else None
@@ -68,9 +69,7 @@ def _map(function: Callable[..., Any], *values: np.ndarray) -> np.ndarray:
 def _arithmetic(node: OnnxNode, *values: np.ndarray) -> relax.Expr:
     if node.name in ("Div", "Mod") and any(equals(divisor, 0) for divisor in values[1].flat):
         raise ModelError("it divides an integer by zero")
-    function = (
-        partial(tir.intrinsic, "truncmod") if node.attrs.get("fmod") else _ARITHMETIC[node.name]
-    )
+    function = _TRUNCATED_MOD if node.attrs.get("fmod") else _ARITHMETIC[node.name]
     result = _map(lambda *each: reduce(function, map(as_number, each)), *values)
     return node.sizes.tensor(result, node.dtype)
 
@@ -110,7 +109,7 @@ def _cast(node: OnnxNode, value: np.ndarray) -> relax.Expr | None:
 def _gather(node: OnnxNode, value: np.ndarray, positions: np.ndarray) -> relax.Expr | None:
     axis = node.axis(0)
     size = value.shape[axis]
-    if not is_static(positions) or not all(-size <= at < size for at in positions.flat):
+    if not is_static(positions.flat) or not all(-size <= at < size for at in positions.flat):
         return None
     shape = [*value.shape[:axis], *positions.shape, *value.shape[axis + 1 :]]
     picked = value.take(positions.astype("int64").reshape(-1), axis)

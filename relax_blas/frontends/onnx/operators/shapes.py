@@ -1,8 +1,7 @@
-"""Operators that read a shape, change one, or make a tensor of one."""
+"""Operators that read or change a shape, or make a tensor of a given shape."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -10,11 +9,11 @@ from tvm import relax
 
 from .... import tir
 from ....ops.expressions import as_index, is_integer, shape_of
-from ....ops.shapes import Dimension, same_size, simplify
-from ...common.slicing import arange
+from ....ops.shapes import Dimension, equals, is_static, same_size, simplify
+from ...common.slicing import arange, tile
 from ...errors import ModelError
 from ..protos import dtype_named
-from ..sizes import LARGEST_SHAPE, as_array, equals, is_static
+from ..sizes import LARGEST_SHAPE, as_array
 from .registry import OnnxNode, checked_axis, converts, in_range, validated
 
 
@@ -55,11 +54,8 @@ def _squeeze(node: OnnxNode) -> relax.Expr:
             wording = f"{size} != 1 (to drop that axis, fix it with `sizes`)"
             node.sizes.require(tir.not_equal(size, 1), wording)
     kept = [size for axis, size in enumerate(shape) if axis not in dropped]
-    return (
-        node.sizes.reshaped(node.x, kept)
-        if is_static(shape)
-        else node.builder.reshape(node.x, kept)
-    )
+    reshape = node.sizes.reshaped if is_static(shape) else node.builder.reshape
+    return reshape(node.x, kept)
 
 
 def _with_axes_from_tensor(node: OnnxNode, rank: int) -> relax.Expr:
@@ -72,9 +68,8 @@ def _with_axes_from_tensor(node: OnnxNode, rank: int) -> relax.Expr:
 def _flatten(node: OnnxNode) -> relax.Expr:
     shape, axis = shape_of(node.x), node.attrs.get("axis", 1)
     axis = axis if axis == len(shape) else checked_axis(axis, len(shape))
-    return node.sizes.reshaped(
-        node.x, [simplify(math.prod(x)) for x in (shape[:axis], shape[axis:])]
-    )
+    matrix = [simplify(math.prod(part)) for part in (shape[:axis], shape[axis:])]
+    return node.sizes.reshaped(node.x, matrix)
 
 
 def _target_shape(node: OnnxNode) -> list[Dimension]:
@@ -89,8 +84,8 @@ def _reshape(node: OnnxNode) -> relax.Expr:
     is_inferred = any(equals(size, -1) for size in shape)
     if not node.attrs.get("allowzero"):
         shape = [own[i] if equals(size, 0) else size for i, size in enumerate(shape)]
-        # A dynamic size that turns out to be 0 would stand for the input's too. The count of
-        # elements shows that, unless a -1 makes up for it.
+        # A dynamic size that is 0 at run time would also mean "copy the input's size". The check
+        # of the element count catches that, unless a -1 makes up for it.
         for size, copied in zip(shape, own, strict=False) if is_inferred else ():
             if not isinstance(size, int) and not same_size(size, copied):
                 node.sizes.require(tir.any_of(size > 0, as_index(copied) <= 0), f"{size} > 0")
@@ -112,18 +107,18 @@ def _quotient(
     node: OnnxNode, dividend: Sequence[Dimension], divisor: Sequence[Dimension]
 ) -> Dimension:
     """The quotient of two products, with the factors that they share cancelled."""
-    top, bottom = _factors(dividend), []
+    numerator, denominator = _factors(dividend), []
     for factor in _factors(divisor):
-        twin = next((i for i, other in enumerate(top) if same_size(factor, other)), None)
-        if twin is None:
-            bottom.append(factor)
+        shared = next((i for i, other in enumerate(numerator) if same_size(factor, other)), None)
+        if shared is None:
+            denominator.append(factor)
         else:
-            del top[twin]
-    rest = math.prod(bottom)
+            del numerator[shared]
+    rest = math.prod(denominator)
     if not isinstance(rest, int):  # The host would crash on a division by zero, ahead of any check.
         node.sizes.require(rest > 0, f"{rest} > 0")
         rest = tir.maximum(rest, 1)
-    return simplify(math.prod(top) // rest)
+    return simplify(math.prod(numerator) // rest)
 
 
 @converts("Expand")
@@ -145,20 +140,15 @@ def _expand(node: OnnxNode) -> relax.Expr:
 
 @converts("Tile")
 def _tile(node: OnnxNode) -> relax.Expr:
-    builder, own, counts = node.builder, shape_of(node.x), node.known(1)
+    own, counts = shape_of(node.x), node.known(1)
     if counts is None:
         counts = node.sizes.read(as_sizes(node, node.inputs[1]))
     if len(counts) != len(own):
         raise ModelError(f"it has {len(counts)} repeats for an input of rank {len(own)}")
     if all(equals(count, 1) for count in counts):
         return node.x
-
-    def element(index: list[Any], x: Any) -> Any:
-        axes = zip(index, x.shape, counts, strict=True)
-        return x(*(i if equals(count, 1) else i % size for i, size, count in axes))
-
     shape = [simplify(size * count) for size, count in zip(own, counts, strict=True)]
-    return builder.compute("tile", _not_negative(node, shape), element, node.x)
+    return tile(node.builder, node.x, _not_negative(node, shape))
 
 
 def as_sizes(node: OnnxNode, x: relax.Expr) -> relax.Expr:
@@ -168,7 +158,7 @@ def as_sizes(node: OnnxNode, x: relax.Expr) -> relax.Expr:
 
 def _not_negative(node: OnnxNode, shape: list[Dimension]) -> list[Dimension]:
     for size in shape:
-        node.sizes.require(size >= 0, f"{size} >= 0")
+        node.sizes.require_at_least(size, 0)
     return shape
 
 
@@ -193,6 +183,12 @@ def _eye(node: OnnxNode) -> relax.Expr:
     return node.builder.cast(eye, dtype_named(code) if code else node.dtype)
 
 
+def range_length(start: Dimension, end: Dimension, step: int) -> Dimension:
+    """`len(range(start, end, step))` for bounds that may be symbolic."""
+    span = end - start if step > 0 else start - end
+    return simplify(tir.maximum((span + abs(step) - 1) // abs(step), 0))
+
+
 @converts("Range")
 def _range(node: OnnxNode) -> relax.Expr:
     bounds = [node.known(position) if is_integer(node.dtype) else None for position in range(3)]
@@ -201,8 +197,7 @@ def _range(node: OnnxNode) -> relax.Expr:
     (start,), (end,), (step,) = filter(None, bounds)
     if step == 0:
         raise ModelError("its step is 0")
-    span = end - start if step > 0 else start - end
-    length = simplify(tir.maximum((span + abs(step) - 1) // abs(step), 0))
+    length = range_length(start, end, step)
     if is_static([start, length]) and length <= LARGEST_SHAPE:
         return relax.const(np.arange(length) * step + start, node.dtype)
     return arange(node.builder, start, step, length, node.dtype)
@@ -213,10 +208,5 @@ def _move_blocks(node: OnnxNode) -> relax.Expr:
     block, shape = node.attrs["blocksize"], shape_of(node.x)
     sizes, divisor = (shape[1:2], block**2) if node.name == "DepthToSpace" else (shape[2:], block)
     for size in sizes:
-        require_multiple(node, size, divisor)
+        node.sizes.require_multiple(size, divisor)
     return node.by_tvm(node.inputs)
-
-
-def require_multiple(node: OnnxNode, size: Dimension, divisor: int) -> None:
-    condition = tir.equal(size % divisor, 0)
-    node.sizes.require(condition, f"{size} to be a multiple of {divisor}")

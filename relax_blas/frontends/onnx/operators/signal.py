@@ -6,12 +6,11 @@ import numpy as np
 from tvm import relax
 
 from ....ops.expressions import shape_of, widened
-from ....ops.shapes import simplify
+from ....ops.shapes import is_static, simplify
 from ...errors import ModelError
-from ..sizes import is_static
 from .registry import OnnxNode, converts
 
-# The matrix grows with the square of a frame's length. For this one it has 256 MiB in float32.
+# The matrix grows with the square of a frame's length. At this length it takes 256 MiB in float32.
 _LONGEST_FRAME = 8192
 
 
@@ -31,7 +30,7 @@ def _stft(node: OnnxNode) -> relax.Expr:
     (step,), (length,) = steps, lengths
     if step < 1 or not 0 < length <= _LONGEST_FRAME:
         raise ModelError(f"it needs a positive step, and frames of 1 to {_LONGEST_FRAME} samples")
-    node.sizes.require(samples >= length, f"{samples} >= {length}")
+    node.sizes.require_at_least(samples, length)
     count = simplify((samples - length) // step + 1)
 
     def sample(i: list[Any], x: Any) -> Any:
@@ -50,7 +49,7 @@ def _stft(node: OnnxNode) -> relax.Expr:
 def _dft_matrix(_builder: Any, length: int, bins: int, parts: int, dtype: str) -> relax.Expr:
     """[length * parts, bins * 2], with real and imaginary parts interleaved along both axes."""
     roots = np.exp(-2j * np.pi * np.arange(length) / length)
-    # By the power of the root: the result for a real sample, and for an imaginary one.
+    # The twiddle factors for a real sample, and for an imaginary one.
     table = np.stack([roots, 1j * roots][:parts]).view("float64").astype(dtype)
     powers = np.outer(np.arange(length, dtype="int32"), np.arange(bins, dtype="int32")) % length
     matrix = table.reshape(parts, length, 2)[:, powers].transpose(1, 0, 2, 3)

@@ -1,4 +1,4 @@
-"""Operators on boxes and sampling grids. These are TVM's converters, with their inputs mended."""
+"""Operators on boxes and sampling grids. Most adjust the inputs and call TVM's converter."""
 
 import numpy as np
 from tvm import relax
@@ -6,7 +6,8 @@ from tvm.relax import op
 
 from ....ops.expressions import dtype_of, shape_of
 from ...common.slicing import concatenate, window
-from .registry import OnnxNode, constant, converts, in_float32, in_range
+from ..sizes import constant
+from .registry import OnnxNode, converts, in_float32, in_range
 
 converts("AffineGrid")(in_float32)
 
@@ -39,7 +40,7 @@ def _roi_align(node: OnnxNode) -> relax.Expr:
         sample_ratio=attrs.get("sampling_ratio", 0),
         aligned=is_aligned,
     )
-    return builder.cast(builder.emit(result), node.dtype)
+    return node.result(result)
 
 
 @converts("MaxRoiPool")
@@ -55,17 +56,17 @@ def _roi_pool(node: OnnxNode) -> relax.Expr:
 
 @converts("NonMaxSuppression")
 def _suppress(node: OnnxNode) -> relax.Expr:
-    boxes, scores, limit, overlap, least = node.inputs[:5]
+    boxes, scores, limit, iou, cutoff = node.inputs[:5]
     batch, count, _ = shape_of(boxes)
     scores = node.fitted(scores, [batch, shape_of(scores)[1], count], "scores")
-    # TVM suppresses a box whose overlap equals the threshold, and ONNX keeps it.
-    overlap = np.float32(0) if overlap is None else constant(overlap)
-    strict = relax.const(np.nextafter(np.asarray(overlap), np.float32(2)), "float32")
-    if (threshold := constant(least)) is None or threshold.item() < 0:
+    # TVM suppresses a box whose IoU equals the threshold, and ONNX keeps it.
+    iou = np.float32(0) if iou is None else constant(iou)
+    strict = relax.const(np.nextafter(np.asarray(iou), np.float32(2)), "float32")
+    if (threshold := constant(cutoff)) is None or threshold.item() < 0:
         # TVM takes a score that is not positive for a suppressed box, so it gets ranks from 1 up.
         builder, zero = node.builder, relax.const(0, "float32")
-        places = builder.cast(builder.emit(op.argsort(op.argsort(scores, -1, True))), "float32")
-        ranks = builder.tensor(count, "float32") - places
-        scores = builder.emit(ranks if least is None else op.where(scores > least, ranks, zero))
-        least = zero
-    return node.by_tvm([boxes, scores, limit, strict, least])
+        order = builder.cast(builder.emit(op.argsort(op.argsort(scores, -1, True))), "float32")
+        ranks = builder.tensor(count, "float32") - order
+        scores = builder.emit(ranks if cutoff is None else op.where(scores > cutoff, ranks, zero))
+        cutoff = zero
+    return node.by_tvm([boxes, scores, limit, strict, cutoff])

@@ -7,6 +7,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ops.expressions import is_float, shape_of
+from ....ops.shapes import is_static
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -65,7 +66,7 @@ def _window_sums(
         after = [
             (count - 1) * step + size - length - pad for count, length, size, step, pad in axes
         ]
-        if not all(isinstance(pad, int) for pad in after):
+        if not is_static(after):
             raise ModelError("divisor_override with ceil_mode needs static sizes")
         after = [max(pad, 0) for pad in after]
     # Integers are scaled first, so that their average has no remainder.

@@ -11,8 +11,9 @@ from ....descriptions.dtypes import HALF, itemsize
 from ....ops.expressions import as_index, dtype_of, is_empty, shape_of
 from ....ops.fp8_codes import reinterpret
 from ....ops.gathering import gather
-from ....ops.shapes import Dimension, same_shape, same_size
-from ...common.slicing import arange, concatenate, replaced, window
+from ....ops.shapes import Dimension, is_static, same_shape, same_size
+from ...common.padding import padded
+from ...common.slicing import arange, concatenate, replaced, tile, window
 from ...common.writes import Window
 from ...errors import ModelError
 from .registry import Site, lowers
@@ -193,28 +194,20 @@ def _flip(site: Site, x: relax.Expr, axes: list[int]) -> relax.Expr:
 
 @lowers("repeat")
 def _repeat(site: Site, x: relax.Expr, _counts: list[Dimension]) -> relax.Expr:
-    def element(index: list[Any], x: Any) -> Any:
-        own = index[len(index) - len(x.shape) :]
-        return x(*(i % size for i, size in zip(own, x.shape, strict=True)))
-
-    return site.compute("repeat", site.shape, element, x)
+    return tile(site, x, site.shape)
 
 
 @lowers("constant_pad_nd")
 def _pad(site: Site, x: relax.Expr, padding: list[Dimension], value: float) -> relax.Expr:
-    def element(index: list[Any], x: Any, fill: Any, before: list[Dimension]) -> Any:
-        source = [i - width for i, width in zip(index, before, strict=True)]
-        return tir.if_then_else(tir.in_bounds(source, x.shape), x(*source), fill())
-
     if all(same_size(width, 0) for width in padding):
         return x
     # The widths come in pairs, starting from the last axis.
-    before = [*[0] * (x.ty.ndim - len(padding) // 2), *reversed(padding[::2])]
-    after = [*[0] * (x.ty.ndim - len(padding) // 2), *reversed(padding[1::2])]
-    widths = [width for pair in zip(before, after, strict=True) for width in pair]
-    is_plain = value == 0 and all(isinstance(width, int) and width >= 0 for width in widths)
-    # Images keep the operator, through which their channels can stay last.
+    pairs = list(zip(padding[::2], padding[1::2], strict=True))
+    pads = [(0, 0)] * (x.ty.ndim - len(pairs)) + pairs[::-1]
+    widths = [width for pair in pads for width in pair]
+    is_plain = value == 0 and is_static(widths) and min(widths) >= 0
+    # Images keep Relax's `pad`, through which the layout pass can keep their channels last.
     if is_plain and x.ty.ndim > 3 and dtype_of(x) in (*HALF, "float32"):
         if math.copysign(1, value) > 0 and not is_empty(shape_of(x)):
             return site.emit(relax.op.nn.pad(x, widths))
-    return site.compute("pad", site.shape, element, x, site.tensor(value, dtype_of(x)), before)
+    return padded(site, x, pads, fill=value, shape=site.shape)

@@ -12,8 +12,8 @@ from tvm.relax import op
 
 from .... import tir
 from ....ops.expressions import as_index, op_name, shape_of, widened
-from ....ops.resampling import resampled
-from ....ops.shapes import inverse_order, same_size
+from ....ops.resampling import cubic_weights, resampled
+from ....ops.shapes import inverse_order, is_static, same_size
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -42,7 +42,7 @@ def interpolate(
 
 @interpolate.register_fake
 def _by_indexing(x: torch.Tensor, sizes: Any, factors: Any, mode: str, corners: Any) -> Any:
-    """Torch's own spelling. During an export, `F.interpolate` would come back to ours."""
+    """Torch's own decomposition. During an export, `F.interpolate` would recurse into ours."""
     if mode == "nearest":
         return spelled._upsample_nearest_vec(x, sizes, factors)
     spell = spelled.upsample_bicubic2d_vec if mode == "bicubic" else spelled._upsample_linear_vec
@@ -80,8 +80,8 @@ def _interpolate(
     site: Site, x: relax.Expr, sizes: Any, factors: Any, mode: str, corners: bool
 ) -> relax.Expr:
     counts = _whole_factors(shape_of(x), sizes, factors) if x.ty.ndim == 4 else None
-    is_static = all(isinstance(size, int) for size in shape_of(x)[2:])
-    # Images whose channels are last in memory are resized as they lie.
+    enlarges = is_static(shape_of(x)[2:]) and counts and min(counts) > 1
+    # Images whose channels are last in memory are resized in that layout.
     order = list(range(x.ty.ndim))
     if isinstance(x, relax.Var) and op_name(site.blocks.lookup_binding(x)) == "permute_dims":
         order = [0, *order[2:], 1] if site.layout().order[-1] == 1 else order
@@ -92,9 +92,7 @@ def _interpolate(
             raise ModelError("the factors must be whole")
         for axis, count in zip(axes, counts, strict=True):
             x = site.emit(op.repeat(x, count, axis))
-    elif (
-        mode == "bilinear" and is_static and counts and min(counts) > 1 and site.dtype != "float64"
-    ):
+    elif mode == "bilinear" and enlarges and site.dtype != "float64":
         # Only then does TVM's operator agree with torch's.
         size = relax.ShapeExpr([as_index(each) for each in site.shape[2:]])
         options = {"coordinate_transformation_mode": "align_corners" if corners else "half_pixel"}
@@ -114,7 +112,7 @@ def _interpolate(
 def _neighbours(
     dtype: str, is_cubic: bool, corners: bool, factor: float | None, at: Any, *lengths: Any
 ) -> tuple[Any, list[Any]]:
-    """Places are computed in `dtype`, so that they round as torch's do."""
+    """Source coordinates are computed in `dtype`, so that they round as torch's do."""
     number = partial(tir.const, dtype=dtype)
     # TVM crashes if it can bound a float that is divided by a symbol. `abs` hides the bounds.
     at, source, result = (
@@ -126,15 +124,7 @@ def _neighbours(
         place = (at + number(0.5)) * (number(1 / factor) if factor else source / result)
         place = place - number(0.5) if is_cubic else tir.maximum(place - number(0.5), 0)
     first = tir.intrinsic("floor", place)
-    share = place - first
-    if not is_cubic:
-        return first.astype("int64"), [1 - share, share]
-
-    # Keys' cubic with a = -0.75, within one pixel and beyond it.
-    def near(gap: Any) -> Any:
-        return (number(1.25) * gap - number(2.25)) * gap * gap + 1
-
-    def far(gap: Any) -> Any:
-        return ((number(3.75) - number(0.75) * gap) * gap - 6) * gap + 3
-
-    return first.astype("int64") - 1, [far(1 + share), near(share), near(1 - share), far(2 - share)]
+    fraction = place - first
+    if is_cubic:
+        return first.astype("int64") - 1, cubic_weights(fraction, number, -0.75)
+    return first.astype("int64"), [1 - fraction, fraction]

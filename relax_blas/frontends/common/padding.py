@@ -1,0 +1,66 @@
+"""Padding with symbolic or negative widths, which Relax's `pad` does not take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import relax
+
+from ... import tir
+from ...ops.builder import Builder
+from ...ops.expressions import as_index, dtype_of, is_empty, shape_of
+from ...ops.shapes import Dimension, equals, simplify
+
+# The widths before and after each axis.
+Pads = Sequence[tuple[Dimension, Dimension]]
+
+
+def cropped_range(size: Dimension, before: Dimension, after: Dimension) -> tuple[Any, Any]:
+    """The start and the length of what negative pads leave of an axis."""
+    start, cut = (tir.maximum(-as_index(pad), 0) for pad in (before, after))
+    return start, size - start - cut
+
+
+def padded(
+    builder: Builder,
+    x: relax.Expr,
+    pads: Pads,
+    mode: str = "constant",
+    fill: Any = 0,
+    shape: Sequence[Dimension] = (),
+) -> relax.Expr:
+    """Pads in one of ONNX's modes. A negative pad crops. `shape` spells the result's sizes."""
+    axes = [axis for axis, pair in enumerate(pads) if not all(equals(n, 0) for n in pair)]
+    if not axes:
+        return x
+    shape = shape or [simplify(n + sum(pair)) for n, pair in zip(shape_of(x), pads, strict=True)]
+    fill = builder.reshape(builder.tensor(fill, dtype_of(x)), [])
+    if is_empty(shape_of(x)):
+        return builder.broadcast(fill, shape)
+
+    def filled(index: list[Any], x: Any, fill: Any, befores: Any) -> Any:
+        inside = []
+        for axis in axes:
+            index[axis] -= befores[axis]
+            inside += [index[axis] >= 0, index[axis] < x.shape[axis]]
+        return tir.if_then_else(tir.all_of(*inside), x(*index), fill())
+
+    def repeated(index: list[Any], x: Any, befores: Any, afters: Any) -> Any:
+        for axis in axes:
+            start, length = cropped_range(x.shape[axis], befores[axis], afters[axis])
+            index[axis] = start + _source_index(mode, index[axis] - befores[axis] - start, length)
+        return x(*index)
+
+    befores, afters = ([as_index(pair[side]) for pair in pads] for side in (0, 1))
+    if mode == "constant":
+        return builder.compute("pad", shape, filled, x, fill, befores)
+    return builder.compute("pad", shape, repeated, x, befores, afters)
+
+
+def _source_index(mode: str, at: Any, length: Any) -> Any:
+    """The index in [0, length) that "edge", "wrap" or "reflect" reads for position `at`."""
+    if mode == "edge":
+        return tir.clamp(at, 0, length - 1)
+    if mode == "wrap":
+        return at % length
+    period = tir.maximum(2 * length - 2, 1)
+    return tir.minimum(at % period, period - at % period)
