@@ -11,10 +11,9 @@ option(RELAX_BLAS_WERROR "Treat warnings as errors" OFF)
 include(cmake/Common.cmake)
 
 relax_blas_add_library(relax_blas
-  src/core/arguments.cc src/core/attention.cc src/core/cpu_features.cc src/core/expression.cc
+  src/core/arguments.cc src/core/cpu_features.cc src/core/expression.cc
   src/core/external_allocator.cc src/core/formats/format_1.cc src/core/formats/format_2.cc
-  src/core/gemm.cc src/core/loader.cc src/core/module.cc src/core/operand.cc src/core/payload.cc
-  src/core/signature.cc src/core/size_classes.cc)
+  src/core/loader.cc src/core/module.cc src/core/payload.cc src/core/size_classes.cc)
 target_link_libraries(relax_blas PRIVATE ${CMAKE_DL_LIBS})
 
 # Compiled once for each vendor, against its vendor.h.

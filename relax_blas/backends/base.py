@@ -24,7 +24,7 @@ ANY_M = 2**62
 
 
 def m_buckets(description: Description) -> tuple[int, ...]:
-    """The values of M at which tactics are chosen. Each serves those down to the one before."""
+    """The values of M at which tactics are chosen. Each is the upper bound of a bucket."""
     if description.m.static is not None:
         return (max(description.m.factor, 1),)
     steps = description.row_steps
@@ -64,6 +64,11 @@ class Job(Generic[Kind]):
     device: Device
     tactics: Tactics = ()
 
+    def ranks(self) -> list[dict[str, int]]:
+        """Tactics such as "algorithm 3" as the runtime's `Buckets` of a library's heuristic."""
+        ranks = [(m, int(tactic.split()[-1])) for m, tactic in self.tactics] or [(ANY_M, 0)]
+        return [{"max_m": m, "choice": rank} for m, rank in ranks]
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -101,14 +106,14 @@ class Implementation(ABC, Generic[Kind]):
         """The rest of `check`: layouts, alignment, output and epilogue."""
 
     def check_given(self, description: Kind, device: Device) -> str | None:
-        """`check` for a function that someone else partitioned, where a slow way beats none."""
+        """`check` for a function that someone else partitioned, where slow beats failing."""
         return self.check(description, device)
 
     def priority(self, description: Kind, device: Device) -> Priority:
         return Priority.LIBRARY
 
     def candidates(self, description: Kind, device: Device, m: int, batch: int) -> list[str]:
-        """The tactics for one size, most promising first; that one is the untuned choice."""
+        """The tactics for one size, most promising first. The first is the untuned choice."""
         return []
 
     def has_tactic(self, description: Kind, device: Device, tactic: str) -> bool:
@@ -118,8 +123,12 @@ class Implementation(ABC, Generic[Kind]):
             for m in (*m_buckets(description), *(2**power for power in range(13)))
         )
 
-    @abstractmethod
-    def lower(self, jobs: Sequence[Job[Kind]]) -> list[Lowered]: ...
+    def plan(self, job: Job[Kind]) -> dict[str, Any]:
+        """What its runtime needs besides the description."""
+        return {}
+
+    def lower(self, jobs: Sequence[Job[Kind]]) -> list[Lowered]:
+        return [Lowered(self.plan(job)) for job in jobs]
 
 
 class Backend(ABC):
@@ -129,11 +138,11 @@ class Backend(ABC):
     library: ClassVar[str]
     # How to install what it runs on.
     remedy: ClassVar[str]
-    # By kind.
+    # By `Description.kind`.
     implementations: ClassVar[Mapping[str, Implementation[Any]]]
 
     def lower(self, jobs: Sequence[Job[Any]]) -> list[Lowered]:
-        """Jobs of any of its kinds."""
+        """Lowers jobs of any of its kinds."""
         return [self.implementations[job.description.kind].lower([job])[0] for job in jobs]
 
     def missing_tool(self) -> str | None:
@@ -142,7 +151,7 @@ class Backend(ABC):
 
     @abstractmethod
     def version(self) -> str | None:
-        """Of the library behind it; None if that is missing."""
+        """The version of the vendor's library, or None if that is not installed."""
 
     def status(self) -> str:
         if not libraries.own_library(f"_{self.library}"):

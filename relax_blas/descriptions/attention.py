@@ -20,10 +20,11 @@ MAX_BIASES = 2
 
 @dataclass(frozen=True)
 class Bound:
-    """The first or the last position that a query sees: its own plus the sum of `offset`.
+    """The first or the last position that a query attends to: its own plus the sum of `offset`.
 
     The position of a query is its index, unless the integers of `positions` give it; so too for
-    keys and `key_positions`. Without either, the bound is a diagonal of the scores.
+    keys and `key_positions`. Without either, the bound is a diagonal of the scores, as in a causal
+    mask or a sliding window.
     """
 
     offset: tuple[Size, ...] = ()
@@ -33,7 +34,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Flag:
-    """Booleans that say which keys a query sees or, if it `hides`, which it does not."""
+    """A boolean mask. True means attend or, if it `hides`, mask out."""
 
     operand: Operand
     hides: bool = False
@@ -41,13 +42,13 @@ class Flag:
 
 @dataclass(frozen=True)
 class Mask:
-    """A query sees the keys that are within every bound, and that every flag lets it see."""
+    """A query attends to the keys that are within every bound, and that no flag masks out."""
 
     first: tuple[Bound, ...] = ()
     last: tuple[Bound, ...] = ()
     flags: tuple[Flag, ...] = ()
-    # Without it a hidden key takes no part, and those after every query's last bound may hold
-    # NaN. With it, this finite number is added to a hidden score or, if it `replaces`, is one.
+    # A finite number that is added to a masked-out score, or that `replaces` it. Without it such a
+    # key is ignored, and the keys after every query's last bound may hold NaN.
     fill: float | None = None
     replaces: bool = False
 
@@ -65,7 +66,7 @@ class Attention(Description):
     The strides of `query`, `key`, `value` and `output` run over (sequence, head, position,
     head_dim), and those of every other operand over (sequence, head, query, key). An axis of size
     one has a stride of zero. `key` and `value` have one head for each `group` consecutive heads of
-    `query`. The three have one dtype.
+    `query` (GQA). The three have one dtype.
     """
 
     kind = "attention"
@@ -79,21 +80,20 @@ class Attention(Description):
     value: Operand
     output: Operand
     scale: float
-    # A score s becomes cap * tanh(s / cap).
+    # The soft cap: a score s becomes cap * tanh(s / cap).
     cap: float | None = None
     biases: tuple[Operand, ...] = ()
     mask: Mask = _NO_MASK
     # The graph rounds the finished scores to this dtype, which decides what a huge bias does.
     rounding: str | None = None
-    # For each row, one more score that takes its share of the softmax and has no value.
+    # Attention sinks: for each row, one more logit in the softmax's denominator, with no value.
     sinks: Operand | None = None
     # A row whose scores are all -inf is zero. Otherwise it is NaN, as a plain softmax makes it.
     zeroes_empty_rows: bool = False
-    # So is a row whose softmax is NaN for any reason.
+    # A row whose softmax is NaN for any reason is zero.
     zeroes_nan_rows: bool = False
 
     def operands(self) -> Iterator[tuple[Operand, str]]:
-        """Each with its role, in a fixed order."""
         yield self.query, "the queries"
         yield self.key, "the keys"
         yield self.value, "the values"
@@ -104,9 +104,6 @@ class Attention(Description):
             yield from ((x, "the positions") for x in (bound.positions, bound.key_positions) if x)
         if self.sinks:
             yield self.sinks, "the sinks"
-
-    def roles(self) -> dict[int, str]:
-        return {operand.argument: role for operand, role in reversed(list(self.operands()))}
 
     def features(self) -> set[str]:
         return {SHORT_NAMES[self.query.dtype]}

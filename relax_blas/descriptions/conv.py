@@ -7,6 +7,7 @@ filter of the group, *tap).
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from .dtypes import SHORT_NAMES
@@ -18,7 +19,7 @@ from .sizes import ONE, ZERO, Size
 
 @dataclass(frozen=True)
 class Axis:
-    """Place `o` of the output reads place `o * stride + tap * dilation - padding` of the source.
+    """Index `o` of the output reads index `o * stride + tap * dilation - padding` of the source.
 
     In a transposed convolution the two change roles. What lies outside the source is zero.
     """
@@ -29,7 +30,7 @@ class Axis:
     stride: int
     dilation: int
     padding: int
-    # What the graph pads at the far end, less any output padding. It only decides the sizes.
+    # The padding at the axis's end, less any output padding. It affects only the output's size.
     far_padding: int
 
 
@@ -71,10 +72,11 @@ class Conv(Description):
     def row_steps(self) -> tuple[int, ...]:
         return (1, 8, 64)
 
-    def roles(self) -> dict[int, str]:
-        found = {operand.argument: "a bias or residual" for operand in self.epilogue.operands}
-        named = {self.output: "the output", self.weight: "the weight", self.source: "the images"}
-        return found | {operand.argument: role for operand, role in named.items()}
+    def operands(self) -> Iterator[tuple[Operand, str]]:
+        yield self.source, "the images"
+        yield self.weight, "the weight"
+        yield self.output, "the output"
+        yield from ((operand, "a bias or residual") for operand in self.epilogue.operands)
 
     def features(self) -> set[str]:
         return {SHORT_NAMES.get(self.source.dtype, self.source.dtype)}

@@ -14,10 +14,10 @@ E8M0 = "float8_e8m0fnu"
 E2M1 = "float4_e2m1fn"
 # Two of these share a byte, the first in its low half.
 NIBBLES = ("uint4", "int4", E2M1)
-# What a weight that is narrower than the activations may hold.
+# The dtypes of weight-only quantized weights.
 CODES = (*NIBBLES, "int8", "uint8", *FP8)
 READABLE = (*FLOAT, *FP8, E8M0, "int8")
-# As the features of a backend name them.
+# The names of dtypes in a backend's `Support`.
 SHORT_NAMES = {
     "float16": "f16",
     "bfloat16": "bf16",
@@ -49,10 +49,8 @@ def epsilon(dtype: str) -> float:
 
 
 def widens(source: str, destination: str) -> bool:
-    """Whether a cast keeps every value exactly."""
-    if source == destination:
-        return True
-    if source == "int8" and destination == "int32":
+    """Whether a cast is an upcast that keeps every value exactly."""
+    if source == destination or (source, destination) == ("int8", "int32"):
         return True
     if source not in READABLE or destination not in FLOAT:
         return False

@@ -40,8 +40,8 @@ class BlockScale:
 class Matrix:
     """A matmul operand whose columns run along K: `a` is M x K and `b` is N x K.
 
-    Its values are `(operand - origin - zero) * scale + shift`. Where `b` is narrower than `a`, they
-    may be rounded to the dtype of `a`.
+    Its values are `(operand - origin - zero) * scale + shift`. A weight-only quantized `b` may be
+    dequantized to the dtype of `a`, which rounds them.
     """
 
     operand: Operand
@@ -92,7 +92,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Routing:
-    """The batch is one axis of experts, and each row is computed only for that of its route.
+    """A grouped GEMM: the batch axis is the experts, and each row uses only its route's expert.
 
     A route is taken modulo the number of experts. Row `i` reads row `i // repeats` of `a`.
     """
@@ -122,7 +122,7 @@ class Gemm(Description):
     @property
     def row_steps(self) -> tuple[int, ...]:
         steps = super().row_steps
-        if self.routing:  # The experts share the rows out.
+        if self.routing:  # Each expert gets only a share of the rows.
             return tuple(m * max(1, self.batch[0].factor // 4) for m in steps)
         return (8, *steps) if self.has_narrow_weights else steps
 
@@ -161,26 +161,19 @@ class Gemm(Description):
     def epilogue_operators(self) -> Iterator[Expr[Operand]]:
         return (x for product in self.products for x in product.epilogue.nodes if x.args)
 
-    def roles(self) -> dict[int, str]:
-        found: dict[int, str] = {}
-
-        def name(operand: Operand | None, role: str) -> None:
-            if operand:
-                found.setdefault(operand.argument, role)
-
+    def operands(self) -> Iterator[tuple[Operand, str]]:
         for matrix in self.matrices:
-            side = "left" if matrix is self.a else "right"
-            name(matrix.operand, f"the {side} operand")
+            role = "the left operand" if matrix is self.a else "the right operand"
+            yield matrix.operand, role
             for block in matrix.blocks:
                 what = "scales" if block is matrix.scale else "zero points"
-                name(block.operand, f"the {side} operand's {what}")
-        name(self.routing.routes if self.routing else None, "the routes")
-        for product in self.products:
-            name(product.output, "the output")
+                yield block.operand, f"{role}'s {what}"
+        if self.routing:
+            yield self.routing.routes, "the routes"
+        yield from ((product.output, "the output") for product in self.products if product.output)
         for x in self.epilogue_operators():
-            for argument in x.args:
-                name(argument.operand, "a bias or residual" if x.op == "add" else "a scale")
-        return found
+            role = "a bias or residual" if x.op == "add" else "a scale"
+            yield from ((argument.operand, role) for argument in x.args if argument.operand)
 
     def features(self) -> set[str]:
         needed = {ROUTED_FEATURE} if self.routing else set()

@@ -15,7 +15,7 @@ class Operand:
     argument: int
     dtype: str
     strides: tuple[Size, ...]
-    # Of its first element in the argument.
+    # Where its first element lies in the argument, in elements.
     offset: Size = ZERO
 
     @property
@@ -35,7 +35,7 @@ class Operand:
         return all(stride == ZERO for stride in self.strides)
 
     def strides_aligned(self, byte_count: int) -> bool:
-        """Whether the offset, and each stride but the unit one, is a multiple of so many bytes."""
+        """Whether the offset, and each stride but the unit one, is a multiple of `byte_count`."""
         elements = 8 * byte_count // bits(self.dtype)
         unit = len(self.strides) - (1 if self.strides[-1] == ONE else 2)
         others = (stride for axis, stride in enumerate(self.strides) if axis != unit)

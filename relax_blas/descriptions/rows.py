@@ -31,7 +31,7 @@ class Branch:
         return self.expression.operands[-1]
 
     def operands(self) -> Iterator[tuple[Operand, str]]:
-        """Each with its role."""
+        """Each operand with its role."""
         yield self.source, "the rows"
         for x in self.expression.nodes:
             if x.op == "store" and x.operand:
@@ -56,7 +56,7 @@ class Rows(Description):
 
     @property
     def norm(self) -> Expr[Operand] | None:
-        """That of the first branch. The others have one like it."""
+        """The first branch's norm or softmax. The other branches have the same operator."""
         return self.branches[0].expression.find(*NORMS)
 
     @property
@@ -65,9 +65,6 @@ class Rows(Description):
 
     def operands(self) -> Iterator[tuple[Operand, str]]:
         return (item for branch in self.branches for item in branch.operands())
-
-    def roles(self) -> dict[int, str]:
-        return {operand.argument: role for operand, role in reversed(list(self.operands()))}
 
     def features(self) -> set[str]:
         return {SHORT_NAMES.get(operand.dtype, operand.dtype) for operand, _ in self.operands()}

@@ -7,9 +7,11 @@ Rewriting, codegen, the tuner's loop and the runtime's argument checks know an o
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from .operands import Operand
 from .sizes import Size, Symbol
 
 
@@ -42,14 +44,14 @@ class Signature:
 
     @property
     def written(self) -> list[int]:
-        """The positions of what holds results after a call."""
+        """The positions of the outputs, and of the arguments that are updated in place."""
         count = len(self.arguments)
         return [i for i, argument in enumerate(self.passed) if argument.updated or i >= count]
 
 
 @dataclass(frozen=True)
 class Precision:
-    """The shortcuts that the user allows."""
+    """The faster, less precise arithmetic that the user allows."""
 
     tf32: bool = False
     fast_accumulation: bool = False
@@ -60,7 +62,7 @@ class Description(ABC):
     """Everything about one offloaded call. Each kind of operation is a subclass.
 
     Payloads and the keys of tuning records store it, so a field that is added later needs a
-    default with which the operation is as before.
+    default that keeps the old behaviour.
     """
 
     kind: ClassVar[str]
@@ -82,13 +84,17 @@ class Description(ABC):
         return (16, 64, 256, 1024, 4096)
 
     @abstractmethod
+    def operands(self) -> Iterator[tuple[Operand, str]]:
+        """Each operand with its role, which is what error messages call it."""
+
     def roles(self) -> dict[int, str]:
-        """What an error message calls the tensor at each position."""
+        """The role of each argument: that of the first operand in it."""
+        return {operand.argument: role for operand, role in reversed(list(self.operands()))}
 
     @abstractmethod
     def features(self) -> set[str]:
         """What a backend's `Support` must list."""
 
     def with_precision(self, precision: Precision) -> Description:
-        """With those of the shortcuts that apply to it."""
+        """A copy with those of the options that apply to its dtypes."""
         return self

@@ -72,7 +72,7 @@ class Symbol:
     op: str  # "axis", or one of `SIZE_OPERATORS`
     left: Size
     right: Size
-    # What the function says that it stays within. It guides tactics, and nothing relies on it.
+    # The upper bound that the Relax function declares. It only guides the choice of tactics.
     most: int | None = None
 
 

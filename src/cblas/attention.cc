@@ -1,7 +1,8 @@
-// Attention on OpenBLAS, one tile of the scores at a time, in memory that no length changes.
+// Attention on OpenBLAS, one tile of the scores at a time, so memory does not grow with the
+// lengths.
 //
-// A task takes a block of one head's queries through the keys. It keeps each row's largest score
-// and sum so far, and rescales what it has gathered when the largest grows.
+// As in FlashAttention, a task takes a block of one head's queries through the blocks of keys with
+// an online softmax: it keeps row_max and row_sum, and rescales the accumulators as row_max grows.
 #include "core/attention.h"
 
 #include <cblas.h>
@@ -16,32 +17,32 @@ namespace {
 
 constexpr int64_t kQueryBlock = 128, kKeyBlock = 512;
 
-struct Memory {
-  std::vector<float> queries, panel, scores, sums, tops, totals;
-  std::vector<uint8_t> seen;
+struct AttentionBuffers {
+  std::vector<float> queries, panel, scores, accumulators, row_max, row_sum;
+  std::vector<uint8_t> attended;
 };
 
 class QueryBlock {
  public:
   QueryBlock(const Attention& attention, const BoundCall& call, int64_t sequence, int64_t head,
-             int64_t first, Memory& memory)
+             int64_t first, AttentionBuffers& buffers)
       : attention_(attention),
         call_(call),
         sequence_(sequence),
         head_(head),
         first_(first),
         rows_(std::min(kQueryBlock, call(attention.queries) - first)),
-        memory_(memory) {}
+        buffers_(buffers) {}
 
   void Run() {
-    Matrix(attention_.query, head_, first_, rows_, attention_.head_dim, memory_.queries);
-    memory_.sums.assign(rows_ * attention_.value_head_dim, 0);
-    memory_.tops.assign(rows_, -INFINITY);
-    memory_.totals.assign(rows_, 0);
+    LoadRows(attention_.query, head_, first_, rows_, attention_.head_dim, buffers_.queries);
+    buffers_.accumulators.assign(rows_ * attention_.value_head_dim, 0);
+    buffers_.row_max.assign(rows_, -INFINITY);
+    buffers_.row_sum.assign(rows_, 0);
     const auto [begin, end] = KeyRange();
     for (int64_t start = begin; start < end; start += kKeyBlock) {
       int64_t from = start, count = std::min(kKeyBlock, end - start);
-      if (Narrow(from, count)) Gather(from, count);
+      if (MaskTile(from, count)) Accumulate(from, count);
     }
     Finish();
   }
@@ -59,26 +60,24 @@ class QueryBlock {
            row * call_(operand.row_stride()) + column * call_(operand.column_stride());
   }
 
-  void Matrix(const Operand& operand, int64_t head, int64_t first, int64_t rows, int64_t columns,
-              std::vector<float>& values) const {
+  void LoadRows(const Operand& operand, int64_t head, int64_t first, int64_t rows, int64_t columns,
+                std::vector<float>& values) const {
     values.resize(rows * columns);
     for (int64_t row = 0; row < rows; ++row) {
       Read(operand, head, first + row, 0, columns, &values[row * columns]);
     }
   }
 
-  // The keys within the diagonals.
+  // The keys that the causal and sliding-window bounds leave to this block of queries.
   std::pair<int64_t, int64_t> KeyRange() const {
     const Mask& mask = attention_.mask;
     int64_t begin = 0, end = call_(attention_.keys);
-    auto narrows = [&](const Bound& bound) {
-      return !mask.fill && !bound.positions && !bound.key_positions;
-    };
+    if (mask.fill) return {begin, end};  // With a finite fill, masked-out keys still count.
     for (const Bound& bound : mask.first) {
-      if (narrows(bound)) begin = std::max(begin, first_ + bound.Offset(call_));
+      if (bound.is_diagonal()) begin = std::max(begin, first_ + bound.Offset(call_));
     }
     for (const Bound& bound : mask.last) {
-      if (narrows(bound)) end = std::min(end, first_ + rows_ + bound.Offset(call_));
+      if (bound.is_diagonal()) end = std::min(end, first_ + rows_ + bound.Offset(call_));
     }
     return {begin, end};
   }
@@ -90,36 +89,37 @@ class QueryBlock {
       int64_t limit = first_ + row;
       if (bound.positions) Read(*bound.positions, head_, first_ + row, 0, 1, &limit);
       limit += bound.Offset(call_);
-      uint8_t* seen = &memory_.seen[row * kKeyBlock];
+      uint8_t* attended = &buffers_.attended[row * kKeyBlock];
       if (!bound.key_positions) {
         const int64_t edge = std::clamp(limit, start - 1, start + count) - start + is_last;
         const int64_t split = std::clamp<int64_t>(edge, 0, count);
-        is_last ? std::fill(seen + split, seen + count, 0) : std::fill(seen, seen + split, 0);
+        is_last ? std::fill(attended + split, attended + count, 0)
+                : std::fill(attended, attended + split, 0);
         continue;
       }
       for (int64_t i = 0; i < count; ++i) {
-        seen[i] &= is_last ? positions[i] <= limit : positions[i] >= limit;
+        attended[i] &= is_last ? positions[i] <= limit : positions[i] >= limit;
       }
     }
   }
 
-  // Marks what each row sees, and drops the keys at either end that none does.
-  bool Narrow(int64_t& start, int64_t& count) {
+  // Computes the tile's mask, and trims fully masked keys off both ends. False if none is left.
+  bool MaskTile(int64_t& start, int64_t& count) {
     const Mask& mask = attention_.mask;
     skipped_ = 0;
     masked_ = !mask.first.empty() || !mask.last.empty() || !mask.flags.empty();
     if (!masked_) return true;
-    memory_.seen.assign(rows_ * kKeyBlock, 1);
+    buffers_.attended.assign(rows_ * kKeyBlock, 1);
     for (const Bound& bound : mask.first) ApplyBound(bound, false, start, count);
     for (const Bound& bound : mask.last) ApplyBound(bound, true, start, count);
     uint8_t set[kKeyBlock], any[kKeyBlock] = {};
     for (int64_t row = 0; row < rows_; ++row) {
-      uint8_t* seen = &memory_.seen[row * kKeyBlock];
+      uint8_t* attended = &buffers_.attended[row * kKeyBlock];
       for (const Flag& flag : mask.flags) {
         Read(flag.operand, head_, first_ + row, start, count, set);
-        for (int64_t i = 0; i < count; ++i) seen[i] &= (set[i] != 0) != flag.hides;
+        for (int64_t i = 0; i < count; ++i) attended[i] &= (set[i] != 0) != flag.hides;
       }
-      for (int64_t i = 0; i < count; ++i) any[i] |= seen[i];
+      for (int64_t i = 0; i < count; ++i) any[i] |= attended[i];
     }
     if (mask.fill) return true;
     while (count && !any[count - 1]) --count;
@@ -129,7 +129,7 @@ class QueryBlock {
     return count > 0;
   }
 
-  void Score(int64_t row, int64_t start, int64_t count, float* scores) const {
+  void ModifyScores(int64_t row, int64_t start, int64_t count, float* scores) const {
     if (attention_.cap) {
       const float cap = *attention_.cap;
       for (int64_t i = 0; i < count; ++i) scores[i] = cap * std::tanh(scores[i] / cap);
@@ -140,12 +140,12 @@ class QueryBlock {
       for (int64_t i = 0; i < count; ++i) scores[i] += buffer[i];
     }
     if (masked_) {
-      const uint8_t* seen = &memory_.seen[row * kKeyBlock + skipped_];
+      const uint8_t* attended = &buffers_.attended[row * kKeyBlock + skipped_];
       const float fill = attention_.mask.fill.value_or(-INFINITY);
       if (attention_.mask.fill && !attention_.mask.replaces) {
-        for (int64_t i = 0; i < count; ++i) scores[i] += seen[i] ? 0 : fill;
+        for (int64_t i = 0; i < count; ++i) scores[i] += attended[i] ? 0 : fill;
       } else {
-        for (int64_t i = 0; i < count; ++i) scores[i] = seen[i] ? scores[i] : fill;
+        for (int64_t i = 0; i < count; ++i) scores[i] = attended[i] ? scores[i] : fill;
       }
     }
     if (attention_.rounding) {
@@ -155,40 +155,41 @@ class QueryBlock {
     }
   }
 
-  RELAX_BLAS_FOR_EACH_CPU void Weigh(int64_t row, int64_t start, int64_t count, float* scores) {
-    Score(row, start, count, scores);
-    const float base = Raise(row, Largest(scores, count, -INFINITY));
+  RELAX_BLAS_FOR_EACH_CPU void OnlineSoftmax(int64_t row, int64_t start, int64_t count,
+                                             float* scores) {
+    ModifyScores(row, start, count, scores);
+    const float base = UpdateRowMax(row, MaxOf(scores, count, -INFINITY));
     for (int64_t i = 0; i < count; ++i) scores[i] = DecayingExp(scores[i] - base);
-    memory_.totals[row] += Fold(scores, count, 0.0f, std::plus(), [](float x) { return x; });
+    buffers_.row_sum[row] += Fold(scores, count, 0.0f, std::plus(), [](float x) { return x; });
   }
 
-  void Gather(int64_t start, int64_t count) {
+  void Accumulate(int64_t start, int64_t count) {
     const int head_dim = attention_.head_dim, width = attention_.value_head_dim;
-    const int64_t shared_head = head_ / attention_.group;
-    memory_.scores.resize(rows_ * count);
-    Matrix(attention_.key, shared_head, start, count, head_dim, memory_.panel);
+    const int64_t kv_head = head_ / attention_.group;
+    buffers_.scores.resize(rows_ * count);
+    LoadRows(attention_.key, kv_head, start, count, head_dim, buffers_.panel);
     scipy_cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, rows_, count, head_dim,
-                      attention_.scale, memory_.queries.data(), head_dim, memory_.panel.data(),
-                      head_dim, 0, memory_.scores.data(), count);
+                      attention_.scale, buffers_.queries.data(), head_dim, buffers_.panel.data(),
+                      head_dim, 0, buffers_.scores.data(), count);
     for (int64_t row = 0; row < rows_; ++row) {
-      Weigh(row, start, count, &memory_.scores[row * count]);
+      OnlineSoftmax(row, start, count, &buffers_.scores[row * count]);
     }
-    Matrix(attention_.value, shared_head, start, count, width, memory_.panel);
+    LoadRows(attention_.value, kv_head, start, count, width, buffers_.panel);
     scipy_cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, rows_, width, count, 1,
-                      memory_.scores.data(), count, memory_.panel.data(), width, 1,
-                      memory_.sums.data(), width);
+                      buffers_.scores.data(), count, buffers_.panel.data(), width, 1,
+                      buffers_.accumulators.data(), width);
   }
 
-  // Lets a row's largest score be `top` at least, and returns what to subtract from its scores.
-  float Raise(int64_t row, float top) {
-    if (top > memory_.tops[row]) {
-      const float factor = DecayingExp(memory_.tops[row] - top);
+  // Raises row_max to `candidate` if that is larger. Returns what to subtract from the scores.
+  float UpdateRowMax(int64_t row, float candidate) {
+    if (candidate > buffers_.row_max[row]) {
+      const float factor = DecayingExp(buffers_.row_max[row] - candidate);
       const int64_t width = attention_.value_head_dim;
-      for (int64_t i = 0; i < width; ++i) memory_.sums[row * width + i] *= factor;
-      memory_.totals[row] *= factor;
-      memory_.tops[row] = top;
+      for (int64_t i = 0; i < width; ++i) buffers_.accumulators[row * width + i] *= factor;
+      buffers_.row_sum[row] *= factor;
+      buffers_.row_max[row] = candidate;
     }
-    return memory_.tops[row] == -INFINITY ? 0 : memory_.tops[row];
+    return buffers_.row_max[row] == -INFINITY ? 0 : buffers_.row_max[row];
   }
 
   void Finish() {
@@ -198,16 +199,16 @@ class QueryBlock {
       if (attention_.sinks) {
         float sink = 0;
         Read(*attention_.sinks, head_, first_ + row, 0, 1, &sink);
-        const float base = Raise(row, sink);
-        memory_.totals[row] += DecayingExp(sink - base);
+        const float base = UpdateRowMax(row, sink);
+        buffers_.row_sum[row] += DecayingExp(sink - base);
       }
-      const float total = memory_.totals[row];
+      const float row_sum = buffers_.row_sum[row];
       const bool is_zero = call_(attention_.keys) == 0 ||
-                           (attention_.zeroes_empty_rows && total == 0) ||
-                           (attention_.zeroes_nan_rows && std::isnan(total));
-      float* sums = &memory_.sums[row * width];
-      for (int64_t i = 0; i < width; ++i) sums[i] = is_zero ? 0 : sums[i] / total;
-      Store(output.dtype, output.Start(call_), Offset(output, head_, first_ + row, 0), width, sums);
+                           (attention_.zeroes_empty_rows && row_sum == 0) ||
+                           (attention_.zeroes_nan_rows && std::isnan(row_sum));
+      float* out = &buffers_.accumulators[row * width];
+      for (int64_t i = 0; i < width; ++i) out[i] = is_zero ? 0 : out[i] / row_sum;
+      Store(output.dtype, output.Start(call_), Offset(output, head_, first_ + row, 0), width, out);
     }
   }
 
@@ -216,12 +217,12 @@ class QueryBlock {
   const int64_t sequence_, head_, first_, rows_;
   bool masked_ = false;
   int64_t skipped_ = 0;
-  Memory& memory_;
+  AttentionBuffers& buffers_;
 };
 
 class CblasAttention final : public Kernel {
  public:
-  explicit CblasAttention(const Function& function) : attention_(ParseAttention(function)) {}
+  explicit CblasAttention(const Function& function) : attention_{{function.operation}} {}
 
   void Run(BoundCall& call) final {
     const int64_t heads = call(attention_.heads), all_heads = call(attention_.sequences) * heads;
@@ -230,8 +231,9 @@ class CblasAttention final : public Kernel {
     auto run = [&](int64_t task) {
       // Under a causal mask the last blocks take longest, so they start first.
       const int64_t head = task % all_heads, block = blocks - 1 - task / all_heads;
-      static thread_local Memory memory;  // Keeps its capacity, so a warm call allocates nothing.
-      QueryBlock(attention_, call, head / heads, head % heads, block * kQueryBlock, memory).Run();
+      static thread_local AttentionBuffers
+          buffers;  // Keeps its capacity, so a warm call allocates nothing.
+      QueryBlock(attention_, call, head / heads, head % heads, block * kQueryBlock, buffers).Run();
     };
     // Waking a thread costs about as much as a million multiplications.
     const double work =

@@ -1,46 +1,47 @@
-// Convolutions whose groups are too small for a GEMM, such as depthwise ones, in float32.
+// Direct convolution in float32, for groups that are too small for a GEMM, such as depthwise ones.
 //
-// The part of the source that a box of pixels reads is copied with its padding, as one plane for
-// each remainder of the strides. Each tap is then one offset into that copy, whatever the pixel, so
-// the box is one long vector. The sums at the ends of its lines belong to no pixel, and are
-// dropped.
+// The input patch of a box of output pixels is copied with its padding, and split by the strides
+// into planes (space-to-depth). Each tap is then a fixed offset into the copy, so the box is one
+// long vector. The accumulators between the end of a line and the next are computed and dropped.
 #pragma once
 
 #include "cblas/conv_pixels.h"
 
 namespace relax_blas::conv {
 
-// The most channels and filters of a group, and the pixels of a box.
+// Limits on a group's channels and filters, and on a box's pixels.
 constexpr int64_t kLargestGroup = 8, kBoxPixels = 4096;
-// The sums that stay in registers.
-constexpr int64_t kHeld = 64;
+// How many accumulators stay in registers.
+constexpr int64_t kInRegisters = 64;
 
 inline bool HasSmallGroups(const Conv& conv, const Phase& phase) {
-  const auto has_taps = [](const Lattice* each) { return !each->taps.empty(); };
+  const auto has_taps = [](const PhaseAxis* each) { return !each->taps.empty(); };
   return conv.groups > 1 && std::max(conv.channels, conv.filters) <= kLargestGroup * conv.groups &&
          std::all_of(phase.begin(), phase.end(), has_taps);
 }
 
-// `count` is a multiple of `kHeld`.
-RELAX_BLAS_FOR_EACH_CPU static void SumTaps(const float* planes,
-                                            const std::vector<int64_t>& offsets,
-                                            const float* weights, int64_t count, float* sums) {
-  // Given an array of floats, the compiler keeps the sums in memory.
+// `count` is a multiple of `kInRegisters`.
+RELAX_BLAS_FOR_EACH_CPU static void AccumulateTaps(const float* planes,
+                                                   const std::vector<int64_t>& offsets,
+                                                   const float* weights, int64_t count,
+                                                   float* accumulators) {
+  // Given an array of floats, the compiler keeps the accumulators in memory.
   using Vector [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
-  constexpr int kVectors = kHeld * sizeof(float) / sizeof(Vector);
-  for (int64_t first = 0; first < count; first += kHeld) {
-    Vector held[kVectors] = {};
+  constexpr int kVectors = kInRegisters * sizeof(float) / sizeof(Vector);
+  for (int64_t first = 0; first < count; first += kInRegisters) {
+    Vector registers[kVectors] = {};
     for (size_t tap = 0; tap < offsets.size(); ++tap) {
       const Vector* values = reinterpret_cast<const Vector*>(planes + first + offsets[tap]);
 #pragma GCC unroll kVectors
-      for (int i = 0; i < kVectors; ++i) held[i] += weights[tap] * values[i];
+      for (int i = 0; i < kVectors; ++i) registers[i] += weights[tap] * values[i];
     }
 #pragma GCC unroll kVectors
-    for (int i = 0; i < kVectors; ++i) reinterpret_cast<Vector*>(sums + first)[i] = held[i];
+    for (int i = 0; i < kVectors; ++i)
+      reinterpret_cast<Vector*>(accumulators + first)[i] = registers[i];
   }
 }
 
-// Whole lines of one image at one depth, or a part of one line.
+// A box of output pixels: whole lines of one image at one depth, or a part of one line.
 class Box {
  public:
   Box(const Conv& conv, const BoundCall& call, const Phase& phase, Range columns)
@@ -49,10 +50,10 @@ class Box {
         weight_(conv.weight, call),
         channels_(conv.channels / conv.groups),
         pixels_(conv, call, phase, columns) {
-    const Run& first = pixels_.runs().front();
+    const PixelRun& first = pixels_.runs().front();
     const int64_t counts[kRank] = {1, columns.count / first.count, first.count};
     for (int axis = 0; axis < kRank; ++axis) {
-      sides_[axis] = Side(*phase[axis], first.place[axis], counts[axis]);
+      sides_[axis] = PatchAxis(*phase[axis], first.position[axis], counts[axis]);
       plane_size_ *= sides_[axis].extent, plane_count_ *= sides_[axis].remainders;
     }
     ListCopies(first.image);
@@ -61,12 +62,12 @@ class Box {
 
   void Compute(Range groups) const {
     const int64_t width = sides_[2].count, pitch = sides_[2].extent, lines = sides_[1].count;
-    const int64_t length = CeilDiv((lines - 1) * pitch + width, kHeld) * kHeld;
+    const int64_t length = CeilDiv((lines - 1) * pitch + width, kInRegisters) * kInRegisters;
     const int64_t size = plane_count_ * plane_size_, filters = conv_.filters / conv_.groups;
-    float* planes = Scratch<float>(kWindows, channels_ * size + kHeld);
+    float* planes = Scratch<float>(kInput, channels_ * size + kInRegisters);
     float* weights = Scratch<float>(kFilters, offsets_.size());
-    float* sums = Scratch<float>(kSums, length);
-    std::fill_n(planes, channels_ * size + kHeld, 0.f);
+    float* accumulators = Scratch<float>(kAccumulators, length);
+    std::fill_n(planes, channels_ * size + kInRegisters, 0.f);
     for (int64_t group = groups.start; group < groups.start + groups.count; ++group) {
       for (int64_t i = 0; i < channels_; ++i) {
         Read(source_, (group * channels_ + i) * source_.inner, copies_, planes + i * size);
@@ -76,22 +77,23 @@ class Box {
                                   ? group * channels_ * weight_.outer + i * weight_.inner
                                   : (group * filters + i) * weight_.outer;
         Read(weight_, start, weight_copies_, weights);
-        SumTaps(planes, offsets_, weights, length, sums);
+        AccumulateTaps(planes, offsets_, weights, length, accumulators);
         for (int64_t line = 1; line < lines; ++line) {
-          std::memmove(sums + line * width, sums + line * pitch, width * sizeof(float));
+          std::memmove(accumulators + line * width, accumulators + line * pitch,
+                       width * sizeof(float));
         }
-        pixels_.Finish(group * filters + i, sums);
+        pixels_.Finish(group * filters + i, accumulators);
       }
     }
   }
 
  private:
-  // Along one axis, place i of plane r holds the source at `origin + i * step + r`.
-  struct Side {
-    Side() = default;
-    Side(const Lattice& lattice, int64_t first, int64_t places)
-        : count(places), step(lattice.source_step), size(lattice.source_size) {
-      const int64_t front = lattice.taps.front().shift, back = lattice.taps.back().shift;
+  // One axis of the patch. Index i of plane r holds the source at `origin + i * step + r`.
+  struct PatchAxis {
+    PatchAxis() = default;
+    PatchAxis(const PhaseAxis& phase, int64_t first, int64_t places)
+        : count(places), step(phase.source_step), size(phase.source_size) {
+      const int64_t front = phase.taps.front().shift, back = phase.taps.back().shift;
       least = std::min(front, back), origin = first * step + least;
       remainders = std::min(step, std::abs(back - front) + 1);
       extent = count + std::abs(back - front) / step;
@@ -101,15 +103,15 @@ class Box {
   };
 
   void ListCopies(int64_t image) {
-    const Side& last = sides_[2];
+    const PatchAxis& last = sides_[2];
     for (int64_t column = 0; column < plane_count_ * plane_size_; column += last.extent) {
-      int64_t plane = column / plane_size_, place = column % plane_size_, at[kRank];
+      int64_t plane = column / plane_size_, position = column % plane_size_, at[kRank];
       int64_t offset = image * source_.outer;
       for (int axis = kRank; axis--;) {
-        const Side& side = sides_[axis];
-        at[axis] = side.origin + place % side.extent * side.step + plane % side.remainders;
+        const PatchAxis& side = sides_[axis];
+        at[axis] = side.origin + position % side.extent * side.step + plane % side.remainders;
         offset += at[axis] * source_.pixel[axis];
-        place /= side.extent, plane /= side.remainders;
+        position /= side.extent, plane /= side.remainders;
       }
       if (at[0] < 0 || at[0] >= sides_[0].size || at[1] < 0 || at[1] >= sides_[1].size) continue;
       const int64_t begin = CeilDiv(-at[2], last.step), stride = last.step * source_.pixel[2];
@@ -123,34 +125,34 @@ class Box {
     for (const auto& deep : phase[0]->taps) {
       for (const auto& down : phase[1]->taps) {
         for (const auto& across : phase[2]->taps) {
-          const Lattice::Tap taps[kRank] = {deep, down, across};
-          int64_t plane = channel, place = 0;
+          const PhaseAxis::Tap taps[kRank] = {deep, down, across};
+          int64_t plane = channel, position = 0;
           int64_t weight = channel * (conv_.transposed ? weight_.outer : weight_.inner);
           for (int axis = 0; axis < kRank; ++axis) {
-            const Side& side = sides_[axis];
+            const PatchAxis& side = sides_[axis];
             plane = plane * side.remainders + (taps[axis].shift - side.least) % side.step;
-            place = place * side.extent + (taps[axis].shift - side.least) / side.step;
+            position = position * side.extent + (taps[axis].shift - side.least) / side.step;
             weight += taps[axis].index * weight_.pixel[axis];
           }
           Append(weight_copies_, {static_cast<int64_t>(offsets_.size()), 1, weight, 1});
-          offsets_.push_back(plane * plane_size_ + place);
+          offsets_.push_back(plane * plane_size_ + position);
         }
       }
     }
   }
 
   const Conv& conv_;
-  const Strides source_, weight_;
+  const BoundTensor source_, weight_;
   const int64_t channels_;
   const Pixels<float> pixels_;
-  Side sides_[kRank];
+  PatchAxis sides_[kRank];
   int64_t plane_size_ = 1, plane_count_ = 1;
   std::vector<Copy> copies_, weight_copies_;
   std::vector<int64_t> offsets_;
 };
 
 inline void RunDirectly(const Conv& conv, const BoundCall& call, const Phase& phase) {
-  // A task has enough groups to repay its lists, and to use whole cache lines of a pixel.
+  // A task takes enough groups to amortize its `Box`, and to use whole channels-last cache lines.
   constexpr int64_t kTaskPixels = 1 << 15, kFewestGroups = 16;
   const int64_t width = phase[2]->count, height = phase[1]->count;
   const int64_t across = CeilDiv(width, kBoxPixels);

@@ -1,8 +1,8 @@
-// The pixels of a convolution's output, and the epilogue that ends each of its two methods.
+// What the im2col and the direct convolution share: the output's pixels, and the epilogue.
 //
-// They are taken in phases, each of which meets one set of taps. A plain convolution has one phase,
-// and a transposed one has one for each remainder of its strides, so that it never multiplies the
-// zeros between its source's pixels.
+// A phase is the output pixels that use the same filter taps. A plain convolution has one. A
+// transposed one has one for each remainder of its strides (the polyphase decomposition), so that
+// it never multiplies the zeros that upsampling would put between the source's pixels.
 #pragma once
 
 #include <array>
@@ -13,13 +13,13 @@
 
 namespace relax_blas::conv {
 
-enum Slot { kWindows, kFilters, kSums };
+enum Slot { kInput, kFilters, kAccumulators };
 
 inline int64_t CeilDiv(int64_t x, int64_t y) { return x <= 0 ? 0 : (x + y - 1) / y; }
 
-// Along one axis, the `count` places `first + i * step` of the output. Each reads the source at
-// `i * source_step + shift` for each tap.
-struct Lattice {
+// One axis of a phase: the `count` output indices `first + i * step`. For each tap, the i-th reads
+// the source at `i * source_step + shift`.
+struct PhaseAxis {
   int64_t first, step, count, source_step, source_size;
   struct Tap {
     int64_t index, shift;
@@ -27,12 +27,12 @@ struct Lattice {
   std::vector<Tap> taps;
 };
 
-inline std::vector<Lattice> LatticesOf(const Conv::Axis& axis, bool transposed,
-                                       const BoundCall& call) {
+inline std::vector<PhaseAxis> PhasesAlong(const ConvAxis& axis, bool transposed,
+                                          const BoundCall& call) {
   const int64_t step = transposed ? axis.stride : 1, size = call(axis.output);
-  std::vector<Lattice> lattices;
+  std::vector<PhaseAxis> phases;
   for (int64_t first = 0; first < std::min(step, size); ++first) {
-    Lattice& own = lattices.emplace_back(Lattice{
+    PhaseAxis& own = phases.emplace_back(PhaseAxis{
         first, step, CeilDiv(size - first, step), axis.stride / step, call(axis.source), {}});
     for (int64_t tap = 0; tap < axis.window; ++tap) {
       const int64_t shift = tap * axis.dilation - axis.padding;
@@ -41,15 +41,16 @@ inline std::vector<Lattice> LatticesOf(const Conv::Axis& axis, bool transposed,
         own.taps.push_back({tap, (first - shift) / step});
     }
   }
-  return lattices;
+  return phases;
 }
 
-// With axes of one place before those that the convolution has.
+// Every convolution is run as a 3-D one, with leading axes of size one.
 constexpr int kRank = 3;
-using Phase = std::array<const Lattice*, kRank>;
+using Phase = std::array<const PhaseAxis*, kRank>;
 
-struct Strides {
-  Strides(const Operand& operand, const BoundCall& call)
+// An operand bound to a call. `outer` and `inner` are the strides of its first two axes.
+struct BoundTensor {
+  BoundTensor(const Operand& operand, const BoundCall& call)
       : dtype(operand.dtype),
         data(operand.Start(call)),
         outer(call(operand.strides[0])),
@@ -65,11 +66,11 @@ struct Strides {
 };
 
 // Neighbouring pixels, which differ only along the last axis.
-struct Run {
-  int64_t column, count, image, place[kRank];
+struct PixelRun {
+  int64_t column, count, image, position[kRank];
 };
 
-// `count` values from `offset` on, `stride` apart, to `column` of a row.
+// A strided copy of `count` values, between `offset` in a tensor and `column` in a row.
 struct Copy {
   int64_t column, count, offset, stride;
 };
@@ -91,6 +92,7 @@ RELAX_BLAS_FOR_EACH_CPU void Gather(const Element* from, const std::vector<Copy>
   }
 }
 
+// Merges `next` into the last copy if it continues that.
 inline void Append(std::vector<Copy>& copies, const Copy& next) {
   Copy* last = copies.empty() ? nullptr : &copies.back();
   if (last && last->column + last->count == next.column &&
@@ -102,7 +104,7 @@ inline void Append(std::vector<Copy>& copies, const Copy& next) {
 }
 
 template <typename T>
-void Read(const Strides& x, int64_t offset, const std::vector<Copy>& copies, T* row) {
+void Read(const BoundTensor& x, int64_t offset, const std::vector<Copy>& copies, T* row) {
   if constexpr (std::is_same_v<T, float>) {
     WithFloats(x.dtype, x.data, [&](auto* elements) { Gather(elements + offset, copies, row); });
   } else {
@@ -111,18 +113,18 @@ void Read(const Strides& x, int64_t offset, const std::vector<Copy>& copies, T* 
   }
 }
 
-// Some pixels of a phase, counted through all the images.
+// A range of a phase's output pixels, which are numbered across all the images.
 template <typename T>
 class Pixels {
  public:
   Pixels(const Conv& conv, const BoundCall& call, const Phase& phase, Range columns)
       : conv_(conv), call_(call), phase_(phase), width_(columns.count), output_(conv.output, call) {
     for (int64_t column = 0; column < width_; column += runs_.back().count) {
-      Run run{column, 0, columns.start + column, {}};
+      PixelRun run{column, 0, columns.start + column, {}};
       for (int axis = kRank; axis--; run.image /= phase[axis]->count) {
-        run.place[axis] = run.image % phase[axis]->count;
+        run.position[axis] = run.image % phase[axis]->count;
       }
-      run.count = std::min(width_ - column, phase[kRank - 1]->count - run.place[kRank - 1]);
+      run.count = std::min(width_ - column, phase[kRank - 1]->count - run.position[kRank - 1]);
       runs_.push_back(run);
     }
     for (const Node& node : conv.epilogue.nodes) {
@@ -131,9 +133,9 @@ class Pixels {
     writes_ = AtPixels(output_);
   }
 
-  const std::vector<Run>& runs() const { return runs_; }
+  const std::vector<PixelRun>& runs() const { return runs_; }
 
-  // Applies the epilogue to one filter's sums, in place, and stores them.
+  // Applies the epilogue to one filter's accumulators, in position, and stores them.
   void Finish(int64_t filter, T* row) const {
     auto load = [&](int position, T* values) { return ReadOperand(position, filter, values); };
     ApplyEpilogue<T>(conv_.epilogue, width_, row, nullptr, load);
@@ -144,13 +146,13 @@ class Pixels {
   }
 
  private:
-  // The pixels in the first channel of a tensor that is shaped as the output.
-  std::vector<Copy> AtPixels(const Strides& x) const {
+  // Where these pixels lie in channel 0 of a tensor that has the output's shape.
+  std::vector<Copy> AtPixels(const BoundTensor& x) const {
     std::vector<Copy> copies;
-    for (const Run& run : runs_) {
+    for (const PixelRun& run : runs_) {
       int64_t offset = run.image * x.outer;
       for (int axis = 0; axis < kRank; ++axis) {
-        offset += (phase_[axis]->first + run.place[axis] * phase_[axis]->step) * x.pixel[axis];
+        offset += (phase_[axis]->first + run.position[axis] * phase_[axis]->step) * x.pixel[axis];
       }
       Append(copies, {run.column, run.count, offset, phase_[kRank - 1]->step * x.pixel[kRank - 1]});
     }
@@ -159,7 +161,7 @@ class Pixels {
 
   // Returns whether the operand is the same for all pixels, and so only one value was read.
   bool ReadOperand(int position, int64_t filter, T* values) const {
-    const Strides operand(*conv_.epilogue.nodes[position].operand, call_);
+    const BoundTensor operand(*conv_.epilogue.nodes[position].operand, call_);
     const std::vector<Copy>& reads = reads_[position];
     const bool is_uniform = reads.size() == 1 && reads[0].stride == 0;
     if (is_uniform) {
@@ -174,8 +176,8 @@ class Pixels {
   const BoundCall& call_;
   const Phase& phase_;
   const int64_t width_;
-  const Strides output_;
-  std::vector<Run> runs_;
+  const BoundTensor output_;
+  std::vector<PixelRun> runs_;
   std::vector<std::vector<Copy>> reads_;
   std::vector<Copy> writes_;
 };

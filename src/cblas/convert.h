@@ -28,8 +28,8 @@ To BitCast(From from) {
   return to;
 }
 
-// A float of at most 16 bits. `kLargest` is the code of its largest finite value. Those of 8 bits
-// saturate; those with `kUnsignedZero` use the code of -0 for NaN.
+// A float of at most 16 bits. `kLargest` is the code of its largest finite value. FP8 types
+// saturate, and the FNUZ ones (`kUnsignedZero`) use the code of -0 for NaN.
 template <typename Bits, int kMantissa, int kBias, uint32_t kLargest, bool kInfinity,
           bool kUnsignedZero = false>
 struct SmallFloat {
@@ -70,6 +70,7 @@ struct SmallFloat {
   }
 };
 
+// UE8M0, the scale type of the MX formats.
 struct PowerOfTwo {
   uint8_t bits;
 
@@ -116,7 +117,7 @@ void WithElements(DType dtype, void* data, Visit visit) {
   }
 }
 
-// Both values of each byte.
+// A lookup table from a byte to its two 4-bit values.
 template <typename T>
 struct NibblePairs {
   explicit NibblePairs(DType dtype) {
@@ -158,12 +159,12 @@ RELAX_BLAS_FOR_EACH_CPU void Convert(const From* from, int64_t count, To* to) {
   for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
 }
 
-// The conversions that are worth a copy for each CPU.
+// The conversions that are hot enough to compile for each width of vectors.
 template <typename T, typename Element>
 constexpr bool kIsCommon =
     std::is_same_v<T, float> && sizeof(Element) <= 4 && !std::is_same_v<Element, int32_t>;
 
-// Nibbles start at a whole byte, and have a stride of 1.
+// Converts `count` strided elements to T. 4-bit ones must start at a whole byte, with stride 1.
 template <typename T>
 [[gnu::noinline]] void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count,
                             T* values) {

@@ -5,8 +5,8 @@
 #include "cblas/kernels.h"
 
 relax_blas::Kernel* RelaxBlasCreateKernel(const relax_blas::Function& function) {
-  // OpenBLAS's own threads wait for each other by spinning, so they get no work. This library is
-  // not the copy that numpy or scipy brings.
+  // OpenBLAS's threads spin while they wait, so we run it single-threaded on a pool of our own.
+  // numpy and scipy are unaffected: they bring other copies of OpenBLAS.
   static std::once_flag once;
   std::call_once(once, scipy_openblas_set_num_threads, 1);
   if (function.kind == "attention") return relax_blas::CreateCblasAttention(function);

@@ -1,4 +1,4 @@
-// Every dtype and scaling mode on OpenBLAS, by widening panels to float or double.
+// GEMMs of any dtype and scaling on OpenBLAS, by dequantizing each panel to float or double.
 #include "core/gemm.h"
 
 #include <climits>
@@ -13,35 +13,36 @@
 namespace relax_blas {
 namespace {
 
-// Large enough to hide the widening, small enough to bound the memory that it takes.
+// A panel's side: large enough to amortize the conversion, and small enough to bound the memory.
 constexpr int64_t kPanel = 1024;
+// The step along K where A has few rows.
 constexpr int64_t kLongestRow = 4096;
 // OpenBLAS takes sizes as ints.
 constexpr int64_t kLongestSide = 1 << 30;
 
-// As a type of its own, it lets the compiler vectorise.
+// A stride known at compile time lets the compiler vectorize.
 using UnitStride = std::integral_constant<int64_t, 1>;
 
 // T is the type that OpenBLAS computes in.
 template <typename T>
-class Multiplier {
+class GemmRunner {
  public:
-  Multiplier(const Gemm& gemm, const BoundCall& call)
+  GemmRunner(const Gemm& gemm, const BoundCall& call)
       : gemm_(gemm), call_(call), loop_(gemm, call, /*stride_longest_axis=*/false) {}
 
   void Run() {
     const int64_t m = call_(gemm_.m);
-    const std::optional<Groups> groups =
-        gemm_.routing ? std::optional(Groups(gemm_, call_)) : std::nullopt;
+    const std::optional<ExpertGroups> groups =
+        gemm_.routing ? std::optional(ExpertGroups(gemm_, call_)) : std::nullopt;
     order_ = groups ? groups->order() : nullptr;
     const Product* held = nullptr;
     for (const Product& product : gemm_.products) {
       if (const int64_t n = product.output ? call_(product.n) : 0) {
         const bool in_place =
-            !held && IsNative(gemm_.a) && IsNative(product.b) && TakesSums(product);
+            !held && IsNative(gemm_.a) && IsNative(product.b) && AccumulatesInOutput(product);
         auto fill = [&](const auto& tiling) {
           auto compute = [&](int64_t index) {
-            Multiplier(*this).Fill(tiling[index], product, held, in_place);
+            GemmRunner(*this).Fill(tiling[index], product, held, in_place);
           };
           ParallelFor(tiling.count(), tiling.threads(), std::cref(compute));
         };
@@ -60,20 +61,21 @@ class Multiplier {
 
   bool IsRouted(const Matrix& matrix) const { return order_ && &matrix == &gemm_.a; }
 
-  // A tile's rows are places in the order of the groups.
-  int64_t Row(int64_t place) const { return order_ ? order_[place] : place; }
-  int64_t RowOf(const Matrix& matrix, int64_t place) const {
-    return IsRouted(matrix) ? order_[place] / gemm_.routing->repeats : place;
+  // With experts, a tile's rows count in sorted order. These map them to the output's and to A's.
+  int64_t Row(int64_t sorted_row) const { return order_ ? order_[sorted_row] : sorted_row; }
+  int64_t RowOf(const Matrix& matrix, int64_t sorted_row) const {
+    return IsRouted(matrix) ? order_[sorted_row] / gemm_.routing->repeats : sorted_row;
   }
 
+  // Whether OpenBLAS can read the matrix where it lies.
   bool IsNative(const Matrix& matrix) const {
     const Operand& operand = matrix.operand;
     return operand.dtype == kDType && !matrix.scale && !IsRouted(matrix) &&
            call_(operand.row_stride()) < INT_MAX && call_(operand.column_stride()) < INT_MAX;
   }
 
-  // Whether the sums can be left in the output until the epilogue is applied to them.
-  bool TakesSums(const Product& product) const {
+  // Whether the output can hold the accumulators until the epilogue is applied to them.
+  bool AccumulatesInOutput(const Product& product) const {
     const Operand& output = *product.output;
     auto reads_output = [&](const Operand& x) { return x.argument == output.argument; };
     const int64_t n = call_(product.n);
@@ -108,13 +110,13 @@ class Multiplier {
     const int64_t depth = has_few_rows ? kLongestRow : step;
     for (int64_t start = 0; start < k; start += depth) {
       const Range inner{start, std::min(depth, k - start)};
-      const Panel<T> a = Widen(gemm_.a, rows, inner, kA);
+      const Panel<T> a = LoadPanel(gemm_.a, rows, inner, kA);
       if (has_few_rows) {
         if constexpr (sizeof(T) == 4)
           AddWithoutPacking(a, rows.count, product.b, columns, inner, result, leading);
       } else {
-        Multiply(a, Widen(product.b, columns, inner, kB), rows.count, columns.count, inner.count,
-                 start > 0, result, leading);
+        Multiply(a, LoadPanel(product.b, columns, inner, kB), rows.count, columns.count,
+                 inner.count, start > 0, result, leading);
       }
     }
     for (int64_t row = 0; row < rows.count; ++row) {
@@ -131,11 +133,12 @@ class Multiplier {
     }
   }
 
-  // Floats are read as they are. Codes are widened a few rows at a time, which stay in the cache.
+  // A float B is read in sorted_row. A quantized one is dequantized a few rows at a time, in the
+  // cache.
   void AddWithoutPacking(Panel<T> a, int64_t m, const Matrix& b, Range columns, Range inner,
                          T* result, int64_t leading) {
     const Operand& operand = b.operand;
-    if (!b.scale && !b.zero && !b.shift && b.origin == 0 && IsWideFloat(operand.dtype)) {
+    if (!b.scale && !b.zero && !b.shift && b.origin == 0 && operand.dtype <= DType::kFloat32) {
       const int64_t by_row = call_(operand.row_stride()), by_k = call_(operand.column_stride());
       return WithFloats(operand.dtype, loop_.Address(operand, batch_), [&](const auto* elements) {
         using Element = std::decay_t<decltype(*elements)>;
@@ -147,13 +150,12 @@ class Multiplier {
     const int64_t height = b.k_major() ? 4 : 64;
     for (int64_t i = 0; i < columns.count; i += height) {
       const Range few{columns.start + i, std::min(height, columns.count - i)};
-      AddFewRows(a, Widen(b, few, inner, kB), m, few.count, inner.count, result + i, leading);
+      AddFewRows(a, LoadPanel(b, few, inner, kB), m, few.count, inner.count, result + i, leading);
     }
   }
 
-  static bool IsWideFloat(DType dtype) { return dtype <= DType::kFloat32; }
-
-  Panel<T> Widen(const Matrix& matrix, Range rows, Range inner, Slot slot) {
+  // A panel of the matrix as T: the matrix itself if it is native, else a dequantized copy.
+  Panel<T> LoadPanel(const Matrix& matrix, Range rows, Range inner, Slot slot) {
     const Operand& operand = matrix.operand;
     const int64_t row_stride = call_(operand.row_stride()),
                   k_stride = call_(operand.column_stride());
@@ -172,25 +174,25 @@ class Multiplier {
       Load(operand.dtype, source, start, 1, length, panel + line * length);
       // At once, while the row is in the nearest cache.
       if (k_major)
-        Dequantise(matrix, rows.start + line, inner, panel + line * length, UnitStride());
+        Dequantize(matrix, rows.start + line, inner, panel + line * length, UnitStride());
     }
     for (int64_t row = 0; !k_major && row < rows.count; ++row) {
-      Dequantise(matrix, rows.start + row, inner, panel + row, length);
+      Dequantize(matrix, rows.start + row, inner, panel + row, length);
     }
     return {panel, length, k_major};
   }
 
   template <typename Stride>
-  void Dequantise(const Matrix& matrix, int64_t place, Range inner, T* values, Stride stride) {
+  void Dequantize(const Matrix& matrix, int64_t sorted_row, Range inner, T* values, Stride stride) {
     const T origin = matrix.origin;
-    const int64_t row = RowOf(matrix, place);
+    const int64_t row = RowOf(matrix, sorted_row);
     for (int64_t i = 0; origin != 0 && i < inner.count; ++i) values[i * stride] -= origin;
     if (matrix.zero) ByBlock(*matrix.zero, row, inner, values, stride, std::minus<T>());
     if (matrix.scale) ByBlock(*matrix.scale, row, inner, values, stride, std::multiplies<T>());
     if (matrix.shift) ByBlock(*matrix.shift, row, inner, values, stride, std::plus<T>());
   }
 
-  // Combines each value of a row with that of its block.
+  // Applies the scale, zero point or shift of each block to the values of one row.
   template <typename Stride, typename Combine>
   RELAX_BLAS_FOR_EACH_CPU void ByBlock(const BlockScale& scale, int64_t row, Range inner, T* values,
                                        Stride stride, Combine combine) {
@@ -229,11 +231,11 @@ class CblasGemm final : public Kernel {
   explicit CblasGemm(const Function& function) : gemm_(ParseGemm(function)) {}
 
   void Run(BoundCall& call) final {
-    // Sums of int8 products are exact in double.
+    // int32 accumulation is exact in double.
     if (gemm_.accumulator == DType::kFloat32) {
-      Multiplier<float>(gemm_, call).Run();
+      GemmRunner<float>(gemm_, call).Run();
     } else {
-      Multiplier<double>(gemm_, call).Run();
+      GemmRunner<double>(gemm_, call).Run();
     }
   }
 

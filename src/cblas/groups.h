@@ -10,9 +10,9 @@
 
 namespace relax_blas {
 
-class Groups {
+class ExpertGroups {
  public:
-  Groups(const Gemm& gemm, const BoundCall& call)
+  ExpertGroups(const Gemm& gemm, const BoundCall& call)
       : order_(call(gemm.m)), starts_(call(gemm.batch[0]) + 1) {
     const Operand& given = gemm.routing->routes;
     std::vector<int64_t> routes(order_.size());
@@ -24,7 +24,7 @@ class Groups {
 
   int64_t experts() const { return starts_.size() - 1; }
   const int64_t* order() const { return order_.data(); }
-  // Places in `order`.
+  // An expert's rows, as a range of `order`.
   Range rows(int64_t expert) const {
     return {starts_[expert], starts_[expert + 1] - starts_[expert]};
   }
@@ -35,7 +35,7 @@ class Groups {
 
 class GroupTiling {
  public:
-  GroupTiling(const Groups& groups, int64_t n, int64_t k, int64_t longest) {
+  GroupTiling(const ExpertGroups& groups, int64_t n, int64_t k, int64_t longest) {
     for (int64_t expert = 0; expert < groups.experts(); ++expert) {
       const Range rows = groups.rows(expert);
       if (rows.count == 0) continue;

@@ -17,13 +17,13 @@ struct Panel {
   bool k_major;
 };
 
-// Up to so many rows, OpenBLAS would take longer to pack the other operand than to multiply.
+// Up to this M, OpenBLAS would take longer to pack B than to multiply.
 constexpr int kFewRows = 4;
 
 // The last slot of `Scratch`. A kernel numbers its own from 0.
 constexpr int kInterpreterSlot = 7;
 
-// A thread's own memory. It stays valid until the same slot is asked for again.
+// Thread-local scratch memory. It stays valid until the same slot is asked for again.
 template <typename T>
 [[gnu::noinline]] T* Scratch(size_t slot, int64_t count) {
   static thread_local std::vector<T> slots[kInterpreterSlot + 1];
@@ -49,12 +49,12 @@ void Multiply(Panel<T> a, Panel<T> b, int m, int n, int k, bool adds, T* c, int 
 template <typename T, typename Element>
 RELAX_BLAS_FOR_EACH_CPU void AddFewRows(Panel<T> a, Panel<Element> b, int64_t m, int64_t n,
                                         int64_t k, T* c, int64_t leading) {
-  // Several streams at once keep the memory busier than one.
+  // Reading several rows of B at once gets more of the memory's bandwidth than reading one.
   constexpr int kLanes = 128 / sizeof(T), kStreams = 4;
   if (!b.k_major) {
     for (int64_t i = 0; i < k; i += kStreams) {
       for (int64_t row = 0; row < m; ++row) {
-        T factors[kStreams], *sums = c + row * leading;
+        T factors[kStreams], *accumulators = c + row * leading;
         const Element* lines[kStreams];
         const int count = std::min<int64_t>(kStreams, k - i);
         for (int s = 0; s < count; ++s) {
@@ -63,10 +63,11 @@ RELAX_BLAS_FOR_EACH_CPU void AddFewRows(Panel<T> a, Panel<Element> b, int64_t m,
         for (int64_t j = 0; count == kStreams && j < n; ++j) {
           T sum = 0;
           for (int s = 0; s < kStreams; ++s) sum += factors[s] * static_cast<T>(lines[s][j]);
-          sums[j] += sum;
+          accumulators[j] += sum;
         }
         for (int s = 0; count < kStreams && s < count; ++s) {
-          for (int64_t j = 0; j < n; ++j) sums[j] += factors[s] * static_cast<T>(lines[s][j]);
+          for (int64_t j = 0; j < n; ++j)
+            accumulators[j] += factors[s] * static_cast<T>(lines[s][j]);
         }
       }
     }

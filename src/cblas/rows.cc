@@ -12,12 +12,12 @@ namespace relax_blas {
 namespace rows {
 namespace {
 
-// Fewer are not worth waking a thread for.
+// Fewer elements are not worth waking a thread for.
 constexpr int64_t kElementsPerTask = 1 << 15;
 
-struct Branch {
-  std::vector<Size> rows;
-  Expression expression;
+struct Branch : JsonRecord {
+  std::vector<Size> rows = json.List<Size>("rows");
+  Expression expression{json.List<Node>("expression")};
 };
 
 RELAX_BLAS_FOR_EACH_CPU void Normalize(float* x, int64_t count, bool center, double epsilon) {
@@ -32,25 +32,24 @@ RELAX_BLAS_FOR_EACH_CPU void Softmax(float* x, int64_t count, bool is_safe) {
   if (is_safe && std::all_of(x, x + count, [](float value) { return value == -INFINITY; })) {
     return std::fill(x, x + count, 0);
   }
-  const float row_max = Largest(x, count, -INFINITY);  // A NaN that it misses spoils the sum.
+  const float row_max = MaxOf(x, count, -INFINITY);  // A NaN still propagates, through the sum.
   for (int64_t i = 0; i < count; ++i) x[i] = DecayingExp(x[i] - row_max);
   const float factor = 1 / Fold(x, count, 0.0, std::plus(), [](double value) { return value; });
   for (int64_t i = 0; i < count; ++i) x[i] *= factor;
 }
 
-RELAX_BLAS_FOR_EACH_CPU void SwapPartners(float* x, Pairing pairing) {
+RELAX_BLAS_FOR_EACH_CPU void SwapPartners(float* x, const Pairing& pairing) {
+  const float first_sign = pairing.signs[0], second_sign = pairing.signs[1];
   const int64_t half = pairing.width / 2;
-  auto swap = [&](float& a, float& b) {
-    b = pairing.signs[1] * std::exchange(a, pairing.signs[0] * b);
-  };
+  auto swap = [&](float& a, float& b) { b = second_sign * std::exchange(a, first_sign * b); };
   for (int64_t i = 0; pairing.interleaved && i < half; ++i) swap(x[2 * i], x[2 * i + 1]);
   for (int64_t i = 0; !pairing.interleaved && i < half; ++i) swap(x[i], x[i + half]);
 }
 
-// One thread's pass over some rows of a branch.
-class Pass {
+// Computes the rows of a branch that one thread takes.
+class RowInterpreter {
  public:
-  Pass(const BoundCall& call, const Branch& branch, int64_t outer, int64_t inner)
+  RowInterpreter(const BoundCall& call, const Branch& branch, int64_t outer, int64_t inner)
       : call_(call), branch_(branch), outer_(outer), inner_(inner), index_(branch.rows.size()) {}
 
   void Run(int64_t row) {
@@ -137,13 +136,8 @@ class Pass {
 
 class RowsKernel final : public Kernel {
  public:
-  explicit RowsKernel(const Json& json) : columns_(ParseSizes(json.List("columns"))) {
-    for (const ffi::Any& item : json.List("branches")) {
-      const Json branch(item);
-      branches_.push_back(
-          {ParseSizes(branch.List("rows")), ParseExpression(branch.List("expression"))});
-    }
-  }
+  explicit RowsKernel(const Json& json)
+      : columns_(json.List<Size>("columns")), branches_(json.List<Branch>("branches")) {}
 
   void Run(BoundCall& call) final {
     const int64_t outer = call(columns_.at(0)), inner = call(columns_.at(1));
@@ -152,9 +146,9 @@ class RowsKernel final : public Kernel {
       int64_t rows = 1;
       for (const Size& size : branch.rows) rows *= call(size);
       auto task = [&](int64_t index) {
-        Pass pass(call, branch, outer, inner);
+        RowInterpreter interpreter(call, branch, outer, inner);
         const int64_t end = std::min(rows, (index + 1) * per_task);
-        for (int64_t row = index * per_task; row < end; ++row) pass.Run(row);
+        for (int64_t row = index * per_task; row < end; ++row) interpreter.Run(row);
       };
       ParallelFor((rows + per_task - 1) / per_task, AllowedThreads(), std::cref(task));
     }
@@ -162,7 +156,7 @@ class RowsKernel final : public Kernel {
 
  private:
   const std::vector<Size> columns_;
-  std::vector<Branch> branches_;
+  const std::vector<Branch> branches_;
 };
 
 }  // namespace

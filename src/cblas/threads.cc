@@ -18,7 +18,7 @@
 namespace relax_blas {
 namespace {
 
-// OpenBLAS has working buffers for twice as many callers.
+// Half the number of concurrent callers for which OpenBLAS has working buffers.
 constexpr int kMostThreads = 64;
 
 thread_local int host_limit = 0;
@@ -42,8 +42,8 @@ struct Job {
   const std::function<void(int64_t)>& task;
   const int64_t count;
   const cpu_set_t mask;
-  int vacancies;
-  int helpers = 0;
+  int vacancies;    // How many more workers may join.
+  int helpers = 0;  // How many are running its tasks.
   std::atomic<int64_t> next{0};
   std::exception_ptr error{};
   std::condition_variable helpers_left{};
@@ -115,8 +115,8 @@ class Pool {
   int workers_ = 0;
 };
 
-// Calls hold this for reading and a fork for writing, so that no child inherits a lock of
-// OpenBLAS's that is taken, or a job half done.
+// Calls hold this lock for reading and fork() for writing, so that no child process inherits one
+// of OpenBLAS's locks while it is held, or an unfinished job.
 pthread_rwlock_t calls = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 // Never destroyed: its threads wait in it until the process ends.
 Pool* pool = nullptr;

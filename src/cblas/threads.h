@@ -1,14 +1,14 @@
-// The threads that CPU kernels share their work among.
+// The thread pool of the CPU kernels.
 //
-// They block while there is nothing to do, and the caller takes every task that they have not
-// started. So a core that is busy, or that two of them share, delays a call by one task at most.
+// Idle workers block instead of spinning, and the caller runs every task that no worker has
+// started. So a busy or oversubscribed core delays a call by one task at most.
 // Any number of threads may call at once, and a process may fork while they do.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 
-#include "core/signature.h"
+#include "core/export.h"
 
 namespace relax_blas {
 

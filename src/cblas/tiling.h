@@ -1,7 +1,7 @@
 // Cuts a batch of products into tiles, each of which one thread computes with one-threaded
 // OpenBLAS.
 //
-// The cut depends only on the sizes and the number of threads allowed, and no sum is split, so a
+// The cut depends only on the sizes and the number of threads allowed, and K is never split, so a
 // result does not depend on which thread computes what.
 #pragma once
 
@@ -33,7 +33,7 @@ class Tiling {
     const double shares = batches * Cost(m, n) * k / kSmallestShare;
     if (shares < 2) return;
     threads_ = static_cast<int>(std::min<double>(shares, AllowedThreads()));
-    // Of the finer cuts, take the one that the busiest thread finishes first.
+    // Among the finer tilings, take the one whose busiest thread finishes first.
     const int64_t down = Ceil(m, height_), across = Ceil(n, width_);
     double best = Duration(height_, width_);
     for (int64_t rows = down; rows < down + threads_; ++rows) {
@@ -66,7 +66,7 @@ class Tiling {
   static int64_t Side(int64_t size, int64_t parts) {
     return std::min(size, Ceil(size, 16 * parts) * 16);
   }
-  // For each step along K.
+  // A tile's cost for each step along K.
   static double Cost(double height, double width) {
     return height * width + kPacking * (height + width);
   }

@@ -1,4 +1,4 @@
-// Loops over a row of numbers, in forms that the compiler vectorises.
+// Loops over a row of numbers, in forms that the compiler vectorizes.
 #pragma once
 
 #include "cblas/convert.h"
@@ -6,7 +6,7 @@
 
 namespace relax_blas {
 
-// e^x within two roundings, for x of at most zero. The compiler cannot vectorise std::exp.
+// e^x within 2 ulps, for x <= 0. The compiler cannot vectorize std::exp.
 inline float DecayingExp(float x) {
   constexpr float kRounder = 12582912, kLog2High = 0.693145752f, kLog2Low = 1.42860677e-6f;
   const float shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
@@ -19,13 +19,13 @@ inline float DecayingExp(float x) {
   return BitCast<float>(BitCast<uint32_t>(series * power) & -uint32_t{!(x < -87)});
 }
 
-// x / (1 + e^-slope).
+// x * sigmoid(slope), without overflow.
 inline float Gated(float x, float slope) {
   const float small = DecayingExp(-std::fabs(slope));
   return x * (slope < 0 ? small : 1) / (1 + small);
 }
 
-// The polynomial is a fit of the normal tail over its density, within five roundings.
+// The erf form of GELU. The polynomial fits the normal tail over its density, within 5 ulps.
 inline float FittedGelu(float x) {
   const float u = 1 / (1 + 0.3f * std::fabs(x));
   float series = 0;
@@ -47,14 +47,14 @@ inline T ApplyInVectors(Op op, T x, T y) {
   return ApplyElementwise(op, x, y);
 }
 
-// Applies an elementwise operator to `x`. Its second argument is at `y`, or if that is null `same`.
+// Applies an elementwise operator to `x`. The second argument is `y`, or `scalar` if `y` is null.
 template <typename T>
-RELAX_BLAS_FOR_EACH_CPU void ApplyToRow(Op op, T* x, int64_t count, const T* y, T same) {
+RELAX_BLAS_FOR_EACH_CPU void ApplyToRow(Op op, T* x, int64_t count, const T* y, T scalar) {
   auto apply = [=](auto known) {
     if (y) {
       for (int64_t i = 0; i < count; ++i) x[i] = ApplyInVectors(known.value, x[i], y[i]);
     } else {
-      for (int64_t i = 0; i < count; ++i) x[i] = ApplyInVectors(known.value, x[i], same);
+      for (int64_t i = 0; i < count; ++i) x[i] = ApplyInVectors(known.value, x[i], scalar);
     }
   };
 #define RELAX_BLAS_CASE(Type, ...) \
@@ -88,8 +88,8 @@ inline T Fold(const float* values, int64_t count, T start, Combine combine, Term
   return combine(start, lanes[0]);
 }
 
-// It skips NaN.
-inline float Largest(const float* values, int64_t count, float start) {
+// The maximum, ignoring NaN.
+inline float MaxOf(const float* values, int64_t count, float start) {
   const auto larger = [](float a, float b) { return a < b ? b : a; };
   return Fold(values, count, start, larger, [](float value) { return value; });
 }

@@ -5,15 +5,20 @@
 
 #include <algorithm>
 #include <numeric>
-#include <sstream>
 
 namespace relax_blas {
 namespace {
 
-std::string ShapeText(const int64_t* sizes, size_t rank) {
-  std::ostringstream text;
-  for (size_t axis = 0; axis < rank; ++axis) text << (axis ? ", " : "") << sizes[axis];
-  return "[" + text.str() + "]";
+std::string ShapeText(ffi::ShapeView sizes) {
+  std::string text;
+  for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+std::string ShapeText(const std::vector<Size>& sizes, const BoundCall& call) {
+  std::vector<int64_t> values;
+  for (const Size& size : sizes) values.push_back(call(size));
+  return ShapeText(ffi::Shape(values));
 }
 
 std::string DeviceText(DLDeviceType type) {
@@ -64,7 +69,7 @@ class Binder {
     bool has_output = false;
     for (int index = 0; index < count; ++index) {
       CheckShape(index, call);
-      if (signature_.arguments[index].dtype) call.buffers[index] = CheckTensor(index, call);
+      if (signature_.arguments[index].is_tensor) call.buffers[index] = CheckTensor(index, call);
       has_output |= signature_.arguments[index].written && call.buffers[index].bytes > 0;
     }
     return has_output;
@@ -75,12 +80,13 @@ class Binder {
     return index >= function_.first_constant() && index < signature_.input_count;
   }
 
+  // Among the passed arguments, which leave out the bound constants.
   int Position(int index) const {
     return index < signature_.input_count ? index : index - static_cast<int>(constants_.size());
   }
 
   std::string Name(int index) const {
-    const std::string& role = signature_.arguments[index].role;
+    const std::string role = size_t(index) < function_.roles.size() ? function_.roles[index] : "";
     return function_.symbol + ": argument " + std::to_string(Position(index)) +
            (role.empty() ? "" : " (" + role + ")");
   }
@@ -98,7 +104,7 @@ class Binder {
   ffi::ShapeView ShapeOf(int index) const {
     const Argument& argument = signature_.arguments[index];
     ffi::ShapeView shape;
-    if (argument.dtype) {
+    if (argument.is_tensor) {
       const DLTensor& tensor = TensorOf(index);
       shape = {tensor.shape, static_cast<size_t>(tensor.ndim)};
     } else if (const auto* values = passed_[Position(index)].as<ffi::ShapeObj>()) {
@@ -108,7 +114,7 @@ class Binder {
     }
     if (shape.size() != argument.shape.size()) {
       TVM_FFI_THROW(ValueError) << Name(index) << " must have rank " << argument.shape.size()
-                                << ", but has shape " << ShapeText(shape.data(), shape.size());
+                                << ", but has shape " << ShapeText(shape);
     }
     return shape;
   }
@@ -118,14 +124,11 @@ class Binder {
     const std::vector<Size>& sizes = signature_.arguments[index].shape;
     auto same = [&](const Size& size, int64_t actual) { return call(size) == actual; };
     if (std::equal(sizes.begin(), sizes.end(), shape.begin(), same)) return;
-    std::vector<int64_t> expected;
-    for (const Size& size : sizes) expected.push_back(call(size));
-    TVM_FFI_THROW(ValueError) << Name(index) << " must have shape "
-                              << ShapeText(expected.data(), expected.size()) << ", but has "
-                              << ShapeText(shape.data(), shape.size());
+    TVM_FFI_THROW(ValueError) << Name(index) << " must have shape " << ShapeText(sizes, call)
+                              << ", but has " << ShapeText(shape);
   }
 
-  // The bytes that a tensor spans, if it has the strides that the signature asks for.
+  // Returns the bytes that the tensor spans. Throws unless it has the signature's strides.
   int64_t CheckStrides(int index, const DLTensor& tensor, const BoundCall& call) const {
     const int64_t dense_bytes = static_cast<int64_t>(ffi::GetDataSize(tensor));
     const auto& wanted = signature_.arguments[index].strides;
@@ -136,23 +139,20 @@ class Binder {
                             : std::accumulate(shape.begin() + axis + 1, shape.end(), int64_t{1},
                                               std::multiplies<>());
     };
-    bool right = wanted.has_value();
+    bool matches = wanted.has_value();
     int64_t last = 0;
-    for (int axis = 0; right && axis < tensor.ndim; ++axis) {
-      right = shape[axis] == 1 || actual(axis) == call(wanted->at(axis));
+    for (int axis = 0; matches && axis < tensor.ndim; ++axis) {
+      matches = shape[axis] == 1 || actual(axis) == call(wanted->at(axis));
       last += (shape[axis] - 1) * actual(axis);
     }
-    if (right) return (last + 1) * ElementBytes(tensor);
-    std::vector<int64_t> expected, given;
-    for (const Size& stride : wanted.value_or(std::vector<Size>()))
-      expected.push_back(call(stride));
+    if (matches) return (last + 1) * ElementBytes(tensor);
+    std::vector<int64_t> given;
     for (int axis = 0; axis < tensor.ndim; ++axis) given.push_back(actual(axis));
     TVM_FFI_THROW(ValueError) << Name(index) << " must "
-                              << (wanted ? "have strides " +
-                                               ShapeText(expected.data(), expected.size())
+                              << (wanted ? "have strides " + ShapeText(*wanted, call)
                                          : "be contiguous")
-                              << ", but has strides " << ShapeText(given.data(), given.size())
-                              << " for shape " << ShapeText(shape.data(), shape.size());
+                              << ", but has strides " << ShapeText(ffi::Shape(given))
+                              << " for shape " << ShapeText(shape);
     TVM_FFI_UNREACHABLE();
   }
 
@@ -171,8 +171,8 @@ class Binder {
                                   << tensor.device.device_id;
       }
     }
-    if (tensor.dtype != *argument.dtype) {
-      TVM_FFI_THROW(TypeError) << Name(index) << " must have dtype " << *argument.dtype
+    if (tensor.dtype != argument.dtype) {
+      TVM_FFI_THROW(TypeError) << Name(index) << " must have dtype " << argument.dtype
                                << ", but has " << tensor.dtype;
     }
     Buffer buffer{static_cast<char*>(tensor.data) + tensor.byte_offset,

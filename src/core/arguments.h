@@ -7,8 +7,8 @@
 
 namespace relax_blas {
 
-// Checks a call's arguments against the signature and fills `call`. False if all that it would
-// write is empty.
+// Checks a call's arguments against the signature and fills `call`. Returns false if every output
+// is empty, so that there is nothing to run.
 bool BindArguments(const Function& function, DLDeviceType device_type, ffi::PackedArgs passed,
                    const ffi::Array<ffi::Tensor>& constants, BoundCall& call);
 

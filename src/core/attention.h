@@ -6,9 +6,12 @@
 
 namespace relax_blas {
 
-struct Bound {
-  std::vector<Size> offset;
-  std::optional<Operand> positions, key_positions;
+struct Bound : JsonRecord {
+  std::vector<Size> offset = json.Get("offset", std::vector<Size>());
+  std::optional<Operand> positions = json.Optional<Operand>("positions");
+  std::optional<Operand> key_positions = json.Optional<Operand>("key_positions");
+
+  bool is_diagonal() const { return !positions && !key_positions; }
 
   int64_t Offset(const BoundCall& call) const {
     int64_t sum = 0;
@@ -17,31 +20,35 @@ struct Bound {
   }
 };
 
-struct Flag {
-  Operand operand;
-  bool hides;
+struct Flag : JsonRecord {
+  Operand operand = json.Get<Operand>("operand");
+  bool hides = json.Get("hides", false);
 };
 
-struct Mask {
-  std::vector<Bound> first, last;
-  std::vector<Flag> flags;
-  std::optional<double> fill;
-  bool replaces = false;
+struct Mask : JsonRecord {
+  std::vector<Bound> first = json.Get("first", std::vector<Bound>());
+  std::vector<Bound> last = json.Get("last", std::vector<Bound>());
+  std::vector<Flag> flags = json.Get("flags", std::vector<Flag>());
+  std::optional<double> fill = json.Optional<double>("fill");
+  bool replaces = json.Get("replaces", false);
 };
 
-struct Attention {
-  Size sequences, heads, queries, keys;
-  int64_t group, head_dim, value_head_dim;
-  Operand query, key, value, output;
-  double scale;
-  std::optional<double> cap;
-  std::vector<Operand> biases;
-  Mask mask;
-  std::optional<DType> rounding;
-  std::optional<Operand> sinks;
-  bool zeroes_empty_rows, zeroes_nan_rows;
+struct Attention : JsonRecord {
+  Size sequences = json.List<Size>("batch").at(0), heads = json.List<Size>("batch").at(1);
+  Size queries = json.Get<Size>("m"), keys = json.Get<Size>("keys");
+  int64_t group = json.Get<int64_t>("group");
+  int64_t head_dim = json.Get<int64_t>("head_dim");
+  int64_t value_head_dim = json.Get<int64_t>("value_head_dim");
+  Operand query = json.Get<Operand>("query"), key = json.Get<Operand>("key");
+  Operand value = json.Get<Operand>("value"), output = json.Get<Operand>("output");
+  double scale = json.Get<double>("scale");
+  std::optional<double> cap = json.Optional<double>("cap");
+  std::vector<Operand> biases = json.Get("biases", std::vector<Operand>());
+  Mask mask = json.Get("mask", Mask());
+  std::optional<DType> rounding = json.Optional<DType>("rounding");
+  std::optional<Operand> sinks = json.Optional<Operand>("sinks");
+  bool zeroes_empty_rows = json.Get("zeroes_empty_rows", false);
+  bool zeroes_nan_rows = json.Get("zeroes_nan_rows", false);
 };
-
-RELAX_BLAS_EXPORT Attention ParseAttention(const Function& function);
 
 }  // namespace relax_blas

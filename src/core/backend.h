@@ -10,17 +10,19 @@
 namespace relax_blas {
 
 // One offloaded function, as stored in a module.
-struct Function {
-  std::string symbol;
-  std::string backend;
+struct Function : JsonRecord {
   int format;  // The payload's version.
-  std::string kind;
-  Signature signature;
-  Json operation;  // The rest of the description, which is the backend's to read.
-  // The last inputs, which the module supplies from host memory instead of the caller.
-  std::vector<std::string> constants;
-  Json plan;  // The backend's own decisions.
   std::vector<std::string> binaries;
+  std::string symbol = json.Get<std::string>("symbol");
+  std::string backend = json.Get<std::string>("backend");
+  std::string kind = json.Get<std::string>("kind");
+  Signature signature{json.Get<Json>("signature")};
+  // What error messages call each argument. Format 1 has none.
+  std::vector<std::string> roles = json.Get("roles", std::vector<std::string>());
+  // The names of the last inputs, which the module supplies from host memory, not the caller.
+  std::vector<std::string> constants = json.List<std::string>("constants");
+  // Only the backend reads these: the rest of the description, and its compile-time decisions.
+  Json operation = json.Get<Json>("operation"), plan = json.Get<Json>("plan");
 
   int first_constant() const { return signature.input_count - static_cast<int>(constants.size()); }
 };
@@ -30,12 +32,13 @@ struct Buffer {
   int64_t bytes;  // From the first element to the end of the last.
 };
 
-// Checked arguments. At least one that is written has an element.
+// A call's checked arguments, and the values of its symbols. At least one output is not empty.
 struct BoundCall {
   DLDevice device;
   std::vector<int64_t> symbols;
   std::vector<Buffer> buffers;
 
+  // Evaluates a size for this call.
   int64_t operator()(const Size& size) const {
     int64_t value = size.factor;
     for (int symbol : size.symbols) value *= symbols[symbol];

@@ -5,38 +5,28 @@
 
 namespace relax_blas {
 
-struct Conv {
-  struct Axis {
-    Size source, output;
-    int64_t window, stride, dilation, padding;
-  };
-
-  Size images;
-  int64_t channels, filters, groups;
-  std::vector<Axis> axes;
-  Operand source, weight, output;
-  Expression epilogue;
-  bool transposed, tf32;
+struct ConvAxis : JsonRecord {
+  Size source = json.Get<Size>("source"), output = json.Get<Size>("output");
+  int64_t window = json.Get<int64_t>("window"), stride = json.Get<int64_t>("stride");
+  int64_t dilation = json.Get<int64_t>("dilation"), padding = json.Get<int64_t>("padding");
 };
 
-inline Conv ParseConv(const Json& json) {
-  Conv conv{ParseSize(json.At("m")),
-            json.Get<int64_t>("channels"),
-            json.Get<int64_t>("filters"),
-            json.Get<int64_t>("groups"),
-            {},
-            ParseOperand(Json(json.At("source"))),
-            ParseOperand(Json(json.At("weight"))),
-            ParseOperand(Json(json.At("output"))),
-            ParseExpression(json.List("epilogue")),
-            json.Get("transposed", false),
-            json.Get("tf32", false)};
-  for (const ffi::Any& item : json.List("axes")) {
-    const Json axis(item);
-    conv.axes.push_back({ParseSize(axis.At("source")), ParseSize(axis.At("output")),
-                         axis.Get<int64_t>("window"), axis.Get<int64_t>("stride"),
-                         axis.Get<int64_t>("dilation"), axis.Get<int64_t>("padding")});
-  }
+struct Conv : JsonRecord {
+  Size images = json.Get<Size>("m");
+  int64_t channels = json.Get<int64_t>("channels"), filters = json.Get<int64_t>("filters");
+  int64_t groups = json.Get<int64_t>("groups");
+  std::vector<ConvAxis> axes = json.List<ConvAxis>("axes");
+  Operand source = json.Get<Operand>("source"), weight = json.Get<Operand>("weight");
+  Operand output = json.Get<Operand>("output");
+  Expression epilogue{json.List<Node>("epilogue")};
+  bool transposed = json.Get("transposed", false), tf32 = json.Get("tf32", false);
+};
+
+// Prepends spatial axes of size one, until there are at least `min_rank`.
+inline Conv ParseConv(const Function& function, size_t min_rank) {
+  Conv conv{{function.operation}};
+  const ConvAxis unit{{}, {1, {}}, {1, {}}, 1, 1, 1, 0};
+  while (conv.axes.size() < min_rank) conv.axes.insert(conv.axes.begin(), unit);
   return conv;
 }
 

@@ -28,7 +28,7 @@ struct Feature {
   std::string_view name;
   uint32_t leaf, subleaf;
   Register where;
-  // CPUID sets at least one of these.
+  // The feature is present if CPUID sets any of these bits.
   uint32_t bits;
   uint32_t saved_state = 0;
 };
@@ -132,7 +132,7 @@ class RequirementModule final : public ffi::ModuleObj {
 
   ffi::Bytes SaveToBytes() const final { return names_; }
 
-  // A new VM looks for its builtins in every module. That covers a library that was never exported.
+  // A library that was never exported is never loaded, so check when a VM looks up its builtins.
   ffi::Optional<ffi::Function> GetFunction(const ffi::String& name) final {
     if (std::string_view(name.data(), name.size()).rfind("vm.builtin.", 0) == 0) Check();
     return std::nullopt;

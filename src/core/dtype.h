@@ -42,7 +42,7 @@ constexpr int ItemSize(DType dtype) {
   }
 }
 
-// Of an even count, if they are nibbles.
+// The count of 4-bit elements must be even.
 constexpr long long ByteCount(DType dtype, long long elements) {
   return IsNibble(dtype) ? elements / 2 : elements * ItemSize(dtype);
 }

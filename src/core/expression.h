@@ -6,21 +6,28 @@
 
 namespace relax_blas {
 
-struct Pairing {
-  int64_t width;
-  bool interleaved;
-  float signs[2];
+template <>
+inline Op FromJson(const ffi::Any& value) {
+#define NAME(Type, name) name,
+  return ParseEnum<Op>(value, {RELAX_BLAS_ELEMENTWISE(NAME) RELAX_BLAS_OTHER_OPERATORS(NAME)});
+#undef NAME
+}
+
+struct Pairing : JsonRecord {
+  int64_t width = json.Get<int64_t>("width");
+  bool interleaved = json.Get<bool>("interleaved");
+  std::vector<float> signs = json.List<float>("signs");
 };
 
-struct Node {
-  Op op;
-  std::vector<int> args;  // Positions of earlier nodes.
-  std::optional<Operand> operand;
-  double value;
-  std::optional<Pairing> pairing;
-  DType dtype;
-  // Where an interpreter keeps its row. That is its first argument's, if nothing else reads that.
-  int buffer;
+struct Node : JsonRecord {
+  Op op = json.Get<Op>("op");
+  std::vector<int> args = json.Get("args", std::vector<int>());  // Positions of earlier nodes.
+  std::optional<Operand> operand = json.Optional<Operand>("operand");
+  double value = json.Get("value", 0.0);
+  std::optional<Pairing> pairing = json.Optional<Pairing>("pairing");
+  DType dtype = json.Get("dtype", DType::kFloat32);
+  // The interpreter's row buffer for its result: its first argument's, if this is the last use.
+  int buffer = 0;
 };
 
 struct Expression {
@@ -33,8 +40,10 @@ struct Expression {
     const Node& other;
   };
 
+  RELAX_BLAS_EXPORT explicit Expression(std::vector<Node> parsed);
+
   std::vector<Node> nodes;  // The last is the result.
-  int buffers;
+  int buffers = kInputs;
 
   bool is_identity() const { return nodes.size() == 1; }
 
@@ -44,7 +53,7 @@ struct Expression {
                        [&](const Node& node) { return node.operand && predicate(*node.operand); });
   }
 
-  // For an expression that the compiler found to be a chain.
+  // Valid only if the compiler has checked `Expr.is_chain`.
   std::vector<Link> Chain() const {
     std::vector<Link> links;
     for (const Node& node : nodes) {
@@ -54,8 +63,5 @@ struct Expression {
     return links;
   }
 };
-
-RELAX_BLAS_EXPORT Op ParseOp(const std::string& name);
-RELAX_BLAS_EXPORT Expression ParseExpression(const ffi::json::Array& json);
 
 }  // namespace relax_blas

@@ -34,14 +34,15 @@ class Allocations {
     return storage;
   }
 
-  // Lasts until the next operator asks for the slot: by then its kernels are on the stream.
+  // Valid until the next operator asks for the slot. By then this one's kernels are enqueued.
   void* Workspace(int64_t slot, int64_t bytes) {
     workspaces_.erase(slot);
     return workspaces_.emplace(slot, Allocate(std::max<int64_t>(bytes, 1)))
         .first->second.data_ptr();
   }
 
-  // False for an argument, a constant, or memory that an earlier result has.
+  // Whether a result owns its memory: false if it aliases an argument, a constant or another
+  // result.
   bool Claim(const ffi::Any& result) {
     const auto* tensor = result.as<ffi::TensorObj>();
     return !tensor || unclaimed_.erase(tensor->data);
@@ -61,8 +62,8 @@ class Allocations {
   std::map<int64_t, ffi::Tensor> workspaces_;
 };
 
-// Takes any tensor on the device, a function from a count of bytes to a tensor, the compiled
-// function, and its arguments. Without that function, the first tensor's framework allocates.
+// Takes any tensor on the device, an allocator (bytes -> tensor), the compiled function, and its
+// arguments. If the allocator is None, the first tensor's framework allocates, through DLPack.
 // Returns each result, followed by whether that result is the sole owner of its memory.
 void CallWithAllocator(ffi::PackedArgs args, ffi::Any* returned) {
   Allocations allocations(args[0].cast<DLTensor*>()->device,

@@ -6,48 +6,55 @@
 
 namespace relax_blas {
 
-struct BlockScale {
-  Operand operand;
-  int64_t rows, columns;
-  bool swizzled;
+struct BlockScale : JsonRecord {
+  Operand operand = json.Get<Operand>("operand");
+  int64_t rows = json.Get<int64_t>("rows"), columns = json.Get<int64_t>("columns");
+  bool swizzled = json.Get<bool>("swizzled");
 };
 
-struct Matrix {
-  Operand operand;
-  std::optional<BlockScale> scale, zero, shift;
-  double origin;
+struct Matrix : JsonRecord {
+  Operand operand = json.Get<Operand>("operand");
+  std::optional<BlockScale> scale = json.Optional<BlockScale>("scale");
+  std::optional<BlockScale> zero = json.Optional<BlockScale>("zero");
+  std::optional<BlockScale> shift = json.Optional<BlockScale>("shift");
+  double origin = json.Get("origin", 0.0);
 
   bool k_major() const {
     return operand.column_stride().factor == 1 && operand.column_stride().symbols.empty();
   }
 };
 
-struct Product {
-  Matrix b;
-  Size n;
-  Expression epilogue;
-  std::optional<Operand> output;
+struct Product : JsonRecord {
+  Matrix b = json.Get<Matrix>("b");
+  Size n = json.Get<Size>("n");
+  Expression epilogue{json.List<Node>("epilogue")};
+  std::optional<Operand> output = json.Optional<Operand>("output");
 };
 
-struct Routing {
-  Operand routes;
-  int64_t repeats;
+struct Routing : JsonRecord {
+  Operand routes = json.Get<Operand>("routes");
+  int64_t repeats = json.Get<int64_t>("repeats");
 };
 
-struct Gemm {
-  std::vector<Size> batch;
-  Size m, k;
-  Matrix a;
-  std::vector<Product> products;
-  DType accumulator;
-  bool tf32, fast_accumulation;
-  std::optional<Routing> routing;
+struct Gemm : JsonRecord {
+  std::vector<Size> batch = json.List<Size>("batch");
+  Size m = json.Get<Size>("m"), k = json.Get<Size>("k");
+  Matrix a = json.Get<Matrix>("a");
+  std::vector<Product> products = json.List<Product>("products");
+  DType accumulator = json.Get<DType>("accumulator");
+  bool tf32 = json.Get<bool>("tf32"), fast_accumulation = json.Get<bool>("fast_accumulation");
+  std::optional<Routing> routing = json.Optional<Routing>("routing");
 };
 
-// Refuses a function of another kind.
-RELAX_BLAS_EXPORT Gemm ParseGemm(const Function& function);
+inline Gemm ParseGemm(const Function& function) {
+  if (function.kind != "gemm") {
+    TVM_FFI_THROW(ValueError) << "In this release of relax_blas, " << function.backend << " has no "
+                              << function.kind << ". Upgrade relax_blas.";
+  }
+  return {{function.operation}};
+}
 
-// Counts through the batch axes. One axis may be left to a kernel that strides along it.
+// A host loop over the batch axes. The longest may be left out of it, to a strided batched GEMM.
 class BatchLoop {
  public:
   BatchLoop(const Gemm& gemm, const BoundCall& call, bool stride_longest_axis)

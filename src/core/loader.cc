@@ -7,7 +7,7 @@
 namespace relax_blas {
 namespace {
 
-struct Library {
+struct BackendLibrary {
   const char* backend;
   const char* name;
   DLDeviceType device_type;
@@ -16,7 +16,7 @@ struct Library {
 };
 
 constexpr char kCudaRemedy[] = "Install NVIDIA's libraries with `pip install 'relax-blas[cuda]'`.";
-constexpr Library kLibraries[] = {
+constexpr BackendLibrary kLibraries[] = {
     {"cblas", "cblas", kDLCPU, "RELAX_BLAS_CBLAS",
      "Install OpenBLAS with `pip install scipy-openblas32`."},
     {"cublas", "cuda", kDLCUDA, "RELAX_BLAS_CUDA", kCudaRemedy},
@@ -25,8 +25,8 @@ constexpr Library kLibraries[] = {
     {"hipblas", "rocm", kDLROCM, "RELAX_BLAS_ROCM", "Install ROCm with hipBLASLt."},
 };
 
-const Library& LibraryOf(const std::string& backend) {
-  for (const Library& library : kLibraries) {
+const BackendLibrary& LibraryOf(const std::string& backend) {
+  for (const BackendLibrary& library : kLibraries) {
     if (backend == library.backend) return library;
   }
   TVM_FFI_THROW(ValueError) << "This release of relax_blas has no backend named \"" << backend
@@ -34,7 +34,7 @@ const Library& LibraryOf(const std::string& backend) {
   TVM_FFI_UNREACHABLE();
 }
 
-// A path, unless the library was not built and is left to the loader's search path.
+// The path of `file` beside the core library or, if it is not there, its name for dlopen to search.
 std::string Locate(const std::string& file) {
   Dl_info core;
   dladdr(kLibraries, &core);
@@ -48,7 +48,7 @@ std::string Locate(const std::string& file) {
 DLDeviceType DeviceTypeOf(const std::string& backend) { return LibraryOf(backend).device_type; }
 
 std::unique_ptr<Kernel> CreateKernel(const Function& function) {
-  const Library& library = LibraryOf(function.backend);
+  const BackendLibrary& library = LibraryOf(function.backend);
   const std::string file = std::string("librelax_blas_") + library.name + ".so";
   const std::string path = Locate(file);
   // Never closed: kernels, and callbacks from captured graphs, may outlive any module.

@@ -1,4 +1,4 @@
-// The serialisable tvm-ffi module that holds one offloaded function.
+// The serializable tvm-ffi module that holds one offloaded function.
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/reflection/registry.h>
 
@@ -15,25 +15,9 @@ namespace {
 
 Function ParseFunction(Payload payload) {
   const auto header = ffi::json::Parse(payload.sections.front()).cast<ffi::json::Object>();
+  payload.sections.erase(payload.sections.begin());
   const Json json(formats::Upgraded(header, payload.format));
-  Function function;
-  function.symbol = json.Get<std::string>("symbol");
-  function.backend = json.Get<std::string>("backend");
-  function.format = payload.format;
-  function.kind = json.Get<std::string>("kind");
-  function.signature = ParseSignature(Json(json.At("signature")));
-  function.operation = Json(json.At("operation"));
-  const auto roles = json.Get("roles", ffi::Array<ffi::String>());
-  for (size_t index = 0; index < roles.size(); ++index) {
-    function.signature.arguments.at(index).role = roles[index];
-  }
-  for (const ffi::Any& name : json.List("constants")) {
-    function.constants.push_back(name.cast<std::string>());
-  }
-  function.plan = Json(json.At("plan"));
-  function.binaries.assign(std::make_move_iterator(payload.sections.begin() + 1),
-                           std::make_move_iterator(payload.sections.end()));
-  return function;
+  return {{json}, payload.format, std::move(payload.sections)};
 }
 
 class OffloadedModule final : public ffi::ModuleObj {
@@ -72,11 +56,7 @@ class OffloadedModule final : public ffi::ModuleObj {
       return ffi::Function::FromTyped([self] { return self->function_.symbol; });
     }
     if (name == "get_const_vars") {
-      return ffi::Function::FromTyped([self] {
-        ffi::Array<ffi::String> names;
-        for (const std::string& constant : self->function_.constants) names.push_back(constant);
-        return names;
-      });
+      return ffi::Function::FromTyped([self] { return self->function_.json.At("constants"); });
     }
     if (name == "__init_" + function_.symbol) {
       return ffi::Function::FromTyped([self](ffi::Array<ffi::Tensor> constants) {
@@ -102,7 +82,7 @@ class OffloadedModule final : public ffi::ModuleObj {
 
   Kernel& GetKernel() {
     if (!ready_.load(std::memory_order_acquire)) {
-      // Created outside the lock, as loading may wait for Python's.
+      // Created outside the lock, because loading may wait for Python's GIL.
       std::unique_ptr<Kernel> kernel = CreateKernel(function_);
       std::lock_guard lock(mutex_);
       if (!kernel_) kernel_ = std::move(kernel);

@@ -2,11 +2,7 @@
 // field. A signature is the same for every kind of operation, and is all that the core checks.
 #pragma once
 
-#include <dlpack/dlpack.h>
-
-#include <cstdint>
-#include <optional>
-#include <vector>
+#include <tvm/ffi/dtype.h>
 
 #include "core/export.h"
 #include "core/json.h"
@@ -18,27 +14,42 @@ struct Size {
   std::vector<int> symbols;
 };
 
-struct Symbol {
-  enum Kind { kAxis, kAdd, kSubtract, kFloorDivide, kFloorModulo, kMin, kMax } kind;
-  Size left, right;
+template <>
+inline Size FromJson(const ffi::Any& value) {
+  if (auto number = value.as<int64_t>()) return {*number, {}};
+  const auto parts = FromJson<std::vector<int64_t>>(value);
+  return {parts.at(0), std::vector<int>(parts.begin() + 1, parts.end())};
+}
+
+struct Symbol : JsonRecord {
+  enum Kind { kAxis, kAdd, kSubtract, kFloorDivide, kFloorModulo, kMin, kMax };
+
+  Kind kind = ParseEnum<Kind>(json.At("op"), {"axis", "+", "-", "//", "%", "min", "max"});
+  Size left = json.Get<Size>("left"), right = json.Get<Size>("right");
 };
 
-struct Argument {
-  std::optional<DLDataType> dtype;  // None for a shape.
-  std::vector<Size> shape;
-  std::optional<std::vector<Size>> strides;
-  bool read, written;
-  std::string role;  // What error messages call it.
+struct Argument : JsonRecord {
+  bool is_tensor = json.Get<std::string>("dtype") != "shape";
+  DLDataType dtype = is_tensor ? json.Get<DLDataType>("dtype") : DLDataType();
+  std::vector<Size> shape = json.List<Size>("shape");
+  std::optional<std::vector<Size>> strides = json.Optional<std::vector<Size>>("strides");
+  bool read = true, written = json.Get("updated", false);
 };
 
 struct Signature {
+  explicit Signature(const Json& json)
+      : arguments(json.List<Argument>("arguments")),
+        input_count(arguments.size()),
+        symbols(json.List<Symbol>("symbols")) {
+    for (Argument& output : json.List<Argument>("outputs")) {
+      output.read = false, output.written = true;
+      arguments.push_back(output);
+    }
+  }
+
   std::vector<Argument> arguments;  // The inputs, then the outputs.
   int input_count;
   std::vector<Symbol> symbols;
 };
-
-RELAX_BLAS_EXPORT Size ParseSize(const ffi::Any& value);
-RELAX_BLAS_EXPORT std::vector<Size> ParseSizes(const ffi::json::Array& values);
-Signature ParseSignature(const Json& json);
 
 }  // namespace relax_blas

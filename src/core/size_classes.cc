@@ -8,7 +8,7 @@ namespace relax_blas {
 namespace {
 
 // Up to here the classes are the powers of two, so a pool's idle buffers add up to less than those
-// in use. Beyond it the memory that rounding wastes matters more, and each doubling has four.
+// in use. Above it the waste of rounding matters more, so there are four classes per doubling.
 constexpr int64_t kLargeBytes = int64_t{1} << 28;
 
 int64_t SizeClass(int64_t bytes) {

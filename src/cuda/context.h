@@ -1,7 +1,6 @@
 // The thread's current CUDA context, which need not be its device's primary one.
 //
-// cudaSetDevice would replace such a context, although the caller's streams and memory belong to
-// it.
+// cudaSetDevice would replace such a context, to which the caller's streams and memory belong.
 #pragma once
 
 #include <cuda.h>

@@ -26,14 +26,14 @@ struct Algorithm {
 // `leading_bytes` is the largest leading dimension of the matrices.
 inline bool IsSound(Platform on, Algorithm algorithm, int64_t k, int64_t leading_bytes) {
   if (algorithm.id != 66 || (on.capability != 90 && !on.has_tensor_memory())) return true;
-  // 6580689: the remainder of K is lost if each part is whole stages. Those are multiples of 8.
+  // 6580689: split-K drops the remainder of K if each split is whole stages, so a multiple of 8.
   const int parts = algorithm.split_k;
   if (on.version < 130800 && parts > 1 && k % parts != 0 && k / parts % 8 == 0) return false;
   // CUB-9572, and 5807900: the algorithm is wrong beside other kernels that use tensor memory.
   return !on.lacks_first_patches() || (leading_bytes <= INT32_MAX && !on.has_tensor_memory());
 }
 
-// 6040940: a batch of matrices that overlap, or are one, is read out of bounds.
+// 6040940: a batch whose matrices overlap or are broadcast is read out of bounds.
 inline bool OverreadsSharedMatrices(Platform on) { return on.is_sm12x() && on.version < 130601; }
 
 // 5541380: int8 is refused for a batch, or for more rows than this.
@@ -50,7 +50,7 @@ inline bool BreaksBlockingCapture(Platform on) {
   return on.version == 130501 || on.version == 130600;
 }
 
-// Why the ways around these faults slow down a matmul of floats of this many bytes, or null.
+// Why the workarounds slow down a matmul whose floats have this many bytes, or null.
 inline const char* Slowdown(Platform on, int bytes) {
   if (on.has_tensor_memory() && on.lacks_first_patches()) {
     return "its fastest kernels are faulty on this GPU (5807900), so they are not used. Install "

@@ -14,7 +14,7 @@ namespace {
 
 int64_t CeilDiv(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
-// Set by tests, to take the ways around another platform's faults. A version of 0 is unset.
+// Set by tests, to exercise the workarounds for another platform. A version of 0 is unset.
 faults::Platform assumed_platform{};
 
 faults::Platform PlatformOf(int device) {
@@ -28,7 +28,7 @@ faults::Platform CurrentPlatform() {
   return PlatformOf(device);
 }
 
-// The size of a float, and 0 for an integer.
+// The bytes of a floating-point type, and 0 for int8.
 int FloatBytes(DType dtype) { return dtype == DType::kInt8 ? 0 : ItemSize(dtype); }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
@@ -47,7 +47,7 @@ class CublasKernel final : public LtKernel {
            !faults::CrashesOnFloats(PlatformOf(call.device()), 1);
   }
 
-  // The layout of block scales in a strided batch is undocumented; widened MXFP8 has none.
+  // The layout of block scales in a strided batch is undocumented; dequantized MXFP8 has none.
   bool StridesBatch(const GpuCall& call) const final {
     if (!gemm_.batch.empty() && faults::OverreadsSharedMatrices(PlatformOf(call.device())) &&
         SharesMatrices(call))
@@ -66,7 +66,7 @@ class CublasKernel final : public LtKernel {
     return overlaps(gemm_.a.operand, gemm_.m) || overlaps(product_.b.operand, product_.n);
   }
 
-  void Advise(const GpuCall& call) const {
+  void WarnIfSlow(const GpuCall& call) const {
     const char* cause =
         faults::Slowdown(PlatformOf(call.device()), FloatBytes(gemm_.a.operand.dtype));
     static std::atomic<const char*> given{nullptr};
@@ -76,19 +76,19 @@ class CublasKernel final : public LtKernel {
   }
 
   bool Multiply(const Slice& slice, LtProblem p) final {
-    std::call_once(advised_, [&] { Advise(slice.call); });
+    std::call_once(warned_, [&] { WarnIfSlow(slice.call); });
     if (p.scaling == LtScaling::kBlock) {
       RepackBlockScales(slice, p);
       if (p.m % 4) return RunPadded(slice, p);
     } else if (p.scaling == LtScaling::kMx) {
       if (HasNativeMx(slice.call) && (RunFused(slice, p) || RunStaged(slice, p))) return true;
-      p.a = Widen(slice, gemm_.a, {p.batch, p.m, p.k}, Scratch::kA);
-      p.b = Widen(slice, product_.b, {p.batch, p.n, p.k}, Scratch::kB);
+      p.a = DequantizeMx(slice, gemm_.a, {p.batch, p.m, p.k}, Scratch::kA);
+      p.b = DequantizeMx(slice, product_.b, {p.batch, p.n, p.k}, Scratch::kB);
       p.scaling = LtScaling::kScalar;
       p.a_scale = p.b_scale = nullptr;
       p.fast_accumulation = false;
     } else if (p.a.dtype == DType::kInt8) {
-      // Only K-major operands, with N in fours, are sure to have an algorithm.
+      // Only K-major operands, with N a multiple of 4, are sure to have an algorithm.
       if (p.n % 4 == 0 && RunFused(slice, p)) return true;
       p.a = KMajor(slice.call, p.a, p.a.dtype, {p.batch, p.m, p.k}, p.m, Scratch::kA);
       p.b =
@@ -103,7 +103,7 @@ class CublasKernel final : public LtKernel {
     return faults::Slowdown(on, FloatBytes(p.a.dtype)) && RunUpcast(slice, p);
   }
 
-  // FP8 as bf16, and halves as TF32. Both hold every value exactly.
+  // Multiplies FP8 as bf16, and f16 or bf16 as TF32. Both upcasts are exact.
   bool RunUpcast(const Slice& slice, LtProblem p) const {
     const int bytes = FloatBytes(p.a.dtype);
     if (bytes > 2 || p.scaling != LtScaling::kScalar) return false;
@@ -115,26 +115,25 @@ class CublasKernel final : public LtKernel {
     return RunStaged(slice, p);
   }
 
-  // Where the library refuses int8 whole, it gets one matrix and a limited number of rows at a
-  // time.
+  // Runs a GEMM with no epilogue. If the library refuses int8, splits it by batch and by rows.
   static bool RunBare(const GpuCall& call, const LtProblem& whole) {
     if (call.shared.lt().Run(whole, call.stream, call.scratch)) return true;
     if (whole.a.dtype != DType::kInt8) return false;
     for (int64_t batch = 0; batch < whole.batch; ++batch) {
       for (int64_t row = 0; row < whole.m; row += faults::kMaxInt8Rows) {
-        LtProblem piece = whole;
-        piece.batch = 1;
-        piece.m = std::min(faults::kMaxInt8Rows, whole.m - row);
-        piece.a.data += batch * whole.a.batch_stride + row * whole.a.row_stride;
-        piece.b.data += batch * whole.b.batch_stride;
-        piece.d.data += (batch * whole.d.batch_stride + row * whole.d.row_stride) * 4;
-        if (!call.shared.lt().Run(piece, call.stream, call.scratch)) return false;
+        LtProblem part = whole;
+        part.batch = 1;
+        part.m = std::min(faults::kMaxInt8Rows, whole.m - row);
+        part.a.data += batch * whole.a.batch_stride + row * whole.a.row_stride;
+        part.b.data += batch * whole.b.batch_stride;
+        part.d.data += (batch * whole.d.batch_stride + row * whole.d.row_stride) * 4;
+        if (!call.shared.lt().Run(part, call.stream, call.scratch)) return false;
       }
     }
     return true;
   }
 
-  // The bare product into scratch, then the whole epilogue in one kernel.
+  // Writes the accumulators to scratch memory, then applies the whole epilogue in a second kernel.
   bool RunStaged(const Slice& slice, LtProblem p) const {
     // The epilogue computes in float32.
     if (p.accumulator == DType::kFloat64) return false;
@@ -154,7 +153,7 @@ class CublasKernel final : public LtKernel {
     return true;
   }
 
-  // Block scaling needs M in fours. The extra rows hold anything, and are not stored.
+  // Block scaling needs M to be a multiple of 4. The extra rows hold garbage, and are not stored.
   bool RunPadded(const Slice& slice, LtProblem p) const {
     const int64_t rows = CeilDiv(p.m, 4) * 4;
     char* padded = slice.call.scratch.Get(Scratch::kA, rows * p.k);
@@ -166,7 +165,7 @@ class CublasKernel final : public LtKernel {
     return RunStaged(slice, p);
   }
 
-  // cuBLASLt reads a's scales M-major and b's K-major, each with a leading dimension in fours.
+  // cuBLASLt reads A's scales M-major and B's K-major, with leading dimensions padded to 4.
   void RepackBlockScales(const Slice& slice, LtProblem& p) const {
     const int64_t blocks = CeilDiv(p.k, 128), b_rows = CeilDiv(p.n, 128);
     auto repack = [&](const Matrix& matrix, int64_t rows, int64_t row_stride, int64_t column_stride,
@@ -186,7 +185,7 @@ class CublasKernel final : public LtKernel {
     p.b_scale = repack(product_.b, b_rows, b_leading, 1, b_rows * b_leading, Scratch::kBScale);
   }
 
-  // `x` as a K-major matrix of `dtype`, with room for `rows` rows. The extra ones hold anything.
+  // `x` as a K-major matrix of `dtype`, with room for `rows` rows. The extra rows hold garbage.
   static Strided KMajor(const GpuCall& call, const Strided& x, DType dtype, Extent extent,
                         int64_t rows, Scratch::Slot slot) {
     if (x.dtype == dtype && x.column_stride == 1 && rows == extent.rows) return x;
@@ -198,19 +197,20 @@ class CublasKernel final : public LtKernel {
     return copy;
   }
 
-  static Strided Widen(const Slice& slice, const Matrix& matrix, Extent extent,
-                       Scratch::Slot slot) {
+  static Strided DequantizeMx(const Slice& slice, const Matrix& matrix, Extent extent,
+                              Scratch::Slot slot) {
     const Strided values = slice.Matrix(matrix.operand),
                   scales = slice.Matrix(matrix.scale->operand);
     if (values.batch_stride == 0 && scales.batch_stride == 0) extent.batch = 1;
     const int64_t area = extent.rows * extent.columns;
-    char* widened = slice.call.scratch.Get(slot, extent.batch * area * 2);
-    Check(LaunchWidenMx(extent, values, scales, widened, slice.call.stream), "widen MXFP8");
-    return {DType::kBFloat16, widened, extent.columns, 1, extent.batch > 1 ? area : 0};
+    char* dequantized = slice.call.scratch.Get(slot, extent.batch * area * 2);
+    Check(LaunchDequantizeMx(extent, values, scales, dequantized, slice.call.stream),
+          "dequantize MXFP8");
+    return {DType::kBFloat16, dequantized, extent.columns, 1, extent.batch > 1 ? area : 0};
   }
 
   const std::vector<Expression::Link> chain_ = product_.epilogue.Chain();
-  std::once_flag advised_;
+  std::once_flag warned_;
 };
 
 }  // namespace

@@ -13,8 +13,8 @@
 namespace relax_blas {
 namespace {
 
-// The dynamic loader takes an object for one that it has if their paths are equal, and descriptor
-// numbers recur. So each object's path spells its serial number in redundant separators.
+// dlopen returns an already loaded object if the path is the same, and file descriptors are reused.
+// So each path is made unique by encoding a serial number in redundant "/" and "./".
 std::string UniquePath(int descriptor, size_t serial) {
   std::string path = "/proc/self/fd/";
   for (; serial; serial /= 2) path += serial % 2 ? "./" : "/";
@@ -47,10 +47,7 @@ void* Load(const std::string& binary) {
 // Serves every kind: it passes the buffers and the sizes that the plan lists.
 class GeneratedKernel final : public EmbeddedKernel {
  public:
-  explicit GeneratedKernel(const Function& function)
-      : EmbeddedKernel(function, abi::kEntryName), sizes_(ParseSizes(function.plan.List("sizes"))) {
-    for (const ffi::Any& item : function.plan.List("buffers")) buffers_.push_back(item.cast<int>());
-  }
+  explicit GeneratedKernel(const Function& function) : EmbeddedKernel(function, abi::kEntryName) {}
 
  private:
   void Launch(const GpuCall& call) final {
@@ -67,8 +64,8 @@ class GeneratedKernel final : public EmbeddedKernel {
                        &call.scratch}));
   }
 
-  std::vector<int> buffers_;
-  const std::vector<Size> sizes_;
+  const std::vector<int> buffers_ = function_.plan.List<int>("buffers");
+  const std::vector<Size> sizes_ = function_.plan.List<Size>("sizes");
 };
 
 }  // namespace
@@ -76,10 +73,10 @@ class GeneratedKernel final : public EmbeddedKernel {
 EmbeddedKernel::EmbeddedKernel(const Function& function, const char* entry)
     : GpuKernel(function),
       entry_name_(entry),
-      m_(ParseSize(function.operation.At("m"))),
+      m_(function.operation.Get<Size>("m")),
       entries_(function.binaries.size()) {
-  for (const ffi::Any& item : function.plan.List("architectures")) {
-    binaries_.emplace(Json(item).Get<int>("capability"), Buckets(Json(item).List("binaries")));
+  for (const Json& item : function.plan.List<Json>("architectures")) {
+    binaries_.emplace(item.Get<int>("capability"), Buckets(item.List<Json>("binaries")));
   }
 }
 

@@ -12,11 +12,11 @@ class EmbeddedKernel : public GpuKernel {
   // Each binary exports a function named `entry`.
   EmbeddedKernel(const Function& function, const char* entry);
 
-  // That of the binary for this call, which is loaded on first use.
+  // The entry point for this call's GPU and M. Its binary is loaded on first use.
   void* Entry(const GpuCall& call);
-  // Throws what an entry has returned, unless that is null.
+  // Throws the error message that an entry point returned, unless that is null.
   void CheckLaunch(const char* error) const;
-  // The entry's `workspace`, whose context is the call's scratch memory.
+  // The `workspace` callback of the entry's ABI. Its context is the call's `Scratch`.
   static void* Workspace(void* scratch, int64_t bytes);
 
  private:

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kThreads = 256, kMostBlocks = 1 << 20;
 // Neighbouring columns per thread.
-constexpr int kEpilogueWidth = 4, kUnitWidth = 8, kWidenWidth = 16;
+constexpr int kEpilogueWidth = 4, kVectorWidth = 8, kDequantizeWidth = 16;
 
 struct Position {
   int64_t batch, row, column;
@@ -92,30 +92,30 @@ __global__ void Epilogue(Extent extent, Strided source,
   });
 }
 
-// For operands of one 16-bit type that are read in units of 16 bytes, as a convolution's are.
+// The fast path for operands of one 16-bit type that allow 16-byte accesses, as a convolution's do.
 template <typename Half>
-__global__ void EpilogueInUnits(uint32_t units, uint32_t per_row, uint32_t rows, Strided source,
-                                const __grid_constant__ EpilogueProgram program,
-                                Strided destination) {
-  struct alignas(16) Unit {
-    Half values[kUnitWidth];
+__global__ void VectorizedEpilogue(uint32_t vectors, uint32_t per_row, uint32_t rows,
+                                   Strided source, const __grid_constant__ EpilogueProgram program,
+                                   Strided destination) {
+  struct alignas(16) Vector {
+    Half values[kVectorWidth];
   };
-  const uint32_t unit = kThreads * blockIdx.x + threadIdx.x, row = unit / per_row;
-  if (unit >= units) return;
-  auto at = [&](const Strided& x) -> Unit& {
-    const int64_t offset = Offset(x, {row / rows, row % rows, unit % per_row * kUnitWidth});
-    return *reinterpret_cast<Unit*>(reinterpret_cast<Half*>(x.data) + offset);
+  const uint32_t vector = kThreads * blockIdx.x + threadIdx.x, row = vector / per_row;
+  if (vector >= vectors) return;
+  auto at = [&](const Strided& x) -> Vector& {
+    const int64_t offset = Offset(x, {row / rows, row % rows, vector % per_row * kVectorWidth});
+    return *reinterpret_cast<Vector*>(reinterpret_cast<Half*>(x.data) + offset);
   };
-  float x[kUnitWidth];
-  Unit bits = at(source);
+  float x[kVectorWidth];
+  Vector bits = at(source);
 #pragma unroll
-  for (int i = 0; i < kUnitWidth; ++i) x[i] = bits.values[i];
+  for (int i = 0; i < kVectorWidth; ++i) x[i] = bits.values[i];
   for (int index = 0; index < program.count; ++index) {
     const EpilogueProgram::Link& link = program.links[index];
     if (link.operand.data) bits = at(link.operand);
     auto apply = [&](Op op) {
 #pragma unroll
-      for (int i = 0; i < kUnitWidth; ++i) {
+      for (int i = 0; i < kVectorWidth; ++i) {
         x[i] =
             ApplyElementwise(op, x[i], link.operand.data ? float(bits.values[i]) : link.constant);
       }
@@ -123,18 +123,19 @@ __global__ void EpilogueInUnits(uint32_t units, uint32_t per_row, uint32_t rows,
     link.op == Op::kAdd ? apply(Op::kAdd) : apply(link.op);
   }
 #pragma unroll
-  for (int i = 0; i < kUnitWidth; ++i) bits.values[i] = Half(x[i]);
+  for (int i = 0; i < kVectorWidth; ++i) bits.values[i] = Half(x[i]);
   at(destination) = bits;
 }
 
-bool IsInUnits(const Strided& x, DType dtype) {
+bool IsVectorizable(const Strided& x, DType dtype) {
   const int64_t multiples = reinterpret_cast<uintptr_t>(x.data) / 2 | x.row_stride | x.batch_stride;
-  return x.dtype == dtype && x.column_stride == 1 && multiples % kUnitWidth == 0;
+  return x.dtype == dtype && x.column_stride == 1 && multiples % kVectorWidth == 0;
 }
 
 template <typename Fp8x4>
-__global__ void WidenMx(Extent extent, Strided values, Strided scales, __nv_bfloat16* destination) {
-  ForEachGroup(extent, kWidenWidth, [&](Position at) {
+__global__ void DequantizeMx(Extent extent, Strided values, Strided scales,
+                             __nv_bfloat16* destination) {
+  ForEachGroup(extent, kDequantizeWidth, [&](Position at) {
     const int64_t block = at.column / 32;
     const int64_t tile = Offset(scales, {at.batch, at.row / 128, block / 4});
     const uint8_t exponent =
@@ -144,18 +145,18 @@ __global__ void WidenMx(Extent extent, Strided values, Strided scales, __nv_bflo
     struct alignas(16) Codes {
       Fp8x4 quads[4];
     };
-    struct alignas(16) Widened {
+    struct alignas(16) Dequantized {
       __nv_bfloat162 pairs[8];
-    } widened;
+    } dequantized;
     const Codes codes = *reinterpret_cast<const Codes*>(values.data + Offset(values, at));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float4 x = float4(codes.quads[i]);
-      widened.pairs[2 * i] = __floats2bfloat162_rn(x.x * scale, x.y * scale);
-      widened.pairs[2 * i + 1] = __floats2bfloat162_rn(x.z * scale, x.w * scale);
+      dequantized.pairs[2 * i] = __floats2bfloat162_rn(x.x * scale, x.y * scale);
+      dequantized.pairs[2 * i + 1] = __floats2bfloat162_rn(x.z * scale, x.w * scale);
     }
     const int64_t offset = (at.batch * extent.rows + at.row) * extent.columns + at.column;
-    *reinterpret_cast<Widened*>(destination + offset) = widened;
+    *reinterpret_cast<Dequantized*>(destination + offset) = dequantized;
   });
 }
 
@@ -171,27 +172,29 @@ cudaError_t Launch(void (*kernel)(Parameters...), int blocks, cudaStream_t strea
 cudaError_t LaunchEpilogue(Extent extent, Strided source, const EpilogueProgram& program,
                            Strided destination, cudaStream_t stream) {
   const DType dtype = source.dtype;
-  const int64_t per_row = extent.columns / kUnitWidth, units = extent.batch * extent.rows * per_row;
+  const int64_t per_row = extent.columns / kVectorWidth,
+                vectors = extent.batch * extent.rows * per_row;
   auto fits = [&](const EpilogueProgram::Link& link) {
-    return !link.operand.data || IsInUnits(link.operand, dtype);
+    return !link.operand.data || IsVectorizable(link.operand, dtype);
   };
-  if (ItemSize(dtype) == 2 && extent.columns % kUnitWidth == 0 && 0 < units &&
-      units <= kThreads * kMostBlocks && IsInUnits(source, dtype) &&
-      IsInUnits(destination, dtype) &&
+  if (ItemSize(dtype) == 2 && extent.columns % kVectorWidth == 0 && 0 < vectors &&
+      vectors <= kThreads * kMostBlocks && IsVectorizable(source, dtype) &&
+      IsVectorizable(destination, dtype) &&
       std::all_of(program.links, program.links + program.count, fits)) {
     const auto kernel =
-        dtype == DType::kFloat16 ? EpilogueInUnits<__half> : EpilogueInUnits<__nv_bfloat16>;
-    return Launch(kernel, Blocks(extent, kUnitWidth), stream, uint32_t(units), uint32_t(per_row),
-                  uint32_t(extent.rows), source, program, destination);
+        dtype == DType::kFloat16 ? VectorizedEpilogue<__half> : VectorizedEpilogue<__nv_bfloat16>;
+    return Launch(kernel, Blocks(extent, kVectorWidth), stream, uint32_t(vectors),
+                  uint32_t(per_row), uint32_t(extent.rows), source, program, destination);
   }
   return Launch(Epilogue, Blocks(extent, kEpilogueWidth), stream, extent, source, program,
                 destination);
 }
 
-cudaError_t LaunchWidenMx(Extent extent, Strided values, Strided scales, char* destination,
-                          cudaStream_t stream) {
-  auto* kernel = values.dtype == DType::kE4M3 ? WidenMx<__nv_fp8x4_e4m3> : WidenMx<__nv_fp8x4_e5m2>;
-  return Launch(kernel, Blocks(extent, kWidenWidth), stream, extent, values, scales,
+cudaError_t LaunchDequantizeMx(Extent extent, Strided values, Strided scales, char* destination,
+                               cudaStream_t stream) {
+  auto* kernel =
+      values.dtype == DType::kE4M3 ? DequantizeMx<__nv_fp8x4_e4m3> : DequantizeMx<__nv_fp8x4_e5m2>;
+  return Launch(kernel, Blocks(extent, kDequantizeWidth), stream, extent, values, scales,
                 reinterpret_cast<__nv_bfloat16*>(destination));
 }
 

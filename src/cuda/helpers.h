@@ -43,7 +43,7 @@ RELAX_BLAS_EXPORT cudaError_t LaunchEpilogue(Extent extent, Strided source,
                                              cudaStream_t stream);
 
 // Multiplies K-major MXFP8 by its swizzled scales into dense bf16, which is exact.
-cudaError_t LaunchWidenMx(Extent extent, Strided values, Strided scales, char* destination,
-                          cudaStream_t stream);
+cudaError_t LaunchDequantizeMx(Extent extent, Strided values, Strided scales, char* destination,
+                               cudaStream_t stream);
 
 }  // namespace relax_blas

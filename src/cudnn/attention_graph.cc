@@ -7,14 +7,14 @@ namespace {
 
 constexpr int kRank = 4, kQueryAxis = 2, kKeyAxis = 3;
 
-// The scores where `op(larger, smaller)` holds, and elsewhere the scalar at `hidden`.
+// The scores where `op(larger, smaller)` holds, and elsewhere the scalar at `masked_score`.
 Tensor Where(Graph& graph, const Tensor& scores, cudnnPointwiseMode_t op, const Tensor& larger,
-             const Tensor& smaller, AttentionPort hidden) {
-  const Tensor seen =
+             const Tensor& smaller, AttentionPort masked_score) {
+  const Tensor attended =
       graph.Pointwise(op, {larger, smaller}, graph.Intermediate(scores.shape, CUDNN_DATA_BOOLEAN),
                       CUDNN_DATA_BOOLEAN);
   return graph.Pointwise(CUDNN_POINTWISE_BINARY_SELECT,
-                         {scores, graph.Scalar(hidden, CUDNN_DATA_FLOAT, kRank), seen});
+                         {scores, graph.Scalar(masked_score, CUDNN_DATA_FLOAT, kRank), attended});
 }
 
 Tensor Plus(Graph& graph, const Tensor& index, AttentionPort port, cudnnDataType_t dtype) {
@@ -39,14 +39,14 @@ Tensor Masked(Graph& graph, const AttentionProblem& p, Tensor scores) {
 
 Tensor Softmax(Graph& graph, const AttentionProblem& p, const Tensor& scores) {
   const Extents rows = {p.sequences, p.heads, p.queries, 1};
-  const Tensor peak = graph.Reduce(CUDNN_REDUCE_TENSOR_MAX, scores, graph.Intermediate(rows));
-  const Tensor weights =
-      graph.Pointwise(CUDNN_POINTWISE_EXP, {graph.Pointwise(CUDNN_POINTWISE_SUB, {scores, peak})});
-  const Tensor sum = graph.Reduce(CUDNN_REDUCE_TENSOR_ADD, weights, graph.Intermediate(rows));
-  graph.Pointwise(CUDNN_POINTWISE_ADD, {peak, graph.Pointwise(CUDNN_POINTWISE_LOG, {sum})},
-                  p.has_log_sums ? graph.Stored(kLogSums, CUDNN_DATA_FLOAT, rows, Contiguous(rows))
+  const Tensor row_max = graph.Reduce(CUDNN_REDUCE_TENSOR_MAX, scores, graph.Intermediate(rows));
+  const Tensor weights = graph.Pointwise(CUDNN_POINTWISE_EXP,
+                                         {graph.Pointwise(CUDNN_POINTWISE_SUB, {scores, row_max})});
+  const Tensor row_sum = graph.Reduce(CUDNN_REDUCE_TENSOR_ADD, weights, graph.Intermediate(rows));
+  graph.Pointwise(CUDNN_POINTWISE_ADD, {row_max, graph.Pointwise(CUDNN_POINTWISE_LOG, {row_sum})},
+                  p.has_log_sums ? graph.Stored(kLse, CUDNN_DATA_FLOAT, rows, Contiguous(rows))
                                  : graph.Intermediate(rows));
-  return graph.Pointwise(CUDNN_POINTWISE_DIV, {weights, sum},
+  return graph.Pointwise(CUDNN_POINTWISE_DIV, {weights, row_sum},
                          graph.Intermediate(scores.shape, p.dtype));
 }
 

@@ -13,12 +13,12 @@ enum AttentionPort {
   kValue,
   kOutput,
   kBias,
-  kLogSums,      // float32, for each row: the logarithm of its softmax's denominator, or -inf.
+  kLse,          // float32, for each row: the log-sum-exp of its scores, or -inf.
   kScale,        // float
   kCap,          // float
-  kLastKey,      // int32: query i sees no key after i + this.
-  kWindow,       // float: query i sees only keys after i - this.
-  kAfterLast,    // -inf, the score of a key that kLastKey hides.
+  kLastKey,      // int32: query i attends to no key after i + this.
+  kWindow,       // float: query i attends only to keys after i - this.
+  kAfterLast,    // -inf, the score of a key that kLastKey masks out.
   kBeforeFirst,  // The same for kWindow.
   kAttentionPorts,
 };

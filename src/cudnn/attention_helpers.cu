@@ -60,24 +60,25 @@ __device__ void Store(const View& view, Axes at, const Run& x) {
   reinterpret_cast<uint4&>(At<uint16_t>(view, at)) = {pair(0), pair(2), pair(4), pair(6)};
 }
 
-__device__ bool Seen(const ScoreTerms& terms, Axes at) {
-  bool seen = true;
+__device__ bool IsAttended(const ScoreTerms& terms, Axes at) {
+  bool attended = true;
   for (int i = 0; i < terms.flag_count; ++i) {
-    seen &= (At<uint8_t>(terms.flags[i].view, at) != 0) != terms.flags[i].hides;
+    attended &= (At<uint8_t>(terms.flags[i].view, at) != 0) != terms.flags[i].hides;
   }
   for (int i = 0; i < terms.bound_count; ++i) {
     const ScoreTerms::Bound& bound = terms.bounds[i];
     const int64_t edge = Position(bound.positions, at, at.row) + bound.offset;
     const int64_t key = Position(bound.key_positions, at, at.column);
-    seen &= bound.is_last ? key <= edge : key >= edge;
+    attended &= bound.is_last ? key <= edge : key >= edge;
   }
-  return seen;
+  return attended;
 }
 
 __device__ float Term(const ScoreTerms& terms, Axes at) {
   float term = 0;
   for (int i = 0; i < terms.bias_count; ++i) term += Number(terms.biases[i], at);
-  if (!Seen(terms, at)) term = terms.replaces || isinf(terms.fill) ? terms.fill : term + terms.fill;
+  if (!IsAttended(terms, at))
+    term = terms.replaces || isinf(terms.fill) ? terms.fill : term + terms.fill;
   if (!(term <= terms.swallowing) || isinf(term)) return term;
   return -ldexpf(1, min(ilogbf(term) + 24, 127));
 }
@@ -94,17 +95,16 @@ __global__ void WriteBias(Axes padded, int64_t keys, const __grid_constant__ Sco
   });
 }
 
-__global__ void FinishRows(Axes extents, const __grid_constant__ Finish finish) {
+__global__ void FixUpRows(Axes extents, const __grid_constant__ RowFixup finish) {
   ForEachRun(extents, [&](Axes at) {
-    float log_sum = -INFINITY;
+    float lse = -INFINITY;
     if (finish.first_row <= at.row && at.row < finish.end_row) {
-      if (!finish.log_sums) return;
+      if (!finish.lse) return;
       const int64_t head = at.sequence * extents.head + at.head;
-      log_sum =
-          finish.log_sums[head * (finish.end_row - finish.first_row) + at.row - finish.first_row];
+      lse = finish.lse[head * (finish.end_row - finish.first_row) + at.row - finish.first_row];
     }
-    const bool empty = log_sum == -INFINITY;
-    if (!empty && !isnan(log_sum)) return;
+    const bool empty = lse == -INFINITY;
+    if (!empty && !isnan(lse)) return;
     const bool zero = finish.zeroes_nan_rows || (empty && finish.zeroes_empty_rows);
     Run x;
     for (float& element : x) element = zero ? 0 : NAN;
@@ -120,8 +120,8 @@ cudaError_t LaunchBias(Axes extents, const ScoreTerms& terms, View bias, cudaStr
   return cudaGetLastError();
 }
 
-cudaError_t LaunchFinish(Axes extents, const Finish& finish, cudaStream_t stream) {
-  FinishRows<<<Blocks(extents), kThreads, 0, stream>>>(extents, finish);
+cudaError_t LaunchRowFixup(Axes extents, const RowFixup& finish, cudaStream_t stream) {
+  FixUpRows<<<Blocks(extents), kThreads, 0, stream>>>(extents, finish);
   return cudaGetLastError();
 }
 

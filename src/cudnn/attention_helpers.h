@@ -21,7 +21,7 @@ struct View {
   Axes strides;
 };
 
-// Everything that is added to a score or hides it.
+// The biases and masks that are merged into cuDNN's one bias.
 struct ScoreTerms {
   static constexpr int kMaxBiases = 2, kMaxFlags = 4, kMaxBounds = 4;
   struct Flag {
@@ -38,9 +38,9 @@ struct ScoreTerms {
   View biases[kMaxBiases];
   Flag flags[kMaxFlags];
   Bound bounds[kMaxBounds];
-  float fill;  // -inf if a hidden key takes no part.
+  float fill;  // The score of a masked-out key: -inf, or the mask's finite fill.
   bool replaces;
-  // A term of this or less is so large that the graph's rounding loses the score.
+  // A term of this or less swallows the score: in the model's precision, score + term == term.
   float swallowing;
 };
 
@@ -50,16 +50,16 @@ struct ScoreTerms {
 // float32, and stays finite and exact when cuDNN multiplies it by log2(e).
 cudaError_t LaunchBias(Axes extents, const ScoreTerms& terms, View bias, cudaStream_t stream);
 
-// cuDNN has written the output's rows from `first_row` up to `end_row`. The rest see no key.
-struct Finish {
+// cuDNN has written the output's rows from `first_row` up to `end_row`. The rest are fully masked.
+struct RowFixup {
   View output;
   int64_t first_row, end_row;
-  // Of the written rows, contiguous. If it is null they are left as they are.
-  const float* log_sums;
+  // The written rows' log-sum-exp, contiguous. If it is null, they are left as they are.
+  const float* lse;
   bool zeroes_empty_rows, zeroes_nan_rows;
 };
 
-// Gives rows without a softmax their value.
-cudaError_t LaunchFinish(Axes extents, const Finish& finish, cudaStream_t stream);
+// Writes zero or NaN, as the description says, to rows that are fully masked or NaN.
+cudaError_t LaunchRowFixup(Axes extents, const RowFixup& finish, cudaStream_t stream);
 
 }  // namespace relax_blas::cudnn

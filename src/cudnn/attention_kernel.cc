@@ -1,8 +1,8 @@
-// Attention on cuDNN, which itself takes a band between two diagonals, a cap and one bias.
+// Attention on cuDNN, which supports a causal or sliding-window band, a soft cap and one bias.
 //
-// The call is first cut down to the rows and keys that the band reaches. What else hides a key or
-// adds to a score is gathered into the bias, over only the axes along which it varies. Rows
-// without a softmax are mended afterwards, from the logarithm of each row's sum.
+// The call is first trimmed to the queries and keys that the band reaches. All other masks and
+// biases are merged into that one bias, stored only over the axes along which they vary. Fully
+// masked and NaN rows are fixed up afterwards, from each row's log-sum-exp.
 #include <algorithm>
 #include <cmath>
 
@@ -18,9 +18,9 @@ namespace {
 
 // Sequences and heads are axes of cuDNN's grid.
 constexpr int64_t kMaxGridExtent = 65535;
-// A key with this fill or less has no weight beside one that is seen.
-constexpr double kHidingFill = -65504;
-constexpr int kBiasSlot = Scratch::kA, kLogSumsSlot = Scratch::kB;
+// With this fill or less, a masked-out key has zero probability if its row attends to any key.
+constexpr double kMaskingFill = -65504;
+constexpr int kBiasSlot = Scratch::kA, kLseSlot = Scratch::kB;
 
 // cuDNN's results for one query are wrong on sm_10x and sm_11x in these releases (pytorch#193893).
 bool FailsOnOneQuery(int device) {
@@ -29,9 +29,7 @@ bool FailsOnOneQuery(int device) {
   return (family == 10 || family == 11) && version <= 92500 && version != 92401;
 }
 
-bool IsDiagonal(const Bound& bound) { return !bound.positions && !bound.key_positions; }
-
-// A box of the scores, in which query i sees at most the keys from i + first to i + last. All three
+// A box of the scores, in which query i attends at most to the keys i + first to i + last. All
 // count from the box's corner.
 struct Region {
   Axes start, extents;
@@ -43,7 +41,7 @@ struct Region {
   bool has_first() const { return extents.row - 1 + first > 0; }
   bool has_last() const { return last < extents.column - 1; }
 
-  // Without the rows that see no key and the keys that no row sees.
+  // Without the rows and the keys that the band masks out entirely.
   Region Trimmed() const {
     const int64_t row = std::max<int64_t>(0, -last), column = std::max<int64_t>(0, row + first);
     const int64_t end_row = first > last ? row : std::min(extents.row, extents.column - first);
@@ -60,15 +58,12 @@ struct Region {
 
 class AttentionKernel final : public GpuKernel {
  public:
-  explicit AttentionKernel(const Function& function)
-      : GpuKernel(function),
-        attention_(ParseAttention(function)),
-        bias_dtype_(ParseDType(function.plan.Get<std::string>("bias_dtype"))),
-        swallowing_(function.plan.Get<double>("swallowing")) {
+  explicit AttentionKernel(const Function& function) : GpuKernel(function) {
     const Mask& mask = attention_.mask;
+    const auto is_diagonal = [](const Bound& bound) { return bound.is_diagonal(); };
     has_terms_ = !attention_.biases.empty() || !mask.flags.empty() ||
-                 !std::all_of(mask.first.begin(), mask.first.end(), IsDiagonal) ||
-                 !std::all_of(mask.last.begin(), mask.last.end(), IsDiagonal);
+                 !std::all_of(mask.first.begin(), mask.first.end(), is_diagonal) ||
+                 !std::all_of(mask.last.begin(), mask.last.end(), is_diagonal);
   }
 
  private:
@@ -88,7 +83,7 @@ class AttentionKernel final : public GpuKernel {
 
   void RunPart(const GpuCall& call, const Region& whole) const {
     const Attention& a = attention_;
-    Region region = Reached(call.arguments, whole);
+    Region region = NeededRegion(call.arguments, whole);
     if (region.extents.row == 1 && !region.empty() && FailsOnOneQuery(call.device())) {
       if (whole.extents.row == 1) {
         TVM_FFI_THROW(RuntimeError)
@@ -97,12 +92,12 @@ class AttentionKernel final : public GpuKernel {
       }
       region = whole;
     }
-    Finish finish = {};
+    RowFixup finish = {};
     if (!region.empty()) {
       finish.first_row = region.start.row;
       finish.end_row = region.start.row + region.extents.row;
-      finish.log_sums = RunRegion(call, region);
-      if (!finish.log_sums && region.extents.row == whole.extents.row) return;
+      finish.lse = RunRegion(call, region);
+      if (!finish.lse && region.extents.row == whole.extents.row) return;
     }
     finish.output = ViewOf(call.arguments, a.output, whole.start);
     // A product over no keys is zero, however the softmax is written.
@@ -110,29 +105,29 @@ class AttentionKernel final : public GpuKernel {
     finish.zeroes_nan_rows = a.zeroes_nan_rows;
     const Axes extents = {whole.extents.sequence, whole.extents.head, whole.extents.row,
                           a.value_head_dim};
-    Check(LaunchFinish(extents, finish, call.stream), "finish attention");
+    Check(LaunchRowFixup(extents, finish, call.stream), "finish attention");
   }
 
-  // What of the scores has to be computed.
-  Region Reached(const BoundCall& sizes, const Region& whole) const {
+  // The part of the scores that has to be computed.
+  Region NeededRegion(const BoundCall& sizes, const Region& whole) const {
     const Mask& mask = attention_.mask;
     Region band = whole;
     band.banded = true;
     for (const Bound& bound : mask.first) {
-      if (IsDiagonal(bound)) band.first = std::max(band.first, bound.Offset(sizes));
+      if (bound.is_diagonal()) band.first = std::max(band.first, bound.Offset(sizes));
     }
     for (const Bound& bound : mask.last) {
-      if (IsDiagonal(bound)) band.last = std::min(band.last, bound.Offset(sizes));
+      if (bound.is_diagonal()) band.last = std::min(band.last, bound.Offset(sizes));
     }
     band = band.Trimmed();
-    // With a finite fill, hidden keys count in a row that may have no other.
-    const bool rows_see_keys = !has_terms_ && band.extents.row == whole.extents.row;
-    if (mask.fill && !(rows_see_keys && *mask.fill <= kHidingFill)) return whole;
+    // With a finite fill, masked-out keys count in a row that attends to no key.
+    const bool has_no_empty_row = !has_terms_ && band.extents.row == whole.extents.row;
+    if (mask.fill && !(has_no_empty_row && *mask.fill <= kMaskingFill)) return whole;
     // cuDNN has no window for more queries than keys.
     return band.has_first() && band.extents.row > band.extents.column ? band.Unbanded() : band;
   }
 
-  // Returns the logarithms of the rows' sums, if the rows need finishing.
+  // Returns each row's log-sum-exp if the rows need fixing up, and else null.
   float* RunRegion(const GpuCall& call, const Region& region) const {
     const Attention& a = attention_;
     const auto [sequence, head, row, column] = region.start;
@@ -172,18 +167,19 @@ class AttentionKernel final : public GpuKernel {
     p.output = place(kOutput, a.output, 1, row, p.queries);
     if (p.has_bias) pointers[kBias] = WriteBias(call, region, &p);
     if (p.has_log_sums) {
-      pointers[kLogSums] =
-          call.scratch.Get(kLogSumsSlot, p.sequences * p.heads * p.queries * sizeof(float));
+      pointers[kLse] =
+          call.scratch.Get(kLseSlot, p.sequences * p.heads * p.queries * sizeof(float));
     }
-    float scale = a.scale, cap = a.cap.value_or(1), window = 1 - region.first, hidden = -INFINITY;
+    float scale = a.scale, cap = a.cap.value_or(1), window = 1 - region.first,
+          masked_score = -INFINITY;
     int32_t last_key = region.last;
     pointers[kScale] = &scale;
     pointers[kCap] = &cap;
     pointers[kLastKey] = &last_key;
     pointers[kWindow] = &window;
-    pointers[kAfterLast] = pointers[kBeforeFirst] = &hidden;
+    pointers[kAfterLast] = pointers[kBeforeFirst] = &masked_score;
     call.shared.Extension<Library>().Run(call, p, pointers);
-    return static_cast<float*>(pointers[kLogSums]);
+    return static_cast<float*>(pointers[kLse]);
   }
 
   // Also describes the bias in `problem`.
@@ -204,7 +200,7 @@ class AttentionKernel final : public GpuKernel {
       terms.flags[terms.flag_count++] = {read(flag.operand), flag.hides};
     for (const auto* bounds : {&mask.first, &mask.last}) {
       for (const Bound& bound : *bounds) {
-        if (region.banded && IsDiagonal(bound)) continue;
+        if (region.banded && bound.is_diagonal()) continue;
         if (!bound.positions) extents.row = region.extents.row;
         // The kernel's indices count from the region's corner.
         const int64_t shift = (bound.positions ? 0 : region.start.row) -
@@ -236,10 +232,10 @@ class AttentionKernel final : public GpuKernel {
     return {operand.Start(call) + offset * ItemSize(operand.dtype), operand.dtype, s};
   }
 
-  const Attention attention_;
-  const DType bias_dtype_;
-  const float swallowing_;
-  // Whether anything but diagonals hides keys or adds to scores.
+  const Attention attention_{{function_.operation}};
+  const DType bias_dtype_ = function_.plan.Get<DType>("bias_dtype");
+  const float swallowing_ = function_.plan.Get<double>("swallowing");
+  // Whether there is a bias, or any mask besides the band.
   bool has_terms_;
 };
 

@@ -31,7 +31,7 @@ struct ConvProblem final : Problem {
   Graph MakeGraph() const final {
     Graph graph;
     graph.choice = {rank, /*is_exact=*/true,
-                    /*shuns_tensor_cores=*/dtype == CUDNN_DATA_FLOAT && !tf32};
+                    /*avoids_tensor_cores=*/dtype == CUDNN_DATA_FLOAT && !tf32};
     auto stored = [&](ConvPort port, const Extents& shape) {
       return graph.Stored(port, dtype, shape, ChannelsLast(shape));
     };
@@ -42,7 +42,7 @@ struct ConvProblem final : Problem {
     };
     const Tensor images = stored(kSource, source), filters = stored(kWeight, weight);
     Tensor x = graph.Convolve(images, filters, next(), window, transposed);
-    // cuDNN knows its ready kernels by this order.
+    // cuDNN matches its precompiled engines only in this order: residual, bias, activation.
     if (has_residual)
       x = graph.Pointwise(CUDNN_POINTWISE_ADD, {x, stored(kResidual, result)}, next());
     if (has_bias) {

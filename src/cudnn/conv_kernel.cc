@@ -1,7 +1,7 @@
 // Convolutions on cuDNN, with dense tensors whose channels are last.
 //
-// It also applies the first operators of the epilogue, as many as the plan says, if it has the
-// kernel: a residual, a bias and an activation. A second launch applies the rest in place.
+// cuDNN fuses the epilogue's first `fused_steps` operators (a residual, a bias and an activation)
+// if it has an engine for them. A second launch applies the rest in place.
 #include "core/conv.h"
 #include "cuda/helpers.h"
 #include "cudnn/conv_graph.h"
@@ -28,11 +28,7 @@ std::optional<cudnnPointwiseMode_t> ActivationOf(Op op) {
 
 class ConvKernel final : public GpuKernel {
  public:
-  explicit ConvKernel(const Function& function)
-      : GpuKernel(function),
-        conv_(ParseConv(function.operation)),
-        ranks_(function.plan.List("ranks")),
-        fused_steps_(function.plan.Get<int64_t>("fused_steps")) {}
+  using GpuKernel::GpuKernel;
 
  private:
   void Launch(const GpuCall& call) final {
@@ -57,10 +53,7 @@ class ConvKernel final : public GpuKernel {
     p.source = {sizes(c.images), c.channels}, p.result = {sizes(c.images), c.filters};
     p.weight = c.transposed ? Extents{c.channels, c.filters / c.groups}
                             : Extents{c.filters, c.channels / c.groups};
-    std::vector<Conv::Axis> axes = c.axes;
-    // cuDNN has no convolution along one axis.
-    if (axes.size() == 1) axes.insert(axes.begin(), {{1, {}}, {1, {}}, 1, 1, 1, 0});
-    for (const Conv::Axis& axis : axes) {
+    for (const ConvAxis& axis : c.axes) {
       p.source.push_back(sizes(axis.source));
       p.weight.push_back(axis.window);
       p.result.push_back(sizes(axis.output));
@@ -101,10 +94,10 @@ class ConvKernel final : public GpuKernel {
     Check(LaunchEpilogue(extent, output, program, output, call.stream), "run an epilogue");
   }
 
-  const Conv conv_;
+  const Conv conv_ = ParseConv(function_, /*min_rank=*/2);  // cuDNN has no 1-D convolution.
   const std::vector<Expression::Link> chain_ = conv_.epilogue.Chain();
-  const Buckets ranks_;
-  const size_t fused_steps_;
+  const Buckets ranks_{function_.plan.List<Json>("ranks")};
+  const size_t fused_steps_ = function_.plan.Get<int64_t>("fused_steps");
 };
 
 }  // namespace

@@ -28,7 +28,7 @@ void LoadCompilerBuiltins() {
   }
 }
 
-bool IsAllowed(const Descriptor& configuration, const Choice& choice) {
+bool IsAllowed(const Descriptor& configuration, const EngineChoice& choice) {
   if (!choice.is_exact) return true;
   const Descriptor engine =
       configuration.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
@@ -37,10 +37,10 @@ bool IsAllowed(const Descriptor& configuration, const Choice& choice) {
   CheckStatus(cudnnBackendGetAttribute(engine.get(), CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
                                        CUDNN_TYPE_NUMERICAL_NOTE, std::size(notes), &count, notes),
               "answer a query");
-  // The notes between these two are of rounded operands or sums, transforms and atomics.
+  // The notes between these two mean down-converted inputs or reductions, transforms, or atomics.
   return std::all_of(notes, notes + count, [&](cudnnBackendNumericalNote_t note) {
     return note >= CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP ||
-           (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !choice.shuns_tensor_cores);
+           (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !choice.avoids_tensor_cores);
   });
 }
 
@@ -53,14 +53,14 @@ Extents Contiguous(const Extents& shape) {
 }
 
 Descriptor Graph::Describe(int64_t id, cudnnDataType_t dtype, const Extents& shape,
-                           const Extents& strides, int64_t alignment) {
+                           const Extents& strides) {
   if (id <= kMaxPort) ports_.push_back(id);
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
       .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id)
       .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, dtype)
       .Set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
       .Set(CUDNN_ATTR_TENSOR_STRIDES, strides)
-      .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, alignment);
+      .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, int64_t{16});
 }
 
 Tensor Graph::Stored(int port, cudnnDataType_t dtype, const Extents& shape,

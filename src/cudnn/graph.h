@@ -21,18 +21,18 @@ struct Target {
   Descriptor properties;
 };
 
-// By axis of the pixels. The padding is that of either end.
+// One entry for each spatial axis. The padding is symmetric.
 struct Window {
   Extents strides, dilations, padding;
 };
 
-// Which of cuDNN's suggestions to take.
-struct Choice {
-  // Among those that are allowed and build. If there are fewer, it is the last.
+// Which of the engines that cuDNN's heuristic lists to take.
+struct EngineChoice {
+  // Counts the engines that are allowed and that build. If there are fewer, the last is taken.
   int rank = 0;
-  // Whether it must sum plain products in float32, in a fixed order.
+  // Whether it must accumulate in float32, deterministically, with no Winograd or FFT transform.
   bool is_exact = false;
-  bool shuns_tensor_cores = false;
+  bool avoids_tensor_cores = false;
 };
 
 struct Plan {
@@ -47,7 +47,7 @@ struct Plan {
   std::string refusal;  // Why there is no kernel.
 };
 
-// The caller numbers the tensors that it passes, from 1 to kMaxPort. These are their ports.
+// The caller numbers the tensors that it passes, from 1 to kMaxPort. A port is cuDNN's UID.
 class Graph {
  public:
   static constexpr int kMaxPort = 31;
@@ -71,15 +71,15 @@ class Graph {
   // The int32 index of each element of `x` along an axis.
   Tensor Index(const Tensor& x, int64_t axis);
 
-  // A plan is for these sizes alone: with its kernel
-  // cache, cuDNN 9.19 reuses an attention kernel for sizes at which that is wrong.
+  // A plan is for these sizes alone. cuDNN's kernel cache is not used, because in 9.19 it reuses
+  // an attention kernel for sizes at which that is wrong.
   Plan Build(const Target& target) const;
 
-  Choice choice;
+  EngineChoice choice;
 
  private:
   Descriptor Describe(int64_t id, cudnnDataType_t dtype, const Extents& shape,
-                      const Extents& strides, int64_t alignment = 16);
+                      const Extents& strides);
   Tensor Apply(Descriptor pointwise, const std::vector<Tensor>& operands, const Tensor& result);
 
   std::vector<Descriptor> operations_;

@@ -43,8 +43,8 @@ class CaptureExemption {
 // Whether the vendor's runtime may have been torn down. HIP's cannot be asked: it may crash.
 RELAX_BLAS_EXPORT bool ProcessIsExiting();
 
-// Runs `release` in `context`. At process exit, or when a fault or its end keeps the context from
-// being set, there is nothing left to release. Errors are dropped, so later calls do not see them.
+// Runs `release` in `context`. Nothing is left to release at process exit, or if the context has
+// faulted or been destroyed. Errors are cleared, so that later calls do not see them.
 template <typename Release>
 void ReleaseIn(const Context& context, Release release) noexcept {
   if (ProcessIsExiting()) return;

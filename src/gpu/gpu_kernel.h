@@ -19,7 +19,7 @@ class SharedResources {
   LtLibrary& lt();
   bool has_lt();
   StreamArenas& arenas() { return arenas_; }
-  // What a backend in another shared library keeps for this context. It is made on first use.
+  // Per-context state of a backend in another shared library, such as cuDNN's. Made on first use.
   template <typename State>
   State& Extension() {
     std::lock_guard lock(mutex_);
@@ -58,6 +58,7 @@ class RELAX_BLAS_EXPORT GpuKernel : public Kernel {
   const Function& function_;
 
  private:
+  // What this function keeps in one context.
   struct Resident {
     std::shared_ptr<SharedResources> shared;
     std::vector<std::unique_ptr<DeviceMemory>> constants;
@@ -72,10 +73,8 @@ class RELAX_BLAS_EXPORT GpuKernel : public Kernel {
 // The tuned choice for each range of M: the first whose bound is not exceeded, else the last.
 class Buckets {
  public:
-  explicit Buckets(const ffi::json::Array& json) {
-    for (const ffi::Any& item : json) {
-      choices_[Json(item).Get<int64_t>("max_m")] = Json(item).Get<int>("choice");
-    }
+  explicit Buckets(const std::vector<Json>& buckets) {
+    for (const Json& each : buckets) choices_[each.Get<int64_t>("max_m")] = each.Get<int>("choice");
   }
 
   int For(int64_t m) const {

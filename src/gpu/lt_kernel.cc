@@ -8,16 +8,9 @@ LtKernel::LtKernel(const Function& function)
     : GpuKernel(function),
       gemm_(ParseGemm(function)),
       product_(gemm_.products.front()),
-      ranks_(function.plan.List("ranks")),
-      tuned_version_(function.plan.Get<int64_t>("library_version")) {
-  if (!function.plan.Has("fused")) return;
-  const Json json(function.plan.At("fused"));
-  fused_ = {json.Get("alpha", 1.0),           json.Get("vector_scales", false),
-            OptionalOperand(json, "a_scale"), OptionalOperand(json, "b_scale"),
-            OptionalOperand(json, "bias"),    OptionalOperand(json, "residual"),
-            OptionalOperand(json, "d_scale"), std::nullopt};
-  if (json.Has("activation")) fused_->activation = ParseOp(json.Get<std::string>("activation"));
-}
+      fused_(function.plan.Optional<Fused>("fused")),
+      ranks_(function.plan.List<Json>("ranks")),
+      tuned_version_(function.plan.Get<int64_t>("library_version")) {}
 
 void LtKernel::Launch(const GpuCall& call) {
   if (kHandleOwnsMemory && !call.shared.has_lt() && call.scratch.capturing()) {
@@ -50,10 +43,10 @@ LtProblem LtKernel::BareProduct(const Slice& slice) const {
               gemm_.accumulator,
               gemm_.tf32,
               gemm_.fast_accumulation};
-  // Another version ranks its algorithms in another order.
+  // A tuned rank holds only for the library version that was tuned: others order differently.
   if (slice.call.shared.lt().version() == tuned_version_) p.rank = ranks_.For(p.m);
   if (p.k == 0) {
-    // The libraries need not run an epilogue on an empty sum, so they get one of zeros.
+    // The libraries may skip the epilogue if K is 0, so they get operands of zeros instead.
     p.k = 16;
     const int64_t bytes = std::max(p.m, p.n) * p.k * ItemSize(p.a.dtype);
     char* zeros = slice.call.scratch.Get(Scratch::kZeros, bytes);

@@ -26,7 +26,7 @@ class LtKernel : public GpuKernel {
 
   // Whether the library may stride along a batch axis.
   virtual bool StridesBatch(const GpuCall&) const { return !gemm_.a.scale; }
-  // `product` has no epilogue yet.
+  // Runs one slice. `product` has no epilogue yet. False if the library has no algorithm.
   virtual bool Multiply(const Slice& slice, LtProblem product) { return RunFused(slice, product); }
   // False if there is no mapping for the epilogue, or no algorithm.
   bool RunFused(const Slice& slice, LtProblem problem) const;
@@ -35,11 +35,15 @@ class LtKernel : public GpuKernel {
   const Product& product_;
 
  private:
-  struct Fused {
-    double alpha;
-    bool vector_scales;
-    std::optional<Operand> a_scale, b_scale, bias, residual, d_scale;
-    std::optional<Op> activation;
+  struct Fused : JsonRecord {
+    double alpha = json.Get("alpha", 1.0);
+    bool vector_scales = json.Get("vector_scales", false);
+    std::optional<Operand> a_scale = json.Optional<Operand>("a_scale");
+    std::optional<Operand> b_scale = json.Optional<Operand>("b_scale");
+    std::optional<Operand> d_scale = json.Optional<Operand>("d_scale");
+    std::optional<Operand> bias = json.Optional<Operand>("bias");
+    std::optional<Operand> residual = json.Optional<Operand>("residual");
+    std::optional<Op> activation = json.Optional<Op>("activation");
   };
 
   void Launch(const GpuCall& call) final;

@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMaxPlans = 4096;
 constexpr uint64_t kMaxWorkspace = 32 << 20;
 constexpr int kMaxRank = 8;
-// How far to look for a sound algorithm.
+// How many of the heuristic's results to search for an algorithm with no known fault.
 constexpr int kMaxSearch = 32;
 
 void CheckLt(BLAS(Status_t) status, const char* action) {
@@ -162,7 +162,7 @@ class LtLibrary::Plan {
     if (p.d_scale) Set(LT_ENUM(MATMUL_DESC_D_SCALE_POINTER), p.d_scale);
   }
 
-  // The suggestion of the problem's rank or, if that is faulty, the first that is not.
+  // Takes the heuristic's result at `p.rank` or, if that has a known fault, the first without one.
   void Choose(LT(Handle_t) handle, const LtProblem& p) {
     const auto ranked = Suggest(handle, Alignment(p), p.rank ? kMaxRank : 1);
     if (ranked.empty()) return;
@@ -216,7 +216,7 @@ LtLibrary::LtLibrary(const Context& context)
 
 LT(Handle_t) LtLibrary::HandleFor(Scratch& scratch) const {
   if (!kHandleOwnsMemory) return handle_.get();
-  // None can be made during a capture, so graphs share the first, which no stream uses.
+  // No handle can be created during a capture, so graphs share `handle_`, which no stream uses.
   std::shared_ptr<void>& handle = scratch.arena().handle;
   if (!handle) handle = scratch.capturing() ? handle_ : MakeHandle(context_);
   return static_cast<LT(Handle_t)>(handle.get());

@@ -27,7 +27,7 @@ struct LtProblem {
   Strided a, b, d;
   DType accumulator;
   bool tf32, fast_accumulation;
-  // Which of the library's suggestions to take, best first.
+  // Which of the heuristic's results to take; 0 is the library's favourite.
   int rank = 0;
   double alpha = 1;
   LtScaling scaling = LtScaling::kScalar;

@@ -61,7 +61,7 @@ class GraphArenas {
   std::atomic<bool> has_unused_{false};
 };
 
-// Few sizes, so that a growing shape reallocates rarely.
+// Rounds up to a size class, so that a growing shape reallocates rarely.
 int64_t RoundUp(int64_t bytes) {
   int64_t step = 1 << 16;
   while (step * 8 < bytes) step *= 2;

@@ -23,7 +23,7 @@ struct Arena {
   std::vector<std::unique_ptr<DeviceMemory>> retired;
   // Whatever else a graph refers to, such as a plan that owns its kernel.
   std::set<std::shared_ptr<void>> kept;
-  // The library's handle, where that owns memory too.
+  // The hipBLASLt handle, which owns device memory too.
   std::shared_ptr<void> handle;
   std::atomic<bool> graph_destroyed{false};
 };

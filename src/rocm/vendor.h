@@ -103,7 +103,7 @@ inline std::string StatusText(hipblasStatus_t status) {
   }
 }
 
-// Not every HIP has stream ids, so the address serves. hipStreamPerThread is one name for many.
+// Not every HIP has stream ids, so the address serves. hipStreamPerThread differs by thread.
 inline hipError_t StreamId(hipStream_t stream, unsigned long long* id) {
   static thread_local char this_thread;
   const void* address = stream;
@@ -118,7 +118,7 @@ inline hipError_t CaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status
   return stream ? hipStreamGetCaptureInfo_v2(stream, status, id, graph) : hipSuccess;
 }
 
-// AMD's matrix cores always sum in float32.
+// AMD's matrix cores always accumulate in float32.
 inline hipblasStatus_t AllowFastAccumulation(hipblasLtMatmulDesc_t) {
   return HIPBLAS_STATUS_SUCCESS;
 }

@@ -117,8 +117,8 @@ def test_a_norm_that_is_left_to_tvm_still_gets_its_cast():
 class Total(Description):
     kind = "total"
 
-    def roles(self):
-        return {}
+    def operands(self):
+        return iter(())
 
     def features(self):
         return set()

@@ -35,7 +35,8 @@ class Nodes {
     return Add("load", {}, {{"operand", operand}, {"pairing", pairing}});
   }
 
-  // Applies each to the last node. A step with both an operand and a constant takes their sum.
+  // Chains the steps onto the last node. A step with both an operand and a constant takes their
+  // sum.
   void AddSteps(const ffi::Any& steps) {
     for (const ffi::Any& item : steps == nullptr ? Array() : steps.cast<Array>()) {
       const Json step(item);
@@ -97,7 +98,7 @@ Object WithExpression(Object branch, const ffi::Any& norm, const ffi::Any& epsil
 template <typename Change>
 void ChangeEach(Object& owner, const char* key, Change change) {
   Array changed;
-  for (const ffi::Any& item : Json(owner).List(key)) changed.push_back(change(item.cast<Object>()));
+  for (const Object& item : Json(owner).List<Object>(key)) changed.push_back(change(item));
   owner.Set(key, changed);
 }
 
@@ -110,7 +111,7 @@ Object UpgradedOperation(const std::string& kind, Object operation) {
   }
   if (kind == "rows") {
     const ffi::Any norm = Take(operation, "reduction"), epsilon = Take(operation, "epsilon");
-    const Array columns = Json(operation).List("columns");
+    const Array columns = Json(operation).Get<Array>("columns");
     ChangeEach(operation, "branches",
                [&](Object branch) { return WithExpression(branch, norm, epsilon, columns); });
   }
