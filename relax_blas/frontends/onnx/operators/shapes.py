@@ -192,7 +192,7 @@ def range_length(start: Dimension, end: Dimension, step: int) -> Dimension:
 @converts("Range")
 def _range(node: OnnxNode) -> relax.Expr:
     bounds = [node.known(position) if is_integer(node.dtype) else None for position in range(3)]
-    if any(bound is None for bound in bounds) or not is_static(bounds[2]):
+    if any(bound is None for bound in bounds) or not is_static(bounds[2] or ()):
         return node.by_tvm(node.inputs)
     (start,), (end,), (step,) = filter(None, bounds)
     if step == 0:
