@@ -8,6 +8,7 @@ from typing import Any
 
 _MODULE_OF = {
     "DeviceInfo": "host.devices",
+    "ModelError": "frontends.errors",
     "Offload": "transform.passes",
     "Partition": "transform.passes",
     "Report": "transform.report",

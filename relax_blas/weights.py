@@ -15,7 +15,7 @@ import safetensors.numpy
 import tvm
 from tqdm import tqdm
 
-from .errors import ModelError
+from .frontends.errors import ModelError
 from .host.checksums import checksum
 from .host.staging import replacing_file
 

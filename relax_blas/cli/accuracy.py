@@ -3,7 +3,7 @@
 import numpy as np
 from tvm import relax
 
-from ..ops.expressions import dtype_of, is_float, is_tensor
+from ..ir.queries import dtype_of, is_float, is_tensor
 from .models import Example
 
 # Relative to an element's magnitude plus the root mean square of its tensor. The reference rounds

@@ -4,8 +4,8 @@ import numpy as np
 from tvm import relax
 
 from ..frontends.common.normalisation import normalise, softmax
-from ..ops.builder import Builder
-from ..ops.expressions import dtype_of, shape_of
+from ..ir.builder import Builder
+from ..ir.queries import dtype_of, shape_of
 from .models import Example
 
 _HEAD_DIM = 64

@@ -9,7 +9,7 @@ from tvm import relax
 
 from .. import tir
 from ..frontends.errors import ModelError
-from ..ops.expressions import is_float
+from ..ir.queries import is_float
 
 # For a dynamic axis that `--size` leaves open.
 DEFAULT_SIZE = 8

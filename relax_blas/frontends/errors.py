@@ -1,13 +1,13 @@
-"""The errors that every frontend reports."""
+"""The error for a model that we cannot take, and the helpers that raise it in one line."""
 
 import contextlib
 import importlib
 from collections.abc import Iterator
 from types import ModuleType
 
-from ..errors import ModelError
 
-__all__ = ["ModelError", "as_model_error", "first_line", "require"]
+class ModelError(ValueError):
+    """A model cannot be read or imported. The message is one line, and names the cause."""
 
 
 def first_line(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ModelError
+from ..frontends.errors import ModelError
 from .checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from .quantised.weights import is_transposed
 from .stored_tensors import Renamer, owner, read_tensors

@@ -12,7 +12,7 @@ import numpy as np
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import ModelError
+from ..frontends.errors import ModelError
 
 # Mappings, dataclasses or pydantic models, such as the messages of OpenAI's client.
 Messages = Sequence[Mapping[str, Any]]

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError
-from ..frontends.errors import as_model_error, first_line
+from ..frontends.errors import ModelError, as_model_error, first_line
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]

@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError
-from ..frontends.errors import as_model_error, require
+from ..frontends.errors import ModelError, as_model_error, require
 from .checkpoint_files import ADAPTER_CONFIG, read_json, shards
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json")

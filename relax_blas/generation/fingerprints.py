@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..errors import ModelError
+from ..frontends.errors import ModelError
 from ..host.cache import entry_path, publish, read_sealed, sealed
 from ..host.checksums import checksum, file_checksum
 from ..host.progress import stage

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError
+from ..frontends.errors import ModelError
 from ..host.cache import MODEL_FILES
 from ..host.checksums import file_checksum
 from ..host.staging import PREFIX, prepare_to_replace, remove_abandoned, staging_folder

@@ -10,8 +10,7 @@ import torch
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..errors import ModelError
-from ..frontends.errors import as_model_error
+from ..frontends.errors import ModelError, as_model_error
 
 # Keys of tensors that generating does not need.
 _HARMLESS = [

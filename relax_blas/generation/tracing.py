@@ -9,8 +9,7 @@ import tvm
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.cache_utils import Cache, StaticLayer
 
-from ..errors import ModelError
-from ..frontends.errors import as_model_error
+from ..frontends.errors import ModelError, as_model_error
 from ..frontends.torch.importer import exported, import_programs
 from ..matching.graph import UPPER_BOUNDS
 from .folder import MAX_BATCH_SIZE

@@ -14,8 +14,8 @@ from ..descriptions.expressions import Expr, composed
 from ..descriptions.gemm import label
 from ..descriptions.operands import Operand
 from ..descriptions.sizes import ONE, ZERO, Size
-from ..ops.convolution import CONVOLUTIONS, logical_axes
-from ..ops.expressions import dtype_of, op_name, widened
+from ..ir.convolution import CONVOLUTIONS, logical_axes
+from ..ir.queries import dtype_of, op_name, widened
 from .gemm.consumers import Link, Readings, follow, keeps_casts
 from .match import Finder, Match, Part
 from .producers import Term, trace

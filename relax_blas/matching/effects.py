@@ -5,7 +5,7 @@ from __future__ import annotations
 import tvm
 from tvm import relax
 
-from ..ops.expressions import is_tagged, op_name, values_read
+from ..ir.queries import is_tagged, op_name, values_read
 
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 IN_PLACE = ("call_tir_inplace", "call_inplace_packed")

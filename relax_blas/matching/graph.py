@@ -17,7 +17,7 @@ from tvm import relax
 from .. import tir
 from ..descriptions.dtypes import FLOAT
 from ..descriptions.sizes import ONE, Size
-from ..ops.expressions import dtype_of, is_constant, is_integer, op_name
+from ..ir.queries import dtype_of, is_constant, is_integer, op_name
 from .effects import RESHAPES, Aliases, may_write
 from .view import Shape, View
 from .view_operators import Change, ViewOf, view_of

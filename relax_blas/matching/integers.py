@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from tvm import relax
 
-from ..ops.expressions import dtype_of, is_constant, is_integer, op_name
+from ..ir.queries import dtype_of, is_constant, is_integer, op_name
 from .effects import RESHAPES
 from .graph import Graph
 from .view_operators import view_of

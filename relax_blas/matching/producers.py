@@ -9,8 +9,8 @@ from tvm import relax
 
 from ..descriptions.dtypes import E8M0, FP8, itemsize, widens
 from ..descriptions.sizes import ZERO, Size
-from ..ops import fp8_codes
-from ..ops.expressions import dtype_of, is_constant, op_name
+from ..ir import fp8_codes
+from ..ir.queries import dtype_of, is_constant, op_name
 from .graph import Graph
 from .view import Shape, View
 from .view_operators import view_of

@@ -8,7 +8,7 @@ from tvm import relax
 
 from ..descriptions.signature import Argument, Signature
 from ..descriptions.sizes import Size, Symbol
-from ..ops.expressions import dtype_of
+from ..ir.queries import dtype_of
 from .graph import Graph
 from .view import Shape
 

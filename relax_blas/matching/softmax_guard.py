@@ -2,8 +2,8 @@
 
 from tvm import relax
 
-from ..ops.expressions import op_name
-from ..ops.layers import fully_masked_rows
+from ..ir.layers import fully_masked_rows
+from ..ir.queries import op_name
 from .graph import Graph
 
 

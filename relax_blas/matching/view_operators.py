@@ -9,7 +9,7 @@ from tvm import relax
 
 from .. import tir
 from ..descriptions.sizes import ONE
-from ..ops.expressions import is_constant, op_name
+from ..ir.queries import is_constant, op_name
 from .effects import RESHAPES
 from .view import Shape, View
 

@@ -3,7 +3,7 @@
 They return plain Relax expressions, which are right on any target, offloaded or not.
 """
 
-from .casts import decode_fp8, encode_fp8
+from ..ir.casts import decode_fp8, encode_fp8
 from .experts import mm_grouped, mm_routed
 from .matmul import bmm_fp8, bmm_mxfp8, mm_fp8, mm_mxfp8
 from .mxfp8 import quantize_mxfp8, swizzle_scales, unswizzle_scales

@@ -7,8 +7,8 @@ from tvm import relax
 from tvm.relax import Expr, op
 
 from ..descriptions.dtypes import FLOAT
-from .expressions import dtype_of, widened
-from .shapes import Dimension, reshaped, same_shape, type_of
+from ..ir.queries import dtype_of, widened
+from ..ir.shapes import Dimension, reshaped, same_shape, type_of
 
 
 def mm_routed(a: Expr, weights: Expr, routes: Expr, out_dtype: str | None = None) -> Expr:

@@ -4,9 +4,9 @@ from tvm import relax
 from tvm.relax import Expr
 
 from ..descriptions.dtypes import FP8, HALF
-from .casts import as_float32, decode_fp8, encode_fp8
+from ..ir.casts import as_float32, decode_fp8, encode_fp8
+from ..ir.shapes import Dimension, ceil_div, is_single, leading, same_shape, type_of
 from .mxfp8 import MX_BLOCK, matrix_scales
-from .shapes import Dimension, ceil_div, is_single, leading, same_shape, type_of
 
 _BLOCK = 128
 _OUTPUTS = (*HALF, "float32", *FP8)

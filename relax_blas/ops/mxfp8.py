@@ -11,9 +11,9 @@ import numpy as np
 from tvm import relax
 
 from ..descriptions.dtypes import E8M0, OCP_FP8, largest
-from . import fp8_codes
-from .casts import as_float32
-from .shapes import Dimension, ceil_div, differ, leading, same_shape, same_size, type_of
+from ..ir import fp8_codes
+from ..ir.casts import as_float32
+from ..ir.shapes import Dimension, ceil_div, differ, leading, same_shape, same_size, type_of
 
 MX_BLOCK = 32
 Tensor = TypeVar("Tensor", np.ndarray, Any)

@@ -7,9 +7,9 @@ from tvm import relax
 from tvm.relax import Expr, op
 
 from ..descriptions.dtypes import E2M1, FLOAT, FP8, NIBBLES
-from .casts import as_float32
-from .expressions import widened
-from .shapes import Dimension, ceil_div, is_single, leading, reshaped, same_shape, type_of
+from ..ir.casts import as_float32
+from ..ir.queries import widened
+from ..ir.shapes import Dimension, ceil_div, is_single, leading, reshaped, same_shape, type_of
 
 Block = int | tuple[int, int] | None
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from tvm import relax
 
 from ..descriptions.sizes import volume
+from ..ir.queries import dtype_of, values_read
 from ..matching.graph import Graph
 from ..matching.match import Match
-from ..ops.expressions import dtype_of, values_read
 
 # Stands for each symbolic size.
 _TYPICAL_SIZE = 512

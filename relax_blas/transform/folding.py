@@ -8,9 +8,9 @@ import math
 
 from tvm import relax
 
-from ..ops.convolution import CONVOLUTIONS, convolved, logical_axes
-from ..ops.expressions import dtype_of, is_constant, op_name, shape_of, widened
-from ..ops.shapes import same_size
+from ..ir.convolution import CONVOLUTIONS, convolved, logical_axes
+from ..ir.queries import dtype_of, is_constant, op_name, shape_of, widened
+from ..ir.shapes import same_size
 from .patterns import is_real, keeps_shape, unwidened
 from .rules import Rewrite, Rules
 

@@ -11,10 +11,10 @@ import tvm
 from tvm import relax
 
 from ..descriptions.dtypes import itemsize
+from ..ir.queries import bindings_of, dtype_of, has_shape, op_name, shape_of, values_read
 from ..matching.effects import RESHAPES, Aliases, may_write
 from ..matching.functions import extract
 from ..matching.graph import Graph
-from ..ops.expressions import bindings_of, dtype_of, has_shape, op_name, shape_of, values_read
 from .rules import with_blocks
 
 # It takes the frozen parameters, and returns what `main` takes after its own.

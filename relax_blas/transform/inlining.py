@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import tvm
 from tvm import relax
 
-from ..ops.builder import Builder
-from ..ops.composites import Composite, is_composite
+from ..ir.builder import Builder
+from ..ir.composites import Composite, is_composite
 
 
 def inlined(blocks: relax.BlockBuilder, binding: relax.VarBinding) -> list[relax.Binding]:

@@ -12,7 +12,7 @@ from .. import backends as registry
 from ..autoload import codegen_name
 from ..descriptions.signature import Precision
 from ..host.devices import device_of
-from ..ops.composites import is_composite
+from ..ir.composites import is_composite
 from ..target_libs import OFFLOADED
 from ..tir import is_kernel
 from .canonical import canonicalise

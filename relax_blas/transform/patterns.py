@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from tvm import relax
 
 from ..descriptions.dtypes import HALF
-from ..ops.expressions import dtype_of, has_shape, shape_of, widened
-from ..ops.reductions import ROW_MAXIMUM
-from ..ops.shapes import same_shape
+from ..ir.queries import dtype_of, has_shape, shape_of, widened
+from ..ir.reductions import ROW_MAXIMUM
+from ..ir.shapes import same_shape
 from .rules import Rewrite
 
 

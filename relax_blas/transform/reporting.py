@@ -8,10 +8,10 @@ from typing import Any
 from tvm import relax
 
 from ..descriptions.sizes import Size
+from ..ir.queries import dtype_of, op_name
 from ..matching.graph import Graph
 from ..matching.match import Match, Part
 from ..matching.signatures import argument_shape
-from ..ops.expressions import dtype_of, op_name
 from ..tuning.plans import Launch
 from .offers import Declined
 from .report import Entry, Operation, Report

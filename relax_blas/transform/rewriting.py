@@ -10,11 +10,11 @@ from tvm import relax
 
 from ..autoload import codegen_name
 from ..backends.base import Job
+from ..ir.queries import is_tagged
 from ..matching.effects import Aliases, has_in_place_calls
 from ..matching.finders import FINDERS
 from ..matching.functions import byoc_function
 from ..matching.graph import Graph, upper_bounds
-from ..ops.expressions import is_tagged
 from ..tuning.plans import Launch
 from .codegen import with_job
 from .inlining import inlined, without_unused_composites

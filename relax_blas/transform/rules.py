@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable
 import tvm
 from tvm import relax
 
+from ..ir.builder import Builder
+from ..ir.composites import is_composite
+from ..ir.queries import bindings_of, op_name
 from ..matching.effects import may_write
 from ..matching.graph import Graph
-from ..ops.builder import Builder
-from ..ops.composites import is_composite
-from ..ops.expressions import bindings_of, op_name
 
 
 class Scope(Graph):

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..ops.expressions import op_name
+from ..ir.queries import op_name
 
 
 @relax.expr_functor.mutator

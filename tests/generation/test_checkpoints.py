@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from relax_blas.errors import ModelError
+from relax_blas.frontends.errors import ModelError
 from relax_blas.generation.checkpoint_files import locate
 from relax_blas.generation.checkpoints import load_model, load_tokenizer
 from support import checkpoint_formats as formats

@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 
-from relax_blas.errors import ModelError
+from relax_blas.frontends.errors import ModelError
 from relax_blas.generation.checkpoint_files import locate
 from relax_blas.generation.checkpoints import load_model, load_tokenizer
 from support import checkpoint_formats as formats

@@ -8,7 +8,7 @@ import torch
 
 from relax_blas import TextGenerator
 from relax_blas.cli import main
-from relax_blas.errors import ModelError
+from relax_blas.frontends.errors import ModelError
 from relax_blas.generation.checkpoints import load_model
 from relax_blas.generation.compiling import compile_checkpoint
 from support import checkpoint_formats as formats

@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 
 import relax_blas
-from relax_blas.ops.expressions import op_name
+from relax_blas.ir.queries import op_name
 
 
 def normal(dtype, **shapes):

@@ -9,9 +9,9 @@ from tvm.relax import transform
 from tvm.relax.dpl import is_op, wildcard
 
 import relax_blas
-from relax_blas.ops.attention import AttentionComposite
-from relax_blas.ops.builder import Builder
-from relax_blas.ops.composites import is_composite
+from relax_blas.ir.attention import AttentionComposite
+from relax_blas.ir.builder import Builder
+from relax_blas.ir.composites import is_composite
 from support.functions import assert_near, exactly, normal, run, without_libs
 from support.platforms import cuda_target
 

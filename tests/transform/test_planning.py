@@ -12,11 +12,11 @@ from relax_blas.backends.base import Priority
 from relax_blas.descriptions.signature import Description, Precision
 from relax_blas.descriptions.sizes import ONE
 from relax_blas.host.devices import device_of
+from relax_blas.ir.queries import op_name
 from relax_blas.matching.finders import FINDERS
 from relax_blas.matching.graph import Graph
 from relax_blas.matching.match import Finder, Match, Part
 from relax_blas.matching.signatures import Numbering
-from relax_blas.ops.expressions import op_name
 from relax_blas.transform.planning import Planner
 from support import graphs
 from support.cases.rows import F16, F32, heads, norm, softmax, wide_norm

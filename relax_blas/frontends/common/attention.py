@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from ...ops.attention import AttentionComposite
-from ...ops.builder import Builder
-from ...ops.expressions import dtype_of, is_empty, shape_of
-from ...ops.shapes import Dimension, differ, same_size
+from ...ir.attention import AttentionComposite
+from ...ir.builder import Builder
+from ...ir.queries import dtype_of, is_empty, shape_of
+from ...ir.shapes import Dimension, differ, same_size
 
 
 def _broadcast_shape(*shapes: list[Dimension]) -> list[Dimension]:

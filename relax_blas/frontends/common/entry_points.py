@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from ...ops.expressions import is_constant
+from ...ir.queries import is_constant
 from ...transform.repacking import Evaluator, with_preparations
 from ...weights import save_weights
 

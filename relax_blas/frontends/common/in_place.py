@@ -13,10 +13,10 @@ from typing import NamedTuple
 import tvm
 from tvm import relax
 
-from ...ops.builder import Builder
-from ...ops.expressions import dtype_of, has_shape, is_tensor, shape_of, values_read
-from ...ops.shapes import is_single, same_shape
-from ...ops.writing import (
+from ...ir.builder import Builder
+from ...ir.queries import dtype_of, has_shape, is_tensor, shape_of, values_read
+from ...ir.shapes import is_single, same_shape
+from ...ir.writing import (
     Write,
     copy_of,
     inlined,

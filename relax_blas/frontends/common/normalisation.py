@@ -3,9 +3,9 @@
 from tvm import relax
 from tvm.relax import op
 
-from ...ops import layers
-from ...ops.builder import Builder
-from ...ops.expressions import dtype_of, shape_of
+from ...ir import layers
+from ...ir.builder import Builder
+from ...ir.queries import dtype_of, shape_of
 
 
 def softmax(

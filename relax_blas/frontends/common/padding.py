@@ -6,9 +6,9 @@ from typing import Any
 from tvm import relax
 
 from ... import tir
-from ...ops.builder import Builder
-from ...ops.expressions import as_index, dtype_of, is_empty, shape_of
-from ...ops.shapes import Dimension, equals, simplify
+from ...ir.builder import Builder
+from ...ir.queries import as_index, dtype_of, is_empty, shape_of
+from ...ir.shapes import Dimension, equals, simplify
 
 # The widths before and after each axis.
 Pads = Sequence[tuple[Dimension, Dimension]]

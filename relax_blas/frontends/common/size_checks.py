@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 from ... import tir
-from ...ops.expressions import as_index
+from ...ir.queries import as_index
 
 
 def check_binding(

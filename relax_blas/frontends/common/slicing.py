@@ -11,9 +11,9 @@ from typing import Any
 from tvm import relax
 
 from ... import tir
-from ...ops.builder import Builder
-from ...ops.expressions import as_index, is_float, shape_of
-from ...ops.shapes import Dimension, is_static, same_shape, same_size
+from ...ir.builder import Builder
+from ...ir.queries import as_index, is_float, shape_of
+from ...ir.shapes import Dimension, is_static, same_shape, same_size
 
 
 def replaced(values: Sequence[Any], axis: int, value: Any) -> list[Any]:

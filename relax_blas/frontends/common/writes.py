@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import tvm_ffi
 from tvm import relax
 
-from ...ops.builder import Builder
-from ...ops.expressions import as_index, op_name, shape_of
-from ...ops.shapes import Dimension, same_shape
-from ...ops.writing import Definitions, Reindexing, Write, copy_of, reindexing_of, write_in_place
+from ...ir.builder import Builder
+from ...ir.queries import as_index, op_name, shape_of
+from ...ir.shapes import Dimension, same_shape
+from ...ir.writing import Definitions, Reindexing, Write, copy_of, reindexing_of, write_in_place
 from .slicing import replaced
 
 

@@ -8,8 +8,8 @@ broadcast, and a call checks that they are equal.
 from collections import defaultdict
 from typing import Any
 
-from ...ops.expressions import has_shape, shape_of
-from ...ops.shapes import Dimension, is_static, same_size
+from ...ir.queries import has_shape, shape_of
+from ...ir.shapes import Dimension, is_static, same_size
 from .sizes import SizeTracker
 
 _ELEMENTWISE = {

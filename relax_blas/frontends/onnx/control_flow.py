@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 from ... import tir
-from ...ops.expressions import values_read
+from ...ir.queries import values_read
 from ..common.size_checks import check_binding, impure_binding, with_blocks, with_checks
 from .sizes import SizeCheck
 

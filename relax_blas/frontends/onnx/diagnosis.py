@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from tvm import relax
 
-from ...ops.expressions import dtype_of, has_shape, shape_of
+from ...ir.queries import dtype_of, has_shape, shape_of
 from ..errors import first_line
 from .protos import STANDARD_DOMAINS, attributes_of
 from .sizes import LARGEST_SHAPE, constant

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import relax
 
 from ... import tir
-from ...ops.expressions import as_index
+from ...ir.queries import as_index
 from ..common.size_formulas import parse_size
 from ..errors import ModelError
 from .protos import dtype_named

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from ...ops.expressions import has_shape, is_empty, is_float, shape_of
+from ...ir.queries import has_shape, is_empty, is_float, shape_of
 from ..errors import ModelError
 from .operators.registry import CONVERTERS, OnnxNode
 from .protos import graphs_in, label_of, nodes_in, operator_of

@@ -6,8 +6,8 @@ from typing import Any
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from ...ops.builder import Builder
-from ...ops.expressions import (
+from ...ir.builder import Builder
+from ...ir.queries import (
     dtype_of,
     has_shape,
     is_constant,

@@ -10,10 +10,10 @@ from collections.abc import Collection, Sequence
 import tvm
 from tvm import relax
 
-from ...ops.builder import Builder
-from ...ops.convolution import CONVOLUTIONS
-from ...ops.expressions import dtype_of, has_shape, is_empty, op_name, shape_of, values_read
-from ...ops.writing import copy_of, same_volume
+from ...ir.builder import Builder
+from ...ir.convolution import CONVOLUTIONS
+from ...ir.queries import dtype_of, has_shape, is_empty, op_name, shape_of, values_read
+from ...ir.writing import copy_of, same_volume
 from ..common.in_place import Update, with_updates
 from ..common.writes import WriteLog
 

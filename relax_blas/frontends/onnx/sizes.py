@@ -14,9 +14,9 @@ import numpy as np
 from tvm import relax
 
 from ... import tir
-from ...ops.builder import Builder
-from ...ops.expressions import as_index, dtype_of, is_constant, shape_of
-from ...ops.shapes import Dimension, is_static, same_size, simplify
+from ...ir.builder import Builder
+from ...ir.queries import as_index, dtype_of, is_constant, shape_of
+from ...ir.shapes import Dimension, is_static, same_size, simplify
 from ..errors import ModelError
 
 # A constant with more elements is data, not a shape, and is not computed with during the import.

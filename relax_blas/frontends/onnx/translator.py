@@ -10,9 +10,9 @@ import tvm
 from tvm import relax
 
 from ... import tir
-from ...ops.builder import Builder, closed_on_error
-from ...ops.expressions import dtype_of, has_shape
-from ...ops.shapes import same_size, simplify
+from ...ir.builder import Builder, closed_on_error
+from ...ir.queries import dtype_of, has_shape
+from ...ir.shapes import same_size, simplify
 from ..common.entry_points import Held
 from ..errors import ModelError, first_line
 from .control_flow import as_call, with_size_checks

@@ -12,7 +12,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ...ops.shapes import inverse_order
+from ...ir.shapes import inverse_order
 from .aten import memory_order
 
 # By the name of the function or method.

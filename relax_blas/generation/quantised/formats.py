@@ -9,7 +9,7 @@ import torch
 
 from ...descriptions.dtypes import E2M1
 from ...descriptions.sizes import ceil_div
-from ...errors import ModelError
+from ...frontends.errors import ModelError
 from .weights import Quantised, of_integers
 
 # A layer's tensors by the last part of their names.

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
-from ...errors import ModelError
+from ...frontends.errors import ModelError
 from ..stored_tensors import Destination, Renamer, owner
 from .formats import WEIGHT_PARTS, Tensors
 from .settings import Settings, holds_codes, reader_for

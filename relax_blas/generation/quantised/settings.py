@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...errors import ModelError
+from ...frontends.errors import ModelError
 from ..checkpoint_files import read_json
 from . import formats
 from .weights import Quantised

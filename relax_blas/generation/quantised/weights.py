@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ...descriptions.sizes import ceil_div
-from ...errors import ModelError
+from ...frontends.errors import ModelError
 from ...frontends.torch.aten import quantised  # noqa: F401  (defines the operator)
 
 _TENSORS = ("codes", "scale", "zero", "tensor_scale")

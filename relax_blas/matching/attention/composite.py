@@ -10,8 +10,8 @@ from tvm import relax
 
 from ...descriptions.dtypes import HALF
 from ...descriptions.sizes import ONE, volume
-from ...ops.attention import AttentionComposite
-from ...ops.expressions import dtype_of, shape_of
+from ...ir.attention import AttentionComposite
+from ...ir.queries import dtype_of, shape_of
 from ..graph import Graph
 from ..view import View
 from .conditions import Condition, condition_of, diagonal_limit

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tvm import relax
 
 from ...descriptions.dtypes import FLOAT
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
 from ..producers import Term, trace
 from ..view import Shape, View

@@ -11,8 +11,8 @@ from ...descriptions.attention import Attention
 from ...descriptions.dtypes import FLOAT, HALF
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size
-from ...ops.attention import AttentionComposite
-from ...ops.expressions import is_tagged
+from ...ir.attention import AttentionComposite
+from ...ir.queries import is_tagged
 from ..graph import Graph
 from ..match import Finder, Match, Part
 from ..producers import Term

@@ -8,7 +8,7 @@ from tvm import relax
 
 from ...descriptions.dtypes import FLOAT, HALF
 from ...descriptions.sizes import ONE, Size, volume
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..effects import RESHAPES
 from ..graph import Graph
 from ..producers import Term

@@ -8,7 +8,7 @@ from tvm import relax
 
 from ...descriptions.dtypes import FLOAT, HALF
 from ...descriptions.sizes import ONE, volume
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..effects import RESHAPES
 from ..graph import Graph
 from ..softmax_guard import guard_bindings

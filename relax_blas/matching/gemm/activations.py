@@ -15,7 +15,7 @@ from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS, Polynomial
 from ...descriptions.dtypes import FLOAT, HALF, epsilon
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
 
 _X: Polynomial = {(1, 0): 1.0}

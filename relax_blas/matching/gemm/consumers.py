@@ -11,8 +11,8 @@ from ...descriptions.activations import ACTIVATIONS
 from ...descriptions.dtypes import FLOAT, FP8, largest, widens
 from ...descriptions.expressions import INPUT, Expr, constant, load
 from ...descriptions.sizes import ZERO, volume
-from ...ops import fp8_codes
-from ...ops.expressions import dtype_of, op_name
+from ...ir import fp8_codes
+from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
 from ..producers import Factor, Term, along_axis, is_zero, trace
 from ..view import Shape, View

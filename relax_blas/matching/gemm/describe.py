@@ -13,7 +13,7 @@ from ...descriptions.expressions import INPUT, Expr, composed
 from ...descriptions.gemm import BlockScale, Gemm, Matrix, Product, Routing
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size
-from ...ops.expressions import dtype_of
+from ...ir.queries import dtype_of
 from ..graph import Graph
 from ..producers import Term
 from ..signatures import Numbering

@@ -14,7 +14,7 @@ from ...descriptions.expressions import HELD, INPUT
 from ...descriptions.gemm import Gemm, Product, label
 from ...descriptions.signature import Description
 from ...descriptions.sizes import Size
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..match import Finder, Match, Part
 from .consumers import Link, Readings, follow, keeps_casts
 from .describe import FusedMatmul, describe

@@ -13,7 +13,7 @@ from tvm import relax
 
 from ...descriptions.dtypes import itemsize
 from ...descriptions.sizes import ONE, ZERO, Size
-from ...ops.expressions import dtype_of, is_integer, op_name
+from ...ir.queries import dtype_of, is_integer, op_name
 from ..graph import Graph
 from ..integers import table_of
 from ..producers import Term

@@ -11,7 +11,7 @@ from ...descriptions.dtypes import CODES, FLOAT, FP8, HALF, NIBBLES, READABLE
 from ...descriptions.expressions import Expr, constant, load
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size
-from ...ops.expressions import dtype_of
+from ...ir.queries import dtype_of
 from ..graph import Graph
 from ..producers import Term, trace
 from ..view import Run, Shape, View

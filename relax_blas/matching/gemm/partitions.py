@@ -13,7 +13,7 @@ from tvm import relax
 
 from ...descriptions.expressions import Expr
 from ...descriptions.sizes import ONE, ZERO, Size, volume
-from ...ops.expressions import op_name
+from ...ir.queries import op_name
 from ..graph import Graph
 from ..view import View
 from ..view_operators import Change, view_of

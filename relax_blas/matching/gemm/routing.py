@@ -11,7 +11,7 @@ from dataclasses import replace
 from tvm import relax
 
 from ...descriptions.sizes import ONE, ZERO, Size, volume
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..effects import RESHAPES
 from ..graph import Graph
 from ..producers import Routes, Term

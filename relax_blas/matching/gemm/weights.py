@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tvm import relax
 
 from ...descriptions.dtypes import CODES, E2M1, E8M0, FLOAT, FP8, widens
-from ...ops.expressions import dtype_of, is_constant, is_integer, op_name
+from ...ir.queries import dtype_of, is_constant, is_integer, op_name
 from ...ops.quantised import fp4_values
 from ..graph import Graph
 from ..integers import is_within, limits_of, range_of

@@ -11,7 +11,7 @@ from ...descriptions.expressions import load
 from ...descriptions.operands import Operand
 from ...descriptions.rows import Branch, Rows
 from ...descriptions.sizes import ONE, ZERO, Size, volume
-from ...ops.expressions import dtype_of
+from ...ir.queries import dtype_of
 from ..graph import Graph
 from ..producers import Term
 from ..signatures import Numbering

@@ -14,7 +14,7 @@ from tvm import relax
 from ...descriptions.dtypes import HALF, widens
 from ...descriptions.expressions import ARITHMETIC, NORMS, Expr, constant, load
 from ...descriptions.sizes import ONE, ZERO
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
 from ..producers import Term, trace
 from ..view import Shape, View

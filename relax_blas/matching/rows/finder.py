@@ -15,7 +15,7 @@ from ...descriptions.operands import Operand
 from ...descriptions.rows import Branch, Rows
 from ...descriptions.signature import Description
 from ...descriptions.sizes import ZERO
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..match import Finder, Match, Part
 from .describe import describe
 from .drafts import Draft

@@ -15,7 +15,7 @@ from tvm import relax
 
 from ...descriptions.dtypes import widens
 from ...descriptions.sizes import volume
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..effects import RESHAPES
 from ..graph import Graph
 from ..view import View

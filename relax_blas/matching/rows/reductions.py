@@ -12,7 +12,7 @@ from tvm import relax
 from ...descriptions.dtypes import HALF
 from ...descriptions.expressions import INPUT, Expr
 from ...descriptions.sizes import ONE, ZERO, Size
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..gemm.consumers import Link, follow, keeps_casts
 from ..graph import Graph
 from ..producers import Term

@@ -12,7 +12,7 @@ from tvm import relax
 
 from ...descriptions.expressions import INPUT, Expr, Pairing, load, node
 from ...descriptions.sizes import ONE, ZERO, Size, volume
-from ...ops.expressions import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name
 from ..effects import RESHAPES
 from ..gemm.consumers import Link, keeps_casts
 from ..graph import Graph

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from ...ops.attention import HEADS_FIRST, AttentionComposite
-from ...ops.composites import is_composite
-from ...ops.expressions import dtype_of, has_shape, is_empty, permutation, shape_of
-from ...ops.shapes import same_shape, same_size
+from ...ir.attention import HEADS_FIRST, AttentionComposite
+from ...ir.composites import is_composite
+from ...ir.queries import dtype_of, has_shape, is_empty, permutation, shape_of
+from ...ir.shapes import same_shape, same_size
 from ..patterns import is_real, operand
 from ..rules import Rewrite
 from .table import CANONICAL

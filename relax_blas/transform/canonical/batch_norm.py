@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from ...ops.expressions import dtype_of, shape_of, widened
+from ...ir.queries import dtype_of, shape_of, widened
 from ..patterns import is_real
 from ..rules import Rewrite
 from .table import CANONICAL

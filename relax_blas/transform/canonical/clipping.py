@@ -5,7 +5,7 @@ import math
 from tvm import relax
 
 from ... import tir
-from ...ops.expressions import op_name
+from ...ir.queries import op_name
 from ..patterns import either_order, is_real, keeps_shape, uniform_value
 from ..rules import Rewrite
 from .table import CANONICAL

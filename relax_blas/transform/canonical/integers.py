@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from tvm import relax
 
-from ...ops.expressions import dtype_of, is_constant, shape_of
-from ...ops.integer_products import integer_product
-from ...ops.shapes import same_size
+from ...ir.integer_products import integer_product
+from ...ir.queries import dtype_of, is_constant, shape_of
+from ...ir.shapes import same_size
 from ..patterns import is_known, keeps_shape, operand
 from ..rules import Rewrite
 from .table import CANONICAL

@@ -5,9 +5,9 @@ import math
 import tvm_ffi
 from tvm import relax
 
-from ...ops.expressions import dtype_of, op_name, shape_of
-from ...ops.layers import normalise, softmax
-from ...ops.shapes import same_shape
+from ...ir.layers import normalise, softmax
+from ...ir.queries import dtype_of, op_name, shape_of
+from ...ir.shapes import same_shape
 from ..patterns import (
     either_order,
     is_real,

@@ -6,7 +6,7 @@ TVM would pad the image to that size.
 
 from tvm import relax
 
-from ...ops.expressions import has_shape, shape_of
+from ...ir.queries import has_shape, shape_of
 from ..rules import Rewrite
 from .table import CANONICAL
 

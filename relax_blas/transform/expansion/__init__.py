@@ -5,8 +5,8 @@ What it leaves is right under TVM's own pipeline, without the lowering that foll
 
 from tvm import relax
 
+from ...ir.queries import dtype_of, op_name
 from ...matching.effects import RESHAPES
-from ...ops.expressions import dtype_of, op_name
 from ..lowering.layers.norms import lower_norm
 from ..lowering.layers.softmax import lower_softmax
 from ..lowering.routers import is_short_top

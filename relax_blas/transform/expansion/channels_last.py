@@ -7,9 +7,9 @@ follow, until it cancels with the one before the next convolution.
 from tvm import relax
 
 from ...descriptions.dtypes import HALF
-from ...ops.convolution import CONVOLUTIONS, convolved, logical_axes
-from ...ops.expressions import dtype_of, is_empty, op_name, shape_of
-from ...ops.shapes import inverse_order
+from ...ir.convolution import CONVOLUTIONS, convolved, logical_axes
+from ...ir.queries import dtype_of, is_empty, op_name, shape_of
+from ...ir.shapes import inverse_order
 from ..patterns import is_real
 from ..rules import Rewrite
 from .convolution import narrowed

@@ -10,8 +10,8 @@ from typing import Any
 from tvm import relax
 
 from ... import tir
-from ...ops.expressions import dtype_of, is_empty, permutation, shape_of, widened
-from ...ops.shapes import Dimension, same_shape, same_size
+from ...ir.queries import dtype_of, is_empty, permutation, shape_of, widened
+from ...ir.shapes import Dimension, same_shape, same_size
 from ..patterns import all_unwidened, is_known, is_real
 from ..rules import Rewrite
 from .products import product

@@ -11,8 +11,8 @@ from typing import Any
 
 from tvm import relax
 
-from ...ops.expressions import dtype_of, is_empty, shape_of
-from ...ops.shapes import Dimension, same_size
+from ...ir.queries import dtype_of, is_empty, shape_of
+from ...ir.shapes import Dimension, same_size
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
 from .products import product

@@ -4,8 +4,8 @@ import math
 
 from tvm import relax
 
-from ...ops.expressions import dtype_of, shape_of
-from ...ops.shapes import Dimension, same_shape, same_size
+from ...ir.queries import dtype_of, shape_of
+from ...ir.shapes import Dimension, same_shape, same_size
 from ..patterns import is_real, keeps_shape, operand, uniform_value, unwidened
 from ..rules import Rewrite
 from .permutes import from_channels_last, images_before

@@ -9,8 +9,8 @@ from operator import attrgetter
 from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS
-from ...ops.expressions import dtype_of, has_shape, is_tensor, op_name, permutation, shape_of
-from ...ops.shapes import inverse_order, same_size
+from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, permutation, shape_of
+from ...ir.shapes import inverse_order, same_size
 from ..patterns import keeps_shape, reduced_axes, unwidened
 from ..rules import Rewrite
 from .table import EXPANSIONS

@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from ...ops.expressions import dtype_of, is_empty, shape_of, widened
+from ...ir.queries import dtype_of, is_empty, shape_of, widened
 from ..rules import Rewrite
 
 

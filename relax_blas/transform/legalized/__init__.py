@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 from ... import tir
-from ...ops.expressions import op_name
+from ...ir.queries import op_name
 from ..rules import Rewrite, Rules, open_functions, without_uncalled
 from .loops import has_contraction, stages_of
 from .operators import Raising

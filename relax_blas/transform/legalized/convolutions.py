@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 
 from ... import tir
-from ...ops.shapes import same_size, simplify
+from ...ir.shapes import same_size, simplify
 from .loops import Stage, factors_of
 
 

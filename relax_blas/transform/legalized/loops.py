@@ -8,7 +8,7 @@ from typing import Any
 import tvm_ffi
 
 from ... import tir
-from ...ops.shapes import same_size
+from ...ir.shapes import same_size
 
 _REDUCERS = {"add": "sum", "maximum": "max", "minimum": "min"}
 

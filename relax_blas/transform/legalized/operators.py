@@ -10,8 +10,8 @@ from tvm import relax
 
 from ... import tir
 from ...descriptions.dtypes import FLOAT, widens
-from ...ops.expressions import dtype_of, is_integer, shape_of
-from ...ops.shapes import Dimension, same_shape, same_size, simplify
+from ...ir.queries import dtype_of, is_integer, shape_of
+from ...ir.shapes import Dimension, same_shape, same_size, simplify
 from ..rules import Rewrite
 from .convolutions import convolution_of
 from .loops import Stage, factors_of

@@ -8,7 +8,8 @@ from tvm import relax
 
 from ... import tir
 from ...descriptions.dtypes import FLOAT
-from ...ops.expressions import (
+from ...ir.gathering import gather
+from ...ir.queries import (
     as_index,
     dtype_of,
     has_shape,
@@ -17,7 +18,6 @@ from ...ops.expressions import (
     op_name,
     shape_of,
 )
-from ...ops.gathering import gather
 from ..rules import Rewrite, Rules
 
 SORTS = Rules()

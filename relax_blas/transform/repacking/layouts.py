@@ -10,14 +10,14 @@ from tvm import relax
 
 from ...descriptions.dtypes import NIBBLES
 from ...descriptions.sizes import ONE, ZERO, volume
+from ...ir.builder import Builder
+from ...ir.fp8_codes import reinterpret
+from ...ir.queries import dtype_of, is_integer, shape_of
+from ...ir.shapes import inverse_order
 from ...matching.gemm.routing import ROUTE
 from ...matching.graph import Graph
 from ...matching.producers import Term
-from ...ops.builder import Builder
-from ...ops.expressions import dtype_of, is_integer, shape_of
-from ...ops.fp8_codes import reinterpret
 from ...ops.quantised import unpack_nibbles
-from ...ops.shapes import inverse_order
 
 
 def is_laid_out(term: Term, any_order: bool) -> bool:

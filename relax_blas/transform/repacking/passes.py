@@ -12,7 +12,7 @@ from functools import partial
 import tvm
 from tvm import relax
 
-from ...ops.expressions import bindings_of, op_name
+from ...ir.queries import bindings_of, op_name
 from ..rules import Rewrite, Rules, open_functions, with_blocks
 from .planner import RepackingPlan, Replacements, behind_view
 from .preparations import Evaluator, Preparation

@@ -9,13 +9,13 @@ import tvm
 from tvm import relax
 
 from ...descriptions.dtypes import CODES, FLOAT, HALF
+from ...ir.builder import Builder
+from ...ir.queries import bindings_of, dtype_of, is_constant, is_integer, op_name
 from ...matching.functions import extract
 from ...matching.gemm.weights import read_weight
 from ...matching.graph import Graph
 from ...matching.integers import is_within, limits_of, range_of, table_of
 from ...matching.producers import Term, trace
-from ...ops.builder import Builder
-from ...ops.expressions import bindings_of, dtype_of, is_constant, is_integer, op_name
 from .layouts import Layout, is_laid_out
 from .preparations import Evaluator, Preparation
 

@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from ...ops.expressions import is_constant
+from ...ir.queries import is_constant
 from ...target_libs import stock_pipeline
 from ..lowering import lower
 

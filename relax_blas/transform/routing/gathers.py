@@ -2,10 +2,10 @@
 
 from tvm import relax
 
+from ...ir.queries import dtype_of, op_name, permutation, shape_of, values_read, widened
+from ...ir.shapes import same_shape
 from ...matching.integers import is_within, range_of
 from ...ops.experts import of_routes, routed_product
-from ...ops.expressions import dtype_of, op_name, permutation, shape_of, values_read, widened
-from ...ops.shapes import same_shape
 from ..patterns import is_real
 from ..rules import Rewrite, Rules
 from .rows import RowGather, emit_arange, emit_gather, row_gather

@@ -3,10 +3,10 @@
 from tvm import relax
 
 from ...descriptions.sizes import ONE
+from ...ir.queries import dtype_of, is_integer, op_name
 from ...matching.effects import RESHAPES
 from ...matching.graph import Graph
 from ...matching.integers import clamp_of, is_within, range_of
-from ...ops.expressions import dtype_of, is_integer, op_name
 from ..patterns import keeps_shape, unwidened
 from ..rules import Rewrite, Rules
 from .rows import keeps_rows

@@ -8,14 +8,14 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from ...ir.builder import ERROR_ATTRIBUTE, Builder
+from ...ir.gathering import gather
+from ...ir.queries import dtype_of, has_shape, is_integer, op_name, shape_of, values_read
+from ...ir.shapes import Dimension, same_shape
+from ...ir.writing import Write, write_in_place
 from ...matching.graph import Graph
 from ...matching.view import View
 from ...matching.view_operators import view_change
-from ...ops.builder import ERROR_ATTRIBUTE, Builder
-from ...ops.expressions import dtype_of, has_shape, is_integer, op_name, shape_of, values_read
-from ...ops.gathering import gather
-from ...ops.shapes import Dimension, same_shape
-from ...ops.writing import Write, write_in_place
 
 _ELEMENTWISE = {*vars(relax.op.unary), *vars(relax.op.binary), "astype", "where"}
 _ELEMENTWISE |= {f"nn.{x}" for x in ("relu", "leakyrelu", "gelu", "gelu_tanh", "silu", "softplus")}

@@ -13,13 +13,13 @@ import tvm
 from tvm import relax
 
 from ...descriptions.sizes import ONE
+from ...ir.builder import Builder
+from ...ir.queries import dtype_of, is_integer, is_tensor, op_name, shape_of, values_read
+from ...ir.shapes import same_size
 from ...matching.effects import RESHAPES, Aliases
 from ...matching.graph import Graph
 from ...matching.integers import is_within, range_of
-from ...ops.builder import Builder
 from ...ops.experts import histogram, of_routes, routes_from_ends
-from ...ops.expressions import dtype_of, is_integer, is_tensor, op_name, shape_of, values_read
-from ...ops.shapes import same_size
 from ..rules import Rewrite, Rules, open_functions
 from .rows import RowGather, emit_arange, is_arange, keeps_rows, row_gather, row_scatter
 

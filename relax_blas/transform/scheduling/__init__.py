@@ -8,7 +8,7 @@ from importlib import import_module
 import tvm
 from tvm import relax
 
-from ...ops.expressions import bindings_of, has_shape, op_name, shape_of
+from ...ir.queries import bindings_of, has_shape, op_name, shape_of
 from ..rules import open_functions
 from . import cpu, gpu
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from tvm import relax
 
 from ... import tir
+from ...ir.queries import dtype_of, is_integer, shape_of
+from ...ir.shapes import same_shape
 from ...matching.effects import may_write
-from ...ops.expressions import dtype_of, is_integer, shape_of
-from ...ops.shapes import same_shape
 from ..rules import users_in
 
 # LLVM's time grows faster than a loop's length.

@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import relax
 
 from ... import tir
-from ...ops.expressions import bindings_of, has_shape, op_name, shape_of
+from ...ir.queries import bindings_of, has_shape, op_name, shape_of
 from ..rules import Rewrite, Rules, called_in, open_functions, without_uncalled
 from .chains import Link, chains_of, fused
 

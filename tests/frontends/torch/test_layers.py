@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 import relax_blas
 from relax_blas.frontends.torch.aten import to_numpy
-from relax_blas.ops.composites import Composite
+from relax_blas.ir.composites import Composite
 from relax_blas.transform.canonical import canonicalise
 from support.functions import assert_near, offloaded, operators, run, without_libs
 from support.models import Function, device_of

@@ -8,10 +8,10 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ops.builder import Builder
-from ....ops.expressions import as_index, dtype_of, shape_of
-from ....ops.shapes import Dimension
-from ....ops.writing import Write
+from ....ir.builder import Builder
+from ....ir.queries import as_index, dtype_of, shape_of
+from ....ir.shapes import Dimension
+from ....ir.writing import Write
 from ...common.slicing import concatenate, replaced
 from ...errors import ModelError
 from . import scoring as heads

@@ -5,10 +5,10 @@ from tvm import relax
 from tvm.relax import op
 
 from ....descriptions.dtypes import FP8
-from ....ops.builder import Builder
-from ....ops.expressions import dtype_of, is_float, shape_of, widened
-from ....ops.fp8_codes import saturate
-from ....ops.shapes import same_size
+from ....ir.builder import Builder
+from ....ir.fp8_codes import saturate
+from ....ir.queries import dtype_of, is_float, shape_of, widened
+from ....ir.shapes import same_size
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from ..protos import dtype_named

@@ -8,10 +8,10 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ops.builder import Builder
-from ....ops.expressions import shape_of
-from ....ops.integer_products import integer_product
-from ....ops.shapes import Dimension, is_single, is_static, simplify
+from ....ir.builder import Builder
+from ....ir.integer_products import integer_product
+from ....ir.queries import shape_of
+from ....ir.shapes import Dimension, is_single, is_static, simplify
 from ...common.padding import Pads, padded
 from ...common.slicing import replaced
 from ...errors import ModelError

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import is_float, shape_of, widened
+from ....ir.queries import is_float, shape_of, widened
 from ..sizes import constant, small_constant
 from .registry import OnnxNode, converts, in_float32
 

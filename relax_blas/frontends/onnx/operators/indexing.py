@@ -6,9 +6,9 @@ from typing import Any
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import shape_of
-from ....ops.gathering import Locate, gather, valid_indices
-from ....ops.shapes import Dimension, simplify
+from ....ir.gathering import Locate, gather, valid_indices
+from ....ir.queries import shape_of
+from ....ir.shapes import Dimension, simplify
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from ..sizes import constant

@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from ....ops.expressions import dtype_of, is_empty, is_float, shape_of
+from ....ir.queries import dtype_of, is_empty, is_float, shape_of
 from ...common.normalisation import normalise, softmax
 from ...common.slicing import replaced
 from ...errors import ModelError

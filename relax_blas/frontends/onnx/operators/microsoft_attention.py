@@ -12,10 +12,10 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ops.attention import HEADS_FIRST
-from ....ops.builder import Builder
-from ....ops.expressions import as_index, dtype_of, shape_of, widened
-from ....ops.shapes import Dimension, same_size, simplify
+from ....ir.attention import HEADS_FIRST
+from ....ir.builder import Builder
+from ....ir.queries import as_index, dtype_of, shape_of, widened
+from ....ir.shapes import Dimension, same_size, simplify
 from ...common.normalisation import normalise
 from ...common.padding import padded
 from ...common.slicing import replaced, window

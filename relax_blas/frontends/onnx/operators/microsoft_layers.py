@@ -5,9 +5,9 @@ from functools import reduce
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import dtype_of, shape_of
-from ....ops.gathering import gather
-from ....ops.shapes import same_size
+from ....ir.gathering import gather
+from ....ir.queries import dtype_of, shape_of
+from ....ir.shapes import same_size
 from ...common.normalisation import normalise
 from ...common.slicing import arange
 from ..broadcasting import with_equal_sizes

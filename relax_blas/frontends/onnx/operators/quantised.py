@@ -5,11 +5,11 @@ import math
 from tvm import relax
 
 from ....descriptions.dtypes import E2M1
-from ....ops.expressions import dtype_of, is_float, shape_of
-from ....ops.gathering import gather
-from ....ops.integer_products import integer_product
+from ....ir.gathering import gather
+from ....ir.integer_products import integer_product
+from ....ir.queries import dtype_of, is_float, shape_of
+from ....ir.shapes import ceil_div, is_single
 from ....ops.quantised import decode_fp4, dequantize_weight, unpack_nibbles
-from ....ops.shapes import ceil_div, is_single
 from ...common.slicing import window
 from ...errors import ModelError
 from ..nibbles import DOMAIN, UNPACK

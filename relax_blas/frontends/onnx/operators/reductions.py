@@ -8,8 +8,8 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ops.expressions import as_index, dtype_of, is_float, shape_of, widened
-from ....ops.shapes import is_static
+from ....ir.queries import as_index, dtype_of, is_float, shape_of, widened
+from ....ir.shapes import is_static
 from ...common.slicing import replaced
 from ...errors import ModelError
 from .registry import OnnxNode, checked_axis, converts, in_float32

@@ -9,10 +9,10 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import HALF
-from ....ops.builder import Builder
-from ....ops.expressions import as_index, dtype_of, is_empty, is_tensor, shape_of
-from ....ops.gathering import INDEX_ERROR
-from ....ops.shapes import Dimension, differ
+from ....ir.builder import Builder
+from ....ir.gathering import INDEX_ERROR
+from ....ir.queries import as_index, dtype_of, is_empty, is_tensor, shape_of
+from ....ir.shapes import Dimension, differ
 from ...common.writes import WriteLog
 from ...errors import ModelError
 from ..sizes import SizeTracker, constant

@@ -10,9 +10,9 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ops.builder import Builder
-from ....ops.expressions import as_index, dtype_of, is_empty, is_float, is_tensor, op_name, shape_of
-from ....ops.shapes import Dimension, is_static, same_size, simplify
+from ....ir.builder import Builder
+from ....ir.queries import as_index, dtype_of, is_empty, is_float, is_tensor, op_name, shape_of
+from ....ir.shapes import Dimension, is_static, same_size, simplify
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from ..sizes import constant

@@ -8,11 +8,11 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.attention import HEADS_FIRST
-from ....ops.builder import Builder
-from ....ops.expressions import dtype_of, shape_of
-from ....ops.gathering import gather
-from ....ops.shapes import same_size
+from ....ir.attention import HEADS_FIRST
+from ....ir.builder import Builder
+from ....ir.gathering import gather
+from ....ir.queries import dtype_of, shape_of
+from ....ir.shapes import same_size
 from ...common.slicing import window
 from ...errors import ModelError
 from .registry import OnnxNode, converts

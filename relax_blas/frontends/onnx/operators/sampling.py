@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ....ops.builder import Builder
-from ....ops.resampling import cubic_weights
-from ....ops.shapes import Dimension, is_static, same_size, simplify
+from ....ir.builder import Builder
+from ....ir.resampling import cubic_weights
+from ....ir.shapes import Dimension, is_static, same_size, simplify
 from ...common.slicing import arange
 
 CROP = "tf_crop_and_resize"

@@ -11,10 +11,10 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.attention import HEADS_FIRST, AttentionComposite
-from ....ops.builder import Builder
-from ....ops.expressions import is_tensor, shape_of
-from ....ops.shapes import Dimension, same_size
+from ....ir.attention import HEADS_FIRST, AttentionComposite
+from ....ir.builder import Builder
+from ....ir.queries import is_tensor, shape_of
+from ....ir.shapes import Dimension, same_size
 from ...common.attention import attention
 from ...common.slicing import arange, concatenate, replaced
 from ...errors import ModelError

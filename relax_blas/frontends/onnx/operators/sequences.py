@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from ....ops.expressions import shape_of
+from ....ir.queries import shape_of
 from ...errors import ModelError
 from .registry import OnnxNode, converts
 from .slicing import split

@@ -9,8 +9,8 @@ import numpy as np
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import dtype_of
-from ....ops.shapes import equals, is_static, simplify
+from ....ir.queries import dtype_of
+from ....ir.shapes import equals, is_static, simplify
 from ...errors import ModelError
 from ..protos import dtype_named
 from ..sizes import as_array, as_condition, as_number

@@ -8,8 +8,8 @@ import onnx
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import as_index, is_integer, shape_of
-from ....ops.shapes import Dimension, equals, is_static, same_size, simplify
+from ....ir.queries import as_index, is_integer, shape_of
+from ....ir.shapes import Dimension, equals, is_static, same_size, simplify
 from ...common.slicing import arange, tile
 from ...errors import ModelError
 from ..protos import dtype_named

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ....ops.expressions import shape_of, widened
-from ....ops.shapes import is_static, simplify
+from ....ir.queries import shape_of, widened
+from ....ir.shapes import is_static, simplify
 from ...errors import ModelError
 from .registry import OnnxNode, converts
 

@@ -8,8 +8,8 @@ import numpy as np
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import as_index, dtype_of, shape_of
-from ....ops.shapes import Dimension, ceil_div, equals, is_static, same_size, simplify
+from ....ir.queries import as_index, dtype_of, shape_of
+from ....ir.shapes import Dimension, ceil_div, equals, is_static, same_size, simplify
 from ...common.padding import cropped_range, padded
 from ...common.slicing import concatenate, replaced, window
 from ...errors import ModelError

@@ -4,7 +4,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import dtype_of, shape_of
+from ....ir.queries import dtype_of, shape_of
 from ...common.slicing import concatenate, window
 from ..sizes import constant
 from .registry import OnnxNode, converts, in_float32, in_range

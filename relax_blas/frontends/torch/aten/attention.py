@@ -9,8 +9,8 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.attention import HEADS_FIRST, AttentionComposite
-from ....ops.expressions import shape_of, widened
+from ....ir.attention import HEADS_FIRST, AttentionComposite
+from ....ir.queries import shape_of, widened
 from ...common.attention import attention
 from ...errors import ModelError
 from .registry import Site, lowers

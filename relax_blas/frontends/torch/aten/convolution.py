@@ -6,8 +6,8 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import is_float, shape_of
-from ....ops.shapes import is_static
+from ....ir.queries import is_float, shape_of
+from ....ir.shapes import is_static
 from ...errors import ModelError
 from .registry import Site, lowers
 

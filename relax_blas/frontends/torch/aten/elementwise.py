@@ -8,7 +8,7 @@ import torch
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import dtype_of, is_float, is_tensor, widened
+from ....ir.queries import dtype_of, is_float, is_tensor, widened
 from .registry import Site, lowers
 
 

@@ -5,9 +5,9 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
+from ....ir.queries import shape_of
+from ....ir.shapes import same_shape
 from ....ops.experts import of_routes, routed_product, routes_from_ends
-from ....ops.expressions import shape_of
-from ....ops.shapes import same_shape
 from ...errors import ModelError
 from .registry import Site, lowers
 

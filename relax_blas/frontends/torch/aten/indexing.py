@@ -4,10 +4,10 @@ from typing import Any
 
 from tvm import relax
 
-from ....ops.expressions import dtype_of, shape_of
-from ....ops.gathering import Locate, gather
-from ....ops.shapes import is_single, same_size
-from ....ops.writing import Write
+from ....ir.gathering import Locate, gather
+from ....ir.queries import dtype_of, shape_of
+from ....ir.shapes import is_single, same_size
+from ....ir.writing import Write
 from ....tir import read_broadcast
 from ...common.slicing import replaced, window
 from ...errors import ModelError

@@ -8,10 +8,10 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import HALF, itemsize
-from ....ops.expressions import as_index, dtype_of, is_empty, shape_of
-from ....ops.fp8_codes import reinterpret
-from ....ops.gathering import gather
-from ....ops.shapes import Dimension, is_static, same_shape, same_size
+from ....ir.fp8_codes import reinterpret
+from ....ir.gathering import gather
+from ....ir.queries import as_index, dtype_of, is_empty, shape_of
+from ....ir.shapes import Dimension, is_static, same_shape, same_size
 from ...common.padding import padded
 from ...common.slicing import arange, concatenate, replaced, tile, window
 from ...common.writes import Window

@@ -7,9 +7,9 @@ from tvm import relax
 
 from .... import ops
 from ....descriptions.dtypes import E8M0
-from ....ops.expressions import dtype_of, shape_of
-from ....ops.integer_products import integer_product
-from ....ops.shapes import is_single
+from ....ir.integer_products import integer_product
+from ....ir.queries import dtype_of, shape_of
+from ....ir.shapes import is_single
 from ...errors import ModelError
 from .registry import Site, lowers
 

@@ -6,8 +6,8 @@ import torch
 from tvm import relax
 from tvm.relax import op
 
-from ....ops import layers
-from ....ops.expressions import dtype_of, widened
+from ....ir import layers
+from ....ir.queries import dtype_of, widened
 from ...common.normalisation import normalise, softmax
 from .registry import Site, lowers
 

@@ -9,9 +9,9 @@ from torch import fx
 from tvm import relax
 from tvm.relax import op
 
+from ....ir.gathering import gather, valid_indices
+from ....ir.queries import dtype_of, is_empty, is_float, op_name, shape_of, widened
 from ....ops.experts import histogram
-from ....ops.expressions import dtype_of, is_empty, is_float, op_name, shape_of, widened
-from ....ops.gathering import gather, valid_indices
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from .registry import Site, lowers

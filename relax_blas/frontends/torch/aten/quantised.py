@@ -7,7 +7,7 @@ import torch
 from tvm import relax
 from tvm.relax import op
 
-from ....ops.expressions import dtype_of, shape_of
+from ....ir.queries import dtype_of, shape_of
 from ....ops.quantised import dequantize_weight, unpack_nibbles
 from ...common.slicing import window
 from ...errors import ModelError

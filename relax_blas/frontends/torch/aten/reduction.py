@@ -8,9 +8,9 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ops.expressions import dtype_of, shape_of, widened
-from ....ops.reductions import extreme, summable
-from ....ops.shapes import Dimension
+from ....ir.queries import dtype_of, shape_of, widened
+from ....ir.reductions import extreme, summable
+from ....ir.shapes import Dimension
 from .registry import Site, lowers
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tvm import relax
 
-from ....ops.builder import Builder
-from ....ops.shapes import Dimension
+from ....ir.builder import Builder
+from ....ir.shapes import Dimension
 from ...common.writes import WriteLog
 
 

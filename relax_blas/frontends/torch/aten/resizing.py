@@ -11,9 +11,9 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ops.expressions import as_index, op_name, shape_of, widened
-from ....ops.resampling import cubic_weights, resampled
-from ....ops.shapes import inverse_order, is_static, same_size
+from ....ir.queries import as_index, op_name, shape_of, widened
+from ....ir.resampling import cubic_weights, resampled
+from ....ir.shapes import inverse_order, is_static, same_size
 from ...errors import ModelError
 from .registry import Site, lowers
 

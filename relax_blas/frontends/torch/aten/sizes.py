@@ -10,8 +10,8 @@ import torch
 from tvm import sym
 
 from .... import tir
-from ....ops.expressions import as_index
-from ....ops.shapes import Dimension
+from ....ir.queries import as_index
+from ....ir.shapes import Dimension
 from ...errors import ModelError
 
 # By class name, since torch derives its own classes for several of these.

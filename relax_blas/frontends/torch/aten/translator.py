@@ -15,9 +15,9 @@ from tqdm import tqdm
 from tvm import relax
 
 from ....descriptions.dtypes import HALF, READABLE
-from ....ops.builder import Builder, closed_on_error
-from ....ops.expressions import as_index, is_tensor, shape_of
-from ....ops.shapes import Dimension, inverse_order
+from ....ir.builder import Builder, closed_on_error
+from ....ir.queries import as_index, is_tensor, shape_of
+from ....ir.shapes import Dimension, inverse_order
 from ....transform.routing import route_rows
 from ...common.in_place import Update, with_updates
 from ...common.size_checks import with_checks

@@ -14,8 +14,8 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import HALF, itemsize
-from ....ops.expressions import dtype_of, op_name, shape_of
-from ....ops.shapes import ceil_div
+from ....ir.queries import dtype_of, op_name, shape_of
+from ....ir.shapes import ceil_div
 from ....tir import Scalars
 from ...patterns import reduced_axes, unwidened
 from ...rules import Rewrite

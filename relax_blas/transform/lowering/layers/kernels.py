@@ -9,8 +9,8 @@ from tvm import relax
 from .... import tir
 from ....descriptions.dtypes import HALF
 from ....descriptions.expressions import Expr
-from ....ops.expressions import dtype_of, is_empty, op_name, shape_of, widened
-from ....ops.shapes import inverse_order
+from ....ir.queries import dtype_of, is_empty, op_name, shape_of, widened
+from ....ir.shapes import inverse_order
 from ...patterns import is_real
 from ...rules import Rewrite, Rules
 

@@ -9,7 +9,7 @@ from typing import Any
 from tvm import relax
 
 from ....descriptions.expressions import load
-from ....ops.expressions import dtype_of, op_name, shape_of
+from ....ir.queries import dtype_of, op_name, shape_of
 from ...patterns import uniform_value, unwidened
 from ...rules import Rewrite
 from .kernels import LAYERS, along_last_axes, has_rows, row_kernel

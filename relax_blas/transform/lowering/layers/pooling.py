@@ -8,7 +8,7 @@ from typing import Any
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
+from ....ir.queries import as_index, dtype_of, op_name, shape_of, widened
 from ....tir import Scalars, cpu_math, ordering
 from ...patterns import unwidened
 from ...rules import Rewrite

@@ -6,9 +6,9 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import HALF
-from ....ops.convolution import CONVOLUTIONS, convolved
-from ....ops.expressions import dtype_of, permutation, shape_of, widened
-from ....ops.shapes import same_size
+from ....ir.convolution import CONVOLUTIONS, convolved
+from ....ir.queries import dtype_of, permutation, shape_of, widened
+from ....ir.shapes import same_size
 from ...patterns import is_real
 from ...rules import Rewrite
 from .kernels import LAYERS

@@ -9,8 +9,8 @@ from typing import Any
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import as_index, dtype_of, op_name, shape_of, widened
-from ....ops.resampling import resampled
+from ....ir.queries import as_index, dtype_of, op_name, shape_of, widened
+from ....ir.resampling import resampled
 from ...rules import Rewrite
 from .images import Tap, averaged_dtype, vector_images, windows
 from .kernels import LAYERS, has_rows

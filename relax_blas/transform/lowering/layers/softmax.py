@@ -4,8 +4,8 @@ from tvm import relax
 
 from ....descriptions.dtypes import HALF
 from ....descriptions.expressions import load
+from ....ir.queries import dtype_of, op_name
 from ....matching.softmax_guard import guard_bindings
-from ....ops.expressions import dtype_of, op_name
 from ...patterns import unwidened
 from ...rules import Rewrite
 from .kernels import LAYERS, along_last_axes, has_rows, result_dtype, row_kernel

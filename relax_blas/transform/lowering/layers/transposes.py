@@ -7,8 +7,8 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import itemsize
-from ....ops.expressions import as_index, dtype_of, is_constant, op_name, permutation, shape_of
-from ....ops.shapes import Dimension, ceil_div
+from ....ir.queries import as_index, dtype_of, is_constant, op_name, permutation, shape_of
+from ....ir.shapes import Dimension, ceil_div
 from ...rules import Rewrite
 from .kernels import LAYERS, has_rows
 

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relax
 
 from ....descriptions.dtypes import E8M0, FLOAT, FP8, HALF, itemsize
-from ....ops.expressions import dtype_of, is_integer, widened
+from ....ir.queries import dtype_of, is_integer, widened
 from ....tir import Scalars, like
 from ...rules import Rewrite
 from .kernels import device_kind, mapped, origin, rule, scalars_for

@@ -9,8 +9,8 @@ import tvm
 from tvm import relax
 
 from .... import tir
-from ....ops.builder import ERROR_ATTRIBUTE
-from ....ops.expressions import op_name
+from ....ir.builder import ERROR_ATTRIBUTE
+from ....ir.queries import op_name
 from ...rules import Rewrite, without_uncalled
 from .kernels import PRIMITIVES, device_kind
 

@@ -10,7 +10,7 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import FLOAT, HALF
-from ....ops.expressions import dtype_of, is_tensor, op_name, widened
+from ....ir.queries import dtype_of, is_tensor, op_name, widened
 from ....tir import Scalars, cpu_math, like
 from ....tir.scalars import FROM_LIBM, RELATIONS
 from ...rules import Rewrite

@@ -4,8 +4,8 @@ from typing import Any
 
 from tvm import relax
 
-from ....ops.expressions import dtype_of, has_shape, is_integer, is_tensor, shape_of
-from ....ops.gathering import Locate, gather
+from ....ir.gathering import Locate, gather
+from ....ir.queries import dtype_of, has_shape, is_integer, is_tensor, shape_of
 from ....tir import read_broadcast
 from ...rules import Rewrite
 from .checks import checked

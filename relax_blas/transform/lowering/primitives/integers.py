@@ -7,7 +7,7 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import itemsize
-from ....ops.expressions import dtype_of, is_integer, op_name
+from ....ir.queries import dtype_of, is_integer, op_name
 from ....tir import Scalars, like
 from ...rules import Rewrite
 from .checks import checked

@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import relax
 
-from ....ops.expressions import dtype_of, has_shape, is_constant, is_tensor, op_name, shape_of
+from ....ir.queries import dtype_of, has_shape, is_constant, is_tensor, op_name, shape_of
 from ....tir import Scalars, read_broadcast
 from ...rules import Rewrite, Rule, Rules
 from .usage import usage_in

@@ -9,9 +9,9 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import FLOAT, HALF, itemsize
-from ....ops.expressions import as_index, dtype_of, is_empty, is_integer, op_name, shape_of, widened
-from ....ops.reductions import extreme, summable
-from ....ops.shapes import Dimension, ceil_div, is_single
+from ....ir.queries import as_index, dtype_of, is_empty, is_integer, op_name, shape_of, widened
+from ....ir.reductions import extreme, summable
+from ....ir.shapes import Dimension, ceil_div, is_single
 from ....tir import like
 from ...patterns import reduced_axes
 from ...rules import Rewrite

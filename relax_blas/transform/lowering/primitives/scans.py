@@ -14,8 +14,8 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import FLOAT
-from ....ops.expressions import dtype_of, is_empty, is_integer, op_name, shape_of, widened
-from ....ops.shapes import ceil_div
+from ....ir.queries import dtype_of, is_empty, is_integer, op_name, shape_of, widened
+from ....ir.shapes import ceil_div
 from ...rules import Rewrite
 from .kernels import copied, rule
 from .reductions import accumulator_dtype

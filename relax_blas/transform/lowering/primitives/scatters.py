@@ -6,8 +6,8 @@ from functools import partial
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import dtype_of, is_empty, is_integer, op_name, shape_of
-from ....ops.gathering import VALID_INDICES, valid_indices
+from ....ir.gathering import VALID_INDICES, valid_indices
+from ....ir.queries import dtype_of, is_empty, is_integer, op_name, shape_of
 from ....tir import Buffer
 from ...rules import Rewrite
 from .checks import checked

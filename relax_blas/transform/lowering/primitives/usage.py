@@ -7,8 +7,7 @@ from typing import NamedTuple
 from tvm import relax
 
 from ....descriptions.dtypes import FP8, HALF
-from ....matching.graph import Graph
-from ....ops.expressions import (
+from ....ir.queries import (
     bindings_of,
     dtype_of,
     has_shape,
@@ -17,6 +16,7 @@ from ....ops.expressions import (
     op_name,
     shape_of,
 )
+from ....matching.graph import Graph
 
 # These do not magnify an error in the last bits of an operand much.
 _STABLE = {

@@ -11,8 +11,8 @@ import tvm
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import has_shape, is_tensor, op_name, shape_of
-from ....ops.shapes import Dimension, same_size, simplify
+from ....ir.queries import has_shape, is_tensor, op_name, shape_of
+from ....ir.shapes import Dimension, same_size, simplify
 from ..sorts import is_sortable, top_by_ranks
 
 # The most elements of a tensor in one row, and the most steps that a loop may take for a row.

@@ -10,8 +10,8 @@ from typing import Any
 from tvm import relax
 
 from .... import tir
-from ....ops.expressions import as_index, shape_of
-from ....ops.shapes import Dimension, ceil_div
+from ....ir.queries import as_index, shape_of
+from ....ir.shapes import Dimension, ceil_div
 from .callees import Callee, RowSplit, split
 
 _MOST_THREADS = 256

@@ -10,9 +10,9 @@ import tvm
 from tvm import relax
 
 from ....descriptions.dtypes import itemsize
+from ....ir.queries import bindings_of, dtype_of, has_shape, op_name, shape_of, values_read
+from ....ir.shapes import Dimension
 from ....matching.effects import RESHAPES, may_write
-from ....ops.expressions import bindings_of, dtype_of, has_shape, op_name, shape_of, values_read
-from ....ops.shapes import Dimension
 from ...rules import open_functions, users_in, with_blocks
 from .callees import Callee, callee_of, is_short_top, split
 from .kernel import PlacedCall, Slot, emit_kernel

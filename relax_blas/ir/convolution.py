@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from .expressions import dtype_of, op_name
+from .queries import dtype_of, op_name
 
 CONVOLUTIONS = tuple(f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose"))
 _OPTIONS = (

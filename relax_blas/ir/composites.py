@@ -19,7 +19,7 @@ from tvm import relax
 
 from .. import tir
 from .builder import Builder
-from .expressions import COMPOSITE, as_index, bindings_of, dtype_of, op_name, shape_of
+from .queries import COMPOSITE, as_index, bindings_of, dtype_of, op_name, shape_of
 from .shapes import Dimension, same_size
 
 _PARAMETERS = "relax_blas.parameters"

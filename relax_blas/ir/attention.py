@@ -10,8 +10,8 @@ from tvm.relax import op
 
 from .builder import Builder
 from .composites import Composite
-from .expressions import as_index, dtype_of, is_empty, shape_of, widened
 from .layers import safe_softmax
+from .queries import as_index, dtype_of, is_empty, shape_of, widened
 from .shapes import Dimension, same_size
 
 # From [batch, length, heads, head_dim] to [batch, heads, length, head_dim], and back.

@@ -7,8 +7,8 @@ from tvm import relax
 
 from .. import tir
 from .builder import Builder
-from .expressions import as_index, dtype_of, is_float, shape_of
 from .fp8_codes import reinterpret
+from .queries import as_index, dtype_of, is_float, shape_of
 from .shapes import Dimension
 
 Locate = Callable[[list[Any], Any], list[Any]]

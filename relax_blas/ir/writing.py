@@ -10,7 +10,8 @@ from tvm import relax
 from .. import tir
 from ..tir import read_broadcast
 from .builder import ERROR_ATTRIBUTE, Builder
-from .expressions import (
+from .gathering import INDEX_ERROR, Locate, checked_position
+from .queries import (
     as_index,
     dtype_of,
     is_empty,
@@ -20,7 +21,6 @@ from .expressions import (
     permutation,
     shape_of,
 )
-from .gathering import INDEX_ERROR, Locate, checked_position
 from .shapes import Dimension, inverse_order, same_size
 
 

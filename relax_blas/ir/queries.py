@@ -8,7 +8,7 @@ from tvm import relax
 
 from .. import tir
 from ..descriptions.dtypes import HALF
-from ..errors import ModelError
+from ..frontends.errors import ModelError
 from .shapes import Dimension
 
 # The attribute that names a composite: see `composites.py`.

@@ -6,7 +6,7 @@ from tvm import relax
 
 from .. import tir
 from .builder import Builder
-from .expressions import dtype_of, has_shape, is_empty, is_float, op_name, shape_of
+from .queries import dtype_of, has_shape, is_empty, is_float, op_name, shape_of
 from .shapes import Dimension, same_shape, same_size
 
 # Marks the kernel of a maximum over the last axis, for the passes.

@@ -11,9 +11,9 @@ from tvm import relax
 
 from .. import tir
 from ..descriptions.dtypes import HALF
-from ..errors import ModelError
+from ..frontends.errors import ModelError
 from .casts import decode_fp8, encode_fp8
-from .expressions import (
+from .queries import (
     as_index,
     dtype_of,
     has_shape,

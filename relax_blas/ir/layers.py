@@ -6,7 +6,7 @@ from tvm import relax
 from tvm.relax import op
 
 from .builder import Builder
-from .expressions import as_index, dtype_of, shape_of, widened
+from .queries import as_index, dtype_of, shape_of, widened
 from .shapes import same_shape
 
 

@@ -7,7 +7,7 @@ from tvm import relax
 
 from .. import tir
 from .builder import Builder
-from .expressions import as_index, dtype_of, shape_of
+from .queries import as_index, dtype_of, shape_of
 from .shapes import Dimension
 
 # Maps an output position, the input's length and the output's to the first of the consecutive

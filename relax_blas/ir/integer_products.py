@@ -4,7 +4,7 @@ from tvm import relax
 from tvm.relax import op
 
 from .builder import Builder
-from .expressions import dtype_of, is_constant, shape_of
+from .queries import dtype_of, is_constant, shape_of
 
 
 def integer_product(
