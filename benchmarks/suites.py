@@ -5,7 +5,7 @@ from experts import EXPERT_MODELS, EXPERTS
 from forward import FORWARD
 from layers import ATTENTION, ROWS
 from other_models import OTHER_MODELS
-from quantised import QUANTISED
+from quantized import QUANTIZED
 from vision import CONVOLUTIONS, VISION
 from workloads import GEMM_SUITES
 
@@ -16,7 +16,7 @@ PROGRAM_SUITES = {
     "vision": VISION,
     "expert-models": EXPERT_MODELS,
     "experts": EXPERTS,
-    "int4": QUANTISED,
+    "int4": QUANTIZED,
     "attention": ATTENTION,
     "convolutions": CONVOLUTIONS,
     "rows": ROWS,

@@ -16,7 +16,7 @@ endforeach()
 
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
-    "import runpy, sys; print(*runpy.run_path(sys.argv[1])['portable_gencode_flags'](), sep=';', end='')"
+    "import runpy, sys; print(*runpy.run_path(sys.argv[1])['all_gencode_flags'](), sep=';', end='')"
     "${PROJECT_SOURCE_DIR}/relax_blas/host/arch.py"
   OUTPUT_VARIABLE gencode_flags COMMAND_ERROR_IS_FATAL ANY)
 

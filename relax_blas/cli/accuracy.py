@@ -27,7 +27,7 @@ def _tolerance(example: Example) -> float:
 def _relative_errors(actual: np.ndarray, expected: np.ndarray, step: float) -> np.ndarray:
     if not is_float(str(expected.dtype)) and not step:
         return np.where(actual == expected, 0, np.inf)
-    # A zero point is no part of a quantised output's magnitude. The mean stands in for it.
+    # A zero point is no part of a quantized output's magnitude. The mean stands in for it.
     zero = 0 if is_float(str(expected.dtype)) else np.mean(expected)
     actual, expected = actual.astype("float64") - zero, expected.astype("float64") - zero
     finite = expected[np.isfinite(expected)]
@@ -54,5 +54,5 @@ def compare(outputs: list[np.ndarray], example: Example) -> str:
                 f"at {list(at)} it is {actual[at]}, not {expected[at]}"
             )
         worst = max(worst, errors.max(initial=0))
-    why = "" if steps is None else " for a quantised model"
+    why = "" if steps is None else " for a quantized model"
     return f"Matches {example.reference}: largest error {worst:.1e}, tolerance {tolerance:.0e}{why}"

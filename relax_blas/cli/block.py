@@ -3,7 +3,7 @@
 import numpy as np
 from tvm import relax
 
-from ..frontends.common.normalisation import normalise, softmax
+from ..frontends.common.normalization import normalize, softmax
 from ..ir.builder import Builder
 from ..ir.queries import dtype_of, shape_of
 from .models import Example
@@ -46,7 +46,7 @@ def _in_relax(builder: Builder, x: relax.Expr, layers: Layers) -> relax.Expr:
         return builder.cast(builder.matmul(x, builder.transpose(weight), bias), dtype)
 
     def norm(x: relax.Expr) -> relax.Expr:
-        return normalise(builder, x, 1, None, None, _EPSILON, centre=True)
+        return normalize(builder, x, 1, None, None, _EPSILON, centre=True)
 
     def heads(x: relax.Expr) -> relax.Expr:
         split = builder.reshape(x, [batch, tokens, width // _HEAD_DIM, _HEAD_DIM])
@@ -58,7 +58,7 @@ def _in_relax(builder: Builder, x: relax.Expr, layers: Layers) -> relax.Expr:
     weights = softmax(builder, builder.scale(scores, _HEAD_DIM**-0.5), dtype)
     context = builder.permute(builder.cast(builder.matmul(weights, value), dtype), [0, 2, 1, 3])
     x = builder.emit(x + linear("out", builder.reshape(context, [batch, tokens, width])))
-    hidden = builder.emit(relax.op.nn.gelu_tanh(builder.widen(linear("up", norm(x)))))
+    hidden = builder.emit(relax.op.nn.gelu_tanh(builder.upcast(linear("up", norm(x)))))
     return builder.emit(x + linear("down", builder.cast(hidden, dtype)))
 
 

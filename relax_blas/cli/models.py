@@ -14,7 +14,7 @@ from ..frontends.onnx.importer import from_onnx
 from ..frontends.torch.importer import from_torch
 from .inputs import random_inputs
 
-_QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _VALUE_PRESERVING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast")
 
 
@@ -27,8 +27,8 @@ class Example:
     inputs: list[np.ndarray]
     reference: str
     expected: list[np.ndarray]
-    # Only for a model with quantised activations: the distance between neighbouring values of each
-    # output, or 0 for an output that is not itself quantised.
+    # Only for a model with quantized activations: the distance between neighbouring values of each
+    # output, or 0 for an output that is not itself quantized.
     output_steps: list[float] | None = None
 
 
@@ -99,7 +99,7 @@ def _onnx_example(path: Path, sizes: dict[str, int]) -> Example:
     settings = onnxruntime.SessionOptions()
     # onnxruntime would log an error as well as raise it.
     settings.log_severity_level = 4
-    # By default it quantises more than the file does, and its int8 products saturate on some CPUs.
+    # By default it quantizes more than the file does, and its int8 products saturate on some CPUs.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
     settings.add_session_config_entry("session.x64quantprecision", "1")
     # Its idle threads would spin while we are timed.
@@ -114,7 +114,7 @@ def _onnx_example(path: Path, sizes: dict[str, int]) -> Example:
 def _output_steps(graph: Any) -> list[float] | None:
     from onnx.numpy_helper import to_array
 
-    if not any(node.op_type in _QUANTISERS for node in graph.node):
+    if not any(node.op_type in _QUANTIZERS for node in graph.node):
         return None
     producers = {name: node for node in graph.node for name in node.output}
     constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -128,6 +128,6 @@ def _output_steps(graph: Any) -> list[float] | None:
             return step(node.input[0])
         if node.op_type == "DequantizeLinear" and node.input[1] in constants:
             return float(np.abs(to_array(constants[node.input[1]])).max())
-        return int(node.op_type in _QUANTISERS and name == node.output[0])
+        return int(node.op_type in _QUANTIZERS and name == node.output[0])
 
     return [step(output.name) for output in graph.output]

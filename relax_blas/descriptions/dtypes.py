@@ -48,7 +48,7 @@ def epsilon(dtype: str) -> float:
     return float(ml_dtypes.finfo(dtype).eps)
 
 
-def widens(source: str, destination: str) -> bool:
+def is_exact_upcast(source: str, destination: str) -> bool:
     """Whether a cast is an upcast that keeps every value exactly."""
     if source == destination or (source, destination) == ("int8", "int32"):
         return True

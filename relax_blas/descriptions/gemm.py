@@ -17,9 +17,14 @@ from .signature import Description, Precision
 from .sizes import ONE, Size
 
 _SCALING_FEATURES = {"block": "block scales", "mx": "MXFP8", "other": "other block scales"}
-NARROW_FEATURES = ("4-bit weights", "8-bit weights")
+WEIGHT_ONLY_FEATURES = ("4-bit weights", "8-bit weights")
 ROUTED_FEATURE = "experts"
-FEATURES = (*SHORT_NAMES.values(), *_SCALING_FEATURES.values(), *NARROW_FEATURES, ROUTED_FEATURE)
+FEATURES = (
+    *SHORT_NAMES.values(),
+    *_SCALING_FEATURES.values(),
+    *WEIGHT_ONLY_FEATURES,
+    ROUTED_FEATURE,
+)
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,7 @@ class Gemm(Description):
         steps = super().row_steps
         if self.routing:  # Each expert gets only a share of the rows.
             return tuple(m * max(1, self.batch[0].factor // 4) for m in steps)
-        return (8, *steps) if self.has_narrow_weights else steps
+        return (8, *steps) if self.is_weight_only else steps
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -135,7 +140,7 @@ class Gemm(Description):
         return all(matrix.dtype in FP8 for matrix in self.matrices)
 
     @property
-    def has_narrow_weights(self) -> bool:
+    def is_weight_only(self) -> bool:
         return self.a.dtype in FLOAT and any(p.b.dtype in CODES for p in self.products)
 
     @property
@@ -177,8 +182,8 @@ class Gemm(Description):
 
     def features(self) -> set[str]:
         needed = {ROUTED_FEATURE} if self.routing else set()
-        if self.has_narrow_weights:
-            widths = {NARROW_FEATURES[p.b.dtype not in NIBBLES] for p in self.products}
+        if self.is_weight_only:
+            widths = {WEIGHT_ONLY_FEATURES[p.b.dtype not in NIBBLES] for p in self.products}
             return needed | widths | {SHORT_NAMES[self.a.dtype]}
         needed |= {SHORT_NAMES.get(matrix.dtype, matrix.dtype) for matrix in self.matrices}
         return needed | {_SCALING_FEATURES[self.scaling]} if self.scaling else needed

@@ -9,7 +9,7 @@ import torch
 
 from ..frontends.errors import ModelError
 from .checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
-from .quantised.weights import is_transposed
+from .quantized.weights import is_transposed
 from .stored_tensors import Renamer, owner, read_tensors
 
 # The settings that we honour, that only training reads, or that the adapter's tensors imply.
@@ -21,7 +21,7 @@ _KNOWN_SETTINGS = {
     *("lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "inference_mode"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
 }
-# The other initialisations, such as PiSSA, also change the base model's weights.
+# The other initializations, such as PiSSA, also change the base model's weights.
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.weight)?")
 
@@ -43,7 +43,7 @@ def merge_adapter(model: Any, folder: Path) -> None:
         name, converter, _ = rename(wanted)
         if converter or name not in state:
             raise ModelError(
-                f"cannot merge {key} of {folder / ADAPTER_WEIGHTS}: {wanted} is quantised, "
+                f"cannot merge {key} of {folder / ADAPTER_WEIGHTS}: {wanted} is quantized, "
                 "fused with other weights, or not in the model"
             )
         return owner(model, name)

@@ -31,9 +31,9 @@ def _quietly() -> Iterator[None]:
 @_quietly()
 def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> Any:
     from .adapters import merge_adapter
-    from .quantised.loading import load_quantized
-    from .quantised.rounding import quantise
-    from .quantised.settings import find_settings
+    from .quantized.loading import load_quantized
+    from .quantized.rounding import quantize
+    from .quantized.settings import find_settings
     from .stored_tensors import read_tensors, unexpected_keys
 
     with as_model_error(f"cannot read the model in {folder}"):
@@ -41,7 +41,7 @@ def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> 
         tensors = read_tensors(shards(folder))
         settings = find_settings(folder, tensors)
         if settings and quantize:
-            raise ModelError(f"{folder} is already quantised, so it takes no --quantize")
+            raise ModelError(f"{folder} is already quantized, so it takes no --quantize")
         # With sdpa, transformers silently drops the soft cap on attention's logits.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         attention = "eager" if is_capped or not model_class._supports_sdpa else "sdpa"
@@ -60,7 +60,7 @@ def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> 
     if (path := folder / "generation_config.json").exists():
         model.generation_config.eos_token_id = read_json(path).get("eos_token_id")
     if quantize:
-        quantise(model, quantize)
+        quantize(model, quantize)
     return model.eval()
 
 
@@ -79,7 +79,7 @@ def _model_class_and_config(folder: Path) -> tuple[Any, Any]:
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not model_class._can_compile_fullgraph or config.is_encoder_decoder:
         raise ModelError(f"the model type {kind} is not supported: it has no static cache")
-    # We read quantised weights ourselves: transformers would need each format's own library.
+    # We read quantized weights ourselves: transformers would need each format's own library.
     for each in config, config.get_text_config():
         vars(each).pop("quantization_config", None)
     if model_class.config_class is config.sub_configs.get("text_config"):

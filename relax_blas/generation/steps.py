@@ -21,7 +21,7 @@ from ..weights import load_weights
 from .folder import LIBRARY, WEIGHTS, DamagedFolderError, Manifest
 from .sampling import NO_TOKEN
 
-_call_with_allocator = tvm.get_global_func("relax_blas.call_lending")
+_call_with_allocator = tvm.get_global_func("relax_blas.call_with_allocator")
 _copy_in = tvm.get_global_func("runtime.TVMTensorCopyFromBytes")
 
 

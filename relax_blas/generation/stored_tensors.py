@@ -23,10 +23,10 @@ _HARMLESS = [
     r"(^|\.)(mtp(_\w+)?|v_head|multiple_choice_head)\.",
     # Transformer Engine's training state.
     r"\._extra_state$",
-    # Scales of a quantised KV cache. Ours is in the model's dtype.
+    # Scales of a quantized KV cache. Ours is in the model's dtype.
     r"\.(q|k|v|kv|prob_output)_(scale|zero_point)$|\.k_proj\.k_bias$|\.v_proj\.v_bias$",
 ]
-# Scales of quantised activations. Ours stay in the model's dtype.
+# Scales of quantized activations. Ours stay in the model's dtype.
 _ACTIVATION_SCALES = (
     r"[._](input|output|activation)_(global_)?(scale|zero_point)(_ub|_bits)?$|\.qscale_act$"
 )

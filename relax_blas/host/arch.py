@@ -72,7 +72,7 @@ def gencode_flags(
     return list(dict.fromkeys(flags))
 
 
-def portable_gencode_flags() -> list[str]:
+def all_gencode_flags() -> list[str]:
     """The flags for every known architecture, and for PTX that later ones can compile."""
     oldest = min(ARCHITECTURES)
     return [*gencode_flags(ARCHITECTURES), f"-gencode=arch=compute_{oldest},code=compute_{oldest}"]

@@ -11,7 +11,7 @@ from tvm.relax import op
 from .builder import Builder
 from .composites import Composite
 from .layers import safe_softmax
-from .queries import as_index, dtype_of, is_empty, shape_of, widened
+from .queries import as_index, compute_dtype, dtype_of, is_empty, shape_of
 from .shapes import Dimension, same_size
 
 # From [batch, length, heads, head_dim] to [batch, heads, length, head_dim], and back.
@@ -71,11 +71,11 @@ class AttentionComposite(Composite):
         for mask in (*self.masks(arguments), *self._band(builder, *shape_of(scaled)[2:])):
             if dtype_of(mask) == "bool":
                 masked = builder.emit(
-                    op.where(mask, masked, relax.const(-math.inf, widened(dtype)))
+                    op.where(mask, masked, relax.const(-math.inf, compute_dtype(dtype)))
                 )
             else:
-                masked = builder.emit(op.add(masked, builder.cast(mask, widened(dtype))))
-        logits = builder.cast(masked, softmax_dtype or widened(dtype))
+                masked = builder.emit(op.add(masked, builder.cast(mask, compute_dtype(dtype))))
+        logits = builder.cast(masked, softmax_dtype or compute_dtype(dtype))
         if self.has_sinks:
             weights = _softmax_with_sinks(builder, logits, arguments[-1], label)
         else:
@@ -102,7 +102,7 @@ def _grouped_matmul(builder: Builder, a: relax.Expr, b: relax.Expr, name: str) -
     if is_empty([*shape_of(a), *shape_of(b)]):
         product = builder.matmul(a, b)
     else:
-        product = builder.blocks.emit(op.matmul(a, b, out_dtype=widened(dtype_of(a))), name)
+        product = builder.blocks.emit(op.matmul(a, b, out_dtype=compute_dtype(dtype_of(a))), name)
     return builder.reshape(product, [batch, heads, rows, columns])
 
 

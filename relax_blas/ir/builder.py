@@ -15,6 +15,7 @@ from ..frontends.errors import ModelError
 from .casts import decode_fp8, encode_fp8
 from .queries import (
     as_index,
+    compute_dtype,
     dtype_of,
     has_shape,
     is_empty,
@@ -23,7 +24,6 @@ from .queries import (
     op_name,
     permutation,
     shape_of,
-    widened,
 )
 from .shapes import Dimension, reshaped, same_shape
 
@@ -65,7 +65,7 @@ class Builder:
         if source.startswith("float8") or dtype.startswith("float8"):
             return self._cast_fp8(x, dtype)
         if dtype == "bool":
-            x = self.widen(x)
+            x = self.upcast(x)
             return self.emit(relax.op.logical_not(relax.op.equal(x, relax.const(0, dtype_of(x)))))
         # CUDA's half types convert to and from float32, but not to every other type.
         if "float32" not in (source, dtype) and (source in HALF or dtype in HALF):
@@ -78,8 +78,8 @@ class Builder:
             return self.cast(self.emit(decode_fp8(x)), dtype)
         return self.emit(encode_fp8(self.cast(x, "float32"), dtype))
 
-    def widen(self, x: relax.Expr) -> relax.Expr:
-        return self.cast(x, widened(dtype_of(x)))
+    def upcast(self, x: relax.Expr) -> relax.Expr:
+        return self.cast(x, compute_dtype(dtype_of(x)))
 
     def tensor(self, value: Any, dtype: str) -> relax.Expr:
         """A tensor, a Python number or a symbolic size, as a tensor of `dtype`."""
@@ -143,7 +143,7 @@ class Builder:
 
     def gelu_tanh(self, x: relax.Expr, dtype: str) -> relax.Expr:
         if dtype != "float32":
-            return self.emit(relax.op.nn.gelu_tanh(self.widen(x)))
+            return self.emit(relax.op.nn.gelu_tanh(self.upcast(x)))
         cubic = self.emit(relax.op.add(x, self.scale(self.power(x, 3, dtype), 0.044715)))
         tanh = self.tanh(self.scale(cubic, math.sqrt(2 / math.pi)), dtype)
         return self.emit(relax.op.multiply(self.scale(x, 0.5), tanh + relax.const(1, dtype)))
@@ -174,7 +174,7 @@ class Builder:
 
         TVM accumulates in a matmul's output dtype, so this is accurate even when it is declined.
         """
-        dtype = widened(dtype_of(a))
+        dtype = compute_dtype(dtype_of(a))
         product = self.scale(self.emit(relax.op.matmul(a, b, out_dtype=dtype)), alpha)
         if is_empty(shape_of(a)):  # TVM's own kernel cannot take an empty operand.
             product = self.broadcast(relax.const(0, dtype), shape_of(product))

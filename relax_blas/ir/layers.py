@@ -6,7 +6,7 @@ from tvm import relax
 from tvm.relax import op
 
 from .builder import Builder
-from .queries import as_index, dtype_of, shape_of, widened
+from .queries import as_index, compute_dtype, dtype_of, shape_of
 from .shapes import same_shape
 
 
@@ -26,12 +26,12 @@ def safe_softmax(builder: Builder, x: relax.Expr, axis: int, name: str = "") -> 
 def softmax(
     builder: Builder, x: relax.Expr, dtype: str, axis: int = -1, *, log: bool = False
 ) -> relax.Expr:
-    rows = builder.reshape(builder.cast(x, widened(dtype)), shape_of(x) or [1])
+    rows = builder.reshape(builder.cast(x, compute_dtype(dtype)), shape_of(x) or [1])
     result = builder.emit((op.nn.log_softmax if log else op.nn.softmax)(rows, axis))
     return builder.cast(builder.reshape(result, shape_of(x)), dtype)
 
 
-def normalise(
+def normalize(
     builder: Builder,
     x: relax.Expr,
     rank: int,
@@ -46,7 +46,7 @@ def normalise(
     The weight and the bias may have any shape that broadcasts to that of `x`.
     """
     dtype, row, axes = dtype_of(x), shape_of(x)[-rank:], list(range(-rank, 0))
-    wide, sizes = widened(dtype), relax.ShapeExpr([as_index(size) for size in row])
+    wide, sizes = compute_dtype(dtype), relax.ShapeExpr([as_index(size) for size in row])
     weight, bias = (p if p is None else builder.cast(p, wide) for p in (weight, bias))
     scale = weight is not None and same_shape(shape_of(weight), row)
     shift = centre and bias is not None and same_shape(shape_of(bias), row)
@@ -54,9 +54,9 @@ def normalise(
     gamma = weight if scale else op.ones(sizes, wide)
     if centre:
         beta = bias if shift else op.zeros(sizes, wide)
-        norm = op.nn.layer_norm(builder.widen(x), gamma, beta, axes, epsilon, shift, scale)
+        norm = op.nn.layer_norm(builder.upcast(x), gamma, beta, axes, epsilon, shift, scale)
     else:
-        norm = op.nn.rms_norm(builder.widen(x), gamma, axes, epsilon)
+        norm = op.nn.rms_norm(builder.upcast(x), gamma, axes, epsilon)
     result = builder.emit(norm)
     if weight is not None and not scale:
         result = builder.emit(op.multiply(result, weight))

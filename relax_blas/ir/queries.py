@@ -76,7 +76,7 @@ def is_integer(dtype: str) -> bool:
     return dtype.removeprefix("u") in ("int8", "int16", "int32", "int64")
 
 
-def widened(dtype: str) -> str:
+def compute_dtype(dtype: str) -> str:
     """The dtype in which arithmetic on `dtype` is done."""
     return "float32" if dtype in HALF else dtype
 

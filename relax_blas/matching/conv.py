@@ -15,7 +15,7 @@ from ..descriptions.gemm import label
 from ..descriptions.operands import Operand
 from ..descriptions.sizes import ONE, ZERO, Size
 from ..ir.convolution import CONVOLUTIONS, logical_axes
-from ..ir.queries import dtype_of, op_name, widened
+from ..ir.queries import compute_dtype, dtype_of, op_name
 from .gemm.consumers import Link, Readings, follow, keeps_casts
 from .match import Finder, Match, Part
 from .producers import Term, trace
@@ -60,7 +60,7 @@ class ConvFinder(Finder):
 
     def _readings(self, site: _Site, orders: list[list[int]]) -> Iterator[list[Match]]:
         graph, call = self.graph, self.graph.values[site.var]
-        accumulator = widened(dtype_of(site.var))
+        accumulator = compute_dtype(dtype_of(site.var))
         chain = [*site.stem, *follow(graph, site.stem[-1].end, site.frame, accumulator)[1:]]
         chains = [chain[:length] for length in range(len(chain), len(site.stem) - 1, -1)]
         chains = [x for x in chains if keeps_casts(graph, x) and dtype_of(x[-1].end) in FLOAT]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tvm import relax
 
-from ..descriptions.dtypes import E8M0, FP8, itemsize, widens
+from ..descriptions.dtypes import E8M0, FP8, is_exact_upcast, itemsize
 from ..descriptions.sizes import ZERO, Size
 from ..ir import fp8_codes
 from ..ir.queries import dtype_of, is_constant, op_name
@@ -102,7 +102,7 @@ def _absorb(
     if step := view_of(graph, var):
         terms = (term.viewed(step.change) for term in trace(graph, step.source, depth))
         return [term.through(*step.bindings[:-1]) for term in terms if term]
-    if name == "astype" and widens(dtype_of(value.args[0]), dtype_of(var)):
+    if name == "astype" and is_exact_upcast(dtype_of(value.args[0]), dtype_of(var)):
         return trace(graph, value.args[0], depth)
     if name == "take":
         return _decoded(graph, var, depth)

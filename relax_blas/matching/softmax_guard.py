@@ -1,4 +1,4 @@
-"""Recognises the `where` with which `safe_softmax` zeroes fully masked rows."""
+"""Recognizes the `where` with which `safe_softmax` zeroes fully masked rows."""
 
 from tvm import relax
 

@@ -1,4 +1,4 @@
-"""Builders of FP8, MXFP8, quantised and grouped matmuls.
+"""Builders of FP8, MXFP8, quantized and grouped matmuls.
 
 They return plain Relax expressions, which are right on any target, offloaded or not.
 """
@@ -7,7 +7,7 @@ from ..ir.casts import decode_fp8, encode_fp8
 from .experts import mm_grouped, mm_routed
 from .matmul import bmm_fp8, bmm_mxfp8, mm_fp8, mm_mxfp8
 from .mxfp8 import quantize_mxfp8, swizzle_scales, unswizzle_scales
-from .quantised import dequantize_weight, mm_quantized
+from .quantized import dequantize_weight, mm_quantized
 
 __all__ = [
     "bmm_fp8",

@@ -7,7 +7,7 @@ from tvm import relax
 from tvm.relax import Expr, op
 
 from ..descriptions.dtypes import FLOAT
-from ..ir.queries import dtype_of, widened
+from ..ir.queries import compute_dtype, dtype_of
 from ..ir.shapes import Dimension, reshaped, same_shape, type_of
 
 
@@ -29,7 +29,7 @@ def mm_routed(a: Expr, weights: Expr, routes: Expr, out_dtype: str | None = None
         a = op.repeat(reshaped(a, [math.prod(shape[:-1]), shape[-1]]), given[-1], axis=0)
     product = routed_product(reshaped(a, [rows, 1, shape[-1]]), weights, reshaped(routes, [rows]))
     product, wanted = reshaped(product, [*given, own[1]]), str(out_dtype or dtype)
-    return product if wanted == widened(dtype) else op.astype(product, wanted)
+    return product if wanted == compute_dtype(dtype) else op.astype(product, wanted)
 
 
 def mm_grouped(a: Expr, weights: Expr, ends: Expr, out_dtype: str | None = None) -> Expr:
@@ -47,7 +47,7 @@ def mm_grouped(a: Expr, weights: Expr, ends: Expr, out_dtype: str | None = None)
 def routed_product(a: Expr, weights: Expr, routes: Expr) -> Expr:
     """For `a` [M, 1, K], in float32 or wider."""
     chosen = op.permute_dims(of_routes(weights, routes), [0, 2, 1])
-    return op.matmul(a, chosen, widened(type_of(a, "a")[0]))
+    return op.matmul(a, chosen, compute_dtype(type_of(a, "a")[0]))
 
 
 def of_routes(x: Expr, routes: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""MXFP8 quantisation and the 128x4 layout of its scales, for numpy arrays and Relax expressions.
+"""MXFP8 quantization and the 128x4 layout of its scales, for numpy arrays and Relax expressions.
 
 In that layout each matrix of scales is padded to 128 rows and 4 columns and cut into such tiles.
 Tiles are row-major; within one, a scale lies at 16 * (row % 32) + 4 * (row // 32) + column.

@@ -9,9 +9,9 @@ import math
 from tvm import relax
 
 from ..ir.convolution import CONVOLUTIONS, convolved, logical_axes
-from ..ir.queries import dtype_of, is_constant, op_name, shape_of, widened
+from ..ir.queries import compute_dtype, dtype_of, is_constant, op_name, shape_of
 from ..ir.shapes import same_size
-from .patterns import is_real, keeps_shape, unwidened
+from .patterns import before_upcast, is_real, keeps_shape
 from .rules import Rewrite, Rules
 
 FOLDS = Rules()
@@ -27,7 +27,7 @@ def _fold(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     user = rewrite.graph.consumer(rewrite.var)
     if op_name(user) in _STEPS and _chain(rewrite, user, call):
         return None
-    weight, wide = unwidened(rewrite, conv.args[1]), widened(dtype_of(call))
+    weight, wide = before_upcast(rewrite, conv.args[1]), compute_dtype(dtype_of(call))
     _, order, result = logical_axes(conv) or []
     is_gemm = math.prod(shape_of(weight)[axis] for axis in order[2:]) == conv.attrs.groups == 1
     names = {op_name(step) for step in steps}

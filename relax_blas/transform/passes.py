@@ -15,7 +15,7 @@ from ..host.devices import device_of
 from ..ir.composites import is_composite
 from ..target_libs import OFFLOADED
 from ..tir import is_kernel
-from .canonical import canonicalise
+from .canonical import canonicalize
 from .cpu_features import with_cpu_check
 from .expansion import EXPANSIONS
 from .folding import FOLDS
@@ -83,7 +83,7 @@ class _Options:
         planner = Planner(backends, device, self.precision, choose)
         if OFFLOADED not in mod.attrs:  # Or its kernels are what the first pass has lowered.
             mod = raise_legalized(mod, target)
-        mod = FOLDS.apply(canonicalise(mod, target), target)
+        mod = FOLDS.apply(canonicalize(mod, target), target)
         mod, codes = repack_constants(EXPANSIONS.apply(mod, target))
         mod, report = Rewriter(planner).rewrite(mod)
         return keep_packed(mod, codes), report

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tvm import relax
 
 from ..descriptions.dtypes import HALF
-from ..ir.queries import dtype_of, has_shape, shape_of, widened
+from ..ir.queries import compute_dtype, dtype_of, has_shape, shape_of
 from ..ir.reductions import ROW_MAXIMUM
 from ..ir.shapes import same_shape
 from .rules import Rewrite
@@ -19,7 +19,7 @@ def is_known(*tensors: relax.Expr) -> bool:
 def is_real(*tensors: relax.Expr) -> bool:
     """Whether each has a known shape and a float dtype of 16 bits or more."""
     return is_known(*tensors) and all(
-        widened(dtype_of(x)) in ("float32", "float64") for x in tensors
+        compute_dtype(dtype_of(x)) in ("float32", "float64") for x in tensors
     )
 
 
@@ -35,16 +35,16 @@ def uniform_value(rewrite: Rewrite, x: relax.Expr) -> float | None:
     return float(found[0]) if found else None
 
 
-def unwidened(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
+def before_upcast(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
     """The half-precision tensor that `x` is the float32 copy of, or else `x`."""
     source = operand(rewrite, x, "astype")
-    widens = source is not None and dtype_of(x) == "float32" and dtype_of(source) in HALF
-    return source if widens else x
+    is_upcast = source is not None and dtype_of(x) == "float32" and dtype_of(source) in HALF
+    return source if is_upcast else x
 
 
-def all_unwidened(rewrite: Rewrite, *tensors: relax.Expr) -> list[relax.Expr]:
-    """The sources of tensors that are all widened from one dtype, or else the tensors."""
-    sources = [unwidened(rewrite, x) for x in tensors]
+def all_before_upcast(rewrite: Rewrite, *tensors: relax.Expr) -> list[relax.Expr]:
+    """The sources of tensors that are all upcast from one dtype, or else the tensors."""
+    sources = [before_upcast(rewrite, x) for x in tensors]
     return sources if len({dtype_of(x) for x in sources}) == 1 else list(tensors)
 
 
@@ -69,7 +69,11 @@ def source_of_row_maxima(rewrite: Rewrite, top: relax.Expr) -> relax.Expr | None
     inner = operand(rewrite, top, "astype")
     if inner is not None:
         x = source_of_row_maxima(rewrite, inner)
-        return x if x is not None and dtype_of(top) in (dtype_of(x), widened(dtype_of(x))) else None
+        return (
+            x
+            if x is not None and dtype_of(top) in (dtype_of(x), compute_dtype(dtype_of(x)))
+            else None
+        )
     x, reduction = None, rewrite.graph.call(top, "max")
     kernel = rewrite.graph.call(operand(rewrite, top, "reshape"), "call_tir")
     if reduction is not None and reduced_axes(reduction) == [top.ty.ndim - 1]:
@@ -78,4 +82,4 @@ def source_of_row_maxima(rewrite: Rewrite, top: relax.Expr) -> relax.Expr | None
         x = kernel.args[1].fields[0]
     if x is None or not is_real(x, top) or not same_shape(shape_of(top), [*shape_of(x)[:-1], 1]):
         return None
-    return unwidened(rewrite, x)
+    return before_upcast(rewrite, x)

@@ -30,7 +30,7 @@ class GemmReference(Reference[Gemm]):
         if gemm.routing:
             routes = inputs[gemm.routing.routes.argument]
             routes[...] = random.integers(gemm.batch[0].factor, size=routes.shape)
-        for b in (product.b for product in gemm.products if gemm.has_narrow_weights):
+        for b in (product.b for product in gemm.products if gemm.is_weight_only):
             if "float8" not in b.dtype:
                 data = inputs[b.operand.argument].reshape(-1).view(np.uint8)
                 # Bytes of up to 15 keep an unscaled product finite.
@@ -39,7 +39,7 @@ class GemmReference(Reference[Gemm]):
             if b.zero:
                 zeros = inputs[b.zero.operand.argument]
                 zeros[...] = np.resize(random.integers(6, 10, 251), zeros.shape)
-        if gemm.has_narrow_weights:  # Quantized weights are larger, so shrink A to match.
+        if gemm.is_weight_only:  # Quantized weights are larger, so shrink A to match.
             a = inputs[gemm.a.operand.argument]
             a *= a.dtype.type(2**-6)
 
@@ -81,7 +81,7 @@ class GemmReference(Reference[Gemm]):
         if gemm.accumulator == "int32":
             return 0
         tensor_cores = 2**-7 if gemm.fast_accumulation else 2**-10 * (gemm.is_fp8 or gemm.tf32)
-        dequantization = epsilon(gemm.a.dtype) / 2 if gemm.has_narrow_weights else 0
+        dequantization = epsilon(gemm.a.dtype) / 2 if gemm.is_weight_only else 0
         return epsilon(gemm.accumulator) * (16 + k / 16) + tensor_cores + dequantization
 
     def _offsets(self, operand: Operand, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

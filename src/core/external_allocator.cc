@@ -85,7 +85,7 @@ void CallWithAllocator(ffi::PackedArgs args, ffi::Any* returned) {
 // Stored libraries call the last two by these names.
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
-      .def_packed("relax_blas.call_lending", CallWithAllocator)
+      .def_packed("relax_blas.call_with_allocator", CallWithAllocator)
       .def("relax_blas.borrow_storage",
            [](ffi::Shape size, DLDataType dtype) {
              return Allocations::Current().Storage(size[0] * ((dtype.bits * dtype.lanes + 7) / 8));

@@ -1,4 +1,4 @@
-// Attention in the form that cuDNN recognises, and runs as one fused kernel.
+// Attention in the form that cuDNN recognizes, and runs as one fused kernel.
 #pragma once
 
 #include <array>

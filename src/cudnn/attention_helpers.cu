@@ -37,8 +37,8 @@ __device__ T& At(const View& view, Axes at) {
 
 __device__ float Number(const View& view, Axes at) {
   if (view.dtype == DType::kFloat32) return At<float>(view, at);
-  return Widen(view.dtype == DType::kFloat16 ? Element::kF16 : Element::kBF16,
-               At<uint16_t>(view, at));
+  return Upcast(view.dtype == DType::kFloat16 ? Element::kF16 : Element::kBF16,
+                At<uint16_t>(view, at));
 }
 
 __device__ int64_t Position(const View& view, Axes at, int64_t index) {

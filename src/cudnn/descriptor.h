@@ -1,4 +1,4 @@
-// An object of cuDNN's backend API, on which attributes are set until it is finalised.
+// An object of cuDNN's backend API, on which attributes are set until it is finalized.
 #pragma once
 
 #include <cudnn_graph.h>

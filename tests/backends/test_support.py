@@ -14,7 +14,7 @@ from relax_blas.descriptions.dtypes import FNUZ_FP8
 from relax_blas.descriptions.gemm import FEATURES
 from relax_blas.host.devices import device_of
 from support.cases.fp8 import FP8_CASES, mx, scaled
-from support.cases.narrow import draw_routes, routed, weight
+from support.cases.weight_only import draw_routes, routed, weight
 from support.graphs import module_of
 from support.platforms import cuda_target, gemms_in
 from support.processes import ROOT
@@ -39,7 +39,7 @@ def blocks_of_64(g):
     return a.reshape(32, 128) @ b.reshape(48, 128).T
 
 
-def narrow(g, code):
+def weight_only(g, code):
     return g.tensor([32, 64], "float16") @ weight(g, [48, 64], "float16", code).T
 
 
@@ -56,8 +56,8 @@ EXAMPLES = {
     "block scales": partial(scaled, mode="block", m=32, n=256, k=256),
     "MXFP8": partial(mx, m=32, n=32, k=128),
     "other block scales": blocks_of_64,
-    "4-bit weights": partial(narrow, code="uint4"),
-    "8-bit weights": partial(narrow, code="int8"),
+    "4-bit weights": partial(weight_only, code="uint4"),
+    "8-bit weights": partial(weight_only, code="int8"),
     "experts": lambda g: routed(
         g.tensor([8, 64], "float16"), g.tensor([4, 48, 64], "float16"), draw_routes(g, [8], 4)
     ),

@@ -95,7 +95,7 @@ def test_the_time_is_a_median(layer, monkeypatch, capsys):
     assert re.search(r"median.*\nrelax_blas +4\.000 ms", capsys.readouterr().out)
 
 
-def quantised(path):
+def quantized(path):
     """Two layers, each of which rounds its result to 8 bits."""
     generator, nodes = np.random.default_rng(0), []
     weights = {"scale": np.float32(0.05), "origin": np.uint8(128), "small": np.float32(0.001)}
@@ -111,15 +111,15 @@ def quantised(path):
     return str(path)
 
 
-def test_a_quantised_model_may_round_the_other_way_but_not_be_wrong(tmp_path, capsys):
-    path = quantised(tmp_path / "int8.onnx")
+def test_a_quantized_model_may_round_the_other_way_but_not_be_wrong(tmp_path, capsys):
+    path = quantized(tmp_path / "int8.onnx")
     example = load_example(Path(path), {})
     (expected,) = example.expected
-    assert "quantised" in compare([expected + np.float32(0.05)], example)
+    assert "quantized" in compare([expected + np.float32(0.05)], example)
     with pytest.raises(ValueError, match="does not match"):
         compare([np.roll(expected, 1)], example)
     assert main(["run", path, "--no-stock", "--target", "llvm"]) == 0
-    assert "tolerance 1e-01 for a quantised model" in capsys.readouterr().out
+    assert "tolerance 1e-01 for a quantized model" in capsys.readouterr().out
 
 
 def test_run_a_pt2_file(on_target, tmp_path, capsys):

@@ -12,7 +12,7 @@ from tvm.support import nvcc
 
 import relax_blas
 from relax_blas.host import libraries
-from relax_blas.transform.canonical import canonicalise
+from relax_blas.transform.canonical import canonicalize
 from support import models
 from support.functions import operators
 from support.models import assert_as_accurate_as_torch, assert_offloaded, compile_module, device_of
@@ -62,7 +62,7 @@ def test_every_matmul_is_offloaded_and_the_model_matches_torch(target, name, dty
 @pytest.mark.parametrize("name", [pytest.param("bert", marks=pytest.mark.exhaustive), "llama"])
 def test_the_import_is_ordinary_relax_and_right_without_our_passes(name):
     model, mod = imported(name, torch.float32, False, "cpu")
-    names = operators(canonicalise(mod, tvm.target.Target("llvm")))
+    names = operators(canonicalize(mod, tvm.target.Target("llvm")))
     assert names.count("attention") == models.LAYERS
     assert sum(name.endswith("_norm") for name in names) == 2 * models.LAYERS + 1
     args = models.inputs(name, 2, 8)

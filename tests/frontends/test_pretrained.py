@@ -37,12 +37,12 @@ def tokens(name):
     )
 
 
-@pytest.mark.parametrize("optimised", [False, True])
-def test_minilm_as_an_onnx_file(optimised):
+@pytest.mark.parametrize("optimized", [False, True])
+def test_minilm_as_an_onnx_file(optimized):
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     session, given = onnxruntime.InferenceSession(path), tokens(MINILM)
     feeds = {each.name: given[each.name].numpy() for each in session.get_inputs()}
-    if optimised:
+    if optimized:
         model = optimize_model(path, "bert", num_heads=12, hidden_size=384, opt_level=0).model
         assert {"Attention", "SkipLayerNormalization"} <= {n.op_type for n in model.graph.node}
     else:

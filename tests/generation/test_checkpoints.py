@@ -17,14 +17,14 @@ from support.processes import run_python
 
 LAYER = "model.layers.0"
 Q_PROJ = f"{LAYER}.self_attn.q_proj"
-both_kinds = pytest.mark.parametrize("name", [None, "fp8"], ids=["plain", "quantised"])
+both_kinds = pytest.mark.parametrize("name", [None, "fp8"], ids=["plain", "quantized"])
 
 
 def saved(folder, name, family="llama", **changes):
     """Returns the model with the values that the checkpoint holds."""
     model = lm.build(family, **changes)
     if name:
-        return formats.save_quantised(model, folder, name)
+        return formats.save_quantized(model, folder, name)
     lm.save(model, folder)
     return model
 
@@ -142,7 +142,7 @@ def test_an_adapter_is_merged(tmp_path, changes, scaling):
         (None, {"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         (None, {"layer": "model.layers.7.mlp.up_proj"}, "layers.7.mlp.up_proj.lora_A"),
         (None, {"layer": f"{LAYER}.mlp.up_proj"}, "up_proj.lora_A.* does not fit"),
-        ("fp8", {}, "adapter_model.safetensors: .*q_proj.weight is quantised"),
+        ("fp8", {}, "adapter_model.safetensors: .*q_proj.weight is quantized"),
     ],
 )
 def test_an_adapter_that_cannot_be_merged_is_refused(tmp_path, name, changes, words):

@@ -25,7 +25,7 @@ def assert_read(folder, expected, rtol):
 
 
 def stored(folder, name):
-    formats.save_quantised(built(), folder, name)
+    formats.save_quantized(built(), folder, name)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     return {key.rpartition(".")[2]: x for key, x in tensors.items() if key.startswith(LAYER)}
 

@@ -1,4 +1,4 @@
-"""Every causal family, plain or quantised, is read from the names that its checkpoints use."""
+"""Every causal family, plain or quantized, is read from the names that its checkpoints use."""
 
 import pytest
 import torch
@@ -86,7 +86,7 @@ def test_each_tensor_reaches_its_place(tmp_path, family):
     expected = transformers.AutoModelForCausalLM.from_pretrained(plain)
     formats.assert_same_weights(load_model(plain, None), expected)
     for name in "gptq", "fp8":
-        expected = formats.save_quantised(model, tmp_path / name, name)
+        expected = formats.save_quantized(model, tmp_path / name, name)
         read = load_model(tmp_path / name, None)
         assert any(key.endswith("_codes") for key in read.state_dict())
         formats.assert_same_weights(read, expected)

@@ -73,7 +73,7 @@ def test_bad_name(name, message):
 
 
 def test_cmake_can_run_the_table_with_no_package_installed():
-    code = "import runpy, sys; print(*runpy.run_path(sys.argv[1])['portable_gencode_flags']())"
+    code = "import runpy, sys; print(*runpy.run_path(sys.argv[1])['all_gencode_flags']())"
     printed = subprocess.check_output([sys.executable, "-IS", "-c", code, arch.__file__], text=True)
     binaries = flags(75, 80, 86, 87, 89, "90a", "100a", "103a", "110a", "120a", "121a")
     assert printed.split() == [*binaries, "-gencode=arch=compute_75,code=compute_75"]

@@ -1,4 +1,4 @@
-"""Drawn spellings of a dequantised weight, including those that wrap around or round."""
+"""Drawn spellings of a dequantized weight, including those that wrap around or round."""
 
 import numpy as np
 import pytest

@@ -220,7 +220,7 @@ def test_quantize_then_multiply(platform, m):
     if platform.backend == "cutlass":
         pytest.skip("Hopper's kernels have no MXFP8")
 
-    def dequantised(array):
+    def dequantized(array):
         values, scales = ops.quantize_mxfp8(array, swizzled=False)
         return values.astype(float) * scales.view(E8M0).astype(float).repeat(32, -1)
 
@@ -229,7 +229,7 @@ def test_quantize_then_multiply(platform, m):
     a, a_scale = ops.quantize_mxfp8(x.expr)
     b, b_scale = (relax.const(array, str(array.dtype)) for array in ops.quantize_mxfp8(w))
     expr = ops.mm_mxfp8(a, b, a_scale, b_scale, "float32")
-    y = Value(g, expr, *product(dequantised(x.exact), dequantised(w).T, fp8=True))
+    y = Value(g, expr, *product(dequantized(x.exact), dequantized(w).T, fp8=True))
     (entry,) = platform.check(g, y).entries
     assert (entry.dtypes, entry.fused) == ("e4m3fn -> f32", ("block_scale",))
 

@@ -49,7 +49,7 @@ def dist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     venv.create(folder / "tools", symlinks=True)
     lend(folder / "tools", ["build", "scikit-build-core", "apache-tvm-ffi", "scipy-openblas32"])
-    # This builds the wheel from the sdist. Optimisation would only take time.
+    # This builds the wheel from the sdist. Optimization would only take time.
     options = ["--no-isolation", "-Ccmake.build-type=None", "--outdir", folder]
     run(folder / "tools/bin/python", "-m", "build", *options, ROOT, cwd=folder)
     return folder

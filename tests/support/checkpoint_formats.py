@@ -1,4 +1,4 @@
-"""Writes a model as a quantised checkpoint, from drawn codes and each format's own layout."""
+"""Writes a model as a quantized checkpoint, from drawn codes and each format's own layout."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support import language_models as lm
-from support.cases.narrow import E2M1, spread
+from support.cases.weight_only import E2M1, spread
 
 GROUP = 32
 
@@ -153,7 +153,7 @@ FORMATS = {
 _NOT_ROUNDED = re.compile(r"embed|wte|wpe|lm_head|router|gate\.weight$")
 
 
-def save_quantised(model, folder, name):
+def save_quantized(model, folder, name):
     """Returns the model with the values that the checkpoint holds."""
     path = lm.save(model, folder) / "model.safetensors"
     wide, narrow = safetensors.torch.load(path.read_bytes()), {}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from support import language_models
-from support.cases import attention, fp8, narrow, rows
+from support.cases import attention, fp8, rows, weight_only
 from support.values import E4M3, Value, op
 
 F16, BF16, F32 = "float16", "bfloat16", "float32"
@@ -95,12 +95,12 @@ def mxfp8(g):
 
 
 def int4_weights(g):
-    return g.tensor(["m", 1024], BF16) @ narrow.weight(g, [72, 1024], BF16, zero="int8").T
+    return g.tensor(["m", 1024], BF16) @ weight_only.weight(g, [72, 1024], BF16, zero="int8").T
 
 
 def other_quantized_weights(g):
-    forms = [{"zero": 8}, {"code": "int8"}, {"code": narrow.E2M1, "scale": narrow.E8M0}]
-    return [g.tensor(["m", 64], F16) @ narrow.weight(g, [8, 64], F16, **x).T for x in forms]
+    forms = [{"zero": 8}, {"code": "int8"}, {"code": weight_only.E2M1, "scale": weight_only.E8M0}]
+    return [g.tensor(["m", 64], F16) @ weight_only.weight(g, [8, 64], F16, **x).T for x in forms]
 
 
 def shifted_weights(g):
@@ -111,15 +111,18 @@ def shifted_weights(g):
 
 
 def experts(g):
-    routes, weights = narrow.draw_routes(g, ["m", 2], 5), g.tensor([5, 80, 64], BF16, spread=0.1)
-    gate, up = narrow.halves(narrow.routed(g.tensor(["m", 64], BF16), weights, routes))
+    routes, weights = (
+        weight_only.draw_routes(g, ["m", 2], 5),
+        g.tensor([5, 80, 64], BF16, spread=0.1),
+    )
+    gate, up = weight_only.halves(weight_only.routed(g.tensor(["m", 64], BF16), weights, routes))
     return gate.activate("silu") * up
 
 
 def experts_with_biases(g):
-    routes, weights = narrow.draw_routes(g, ["m"], 4), g.tensor([4, 24, 64], F16, spread=0.1)
-    y = narrow.routed(g.tensor(["m", 64], F16), weights, routes)
-    return (y + narrow.of_each(g.tensor([4, 24], F16), routes)) * g.scale(["m", 1], F16)
+    routes, weights = weight_only.draw_routes(g, ["m"], 4), g.tensor([4, 24, 64], F16, spread=0.1)
+    y = weight_only.routed(g.tensor(["m", 64], F16), weights, routes)
+    return (y + weight_only.of_each(g.tensor([4, 24], F16), routes)) * g.scale(["m", 1], F16)
 
 
 def _convolved(g, source, weight, transposed=False, stride=1, rescaled=False, **options):

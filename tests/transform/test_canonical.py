@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
-from relax_blas.transform.canonical import canonicalise
+from relax_blas.transform.canonical import canonicalize
 from support.functions import assert_near, function_of, normal, operators, run
 
 STOCK = tvm.target.Target("llvm")
@@ -71,7 +71,7 @@ ARRAYS = normal("float32", x=(3, 8, 8), w=(8,))
 def test_each_spelling_is_found(name):
     formula, wanted = FORMS[name]
     mod = function_of(lambda x, w: {"y": formula(x, w)}, ARRAYS, {3: "batch"})
-    names = [each.removeprefix("nn.") for each in operators(canonicalise(mod, CPU))]
+    names = [each.removeprefix("nn.") for each in operators(canonicalize(mod, CPU))]
     assert [each for each in names if each not in ("ones", "zeros")] == wanted.split()
 
 
@@ -80,13 +80,13 @@ def test_the_operators_compute_what_the_spellings_do():
     spelled = (x.astype("float64") for x in run(mod, STOCK, ARRAYS))
     expected = dict(zip(FORMS, spelled, strict=True))
     assert_near(run(mod, CPU, ARRAYS), expected)
-    assert_near(run(canonicalise(mod, CPU), STOCK, ARRAYS), expected)
+    assert_near(run(canonicalize(mod, CPU), STOCK, ARRAYS), expected)
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_a_lookalike_is_left(name):
     mod = function_of(lambda x, w: {"y": LOOKALIKES[name](x, w)}, ARRAYS)
-    assert canonicalise(mod, CPU).same_as(mod)
+    assert canonicalize(mod, CPU).same_as(mod)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_what_attention_cannot_absorb_is_left(build):
     mod = function_of(lambda **tensors: {"y": build(**tensors)}, arrays)
     before, after = (
         [x for x in operators(each) if "attention" not in x and x != "permute_dims"]
-        for each in (mod, canonicalise(mod, CPU))
+        for each in (mod, canonicalize(mod, CPU))
     )
     assert after == before
     expected = {"y": run(mod, STOCK, arrays)[0].astype("float64")}

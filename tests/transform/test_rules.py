@@ -7,7 +7,7 @@ from tvm.script import ir as I
 from tvm.script import relax as R
 
 import relax_blas
-from relax_blas.transform.canonical import canonicalise
+from relax_blas.transform.canonical import canonicalize
 from relax_blas.transform.expansion import EXPANSIONS
 from relax_blas.transform.lowering.layers import LAYERS
 from support.functions import normal, offloaded, operators, run
@@ -29,7 +29,7 @@ def test_unknown_shapes_and_plain_matmuls_come_back_unchanged():
                 R.output(result)
             return result
 
-    assert LAYERS.apply(EXPANSIONS.apply(canonicalise(Module, CPU), CPU), CPU).same_as(Module)
+    assert LAYERS.apply(EXPANSIONS.apply(canonicalize(Module, CPU), CPU), CPU).same_as(Module)
 
 
 def test_branches_nested_functions_and_values_from_other_blocks():

@@ -41,8 +41,8 @@ ACCEPTED = {
     "int8 with N of 10": lambda g: g.tensor([6, 32, 8], "int8").matmul(
         g.operand([6, 8, 10], "int8", transposed=True), "int32"
     ),
-    "int8 dequantised": lambda g: _dequantized(g, "int8", "int32"),
-    "FP8 dequantised": lambda g: _dequantized(g, E4M3, "float32"),
+    "int8 dequantized": lambda g: _dequantized(g, "int8", "int32"),
+    "FP8 dequantized": lambda g: _dequantized(g, E4M3, "float32"),
     "FP8 scaled": lambda g: (
         g.linear(16, 32, 32, E4M3, "float32") * (g.scale([1]) * g.scale([1]))
     ).astype("float16"),

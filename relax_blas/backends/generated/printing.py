@@ -60,7 +60,7 @@ def body(x: Expr[Operand], result: str, inputs: Sequence[str] = ("x",), first_lo
 
 def _template(node: Expr[Operand], result: str) -> str:
     if node.op in ACTIVATIONS:
-        return f"{camel_case(node.op)}::{'Fast' if result == 'float32' else 'Narrow'}({{}})"
+        return f"{camel_case(node.op)}::{'Fast' if result == 'float32' else 'ForHalf'}({{}})"
     if node.op == "cast":
         return f"Round<Element::k{ELEMENTS[node.dtype]}>({{}})"
     return _TEMPLATES[node.op]

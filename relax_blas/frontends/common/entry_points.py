@@ -51,14 +51,14 @@ def with_held(
         count = len(function.params) - len(names)
         own = dict(zip(names, function.params[count:], strict=True))
         parameters = [own.get(each.name, relax.Var(each.name, each.ty)) for each in held]
-        widened = relax.Function(
+        extended = relax.Function(
             [*function.params[:count], *parameters],
             function.body,
             function.ret_ty,
             attrs=function.attrs,
         )
         # TVM's passes treat the parameters after `num_input` as weights that never change.
-        mod[entry] = widened.with_attr("num_input", count + sum(x.is_written for x in held))
+        mod[entry] = extended.with_attr("num_input", count + sum(x.is_written for x in held))
     return mod
 
 

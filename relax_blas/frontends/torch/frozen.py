@@ -36,7 +36,7 @@ def is_weight(node: fx.Node, positions: set[int]) -> bool:
     return isinstance(role, descriptors.ParamAOTInput | descriptors.BufferAOTInput)
 
 
-class _Entry(NamedTuple):
+class _FrozenEntry(NamedTuple):
     tensors: list[torch.Tensor]
     # The positions of the weights whose writes torch counts, and those counts.
     counted: list[int]
@@ -48,7 +48,7 @@ class PreparedWeights:
 
     def __init__(self, prepare: Callable[[Sequence[Any]], list[Any]]) -> None:
         self._prepare = prepare
-        self._entries: dict[tuple[int, ...], _Entry] = {}
+        self._entries: dict[tuple[int, ...], _FrozenEntry] = {}
 
     def __call__(
         self, weights: Sequence[torch.Tensor], dense: Sequence[torch.Tensor]
@@ -68,7 +68,7 @@ class PreparedWeights:
             # The next call may be on another stream.
             torch.cuda.current_stream(tensors[0].device).synchronize()
         counted = [index for index, weight in enumerate(weights) if not weight.is_inference()]
-        self._entries[key] = _Entry(tensors, counted, [weights[i]._version for i in counted])
+        self._entries[key] = _FrozenEntry(tensors, counted, [weights[i]._version for i in counted])
         return tensors
 
     def _forget_with(self, weights: Sequence[torch.Tensor], key: tuple[int, ...]) -> None:

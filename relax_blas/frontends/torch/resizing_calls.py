@@ -16,7 +16,7 @@ def keep_resizing(graph: fx.GraphModule) -> None:
             continue
         (x, *options), expected = arguments, node.meta["example_value"]
         with graph.graph.inserting_before(node):
-            # Autocast may widen it.
+            # Autocast may upcast it.
             x = graph.graph.call_method("to", (x, expected.dtype))
             operator = torch.ops.relax_blas.interpolate.default
             result = graph.graph.call_function(operator, (x, *options))

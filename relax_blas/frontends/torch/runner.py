@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-_call_with_allocator = tvm.get_global_func("relax_blas.call_lending")
+_call_with_allocator = tvm.get_global_func("relax_blas.call_with_allocator")
 # A runtime that was built without the CPU backend has no threads to limit.
 _limit_threads = tvm.get_global_func("relax_blas.limit_threads", allow_missing=True) or int
 

@@ -55,7 +55,7 @@ def read_composite(graph: Graph, var: relax.Var) -> Outline | None:
         return None
     frames = (framing(found, shape, share) for shape, share in zip(shapes, shares, strict=False))
     operands = tuple(Cursor(graph, x, frame) for x, frame in zip(arguments, frames, strict=False))
-    found = replace(found, operands=operands, narrow=frozenset({dtype_of(var)} & set(HALF)))
+    found = replace(found, operands=operands, rounded_to=frozenset({dtype_of(var)} & set(HALF)))
     if not composite.has_sinks:
         return replace(found, zeroes_empty_rows=True)
     column = Cursor(graph, arguments[-1], lambda view: over_scores(view.reshape((heads, ONE, ONE))))

@@ -47,7 +47,7 @@ class Tensors:
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionLayout:
     sequences: Size
     heads: Size
     group: int
@@ -68,7 +68,7 @@ class Layout:
         return [term for term in picked if term] if all(picked) else None
 
 
-def best_layout(found: Outline, tensors: Tensors) -> Layout | None:
+def best_layout(found: Outline, tensors: Tensors) -> AttentionLayout | None:
     """The split into sequences, heads and KV groups that absorbs the most view operators."""
     count = volume(found.leading)
     nests = [term.view.axes[0] for readings in tensors.all() for term in readings]
@@ -79,7 +79,7 @@ def best_layout(found: Outline, tensors: Tensors) -> Layout | None:
     for heads in dict.fromkeys([*found.leading[1:][-1:], *inner, ONE]):
         for group in dict.fromkeys([*(math.gcd(g, heads.factor) for g in groups), 1]):
             sequences = count.divided_by(heads)
-            layout = Layout(sequences, heads, group) if sequences else None
+            layout = AttentionLayout(sequences, heads, group) if sequences else None
             picks = layout and layout.picks(tensors)
             if picks and (absorbed := sum(len(term.bindings) for term in picks)) > most:
                 best, most = layout, absorbed
@@ -89,7 +89,7 @@ def best_layout(found: Outline, tensors: Tensors) -> Layout | None:
 def describe(
     found: Outline,
     tensors: Tensors,
-    layout: Layout,
+    layout: AttentionLayout,
     numbering: Numbering,
     output: relax.Var,
 ) -> Attention:

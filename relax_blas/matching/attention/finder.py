@@ -87,12 +87,15 @@ def _tensors(graph: Graph, found: Outline) -> Tensors | str:
     ends = _best_first(outputs(graph, found))
     queries, keys = map(scaled_terms, cursors[:2])
     values = [(term, frozenset[str]()) for term in cursors[2].terms()]
-    narrow = found.scores.narrow | found.narrow
+    rounded_to = found.scores.rounded_to | found.rounded_to
     for dtype in dict.fromkeys(term.dtype for term, _ in queries if term.dtype in FLOAT):
         # A half-precision kernel rounds the probabilities, which is allowed only if the graph
         # rounds them, or the result, to that dtype too.
-        is_lossy = dtype in HALF and dtype not in (*found.narrow, *(end.dtype for end in ends[:1]))
-        if is_lossy or narrow - {dtype}:
+        is_lossy = dtype in HALF and dtype not in (
+            *found.rounded_to,
+            *(end.dtype for end in ends[:1]),
+        )
+        if is_lossy or rounded_to - {dtype}:
             continue
         query, key, value = (
             _best_first(t for t, skipped in each if t.dtype == dtype and skipped <= {dtype})

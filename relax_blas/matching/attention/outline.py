@@ -38,7 +38,7 @@ class Outline:
     zeroes_empty_rows: bool = False
     zeroes_nan_rows: bool = False
     # The dtypes narrower than float32 that the probabilities have had.
-    narrow: frozenset[str] = frozenset()
+    rounded_to: frozenset[str] = frozenset()
 
     @property
     def volume(self) -> Size:
@@ -72,11 +72,11 @@ def scaled_terms(cursor: Cursor, depth: int = 8) -> list[tuple[Term, frozenset[s
     skipped = frozenset({at.dtype} & set(HALF))
     if depth and at.name == "astype" and at.dtype in FLOAT:
         inner = scaled_terms(at.argument(0), depth - 1)
-        deeper = [(term, narrow | skipped) for term, narrow in inner if term.constant != 1]
+        deeper = [(term, rounded_to | skipped) for term, rounded_to in inner if term.constant != 1]
     elif depth and (scaled := at.scaling()):
         deeper = [
-            (replace(term, constant=term.constant * scaled[1]), narrow | skipped)
-            for term, narrow in scaled_terms(scaled[0], depth - 1)
+            (replace(term, constant=term.constant * scaled[1]), rounded_to | skipped)
+            for term, rounded_to in scaled_terms(scaled[0], depth - 1)
         ]
     return deeper + [(term, frozenset()) for term in cursor.terms()]
 

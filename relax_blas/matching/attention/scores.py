@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tvm import relax
 
 from ...descriptions.attention import MAX_BIASES
-from ...descriptions.dtypes import FLOAT, HALF, widens
+from ...descriptions.dtypes import FLOAT, HALF, is_exact_upcast
 from ..producers import Term
 from .conditions import Condition, condition_of, triangle
 from .cursor import Bindings, Cursor
@@ -45,7 +45,7 @@ class Scores:
     addends: tuple[Addend, ...] = ()
     # The half-precision dtypes that the scores went through, and the one that they were rounded to
     # after the last addend.
-    narrow: frozenset[str] = frozenset()
+    rounded_to: frozenset[str] = frozenset()
     rounding: str | None = None
 
     def times(self, factor: float) -> Scores | None:
@@ -93,7 +93,7 @@ def read_scores(at: Cursor, depth: int = _MAX_DEPTH) -> Scores | None:
         return None
     scores = Scores(at.expr, ()) if at.name == "matmul" else _step(at.restarted(), depth - 1)
     if scores and at.dtype in HALF:
-        scores = replace(scores, narrow=scores.narrow | {at.dtype}, rounding=at.dtype)
+        scores = replace(scores, rounded_to=scores.rounded_to | {at.dtype}, rounding=at.dtype)
     return scores and replace(scores, chain=(*scores.chain, at.expr))
 
 
@@ -151,7 +151,7 @@ def _parts(at: Cursor) -> list[Addend]:
         return [Addend((), Condition(bindings=zero[1]))]
     if name == "astype" and at.argument(0).dtype in FLOAT:
         parts = addends_of(at.argument(0))
-        if widens(at.argument(0).dtype, at.dtype):
+        if is_exact_upcast(at.argument(0).dtype, at.dtype):
             return parts
         exact = (at.graph.scalar(relax.const(x.fill, at.dtype)) for x in parts)
         kept = all(

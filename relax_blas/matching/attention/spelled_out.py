@@ -1,4 +1,4 @@
-"""Recognises attention that is written as a softmax between two matmuls."""
+"""Recognizes attention that is written as a softmax between two matmuls."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _to_second_matmul(graph: Graph, found: Outline, var: relax.Var) -> Outline |
     shape = graph.shape(var)
     if not shape or dtype_of(var) not in FLOAT:
         return None
-    found = replace(found, narrow=found.narrow | ({dtype_of(var)} & set(HALF)))
+    found = replace(found, rounded_to=found.rounded_to | ({dtype_of(var)} & set(HALF)))
     for user in graph.users[var]:
         value, after = graph.producer(user), graph.shape(user)
         if value is None or not after:

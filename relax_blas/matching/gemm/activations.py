@@ -1,4 +1,4 @@
-"""Recognises an activation however it is spelled, by expanding it into a polynomial.
+"""Recognizes an activation however it is spelled, by expanding it into a polynomial.
 
 GELU and SiLU are polynomials in x and in one function f of a polynomial in x. Comparing the
 coefficients makes the order and grouping of the operators irrelevant.

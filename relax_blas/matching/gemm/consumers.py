@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS
-from ...descriptions.dtypes import FLOAT, FP8, largest, widens
+from ...descriptions.dtypes import FLOAT, FP8, is_exact_upcast, largest
 from ...descriptions.expressions import INPUT, Expr, constant, load
 from ...descriptions.sizes import ZERO, volume
 from ...ir import fp8_codes
@@ -63,7 +63,9 @@ def keeps_casts(graph: Graph, chain: list[Link]) -> bool:
         for var in link.bindings:
             call = graph.values[var]
             if op_name(call) == "astype" and dtype_of(var) in FLOAT:
-                if not any(widens(x, dtype_of(var)) for x in (dtype_of(call.args[0]), final)):
+                if not any(
+                    is_exact_upcast(x, dtype_of(var)) for x in (dtype_of(call.args[0]), final)
+                ):
                     return False
     return True
 

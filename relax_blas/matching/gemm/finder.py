@@ -211,7 +211,7 @@ def _match(gemm: Gemm, branches: Sequence[FusedMatmul], inputs: Sequence[relax.E
 
 def _fused(gemm: Gemm, branch: FusedMatmul, product: Product) -> tuple[str, ...]:
     names = ["block_scale"] if gemm.a.scale or product.b.scale else []
-    names = ["dequantize"] if gemm.has_narrow_weights else names
+    names = ["dequantize"] if gemm.is_weight_only else names
     names += ["routes"] * bool(gemm.routing)
     for x in product.epilogue.spine:
         is_bias = gemm.routing and x.other.operand and not x.other.operand.varies_by_row

@@ -41,7 +41,7 @@ def partitions_of(graph: Graph, whole: FusedMatmul) -> list[FusedMatmul]:
     if not 1 < len(found) == len(readers) or sum(c.width.factor for c, _ in found) > n:
         return []
     found.sort(key=lambda partition: partition[0].start)
-    branches = [branch for columns, link in found if (branch := _narrowed(whole, columns, link))]
+    branches = [branch for columns, link in found if (branch := _sliced(whole, columns, link))]
     return branches if len(branches) == len(found) else []
 
 
@@ -63,8 +63,8 @@ def _piece(graph: Graph, whole: FusedMatmul, var: relax.Var) -> tuple[_Columns, 
     return _Columns(start, width, step), Link(var, move.bindings)
 
 
-def _narrowed(whole: FusedMatmul, columns: _Columns, link: Link) -> FusedMatmul | None:
-    def narrowed(x: Expr[Readings]) -> Expr[Readings]:
+def _sliced(whole: FusedMatmul, columns: _Columns, link: Link) -> FusedMatmul | None:
+    def sliced(x: Expr[Readings]) -> Expr[Readings]:
         return x.with_operands(
             lambda terms: tuple(filter(None, (t.viewed(cut(-1)) for t in terms)))
         )
@@ -81,11 +81,11 @@ def _narrowed(whole: FusedMatmul, columns: _Columns, link: Link) -> FusedMatmul 
     if not weight or not strides or not matrix_strides(strides, columns.width, whole.site.k):
         return None
     blocks, zero, shift = map(cut_blocks, (whole.b.blocks, whole.b.zero, whole.b.shift))
-    chain = [replace(each, function=narrowed(each.function)) for each in whole.chain]
+    chain = [replace(each, function=sliced(each.function)) for each in whole.chain]
     branch = FusedMatmul(
         replace(whole.site, frame=(*whole.site.frame[:-1], columns.width)),
-        replace(whole.a, scales=tuple(map(narrowed, whole.a.scales))),
-        Side(weight, blocks, tuple(map(narrowed, whole.b.scales)), zero, shift),
+        replace(whole.a, scales=tuple(map(sliced, whole.a.scales))),
+        Side(weight, blocks, tuple(map(sliced, whole.b.scales)), zero, shift),
         (*chain, link),
     )
     keeps_operands = all(branch.function.operands) and len(branch.b.all_blocks) == len(

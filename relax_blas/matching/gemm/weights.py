@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from tvm import relax
 
-from ...descriptions.dtypes import CODES, E2M1, E8M0, FLOAT, FP8, widens
+from ...descriptions.dtypes import CODES, E2M1, E8M0, FLOAT, FP8, is_exact_upcast
 from ...ir.queries import dtype_of, is_constant, is_integer, op_name
-from ...ops.quantised import fp4_values
+from ...ops.quantized import fp4_values
 from ..graph import Graph
 from ..integers import is_within, limits_of, range_of
 from ..producers import Factor, Term, along_axis, is_zero, trace
@@ -84,7 +84,7 @@ class _Reader:
         if name == "take":
             return self._looked_up(var, value, depth)
         if name == "dequantize":
-            return self._dequantised(value, depth)
+            return self._dequantized(value, depth)
         if name not in ("subtract", "add", "multiply"):
             return None
         for data, other in [value.args, value.args[::-1]][: 1 if name == "subtract" else 2]:
@@ -100,7 +100,7 @@ class _Reader:
         if not (term := self.read(x, depth)):
             return None
         is_rounding = dtype == self.rounded_to and term.dtype in CODES
-        is_exact = _holds(dtype, term) or widens(
+        is_exact = _holds(dtype, term) or is_exact_upcast(
             dtype_of(x) if term.is_scaled else term.dtype, dtype
         )
         return term if is_exact or is_rounding else None
@@ -115,7 +115,7 @@ class _Reader:
         term = trace(self.graph, var)[0]
         return None if term.source.same_as(var) else term
 
-    def _dequantised(self, call: relax.Call, depth: int) -> Term | None:
+    def _dequantized(self, call: relax.Call, depth: int) -> Term | None:
         term = self.read(call.args[0], depth)
         for name, given in ("subtract", call.args[2]), ("multiply", call.args[1]):
             if name == "multiply" or not is_zero(given):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from tvm import relax
 
-from ...descriptions.dtypes import HALF, widens
+from ...descriptions.dtypes import HALF, is_exact_upcast
 from ...descriptions.expressions import ARITHMETIC, NORMS, Expr, constant, load
 from ...descriptions.sizes import ONE, ZERO
 from ...ir.queries import dtype_of, op_name
@@ -127,7 +127,7 @@ def _shifted(
 ) -> tuple[list[Term], float, tuple[relax.Var, ...]] | None:
     """For `weight + 1`: the readings of the weight, the constant, and the bindings."""
     bindings, call = [term.source], graph.producer(term.source)
-    if call is not None and op_name(call) == "astype" and widens(result, term.dtype):
+    if call is not None and op_name(call) == "astype" and is_exact_upcast(result, term.dtype):
         bindings.append(call.args[0])
         call = graph.producer(call.args[0])
     if call is None or op_name(call) != "add" or dtype_of(call) not in READ_DTYPES:

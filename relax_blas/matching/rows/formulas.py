@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax
 
-from ...descriptions.dtypes import widens
+from ...descriptions.dtypes import is_exact_upcast
 from ...descriptions.sizes import volume
 from ...ir.queries import dtype_of, op_name
 from ..effects import RESHAPES
@@ -131,7 +131,7 @@ class ColumnTracer:
             sums = -arrays[0] if name == "negative" else arrays[0]
         if not arithmetic and name != "multiply":
             leaf, *others = {array.flat[0].products[0].factors[0].leaf for array in arrays}
-            if others or not widens(dtype_of(self.leaves[leaf].tensor), dtype_of(var)):
+            if others or not is_exact_upcast(dtype_of(self.leaves[leaf].tensor), dtype_of(var)):
                 return None
         return Formula(sums, arithmetic, tuple(var for part in parts for var in part.views))
 

@@ -2,25 +2,25 @@
 
 The forms are `nn.softmax`, `nn.layer_norm` and `nn.rms_norm`, in float32 between casts if the data
 is half precision, tagged calls of the attention composite, rows that name their experts, `clip`,
-pooling whose window fits its image, and on a GPU the int8 matmul of two dequantised operands.
+pooling whose window fits its image, and on a GPU the int8 matmul of two dequantized operands.
 """
 
 import tvm
 
 from ..routing import route_rows
-from . import attention, batch_norm, clipping, integers, normalisation, pooling
+from . import attention, batch_norm, clipping, integers, normalization, pooling
 from .table import CANONICAL
 
 __all__ = [
     "attention",
     "batch_norm",
-    "canonicalise",
+    "canonicalize",
     "clipping",
     "integers",
-    "normalisation",
+    "normalization",
     "pooling",
 ]
 
 
-def canonicalise(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+def canonicalize(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     return CANONICAL.apply(route_rows(mod), target)

@@ -1,4 +1,4 @@
-"""Finds the int8 matmul where both operands are dequantised, as in an ONNX file's QDQ form."""
+"""Finds the int8 matmul where both operands are dequantized, as in an ONNX file's QDQ form."""
 
 from typing import NamedTuple
 
@@ -16,18 +16,18 @@ _BYTES = ("int8", "uint8")
 _LONGEST = 1 << 15
 
 
-class _Dequantised(NamedTuple):
+class _Dequantized(NamedTuple):
     codes: relax.Expr
     zero: relax.Expr | None
     scale: relax.Expr
 
 
 @CANONICAL.on("matmul")
-def _quantised_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+def _quantized_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """The CPU backend is faster in float32, and a GPU's library needs K in fours."""
     if rewrite.target.kind.name == "llvm" or not is_known(call, *call.args):
         return None
-    a, b = _dequantised(rewrite, call.args[0], -1), _dequantised(rewrite, call.args[1], -2)
+    a, b = _dequantized(rewrite, call.args[0], -1), _dequantized(rewrite, call.args[1], -2)
     if a is None or b is None:
         return None
     k = shape_of(a.codes)[-1]
@@ -37,14 +37,14 @@ def _quantised_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return rewrite.cast(rewrite.emit(product * a.scale * b.scale), dtype_of(call))
 
 
-def _dequantised(rewrite: Rewrite, x: relax.Expr, axis: int) -> _Dequantised | None:
+def _dequantized(rewrite: Rewrite, x: relax.Expr, axis: int) -> _Dequantized | None:
     """`(codes - zero) * scale` in float32, or its transpose, if neither varies along `axis`."""
     if x.ty.ndim == 2 and (swap := rewrite.graph.call(x, "permute_dims")) is not None:
         is_swap = swap.attrs.axes is None or int(swap.attrs.axes[0]) % 2 == 1
-        if not is_swap or not (inner := _dequantised(rewrite, swap.args[0], -3 - axis)):
+        if not is_swap or not (inner := _dequantized(rewrite, swap.args[0], -3 - axis)):
             return None
         codes, zero, scale = (y if y is None else _transposed(rewrite, y) for y in inner)
-        return _Dequantised(codes, zero, scale)
+        return _Dequantized(codes, zero, scale)
     scaled = rewrite.graph.call(x, "multiply")
     if scaled is None or dtype_of(x) != "float32" or x.ty.ndim < 2:
         return None
@@ -58,7 +58,7 @@ def _dequantised(rewrite: Rewrite, x: relax.Expr, axis: int) -> _Dequantised | N
         return None
     shapes = [shape_of(each) for each in (zero, scale) if each is not None]
     is_shared = all(len(shape) < -axis or same_size(shape[axis], 1) for shape in shapes)
-    return _Dequantised(codes, zero, scale) if is_shared else None
+    return _Dequantized(codes, zero, scale) if is_shared else None
 
 
 def _transposed(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:

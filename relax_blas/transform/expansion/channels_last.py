@@ -12,7 +12,7 @@ from ...ir.queries import dtype_of, is_empty, op_name, shape_of
 from ...ir.shapes import inverse_order
 from ..patterns import is_real
 from ..rules import Rewrite
-from .convolution import narrowed
+from .convolution import operands_before_upcast
 from .table import EXPANSIONS
 
 
@@ -25,7 +25,7 @@ def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None
     if dtype_of(call) not in (*HALF, "float32"):
         return None
     stored = [[order[0], *order[2:], order[1]] for order in orders]
-    x, weight = map(rewrite.permute, narrowed(rewrite, *call.args), stored)
+    x, weight = map(rewrite.permute, operands_before_upcast(rewrite, *call.args), stored)
     padding, rank = [int(count) for count in call.attrs.padding], len(call.attrs.strides)
     if padding[:rank] != padding[rank:] and not str(op_name(call)).endswith("transpose"):
         even = list(map(min, padding[:rank], padding[rank:]))

@@ -10,9 +10,9 @@ from typing import Any
 from tvm import relax
 
 from ... import tir
-from ...ir.queries import dtype_of, is_empty, permutation, shape_of, widened
+from ...ir.queries import compute_dtype, dtype_of, is_empty, permutation, shape_of
 from ...ir.shapes import Dimension, same_shape, same_size
-from ..patterns import all_unwidened, is_known, is_real
+from ..patterns import all_before_upcast, is_known, is_real
 from ..rules import Rewrite
 from .products import product
 from .table import EXPANSIONS
@@ -31,13 +31,13 @@ def _is_stored_as(rewrite: Rewrite, x: relax.Expr, layout: str, wanted: str) -> 
     return [order[layout.index(name)] for name in wanted] == list(range(len(layout)))
 
 
-def narrowed(rewrite: Rewrite, x: relax.Expr, weight: relax.Expr) -> list[relax.Expr]:
+def operands_before_upcast(rewrite: Rewrite, x: relax.Expr, weight: relax.Expr) -> list[relax.Expr]:
     """Also where an earlier convolution's permute has moved behind the cast."""
     if (permute := rewrite.graph.call(x, "permute_dims")) is not None:
-        source, narrow = all_unwidened(rewrite, permute.args[0], weight)
+        source, narrow = all_before_upcast(rewrite, permute.args[0], weight)
         if not narrow.same_as(weight):
             return [rewrite.permute(source, permutation(permute)), narrow]
-    return all_unwidened(rewrite, x, weight)
+    return all_before_upcast(rewrite, x, weight)
 
 
 def _is_worth_copying(attrs: Any, window: list[Dimension], features: Dimension) -> bool:
@@ -95,7 +95,7 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if not same_size(sizes["I"], shape_of(x)[attrs.data_layout.index("C")]):
         return None
 
-    x, weight = narrowed(rewrite, x, weight)
+    x, weight = operands_before_upcast(rewrite, x, weight)
     first, last = "NC" + spatial, "N" + spatial + "C"
     pointwise = is_tiled and set(window) == {1}
     is_moved_last = attrs.data_layout == first and _is_stored_as(rewrite, x, first, last)
@@ -111,7 +111,7 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first):
         x = _patches(rewrite, _arranged(rewrite, x, attrs.data_layout, first), grid, window, attrs)
         pixels = rewrite.reshape(x, [batch, inner, math.prod(grid)])
-        result = product(rewrite, weight, pixels, "matmul", widened(dtype))
+        result = product(rewrite, weight, pixels, "matmul", compute_dtype(dtype))
         result, layout = rewrite.reshape(result, [batch, features, *grid]), first
     else:
         if pointwise and set(strides) == {1}:
@@ -126,6 +126,6 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             x = _patches(rewrite, x, grid, window, attrs)
             x = _arranged(rewrite, x, tiled, "N" + spatial.lower() + summed)
         rows = rewrite.reshape(x, [batch, *grid, inner])
-        result = product(rewrite, rows, rewrite.transpose(weight), "matmul", widened(dtype))
+        result = product(rewrite, rows, rewrite.transpose(weight), "matmul", compute_dtype(dtype))
         layout = last
     return _arranged(rewrite, rewrite.cast(result, dtype), layout, attrs.out_layout)

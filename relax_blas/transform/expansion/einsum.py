@@ -79,7 +79,7 @@ class _Contraction:
         axes = [axis for axis, label in enumerate(x.labels) if label not in needed]
         if not axes:
             return x
-        total = self._rewrite.emit(relax.op.sum(self._rewrite.widen(x.tensor), axes))
+        total = self._rewrite.emit(relax.op.sum(self._rewrite.upcast(x.tensor), axes))
         kept = [label for label in x.labels if label in needed]
         return _Labelled(self._rewrite.cast(total, self._dtype), kept)
 

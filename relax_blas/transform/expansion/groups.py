@@ -6,14 +6,14 @@ from tvm import relax
 
 from ...ir.queries import dtype_of, shape_of
 from ...ir.shapes import Dimension, same_shape, same_size
-from ..patterns import is_real, keeps_shape, operand, uniform_value, unwidened
+from ..patterns import before_upcast, is_real, keeps_shape, operand, uniform_value
 from ..rules import Rewrite
 from .permutes import from_channels_last, images_before
 from .table import EXPANSIONS
 
 
 def _is_bare(rewrite: Rewrite, norm: relax.Call) -> bool:
-    """Whether it normalises all but two axes, and has no weight and no bias."""
+    """Whether it normalizes all but two axes, and has no weight and no bias."""
     (x, weight, bias), attrs = norm.args, norm.attrs
     return (
         is_real(x)
@@ -56,7 +56,10 @@ def _regrouped_norm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     norm = rewrite.graph.call(x, "nn.layer_norm")
     if norm is None or rewrite.graph.sole_user(x) is None or not _is_bare(rewrite, norm):
         return None
-    source, frame = operand(rewrite, unwidened(rewrite, norm.args[0]), "reshape"), shape_of(norm)
+    source, frame = (
+        operand(rewrite, before_upcast(rewrite, norm.args[0]), "reshape"),
+        shape_of(norm),
+    )
     if source is None or (images := images_before(rewrite, source)) is None:
         return None
     if not keeps_shape(call, source) or not same_size(frame[0], shape_of(source)[0]):

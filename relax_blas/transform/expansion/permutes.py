@@ -11,7 +11,7 @@ from tvm import relax
 from ...descriptions.activations import ACTIVATIONS
 from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, permutation, shape_of
 from ...ir.shapes import inverse_order, same_size
-from ..patterns import keeps_shape, reduced_axes, unwidened
+from ..patterns import before_upcast, keeps_shape, reduced_axes
 from ..rules import Rewrite
 from .table import EXPANSIONS
 
@@ -77,7 +77,7 @@ def _sink(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         users = {op_name(rewrite.graph.values.get(x)) for x in rewrite.graph.users[rewrite.var]}
         if op_name(call) == "astype" and dtype_of(call) == "float32" and users == {"reshape"}:
             return None  # The permute would end there, and move twice the bytes.
-        narrow = unwidened(rewrite, permute.args[0])
+        narrow = before_upcast(rewrite, permute.args[0])
         if op_name(call) == "astype" and dtype_of(narrow) == dtype_of(call):
             return rewrite.permute(narrow, order)
         operands = [_before(rewrite, each, order) for each in call.args]
@@ -117,7 +117,7 @@ def _sink_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if name == "repeat":
         if attrs.axis is None:
             return None
-        narrow = unwidened(rewrite, x)
+        narrow = before_upcast(rewrite, x)
         repeated = rewrite.emit(relax.op.repeat(narrow, attrs.repeats, order[int(attrs.axis)]))
         return rewrite.permute(rewrite.cast(repeated, dtype_of(x)), order)
     if attrs.layout != getattr(attrs, "out_layout", attrs.layout) or not attrs.layout.isupper():

@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from ...ir.queries import dtype_of, is_empty, shape_of, widened
+from ...ir.queries import compute_dtype, dtype_of, is_empty, shape_of
 from ..rules import Rewrite
 
 
@@ -10,7 +10,7 @@ def product(
     rewrite: Rewrite, a: relax.Expr, b: relax.Expr, part: str, dtype: str | None = None
 ) -> relax.Expr:
     """`a @ b`, in float32 for half precision. Reports name it after the call and `part`."""
-    if is_empty([*shape_of(a), *shape_of(b)]) and dtype in (None, widened(dtype_of(a))):
+    if is_empty([*shape_of(a), *shape_of(b)]) and dtype in (None, compute_dtype(dtype_of(a))):
         return rewrite.matmul(a, b)
-    call = relax.op.matmul(a, b, out_dtype=dtype or widened(dtype_of(a)))
+    call = relax.op.matmul(a, b, out_dtype=dtype or compute_dtype(dtype_of(a)))
     return rewrite.blocks.emit(call, f"{rewrite.var.name}_{part}")

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import relax
 
 from ... import tir
-from ...descriptions.dtypes import FLOAT, widens
+from ...descriptions.dtypes import FLOAT, is_exact_upcast
 from ...ir.queries import dtype_of, is_integer, shape_of
 from ...ir.shapes import Dimension, same_shape, same_size, simplify
 from ..rules import Rewrite
@@ -25,7 +25,7 @@ class _NoOperator(Exception):
     """A stage holds something that has no Relax operator here."""
 
 
-class _Frame(NamedTuple):
+class _LoadFrame(NamedTuple):
     """The shape to which a stage's loads broadcast, and the axis of each of its variables."""
 
     shape: list[Dimension]
@@ -74,7 +74,8 @@ class Raising:
         dtypes = {str(load.source.dtype) for load in pair}
         casts = [x for x in (stage.term.a, stage.term.b) if tir.kind_of(x) == "cast"]
         is_exact = all(
-            tir.kind_of(x.value) == "load" and widens(dtype_of(x.value), dtype) for x in casts
+            tir.kind_of(x.value) == "load" and is_exact_upcast(dtype_of(x.value), dtype)
+            for x in casts
         )
         if stage.reducer != "sum" or not is_exact:
             return None
@@ -124,9 +125,9 @@ class Raising:
             covers = is_alike and set(widest) >= set(stage.reduced)
             order = widest if covers else order + stage.reduced
         places = {axis: place for place, axis in enumerate(order) if axis is not None}
-        return self._in_frame(stage, _Frame(self._extents(stage, order), places))
+        return self._in_frame(stage, _LoadFrame(self._extents(stage, order), places))
 
-    def _in_frame(self, stage: Stage, frame: _Frame) -> relax.Expr:
+    def _in_frame(self, stage: Stage, frame: _LoadFrame) -> relax.Expr:
         """The stage's result, with a size of 1 along the frame's other axes."""
         if stage.term is None or not all(axis in frame.places for axis in stage.reduced):
             raise _NoOperator
@@ -138,7 +139,7 @@ class Raising:
         axes = sorted(frame.places[axis] for axis in stage.reduced)
         return self._rewrite.emit(getattr(op, stage.reducer)(terms, axes, keepdims=True))
 
-    def _value(self, stage: Stage, expr: Any, frame: _Frame) -> relax.Expr:
+    def _value(self, stage: Stage, expr: Any, frame: _LoadFrame) -> relax.Expr:
         kind, dtype, rewrite = tir.kind_of(expr), dtype_of(expr), self._rewrite
         if kind == "load":
             return self._load(stage, expr, frame)
@@ -158,7 +159,7 @@ class Raising:
             return rewrite.emit(op.nn.relu(a))
         return rewrite.emit(getattr(op, kind)(a, self._value(stage, expr.b, frame)))
 
-    def _load(self, stage: Stage, load: Any, frame: _Frame) -> relax.Expr:
+    def _load(self, stage: Stage, load: Any, frame: _LoadFrame) -> relax.Expr:
         axes = self._axes(stage, load)
         if not all(axis is None or axis in frame.places for axis in axes):
             raise _NoOperator
@@ -171,7 +172,7 @@ class Raising:
             self._tensors[key] = x
         return self._tensors[key]
 
-    def _statistic(self, buffer: tir.Variable, axes: list[Any], frame: _Frame) -> Any:
+    def _statistic(self, buffer: tir.Variable, axes: list[Any], frame: _LoadFrame) -> Any:
         """A value for each row, computed with `keepdims`, as norms and softmax are recognized."""
         stage = self._stages.get(buffer)
         if not stage or len(axes) >= len(frame.shape) or factors_of(stage.term):
@@ -185,7 +186,7 @@ class Raising:
             return None
         try:
             reduced = dict(zip(stage.reduced, missing, strict=False))
-            return self._in_frame(stage, _Frame(frame.shape, places | reduced))
+            return self._in_frame(stage, _LoadFrame(frame.shape, places | reduced))
         except _NoOperator:
             return None
 
@@ -194,7 +195,7 @@ class Raising:
             x.source in self._arguments for x in tir.loads_in(stage.term)
         )
 
-    def _placed(self, x: relax.Expr, places: list[int], frame: _Frame) -> Any:
+    def _placed(self, x: relax.Expr, places: list[int], frame: _LoadFrame) -> Any:
         rewrite = self._rewrite
         x = rewrite.reshape(x, [frame.shape[place] for place in places])
         x = rewrite.permute(x, sorted(range(len(places)), key=places.__getitem__))

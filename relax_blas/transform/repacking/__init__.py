@@ -1,4 +1,4 @@
-"""Brings narrow weights, once, to the layout that kernels read."""
+"""Brings quantized weights, once, to the layout that kernels read."""
 
 from .passes import keep_packed, repack_constants, repack_on_each_call, with_preparations
 from .preparations import Evaluator

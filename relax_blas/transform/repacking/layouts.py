@@ -17,7 +17,7 @@ from ...ir.shapes import inverse_order
 from ...matching.gemm.routing import ROUTE
 from ...matching.graph import Graph
 from ...matching.producers import Term
-from ...ops.quantised import unpack_nibbles
+from ...ops.quantized import unpack_nibbles
 
 
 def is_laid_out(term: Term, any_order: bool) -> bool:
@@ -27,7 +27,7 @@ def is_laid_out(term: Term, any_order: bool) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SourceLayout:
     """The source as `nest`, permuted by `order`, has the weight's elements in `shape`."""
 
     source_shape: tuple[int, ...]
@@ -38,7 +38,7 @@ class Layout:
     code: str
 
     @staticmethod
-    def of(term: Term, graph: Graph) -> Layout | None:
+    def of(term: Term, graph: Graph) -> SourceLayout | None:
         """If the weight has each element of its source once."""
         *batch, along_k, along_n = term.view.axes
         runs = []
@@ -58,7 +58,9 @@ class Layout:
         if whole % k or (term.dtype in NIBBLES and k % 2):
             return None
         source = tuple(shape_of(term.source)), dtype_of(term.source)
-        return Layout(*source, nest, tuple(map(nested.index, runs)), (whole // k, k), term.dtype)
+        return SourceLayout(
+            *source, nest, tuple(map(nested.index, runs)), (whole // k, k), term.dtype
+        )
 
     def pack(self, builder: Builder, x: relax.Expr) -> relax.Expr:
         is_fp8 = not is_integer(self.source_dtype)  # TVM's llvm kernels cannot move those.

@@ -1,4 +1,4 @@
-"""Finds the narrow weights of a function's matmuls, and what must be prepared for each."""
+"""Finds the quantized weights of a function's matmuls, and what must be prepared for each."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ...matching.gemm.weights import read_weight
 from ...matching.graph import Graph
 from ...matching.integers import is_within, limits_of, range_of, table_of
 from ...matching.producers import Term, trace
-from .layouts import Layout, is_laid_out
+from .layouts import SourceLayout, is_laid_out
 from .preparations import Evaluator, Preparation
 
 Conversion = Callable[[Builder, relax.Expr], relax.Expr]
@@ -68,7 +68,7 @@ class RepackingPlan:
         is_read = term and term.dtype == loose.dtype and is_stored
         if term and is_read and is_laid_out(term, any_order=a[0].dtype not in HALF):
             self.constant_codes |= {term.source} if is_constant(term.source) else set()
-        elif layout := Layout.of(loose, graph):
+        elif layout := SourceLayout.of(loose, graph):
             codes = self._prepare(loose, loose.source, layout, layout.pack, layout.unpack)
             self.constant_codes |= {codes} if codes is not None and is_constant(codes) else set()
         else:

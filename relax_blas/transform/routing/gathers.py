@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from ...ir.queries import dtype_of, op_name, permutation, shape_of, values_read, widened
+from ...ir.queries import compute_dtype, dtype_of, op_name, permutation, shape_of, values_read
 from ...ir.shapes import same_shape
 from ...matching.integers import is_within, range_of
 from ...ops.experts import of_routes, routed_product
@@ -30,7 +30,7 @@ def _weights(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """`x[:, None] @ w[routes]` or `w[routes] @ x[..., None]`. `w[routes]` may be transposed."""
     if not is_real(call, *call.args) or any(x.ty.ndim != 3 for x in call.args):
         return None
-    if len({widened(dtype_of(x)) for x in (call, *call.args)}) > 1:
+    if len({compute_dtype(dtype_of(x)) for x in (call, *call.args)}) > 1:
         return None
     for side in (1, 0):
         chosen, x = call.args[side], call.args[1 - side]

@@ -7,7 +7,7 @@ from ...ir.queries import dtype_of, is_integer, op_name
 from ...matching.effects import RESHAPES
 from ...matching.graph import Graph
 from ...matching.integers import clamp_of, is_within, range_of
-from ..patterns import keeps_shape, unwidened
+from ..patterns import before_upcast, keeps_shape
 from ..rules import Rewrite, Rules
 from .rows import keeps_rows
 
@@ -67,6 +67,6 @@ def _is_covered(graph: Graph, where: relax.Var) -> bool:
 @COVERED_MASKS.on("astype")
 def _round_trip(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """The casts to float32 and back around a `where` that is gone."""
-    source = unwidened(rewrite, call.args[0])
+    source = before_upcast(rewrite, call.args[0])
     is_idle = rewrite.graph.was_replaced(call.args[0]) and dtype_of(source) == dtype_of(call)
     return _instead(rewrite, source) if is_idle else None

@@ -1,4 +1,4 @@
-"""Recognises the operations that gather rows, scatter them, or compute each one by itself."""
+"""Recognizes the operations that gather rows, scatter them, or compute each one by itself."""
 
 from collections.abc import Callable, Set
 from functools import partial

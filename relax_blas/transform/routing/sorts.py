@@ -42,7 +42,7 @@ def without_sorts(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
             graph = Graph(list(block.bindings), aliases)
             for order in graph.values:
                 if order not in replacements and (keys := _sort_keys(graph, order)) is not None:
-                    planned = _Region(mod, graph, keys, order).replacements()
+                    planned = _SortedRegion(mod, graph, keys, order).replacements()
                     operators |= {op_name(graph.values[var]) or "" for var in planned}
                     replacements |= planned
 
@@ -83,7 +83,7 @@ def _repeated(builder: Builder, x: relax.Expr, count: int, like: relax.Expr) -> 
     return builder.reshape(builder.emit(relax.op.repeat(x, count, 0)), shape_of(like))
 
 
-class _Region:
+class _SortedRegion:
     """The tensors whose rows are in the order of one sort."""
 
     def __init__(self, mod: tvm.IRModule, graph: Graph, keys: relax.Expr, order: relax.Var) -> None:

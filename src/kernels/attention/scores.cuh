@@ -16,7 +16,7 @@ constexpr float kLog2E = 1.44269504f;
 
 __device__ inline float ReadFloat(Element element, const char* at) {
   return element == Element::kF32 ? *reinterpret_cast<const float*>(at)
-                                  : Widen(element, *reinterpret_cast<const uint16_t*>(at));
+                                  : Upcast(element, *reinterpret_cast<const uint16_t*>(at));
 }
 
 template <Element kElement>
@@ -79,7 +79,7 @@ class Scorer {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 2) {
         const uint32_t pair = Pack<C::kRounding>(x[i], x[i + 1]);
-        x[i] = Widen(C::kRounding, pair), x[i + 1] = Widen(C::kRounding, pair >> 16);
+        x[i] = Upcast(C::kRounding, pair), x[i + 1] = Upcast(C::kRounding, pair >> 16);
       }
     }
   }
@@ -128,7 +128,7 @@ class Scorer {
             x[i] += pair.x, x[i + 1] += pair.y;
           } else {
             const uint32_t pair = *reinterpret_cast<const uint32_t*>(at);
-            x[i] += Widen(kBias, pair), x[i + 1] += Widen(kBias, pair >> 16);
+            x[i] += Upcast(kBias, pair), x[i + 1] += Upcast(kBias, pair >> 16);
           }
         }
       }

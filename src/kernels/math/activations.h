@@ -1,7 +1,7 @@
 // The activations of an epilogue, under the names of relax_blas/descriptions/activations.py.
 //
 // `Exact` serves the backends that interpret a description, in float or double. Generated kernels
-// call `Fast` for a float32 result, which is good to a few roundings, and `Narrow` for a result of
+// call `Fast` for a float32 result, which is good to a few roundings, and `ForHalf` for a result of
 // 16 bits or fewer. Both default to the one before. Every form keeps NaN.
 #pragma once
 
@@ -27,7 +27,7 @@ template <typename Own>
 struct Activation {
 #ifdef __CUDACC__
   static __device__ float Fast(float x) { return Own::Exact(x); }
-  static __device__ float Narrow(float x) { return Own::Fast(x); }
+  static __device__ float ForHalf(float x) { return Own::Fast(x); }
 #endif
 };
 
@@ -49,7 +49,7 @@ struct Gelu : Activation<Gelu> {
 #ifdef __CUDACC__
   // max(x, 0) - t * Phi(-t) with t = |x|, where a polynomial gives log2(Phi(-t)). The fit is within
   // 4e-6 of GELU, and within 2.4e-5 of it relatively for t < 3.
-  static __device__ float Narrow(float x) {
+  static __device__ float ForHalf(float x) {
     const float t = fminf(fabsf(x), 6.5f);
     float log_tail = fmaf(t, -0.000408366963f, 0.00661126897f);
     log_tail = fmaf(t, log_tail, -0.0506589375f);

@@ -1,6 +1,6 @@
 // Converts between float32, in which kernels compute, and the bits of stored elements.
 //
-// Widening is exact. Narrowing rounds to the nearest value, keeps NaN, and for FP8 saturates.
+// An upcast is exact. A downcast rounds to the nearest value, keeps NaN, and for FP8 saturates.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace relax_blas {
 
-__device__ inline float Widen(Element element, uint16_t bits) {
+__device__ inline float Upcast(Element element, uint16_t bits) {
   if (element == Element::kBF16) return __uint_as_float(uint32_t{bits} << 16);
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -17,7 +17,7 @@ __device__ inline float Widen(Element element, uint16_t bits) {
 }
 
 __device__ inline float Decode(Element element, uint32_t bits) {
-  return element == Element::kF32 ? __uint_as_float(bits) : Widen(element, bits);
+  return element == Element::kF32 ? __uint_as_float(bits) : Upcast(element, bits);
 }
 
 // Two neighbours in the low 16 or 32 bits. FP8 saturates.
@@ -40,7 +40,7 @@ __device__ uint32_t Pack(float first, float second) {
 // To the nearest f16 or bf16.
 template <Element kElement>
 __device__ __forceinline__ float Round(float x) {
-  return Widen(kElement, Pack<kElement>(x, 0));
+  return Upcast(kElement, Pack<kElement>(x, 0));
 }
 
 }  // namespace relax_blas

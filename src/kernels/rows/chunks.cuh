@@ -37,7 +37,7 @@ class Chunk {
     const uint32_t pair = words_[j / 2];
     if (slot.element == Element::kBF16)
       return __uint_as_float(j % 2 ? pair & ~0xffffu : pair << 16);
-    return Widen(slot.element, j % 2 ? pair >> 16 : pair);
+    return Upcast(slot.element, j % 2 ? pair >> 16 : pair);
   }
 
  private:

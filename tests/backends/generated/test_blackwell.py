@@ -45,14 +45,14 @@ def every_step(g, out="bfloat16", **options):
 
 
 def mx_with_shared_weight(g, out, m=130, n=288, k=256):
-    arguments, dequantised = [], []
+    arguments, dequantized = [], []
     for batch, rows in ((3, m), (1, n)):
         values = g.tensor([batch, rows, k], E4M3)
         exponents = g.random.integers(121, 133, [batch, rows, k // 32], np.uint8)
         arguments.append((values.expr, g.given(swizzled(exponents)).expr))
-        dequantised.append(values.exact * 2.0 ** (exponents.astype(int) - 127).repeat(32, -1))
+        dequantized.append(values.exact * 2.0 ** (exponents.astype(int) - 127).repeat(32, -1))
     (a, a_scale), (b, b_scale) = arguments
-    return built(g, ops.bmm_mxfp8(a, b, a_scale, b_scale, out), *dequantised, out)
+    return built(g, ops.bmm_mxfp8(a, b, a_scale, b_scale, out), *dequantized, out)
 
 
 def mx_with_steps(g):

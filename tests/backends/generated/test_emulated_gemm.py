@@ -10,9 +10,9 @@ import pytest
 from relax_blas.backends import BACKENDS
 from relax_blas.backends.generated.text import WEIGHT_ELEMENTS
 from relax_blas.matching.graph import UPPER_BOUNDS
-from support.cases import narrow
+from support.cases import weight_only
 from support.cases.hopper import qkv, swiglu_with_odd_columns
-from support.cases.narrow import BF16, E2M1, E8M0, F16
+from support.cases.weight_only import BF16, E2M1, E8M0, F16
 from support.cuda_emulator import Emulator
 from support.graphs import Graph, as_list, module_of
 from support.values import E4M3, E5M2, assert_close
@@ -142,7 +142,7 @@ def test_every_code_in_every_position(dequantizers, form):
         expected = (centered.astype(float) * scale + shift).astype(F32).astype(form.dtype)
 
         weights, factors = np.zeros((3, 32), form.dtype), np.zeros(3, F32)
-        stored = narrow.packed(bits) if form.code in NIBBLES else bits
+        stored = weight_only.packed(bits) if form.code in NIBBLES else bits
         call(dequantizers[f"dequantize{FORMATS.index(form)}"], stored, quant, weights, factors)
         weights[1] = weights[1].reshape(4, 4, 2).transpose(0, 2, 1).ravel()
         assert (factors > 0).tolist() == [True, "int4" in form.code, True]
@@ -281,10 +281,10 @@ def test_each_tile_of_each_expert_is_visited_once(schedule):
     [
         (swiglu_with_odd_columns, "sm80 16x16/8", {17: 1}),
         (qkv, "sm80 32x16/8", {1: 1, 33: 1}),
-        (narrow.merged_gate, "sm80 8x16/8", {9: 1}),
-        (narrow.narrow_residual, "sm80 32x32/4", {5: 1}),
+        (weight_only.merged_gate, "sm80 8x16/8", {9: 1}),
+        (weight_only.quantized_residual, "sm80 32x32/4", {5: 1}),
         # With more than 256 routes, a launch of its own groups them.
-        (narrow.experts_in_mxfp4, "sm80 16x32/4", {40: 1, 260: 2}),
+        (weight_only.experts_in_mxfp4, "sm80 16x32/4", {40: 1, 260: 2}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -55,12 +55,12 @@ def test_several_batch_axes(cutlass):
 def test_gated_fp8_with_block_scales(cutlass):
     g = Graph()
 
-    def dequantised(rows, block_rows):
+    def dequantized(rows, block_rows):
         scales = g.scale([rows // block_rows, 2]).repeat(128, 1).repeat(block_rows, 0)
         return g.tensor([rows, 256], "float8_e4m3fn").astype("float32") * scales
 
-    x = dequantised(70, 1)
-    y = (x @ dequantised(384, 128).T).activate("silu") * (x @ dequantised(384, 128).T)
+    x = dequantized(70, 1)
+    y = (x @ dequantized(384, 128).T).activate("silu") * (x @ dequantized(384, 128).T)
     assert cutlass.check(g, y).entries[0].fused == ("block_scale", "silu", "gate")
 
 

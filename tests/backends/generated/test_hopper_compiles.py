@@ -10,7 +10,7 @@ import relax_blas
 from relax_blas.backends import BACKENDS
 from support import cuda_recorder
 from support.cases.hopper import FAMILIES
-from support.cases.narrow import experts_in_int4
+from support.cases.weight_only import experts_in_int4
 from support.graphs import module_of
 from support.platforms import cuda_target, gemms_in, with_tactic
 from support.processes import run_python
@@ -43,7 +43,7 @@ def test_families_compile_and_map_their_operands(tmp_path):
     run_python(code, env=cuda_recorder.environment(tmp_path, "sm_90"))
 
 
-def test_the_loaders_of_routed_rows_and_narrow_weights_compile():
+def test_the_loaders_of_routed_rows_and_quantized_weights_compile():
     with with_tactic("transposed 16x128/2"):
         offloaded = relax_blas.Offload(cuda_target(), ["cutlass"])(module_of(experts_in_int4, m=1))
     assert len(offloaded.attrs["external_mods"]) == 1

@@ -10,7 +10,7 @@ from tvm import relax
 
 from relax_blas.backends.generated.attention.tactics import parse
 from relax_blas.backends.generated.gemm.hopper_tactics import HopperTactic
-from support.cases import narrow
+from support.cases import weight_only
 from support.cases.attention import ATTENTION_CASES, ATTENTION_FAMILIES
 from support.cases.fp8 import mx, scaled
 from support.cases.hopper import FAMILIES, bias_gelu_residual, qkv
@@ -29,13 +29,13 @@ HELPERS = [
 ]
 
 SM80_FAMILIES = {"sm80 16x16/8": bias_gelu_residual, "sm80 32x32/4": qkv}
-NARROW_FAMILIES = {
-    "narrow, sm80": (narrow.merged_gate, "sm80 8x16/8"),
-    "narrow, Hopper": (narrow.narrow_qkv, "transposed 128x128/2"),
-    "narrow, transposed": (narrow.merged_gate, "transposed 64x128/2 split 2"),
-    "routed, transposed": (narrow.experts_in_int4, "transposed 16x128/2"),
-    "routed, sm80": (narrow.experts_in_mxfp4, "sm80 16x32/4"),
-    "routed, Hopper": (narrow.experts_swiglu, "pingpong 64x128"),
+WEIGHT_ONLY_FAMILIES = {
+    "weight-only, sm80": (weight_only.merged_gate, "sm80 8x16/8"),
+    "weight-only, Hopper": (weight_only.quantized_qkv, "transposed 128x128/2"),
+    "weight-only, transposed": (weight_only.merged_gate, "transposed 64x128/2 split 2"),
+    "routed, transposed": (weight_only.experts_in_int4, "transposed 16x128/2"),
+    "routed, sm80": (weight_only.experts_in_mxfp4, "sm80 16x32/4"),
+    "routed, Hopper": (weight_only.experts_swiglu, "pingpong 64x128"),
 }
 ROWS_FAMILIES = [
     "sum_used_again",
@@ -72,8 +72,8 @@ def run_family(family):
     elif family in SM80_FAMILIES:
         with with_tactic(family):
             run_sizes(platform_for("cutlass"), SM80_FAMILIES[family], [{"m": m} for m in (15, 33)])
-    elif family in NARROW_FAMILIES:
-        build, tactic = NARROW_FAMILIES[family]
+    elif family in WEIGHT_ONLY_FAMILIES:
+        build, tactic = WEIGHT_ONLY_FAMILIES[family]
         with with_tactic(tactic):
             run_sizes(platform_for("cutlass"), build, [{"m": m} for m in (1, 63, 65)])
     elif family in ROWS_FAMILIES:
@@ -98,7 +98,7 @@ def run_family(family):
     [
         *FAMILIES,
         *SM80_FAMILIES,
-        *NARROW_FAMILIES,
+        *WEIGHT_ONLY_FAMILIES,
         *ATTENTION_FAMILIES,
         *ROWS_FAMILIES,
         "depthwise",

@@ -7,8 +7,8 @@ from relax_blas.backends import BACKENDS
 from relax_blas.matching.graph import UPPER_BOUNDS
 from support.cases.attention import ATTENTION_CASES, ATTENTION_FAMILIES, SIZES
 from support.cases.hopper import swiglu_with_odd_columns
-from support.cases.narrow import experts_in_mxfp4, merged_gate
 from support.cases.rows import CASES
+from support.cases.weight_only import experts_in_mxfp4, merged_gate
 from support.graphs import module_of
 from support.platforms import cuda_target, with_tactic
 

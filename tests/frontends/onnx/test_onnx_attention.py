@@ -96,7 +96,7 @@ REFUSED = {
     "a mask of lengths has the shape": changed("merged, padded", {3: integers([1] * 8)}),
     "a unidirectional key has the shape": changed("multi-head, across", unidirectional=1),
     "the output y3": changed("multi-head, after a past", outputs=(0, 3)),
-    "a quantised cache": changed("grouped, a prompt", k_quant_type="PER_TENSOR"),
+    "a quantized cache": changed("grouped, a prompt", k_quant_type="PER_TENSOR"),
     "sliding_window_cache=1": changed("grouped, a prompt", sliding_window_cache=1),
     "query_seqlens": changed("grouped, a prompt", {16: integers([5, 5])}),
     "cannot be rotated in pairs": changed("rotary, on part of each head", rotary_embedding_dim=7),

@@ -38,7 +38,7 @@ def test_same_padding_counts_dilations(auto_pad, pads):
 
 
 @pytest.mark.parametrize("x", [IMAGE, np.abs(IMAGE), IMAGE * 0], ids=["mixed", "positive", "zero"])
-def test_dynamic_quantisation(x):
+def test_dynamic_quantization(x):
     model = single("DynamicQuantizeLinear", outputs=["y", "scale", "origin"])
     np.testing.assert_array_equal(run(model, x), *ReferenceEvaluator(model).run(None, {"x": x}))
 

@@ -208,7 +208,7 @@ def test_einsum_and_pointwise_convolution_are_offloaded(target, dtype):
     check(target, text, inputs, weights)
 
 
-def test_quantisation(target):
+def test_quantization(target):
     text = """
         bytes = QuantizeLinear(x, scale, origin)  back = DequantizeLinear(bytes, scale, origin)
         _small = QuantizeLinear<output_dtype = 17>(x, scale)  fp8 = DequantizeLinear(_small, scale)

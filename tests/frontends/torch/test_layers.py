@@ -11,7 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 import relax_blas
 from relax_blas.frontends.torch.aten import to_numpy
 from relax_blas.ir.composites import Composite
-from relax_blas.transform.canonical import canonicalise
+from relax_blas.transform.canonical import canonicalize
 from support.functions import assert_near, offloaded, operators, run, without_libs
 from support.models import Function, device_of
 
@@ -66,7 +66,7 @@ def test_attention(target, dtype, dynamic):
     own, other = {0: batch, 2: queries}, {0: batch, 2: keys}
     axes = ((own, other, other, {**own, 3: keys}, own),) if dynamic else None
     mod = relax_blas.from_torch(Function(attentions), args, axes)
-    assert operators(canonicalise(mod, CPU)).count("attention") == 4
+    assert operators(canonicalize(mod, CPU)).count("attention") == 4
     assert len(offloaded(mod, target)) == 8
     args = attention_inputs(dtype, 2, 9, 6) if dynamic else args
     check([target, without_libs(target)], mod, attentions, args)
@@ -78,7 +78,7 @@ def test_repeated_kv_heads_are_passed_once():
         return attend(q, repeated, repeated, is_causal=True)
 
     args = torch.randn(2, 4, 5, 8).half(), torch.randn(2, 2, 7, 8).half()
-    mod = canonicalise(relax_blas.from_torch(Function(function), args), CPU)
+    mod = canonicalize(relax_blas.from_torch(Function(function), args), CPU)
     assert operators(mod) == ["attention"]
     assert Composite.of(mod["main"].body.blocks[0].bindings[0].value).causal == "TopLeft"
 
@@ -192,7 +192,7 @@ def test_softmax_and_norms(target, dtype):
     x = 1000 + 4 * torch.randint(-3, 4, (2, 4, 64))
     args = x.to(dtype), torch.randn(64).to(dtype), special.to(dtype)
     mod = relax_blas.from_torch(Function(norms), args)
-    names = operators(canonicalise(mod, CPU) if dtype == torch.float64 else mod)
+    names = operators(canonicalize(mod, CPU) if dtype == torch.float64 else mod)
     counts = [names.count(f"nn.{name}") for name in ("layer_norm", "rms_norm", "softmax")]
     assert counts == [3, 1, 4]
     # Long sums round more often than their results do.
@@ -245,7 +245,7 @@ def test_a_window_far_larger_than_its_image(target):
     x = torch.randn(2, 8, 5, 7)
     mod = relax_blas.from_torch(Function(function), (x,))
     check([target], mod, function, (x,))
-    script = canonicalise(mod, target).script()
+    script = canonicalize(mod, target).script()
     assert "1280" in mod.script() and "1280" not in script and "900" not in script
 
 

@@ -29,7 +29,7 @@ def swizzled(linear, padding=0):
 
 
 def built(g, expr, a, b, out_dtype, factor=1.0):
-    """A builder's result, where `a` and `b` are the dequantised operands."""
+    """A builder's result, where `a` and `b` are the dequantized operands."""
     exact, error = product(a, b.swapaxes(-1, -2), fp8=True)
     exact, error = exact * factor, error * factor + 4 * rounding(exact * factor, "float32")
     if "float8" in out_dtype:
@@ -63,7 +63,7 @@ def scaled(
 
 
 def mx(g, batch=(), m="m", n=96, k=160, dtype=E4M3, out="bfloat16", scale_dtype="uint8"):
-    exprs, dequantised = [], []
+    exprs, dequantized = [], []
     for rows in (m, n):
         values = g.tensor([*batch, rows, k], dtype)
         exponents = g.random.integers(121, 133, g.concrete([*batch, rows, k // 32]), np.uint8)
@@ -76,10 +76,10 @@ def mx(g, batch=(), m="m", n=96, k=160, dtype=E4M3, out="bfloat16", scale_dtype=
             )
             g.parameters[-1] = scales.expr
         exprs.append((values.expr, scales.expr))
-        dequantised.append(values.exact * 2.0 ** (exponents.astype(int) - 127).repeat(32, -1))
+        dequantized.append(values.exact * 2.0 ** (exponents.astype(int) - 127).repeat(32, -1))
     (a, sa), (b, sb) = exprs
     return built(
-        g, (ops.bmm_mxfp8 if batch else ops.mm_mxfp8)(a, b, sa, sb, out), *dequantised, out
+        g, (ops.bmm_mxfp8 if batch else ops.mm_mxfp8)(a, b, sa, sb, out), *dequantized, out
     )
 
 
@@ -135,7 +135,7 @@ def fp8_cases(e4m3=E4M3, e5m2=E5M2):
         y = g.tensor([3, 8, 32], e4m3).matmul(g.operand([3, 32, 16], e4m3, True), "float32")
         return y * g.scale([3, 8, 1])
 
-    def dequantised(g):
+    def dequantized(g):
         a = g.tensor([40, 64], e4m3).astype("bfloat16") * g.scale([40, 1], "bfloat16")
         b = g.scale([48, 1], "bfloat16") * g.tensor([48, 64], e4m3).astype("bfloat16")
         return a @ b.T
@@ -161,7 +161,7 @@ def fp8_cases(e4m3=E4M3, e5m2=E5M2):
         return y.astype("bfloat16")
 
     case("[B, M, 1] is no scalar", per_row_and_batch, **scale)
-    case("dequantised operands", dequantised, GPUS, **scale)
+    case("dequantized operands", dequantized, GPUS, **scale)
     if e4m3 == E4M3:  # R.dequantize knows no FNUZ types.
         case("R.dequantize of operands", dequantize_operands, GPUS, **scale)
     case("R.dequantize of the result", lambda g: dequantize(g, linear(g), g.scale([48])), **scale)

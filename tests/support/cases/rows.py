@@ -22,7 +22,7 @@ def case(*launches, **sizes):
     return register
 
 
-def _normalised(x, axes, centre, view=None):
+def _normalized(x, axes, centre, view=None):
     """The values and their error."""
     exact, error = (each.reshape(view or each.shape) for each in (x.exact, x.error))
     exact = exact - centre * exact.mean(axes, keepdims=True)
@@ -31,8 +31,8 @@ def _normalised(x, axes, centre, view=None):
     return (each.reshape(x.exact.shape) for each in (exact * factor, error))
 
 
-def _affine(x, expr, normalised, weight, bias):
-    exact, error = normalised
+def _affine(x, expr, normalized, weight, bias):
+    exact, error = normalized
     scale, slack = (1, 0) if weight is None else (weight.exact, weight.error)
     error = error * abs(scale) + abs(exact) * slack
     return Value(x.graph, expr, exact * scale + (0 if bias is None else bias.exact), error)
@@ -47,7 +47,7 @@ def norm(x, weight=None, bias=None, rank=1, centre=True):
         expr = op.nn.layer_norm(x.expr, gamma, beta, axes)
     else:
         expr = op.nn.rms_norm(x.expr, gamma, axes)
-    return _affine(x, expr, _normalised(x, tuple(axes), centre), weight, bias)
+    return _affine(x, expr, _normalized(x, tuple(axes), centre), weight, bias)
 
 
 def wide_norm(x, *parameters, **options):
@@ -59,12 +59,12 @@ def wide_norm(x, *parameters, **options):
 def group_norm(x, weight, bias, groups):
     pixels = list(range(2, x.exact.ndim))
     expr = op.nn.group_norm(x.expr, weight.expr, bias.expr, groups, 1, pixels)
-    normalised = _normalised(x, -1, True, (len(x.exact), groups, -1))
+    normalized = _normalized(x, -1, True, (len(x.exact), groups, -1))
     by_channel = (
         Value(x.graph, p.expr, p.exact.reshape(-1, *[1] * len(pixels)), rounds=False)
         for p in (weight, bias)
     )
-    return _affine(x, expr, normalised, *by_channel)
+    return _affine(x, expr, normalized, *by_channel)
 
 
 def group_norm_of_pixels(x, weight, bias, groups):
@@ -73,7 +73,7 @@ def group_norm_of_pixels(x, weight, bias, groups):
         x.expr, weight.expr, bias.expr, groups, -1, [*range(1, x.exact.ndim - 1)]
     )
     view = len(x.exact), -1, groups, x.exact.shape[-1] // groups
-    return _affine(x, expr, _normalised(x, (1, 3), True, view), weight, bias)
+    return _affine(x, expr, _normalized(x, (1, 3), True, view), weight, bias)
 
 
 def softmax(x):
@@ -181,7 +181,7 @@ def adaptive_norm(g):
     return x, wide_norm(x) * (scale.astype(F32) + 1).astype(BF16) + shift
 
 
-def _quantised(x, dtype):
+def _quantized(x, dtype):
     limit = {E4M3: 448, E5M2: 57344}[dtype]
     return Value(x.graph, ops.encode_fp8(x.expr, dtype), np.clip(x.exact, -limit, limit), x.error)
 
@@ -190,7 +190,7 @@ def _quantised(x, dtype):
 def fp8_outputs(g):
     normed = wide_norm(g.tensor(["m", 256], BF16), g.tensor([256], BF16), centre=False)
     scaled = normed.astype(F32) / g.given(np.array([0.005], F32))
-    return _quantised(scaled, E4M3), _quantised(norm(g.tensor(["m", 7], F32)), E5M2)
+    return _quantized(scaled, E4M3), _quantized(norm(g.tensor(["m", 7], F32)), E5M2)
 
 
 @case("layer_norm scale bias", "rms_norm scale")

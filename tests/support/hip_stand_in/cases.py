@@ -63,7 +63,7 @@ OWN_CASES = {
 
 
 def _fp8_cases(e4m3, e5m2):
-    def quantised(g):
+    def quantized(g):
         y = g.linear(24, 32, 48, e4m3, "float32") * g.scale([]) * g.scale([])
         y = (y + g.tensor([32], "float16").astype("float32")).activate("silu")
         return (y * g.given(np.array([80], "float32"))).astype(e4m3)
@@ -78,7 +78,7 @@ def _fp8_cases(e4m3, e5m2):
         "f32 bias": _fusing(
             partial(_biased, dtype=e4m3, out="float16"), "scale", "bias", "silu", "cast"
         ),
-        "FP8 in and out": _fusing(quantised, "scale", "bias", "silu", "scale", "cast"),
+        "FP8 in and out": _fusing(quantized, "scale", "bias", "silu", "scale", "cast"),
     }
 
 
@@ -95,7 +95,7 @@ def adapted(name, cases, platform):
         pytest.skip("only gfx942 has FNUZ FP8")
     if cases is OCP_CASES and not architecture.startswith(("gfx950", "gfx12")):
         pytest.skip("only gfx950 and gfx12 have OCP FP8")
-    if name in ("dequantised operands", "R.dequantize of operands"):
+    if name in ("dequantized operands", "R.dequantize of operands"):
         # hipBLASLt cannot apply these scales. TVM then sums in bfloat16, or truncates FP8.
         return Declined(case.build)
     if architecture == "gfx90a" and name.startswith("bfloat16-float32"):

@@ -44,7 +44,7 @@ class _ExactFp8(relax.PyExprMutator):
         return cast(result, str(original.ty.dtype))
 
 
-def _initialised(module, offloaded):
+def _initialized(module, offloaded):
     """The module's function, given its constants as TVM's constant loader would."""
     symbol = module["get_symbol"]()
     if names := module["get_const_vars"]():
@@ -54,9 +54,9 @@ def _initialised(module, offloaded):
 
 
 @cache
-def _compiled(serialised):
+def _compiled(serialized):
     """Architectures mostly leave the same graph to TVM."""
-    return tvm.compile(tvm.ir.load_json(serialised), "llvm")
+    return tvm.compile(tvm.ir.load_json(serialized), "llvm")
 
 
 class StandInPlatform(Platform):
@@ -74,7 +74,7 @@ class StandInPlatform(Platform):
         symbols = []
         for module in offloaded.attrs.get("external_mods", ()):
             symbols.append(module["get_symbol"]())
-            function = partial(self._call, _initialised(module, offloaded))
+            function = partial(self._call, _initialized(module, offloaded))
             tvm.register_global_func(symbols[-1], function)
         try:
             host = tvm.IRModule(offloaded.functions)
@@ -88,7 +88,7 @@ class StandInPlatform(Platform):
         """The function of a graph that is offloaded whole. Dropping it unloads its module."""
         offloaded = self.offload(graph.module(as_list(outputs)), **options)
         (module,) = offloaded.attrs["external_mods"]
-        return _initialised(module, offloaded)
+        return _initialized(module, offloaded)
 
     def kernel_with_constants(self, graph, value):
         """A kernel that holds the graph's constants, which our own partitioner would pass to it."""
@@ -96,7 +96,7 @@ class StandInPlatform(Platform):
         bind = relax.transform.FuseOpsByPattern(patterns, True, annotate_codegen=True)
         offloaded = relax.transform.RunCodegen()(bind(graph.module([value])))
         (module,) = offloaded.attrs["external_mods"]
-        return _initialised(module, offloaded)
+        return _initialized(module, offloaded)
 
     @contextmanager
     def bound(self, graph, value, device=0, offset=0):

@@ -51,7 +51,7 @@ hipError_t Fail(hipError_t error) { return last_error = error; }
 
 bool IsCreated(hipStream_t stream) { return state.streams.count(stream); }
 
-// Allocating and freeing synchronise, which a capture allows only to threads that ask.
+// Allocating and freeing synchronize, which a capture allows only to threads that ask.
 bool BreaksCapture(const char* call) {
   if (!AnyStreamCaptures() || capture_mode == hipStreamCaptureModeRelaxed) return false;
   Misuse(std::string(call) + " during a capture");

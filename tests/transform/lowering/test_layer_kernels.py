@@ -8,7 +8,7 @@ import relax_blas
 from support.functions import assert_near, exactly, function_of, normal, run, without_libs
 
 
-def normalised(x, axes, centre=True):
+def normalized(x, axes, centre=True):
     x = x - centre * x.mean(axes, keepdims=True)
     return x / np.sqrt((x * x).mean(axes, keepdims=True) + 1e-5)
 
@@ -40,13 +40,13 @@ def test_norms(target, dtype, mean, spread):
     g, w, x = exactly(arrays).values()
     g = g[:, None, None]
     expected = {
-        "layer": normalised(x, -1) * w + w,
-        "bare": normalised(x, -1),
-        "channels": normalised(x, 1) * g + g,
-        "rms": normalised(x, -1, centre=False) * w,
-        "group": normalised(x.reshape(3, 2, -1), -1).reshape(x.shape) * g + g,
-        "group_last": normalised(x.reshape(3, 20, 3, 2), (1, 3)).reshape(x.shape) * w + w,
-        "instance": normalised(x, (2, 3)) * g + g,
+        "layer": normalized(x, -1) * w + w,
+        "bare": normalized(x, -1),
+        "channels": normalized(x, 1) * g + g,
+        "rms": normalized(x, -1, centre=False) * w,
+        "group": normalized(x.reshape(3, 2, -1), -1).reshape(x.shape) * g + g,
+        "group_last": normalized(x.reshape(3, 20, 3, 2), (1, 3)).reshape(x.shape) * w + w,
+        "instance": normalized(x, (2, 3)) * g + g,
     }
     for runner in (run_lowered, run):
         assert_near(runner(function_of(build, arrays, {3: "n"}), target, arrays), expected, 2)
@@ -72,8 +72,8 @@ def test_long_rows(target):
     expected = {
         "softmax": softmax,
         "log_softmax": np.log(softmax),
-        "layer": normalised(x, -1) + 1,
-        "rms": normalised(x, -1, centre=False),
+        "layer": normalized(x, -1) + 1,
+        "rms": normalized(x, -1, centre=False),
         "pool": x.reshape(1, 1, 2, -1).mean(-1),
         "global_pool": x.mean(-1, keepdims=True),
     }
@@ -130,8 +130,8 @@ def test_rows_of_any_shape_with_what_tvm_fuses_after_them(target, shape):
     x, w, gate = exactly(arrays).values()
     softmax = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
     expected = {
-        "rms": normalised(x, -1, centre=False) * w * gate + x,
-        "layer": (normalised(x, -1) * w + w) * gate + w,
+        "rms": normalized(x, -1, centre=False) * w * gate + x,
+        "layer": (normalized(x, -1) * w + w) * gate + w,
         "softmax": softmax * w,
         "log_softmax": np.log(softmax) + gate,
     }

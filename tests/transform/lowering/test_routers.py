@@ -21,7 +21,7 @@ from support.platforms import cuda_target
 BIAS = torch.arange(16) % 5 / 64
 
 
-def normalised(x):
+def normalized(x):
     weights, routes = x.softmax(-1).topk(3)
     return weights / weights.sum(-1, keepdim=True), routes
 
@@ -77,7 +77,7 @@ def emulated(mod):
 
 @pytest.mark.parametrize("rows", [1, 6, None])
 @pytest.mark.parametrize(
-    "router", [normalised, softmax_last, in_groups, across_rows, along_a_middle_axis]
+    "router", [normalized, softmax_last, in_groups, across_rows, along_a_middle_axis]
 )
 def test_values(target, router, rows):
     sizes = None if rows else (({0: Dim("n")},),)
@@ -101,7 +101,7 @@ def test_ties_keep_their_order_and_nan_comes_first(target):
     assert places.tolist() == [[0, 1, 2], [7, 299, 0], [5, 260, 0]]
 
 
-@pytest.mark.parametrize("router", [normalised, softmax_last, in_groups])
+@pytest.mark.parametrize("router", [normalized, softmax_last, in_groups])
 def test_a_router_is_one_launch(router):
     mod = relax_blas.from_torch(Function(router), (torch.randn(5, 16),), (({0: Dim("n")},),))
     lowered = relax_blas.Offload(cuda_target())(mod)

@@ -103,7 +103,7 @@ class GemmGenerator(Generator[Gemm]):
         return next(filter(None, (_refusal(gemm, name) for name in device.architectures)), None)
 
     def priority(self, gemm: Gemm, device: Device) -> Priority:
-        if gemm.routing or gemm.has_narrow_weights:
+        if gemm.routing or gemm.is_weight_only:
             return Priority.FASTER_THAN_LIBRARY
 
         def best(name: str) -> Priority:

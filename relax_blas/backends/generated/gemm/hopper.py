@@ -29,10 +29,10 @@ _LARGEST_SIZE = 2**31 - 1024
 
 def check(gemm: Gemm, architecture: str) -> str | None:
     a, first, last = gemm.a, gemm.products[0], gemm.products[-1]
-    is_alike = gemm.is_fp8 or gemm.has_narrow_weights or first.b.dtype == a.dtype
+    is_alike = gemm.is_fp8 or gemm.is_weight_only or first.b.dtype == a.dtype
     if gemm.accumulator != "float32" or not is_alike:
         return f"it cannot multiply {a.dtype} by {first.b.dtype} in {gemm.accumulator}"
-    if gemm.scaling and not (gemm.is_fp8 or gemm.has_narrow_weights):
+    if gemm.scaling and not (gemm.is_fp8 or gemm.is_weight_only):
         return "its block scales are for FP8 only"
     if ZERO in (gemm.k, *(product.n for product in gemm.products)):
         return "it needs N and K that are not zero"
@@ -43,12 +43,12 @@ def check(gemm: Gemm, architecture: str) -> str | None:
         return "its M, N and K must be below 2^31"
     if gemm.is_fp8 and not all(matrix.k_major for matrix in gemm.matrices):
         return "FP8 operands must be K-major: store the right one as [N, K] and transpose it"
-    if gemm.has_narrow_weights and not a.k_major:
+    if gemm.is_weight_only and not a.k_major:
         return "with quantized weights the left operand must be K-major"
-    is_plain = not (gemm.is_fp8 or gemm.has_narrow_weights or gemm.batch)
+    is_plain = not (gemm.is_fp8 or gemm.is_weight_only or gemm.batch)
     if may_need_padding(gemm) and not is_plain:
         return "it needs a constant K, and operands whose strides are multiples of 16 bytes"
-    if gemm.has_narrow_weights and not (has_even_rows(gemm) and first.n.static):
+    if gemm.is_weight_only and not (has_even_rows(gemm) and first.n.static):
         return "with quantized weights N must be constant, and it and the outputs' strides even"
     outputs = [product.output for product in gemm.products if product.output]
     if not all(output.offset.multiple_of(16) for output in outputs):
@@ -66,12 +66,12 @@ def priority(gemm: Gemm, architecture: str) -> Priority:
 
 def tactics(gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int) -> list[str]:
     """Those that fit, fastest first by the kernel's model."""
-    kernel = transposed if gemm.has_narrow_weights else hopper_model
+    kernel = transposed if gemm.is_weight_only else hopper_model
     return [str(tactic) for tactic in kernel.ranked(gemm, m, batch, sm_count)]
 
 
 def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
-    chosen = (TransposedTactic if gemm.has_narrow_weights else HopperTactic).parse(tactic)
+    chosen = (TransposedTactic if gemm.is_weight_only else HopperTactic).parse(tactic)
     tile = tile_operand(gemm) if isinstance(chosen, HopperTactic) and chosen.loads_tiles() else None
     accesses = ["Tile" if x is tile else epilogue.access(x) for x in epilogue.inputs(gemm)]
     constants = {
@@ -85,5 +85,5 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         "kAlignedOutput": all(map(has_aligned_rows, gemm.products)),
     }
     config = configs.config(gemm, tactic, constants, accesses, chosen.mma(gemm))
-    text = configs.kernel(gemm, "Transposed" if gemm.has_narrow_weights else "Hopper", config)
+    text = configs.kernel(gemm, "Transposed" if gemm.is_weight_only else "Hopper", config)
     return Source(text, architecture, embeds_cubin=True)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ....descriptions.dtypes import E8M0, HALF, NIBBLES, OCP_FP8, bits
-from ....descriptions.gemm import NARROW_FEATURES, ROUTED_FEATURE, BlockScale, Gemm, Matrix
+from ....descriptions.gemm import ROUTED_FEATURE, WEIGHT_ONLY_FEATURES, BlockScale, Gemm, Matrix
 from ....descriptions.sizes import ONE, Size, ceil_div
 from ..text import WEIGHT_ELEMENTS as ELEMENTS
 
-FEATURES = (*NARROW_FEATURES, ROUTED_FEATURE)
+FEATURES = (*WEIGHT_ONLY_FEATURES, ROUTED_FEATURE)
 _BLOCK_DTYPES = (*HALF, "float32", "float8_e4m3fn", E8M0, "int8", "uint8", "int32")
 # Each has a counter in shared memory.
 _MOST_EXPERTS = 2048
@@ -24,13 +24,13 @@ def check(gemm: Gemm) -> str | None:
             return f"it takes at most {_MOST_EXPERTS} experts"
         if not gemm.k.multiple_of(128 // bits(gemm.a.dtype)):
             return "a routed row must be a multiple of 16 bytes"
-    if not gemm.has_narrow_weights:
+    if not gemm.is_weight_only:
         return None
     b = gemm.products[0].b
     if gemm.a.dtype not in HALF or gemm.a.blocks or gemm.accumulator != "float32":
         return "quantized weights need f16 or bf16 activations"
     if len({_form(product.b) for product in gemm.products}) > 1:
-        return "weights that share a launch must be quantised alike"
+        return "weights that share a launch must be quantized alike"
     is_integer = "int" in b.dtype
     if not is_integer and b.dtype not in (*NIBBLES, *OCP_FP8):
         return f"it cannot dequantize {b.dtype}"
@@ -62,9 +62,9 @@ def constants(gemm: Gemm) -> dict[str, object]:
         "kElement": f"Element::k{ELEMENTS[gemm.a.dtype]}",
         "kExperts": gemm.batch[0].factor if gemm.routing else 0,
         "kHasInt64Routes": bool(gemm.routing and gemm.routing.routes.dtype == "int64"),
-        "kWeightOnly": gemm.has_narrow_weights,
+        "kWeightOnly": gemm.is_weight_only,
     }
-    if not gemm.has_narrow_weights:
+    if not gemm.is_weight_only:
         return found
     b = gemm.products[0].b
     code, is_packed = f"Element::k{ELEMENTS[b.dtype]}", _is_exact_in(gemm.a.dtype, b)
@@ -72,7 +72,7 @@ def constants(gemm: Gemm) -> dict[str, object]:
 
 
 def function(gemm: Gemm) -> str:
-    if not gemm.has_narrow_weights:
+    if not gemm.is_weight_only:
         return ""
     cases = (
         f"    if (index == {index}) return {{Element::k{ELEMENTS[x[0]]}, {x[1]}, {x[2]}}};\n"

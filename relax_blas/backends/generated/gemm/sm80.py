@@ -34,7 +34,7 @@ def check(gemm: Gemm, architecture: str) -> str | None:
     if gemm.accumulator != "float32" or dtype not in HALF:
         return "it multiplies only f16 or bf16, in f32"
     is_alike = not gemm.scaling and all(matrix.dtype == dtype for matrix in gemm.matrices)
-    if not (is_alike or gemm.has_narrow_weights) or not all(x.k_major for x in gemm.matrices):
+    if not (is_alike or gemm.is_weight_only) or not all(x.k_major for x in gemm.matrices):
         return "its operands must be K-major, and of one dtype"
     if not all(size.static for size in (gemm.k, *(product.n for product in gemm.products))):
         return "it needs N and K that are constant and not zero"
@@ -50,7 +50,7 @@ def check(gemm: Gemm, architecture: str) -> str | None:
 def leading_rows(gemm: Gemm) -> int:
     if gemm.routing:
         return _LEADING_ROUTES
-    return _LEADING_QUANTIZED_ROWS if gemm.has_narrow_weights else _LEADING_ROWS
+    return _LEADING_QUANTIZED_ROWS if gemm.is_weight_only else _LEADING_ROWS
 
 
 def priority(gemm: Gemm, architecture: str) -> Priority:
@@ -63,7 +63,7 @@ def priority(gemm: Gemm, architecture: str) -> Priority:
 
 def tactics(gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int) -> list[str]:
     """Each is the rows, the weights' rows and the warps of a block."""
-    if gemm.has_narrow_weights:
+    if gemm.is_weight_only:
         return _quantized_tactics(gemm, m, batch, sm_count)
     if m > 16:
         return [f"sm80 {32 if m <= 32 else 64}x32/4", "sm80 32x16/8"]

@@ -56,7 +56,7 @@ class TransposedTactic:
 
 
 @dataclass(frozen=True)
-class Costs:
+class TransposedCosts:
     """In nanoseconds, fitted to an H100's times with weights of 4 bits."""
 
     # An MMA of 64 weights takes a soft maximum of the times to dequantize and to multiply.
@@ -74,7 +74,12 @@ class Costs:
 
 
 def nanoseconds(
-    gemm: Gemm, tactic: TransposedTactic, m: int, batch: int, sm_count: int, costs: Costs = Costs()
+    gemm: Gemm,
+    tactic: TransposedTactic,
+    m: int,
+    batch: int,
+    sm_count: int,
+    costs: TransposedCosts = TransposedCosts(),
 ) -> float:
     def slowest(*times: float) -> float:
         return sum(time**4 for time in times) ** 0.25

@@ -12,7 +12,7 @@ from . import (  # noqa: F401
     layers,
     microsoft_attention,
     microsoft_layers,
-    quantised,
+    quantized,
     reductions,
     resize,
     rotary,

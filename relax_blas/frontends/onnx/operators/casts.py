@@ -1,4 +1,4 @@
-"""Constants, casts and quantisation."""
+"""Constants, casts and quantization."""
 
 import numpy as np
 from tvm import relax
@@ -7,7 +7,7 @@ from tvm.relax import op
 from ....descriptions.dtypes import FP8
 from ....ir.builder import Builder
 from ....ir.fp8_codes import saturate
-from ....ir.queries import dtype_of, is_float, shape_of, widened
+from ....ir.queries import compute_dtype, dtype_of, is_float, shape_of
 from ....ir.shapes import same_size
 from ...common.slicing import replaced, window
 from ...errors import ModelError
@@ -93,8 +93,8 @@ def _quantize(node: OnnxNode) -> relax.Expr:
     if not is_float(divided_in) or divided_in.startswith("float8"):
         raise ModelError(f"a division in {divided_in} is not supported")
     values = builder.emit(builder.cast(x, divided_in) / _broadcastable(node, scale, divided_in))
-    values = builder.widen(values) if dtype in FP8 else op.round(builder.widen(values))
-    if (zero_point := _zero_point(node, widened(divided_in))) is not None:
+    values = builder.upcast(values) if dtype in FP8 else op.round(builder.upcast(values))
+    if (zero_point := _zero_point(node, compute_dtype(divided_in))) is not None:
         values = values + zero_point
     if dtype not in FP8:
         node.attrs.get("saturate")  # It affects only FP8.

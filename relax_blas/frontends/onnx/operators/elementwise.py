@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ....ir.queries import is_float, shape_of, widened
+from ....ir.queries import compute_dtype, is_float, shape_of
 from ..sizes import constant, small_constant
 from .registry import OnnxNode, converts, in_float32
 
@@ -35,7 +35,7 @@ def _classify(node: OnnxNode) -> relax.Expr:
 
 def _where_nan(node: OnnxNode, x: relax.Expr, a: relax.Expr, b: relax.Expr) -> relax.Expr:
     """`a` where `x` is NaN, and elsewhere `b`."""
-    return op.where(op.isnan(node.builder.widen(x)), a, b) if is_float(node.dtype) else b
+    return op.where(op.isnan(node.builder.upcast(x)), a, b) if is_float(node.dtype) else b
 
 
 @converts("Sign")
@@ -51,9 +51,9 @@ def _extreme(node: OnnxNode) -> relax.Expr:
 
 @converts("Sum", "Mean")
 def _sum(node: OnnxNode) -> relax.Expr:
-    total = reduce(op.add, map(node.builder.widen, node.inputs))
+    total = reduce(op.add, map(node.builder.upcast, node.inputs))
     if node.name == "Mean":
-        total = op.divide(total, relax.const(len(node.inputs), widened(node.dtype)))
+        total = op.divide(total, relax.const(len(node.inputs), compute_dtype(node.dtype)))
     return node.result(total)
 
 
@@ -62,7 +62,9 @@ def _power(node: OnnxNode) -> relax.Expr:
     exponent = node.inputs[1]
     value = constant(exponent) if exponent.ty.ndim == 0 else None
     exponent = exponent if value is None else value.item()
-    return node.builder.cast(node.builder.power(node.x, exponent, widened(node.dtype)), node.dtype)
+    return node.builder.cast(
+        node.builder.power(node.x, exponent, compute_dtype(node.dtype)), node.dtype
+    )
 
 
 def _literal(bound: relax.Expr | None, default: float) -> float:
@@ -96,8 +98,8 @@ def _activation(*names: str) -> Callable[[Formula], Formula]:
     def register(formula: Formula) -> Formula:
         @converts(*names)
         def convert(node: OnnxNode) -> relax.Expr:
-            dtype = widened(node.dtype)
-            result = formula(node, node.builder.widen(node.x), lambda n: relax.const(n, dtype))
+            dtype = compute_dtype(node.dtype)
+            result = formula(node, node.builder.upcast(node.x), lambda n: relax.const(n, dtype))
             return node.result(result)
 
         return formula
@@ -110,7 +112,7 @@ def _leaky_relu(node: OnnxNode, x: relax.Expr, number: Number) -> relax.Expr:
     if node.name == "LeakyRelu":
         slope = number(node.attrs.get("alpha", 0.01))
     else:
-        slope = node.builder.widen(node.inputs[1])
+        slope = node.builder.upcast(node.inputs[1])
         if node.opset < 7 and slope.ty.ndim == 1:  # Old slopes are per channel, not broadcast.
             slope = node.builder.reshape(slope, [*shape_of(slope), *[1] * (x.ty.ndim - 2)])
     return op.where(x < number(0), x * slope, x)

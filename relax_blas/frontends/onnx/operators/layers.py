@@ -1,9 +1,9 @@
-"""Matmuls, softmax and the normalisations."""
+"""Matmuls, softmax and the normalizations."""
 
 from tvm import relax
 
 from ....ir.queries import dtype_of, is_empty, is_float, shape_of
-from ...common.normalisation import normalise, softmax
+from ...common.normalization import normalize, softmax
 from ...common.slicing import replaced
 from ...errors import ModelError
 from .registry import OnnxNode, converts, in_float32
@@ -48,11 +48,11 @@ def _softmax(node: OnnxNode) -> relax.Expr:
 
 
 @converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def _normalise(node: OnnxNode) -> relax.Expr:
+def _normalize(node: OnnxNode) -> relax.Expr:
     builder, (x, weight, bias) = node.builder, node.inputs[:3]
     rank, epsilon = x.ty.ndim - node.axis(-1), node.attrs.get("epsilon", 1e-5)
     centre = node.name == "LayerNormalization"
-    result = normalise(builder, x, rank, weight, bias, epsilon, centre=centre)
+    result = normalize(builder, x, rank, weight, bias, epsilon, centre=centre)
     return node.outputs(builder.cast(result, dtype_of(weight)))
 
 
@@ -71,12 +71,12 @@ def _normalize_groups(node: OnnxNode) -> relax.Expr:
 
 
 @converts("InstanceNormalization")
-def _normalise_instances(node: OnnxNode) -> relax.Expr:
+def _normalize_instances(node: OnnxNode) -> relax.Expr:
     builder, rank, epsilon = node.builder, node.x.ty.ndim - 2, node.attrs.get("epsilon", 1e-5)
-    x, weight, bias = map(builder.widen, node.inputs)
+    x, weight, bias = map(builder.upcast, node.inputs)
     weight, bias = (builder.reshape(p, [*shape_of(p), *[1] * rank]) for p in (weight, bias))
-    normalised = normalise(builder, x, rank, None, None, epsilon, centre=True)
-    return node.result(normalised * weight + bias)
+    normalized = normalize(builder, x, rank, None, None, epsilon, centre=True)
+    return node.result(normalized * weight + bias)
 
 
 @converts("Dropout")

@@ -14,9 +14,9 @@ from tvm.relax import op
 from .... import tir
 from ....ir.attention import HEADS_FIRST
 from ....ir.builder import Builder
-from ....ir.queries import as_index, dtype_of, shape_of, widened
+from ....ir.queries import as_index, compute_dtype, dtype_of, shape_of
 from ....ir.shapes import Dimension, same_size, simplify
-from ...common.normalisation import normalise
+from ...common.normalization import normalize
 from ...common.padding import padded
 from ...common.slicing import replaced, window
 from ...errors import ModelError
@@ -114,7 +114,7 @@ def _with_masks(
     if bias is not None:
         scoring.biases.append(heads.over_scores(node, bias, scores, "attention_bias"))
     # The mask adds a finite penalty, so a sequence that is all padding attends to every key.
-    penalty, wide = node.attrs.get("mask_filter_value", -10000.0), widened(node.dtype)
+    penalty, wide = node.attrs.get("mask_filter_value", -10000.0), compute_dtype(node.dtype)
     if mask is not None:
         attended = _unpadded(node, mask, scores)
         lowered = op.where(attended, relax.const(0, wide), relax.const(penalty, wide))
@@ -159,7 +159,7 @@ def _grouped(node: OnnxNode) -> relax.Expr:
     past_key, past_value, last_keys, total, cos, sin, positions, bias, sinks = node.inputs[3:12]
     _refuse(node, k_scale=12, v_scale=13, query_seqlens=16)
     if any(attrs.get(f"{x}_quant_type", b"NONE") != b"NONE" for x in "kv"):
-        raise ModelError("a quantised cache is not supported")
+        raise ModelError("a quantized cache is not supported")
     if (past_key is None) != (past_value is None):
         raise ModelError("past_key and past_value must be given together")
     with_rank(total, "total_sequence_length", 0, 1)
@@ -224,7 +224,7 @@ def _grouped_operands(node: OnnxNode) -> tuple[relax.Expr, relax.Expr, relax.Exp
     for index, weight in enumerate(node.inputs[14:16]):
         epsilon = attrs.get(f"{'qk'[index]}_norm_epsilon", attrs.get("qk_norm_epsilon", 1e-6))
         if weight is not None:
-            split[index] = normalise(builder, split[index], 1, weight, None, epsilon, centre=False)
+            split[index] = normalize(builder, split[index], 1, weight, None, epsilon, centre=False)
     query, key, value = (builder.permute(x, HEADS_FIRST) for x in split)
     return query, *heads.agreeing(node, query, key, value)
 

@@ -1,4 +1,4 @@
-"""The fused layers, besides attention, that onnxruntime's optimiser leaves in a file."""
+"""The fused layers, besides attention, that onnxruntime's optimizer leaves in a file."""
 
 from functools import reduce
 
@@ -8,7 +8,7 @@ from tvm.relax import op
 from ....ir.gathering import gather
 from ....ir.queries import dtype_of, shape_of
 from ....ir.shapes import same_size
-from ...common.normalisation import normalise
+from ...common.normalization import normalize
 from ...common.slicing import arange
 from ..broadcasting import with_equal_sizes
 from .registry import OnnxNode, converts
@@ -17,7 +17,7 @@ from .scoring import with_rank
 
 def _sum(node: OnnxNode, *addends: relax.Expr | None) -> relax.Expr:
     """The sum of the addends that are not None, in float32 or wider."""
-    terms = [node.builder.widen(x) for x in addends if x is not None]
+    terms = [node.builder.upcast(x) for x in addends if x is not None]
     return node.builder.emit(reduce(op.add, terms))
 
 
@@ -34,7 +34,7 @@ def _fast_gelu(node: OnnxNode) -> relax.Expr:
 
 @converts("com.microsoft.QuickGelu")
 def _quick_gelu(node: OnnxNode) -> relax.Expr:
-    x = node.builder.widen(node.x)
+    x = node.builder.upcast(node.x)
     return node.result(x * op.sigmoid(node.builder.scale(x, node.attrs.get("alpha", 1.702))))
 
 
@@ -60,7 +60,7 @@ def _skip_norm(node: OnnxNode) -> relax.Expr:
     shape[0] = 1 if same_size(shape_of(skip)[0], 1) else shape[0]
     total = builder.cast(_sum(node, x, bias, node.fitted(skip, shape, "skip")), node.dtype)
     epsilon = node.attrs.get("epsilon", 1e-12)
-    result = normalise(builder, total, 1, weight, shift, epsilon, centre=centre)
+    result = normalize(builder, total, 1, weight, shift, epsilon, centre=centre)
     # Outputs 1 and 2 are the mean and the deviation. `check_graph` refuses a model that reads them.
     return node.outputs(result, result, result, total)
 
@@ -84,7 +84,7 @@ def _embed_and_normalize(node: OnnxNode) -> relax.Expr:
     parts += [] if segments is None else [rows(segment_table, segments, "segment_ids")]
     total = builder.cast(_sum(node, *parts), dtype_of(word_table))
     epsilon = node.attrs.get("epsilon", 1e-12)
-    result = normalise(builder, total, 1, weight, shift, epsilon, centre=True)
+    result = normalize(builder, total, 1, weight, shift, epsilon, centre=True)
     node.attrs.get("mask_index_type")  # Only onnxruntime's shape inference reads it.
     if mask is None:
         return node.outputs(result, builder.broadcast(relax.const(0, "int32"), [batch]), total)

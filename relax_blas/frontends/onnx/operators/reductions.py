@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ir.queries import as_index, dtype_of, is_float, shape_of, widened
+from ....ir.queries import as_index, compute_dtype, dtype_of, is_float, shape_of
 from ....ir.shapes import is_static
 from ...common.slicing import replaced
 from ...errors import ModelError
@@ -30,7 +30,7 @@ def _compute_dtype(node: OnnxNode) -> str:
     if node.name in ("ReduceMax", "ReduceMin"):
         return "uint8" if node.dtype == "bool" else node.dtype
     has_fractions = node.name in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean")
-    return "float64" if has_fractions and not is_float(node.dtype) else widened(node.dtype)
+    return "float64" if has_fractions and not is_float(node.dtype) else compute_dtype(node.dtype)
 
 
 @converts("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceSumSquare")
@@ -89,7 +89,7 @@ def _top_k(node: OnnxNode) -> relax.Expr:
         shape = replaced(shape_of(node.x), axis, 0)
         return relax.Tuple([builder.empty(shape, dtype) for dtype in (node.dtype, "int64")])
     if is_float(node.dtype):
-        keys = builder.widen(node.x)
+        keys = builder.upcast(node.x)
         keys = builder.emit(op.where(op.isnan(keys), relax.const(math.inf, dtype_of(keys)), keys))
     else:
         keys = builder.cast(node.x, str(np.promote_types(node.dtype, "int32")))

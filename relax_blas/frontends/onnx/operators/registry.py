@@ -113,7 +113,7 @@ def in_float32(node: OnnxNode, inputs: Iterable[Any] | None = None) -> Any:
     inputs = node.inputs if inputs is None else inputs
     if node.dtype not in HALF:
         return node.by_tvm(inputs)
-    result = node.by_tvm(node.builder.widen(x) if is_tensor(x) else x for x in inputs)
+    result = node.by_tvm(node.builder.upcast(x) if is_tensor(x) else x for x in inputs)
     first = result if is_tensor(result) else node.builder.blocks.normalize(result[0])
     return node.outputs(node.builder.cast(first, node.dtype))
 

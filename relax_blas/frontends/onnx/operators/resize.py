@@ -40,7 +40,7 @@ def _resize(node: OnnxNode) -> relax.Expr:
     if is_empty(shape):
         return builder.empty(shape, node.dtype)
     if options.mode != "nearest":
-        x = builder.widen(x) if is_float(node.dtype) else builder.cast(x, "float32")
+        x = builder.upcast(x) if is_float(node.dtype) else builder.cast(x, "float32")
     if _is_bilinear(x, axes, options):
         size = relax.ShapeExpr([as_index(each) for each in shape[2:]])
         x = builder.emit(

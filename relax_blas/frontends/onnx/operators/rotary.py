@@ -87,10 +87,10 @@ def rotated(
 
     # Computed in [batch, length, heads, head_dim], so a result of rank 3 needs no transpose.
     tokens = builder.permute(x, HEADS_FIRST)
-    part = builder.widen(window(builder, tokens, 3, 0, width, 1))
+    part = builder.upcast(window(builder, tokens, 3, 0, width, 1))
     cosines, sines = (
-        builder.widen(angles(cos, "cos_cache")),
-        builder.widen(angles(sin, "sin_cache")),
+        builder.upcast(angles(cos, "cos_cache")),
+        builder.upcast(angles(sin, "sin_cache")),
     )
     turned = op.multiply(_rotate_half(builder, part, interleaved), sines)
     result = builder.cast(builder.emit(op.add(op.multiply(part, cosines), turned)), dtype_of(x))

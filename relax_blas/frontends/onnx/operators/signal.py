@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ....ir.queries import shape_of, widened
+from ....ir.queries import compute_dtype, shape_of
 from ....ir.shapes import is_static, simplify
 from ...errors import ModelError
 from .registry import OnnxNode, converts
@@ -36,12 +36,12 @@ def _stft(node: OnnxNode) -> relax.Expr:
     def sample(i: list[Any], x: Any) -> Any:
         return x(i[0], i[1] * step + i[2], i[3])
 
-    frames = builder.compute("frames", [batch, count, length, parts], sample, builder.widen(x))
+    frames = builder.compute("frames", [batch, count, length, parts], sample, builder.upcast(x))
     if window is not None:
-        window = builder.widen(node.fitted(window, [length], "the window"))
+        window = builder.upcast(node.fitted(window, [length], "the window"))
         frames = builder.emit(frames * builder.reshape(window, [length, 1]))
     bins = length // 2 + 1 if node.attrs.get("onesided", 1) else length
-    matrix = node.once(_dft_matrix, length, bins, parts, widened(node.dtype))
+    matrix = node.once(_dft_matrix, length, bins, parts, compute_dtype(node.dtype))
     spectra = builder.matmul(builder.reshape(frames, [batch, count, length * parts]), matrix)
     return builder.cast(builder.reshape(spectra, [batch, count, bins, 2]), node.dtype)
 

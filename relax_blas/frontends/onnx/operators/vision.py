@@ -24,7 +24,7 @@ def _roi_align(node: OnnxNode) -> relax.Expr:
     """TVM's converter subtracts the half pixel before `spatial_scale` is applied, not after."""
     builder, attrs, (x, boxes, images) = node.builder, node.attrs, node.inputs
     count = shape_of(boxes)[0]
-    boxes = builder.widen(node.fitted(boxes, [count, 4], "rois"))
+    boxes = builder.upcast(node.fitted(boxes, [count, 4], "rois"))
     images = in_range(builder, node.fitted(images, [count], "batch_indices"), 0, shape_of(x)[0])
     images = builder.reshape(builder.cast(images, dtype_of(boxes)), [count, 1])
     default = b"half_pixel" if node.opset >= 16 else b"output_half_pixel"
@@ -33,7 +33,7 @@ def _roi_align(node: OnnxNode) -> relax.Expr:
         builder.tensor(x, dtype_of(boxes)) for x in (attrs.get("spatial_scale", 1), is_aligned / 2)
     )
     result = op.vision.roi_align(
-        builder.widen(x),
+        builder.upcast(x),
         builder.emit(op.concat([images, boxes * scale - shift], 1)),
         pooled_size=(attrs.get("output_height", 1), attrs.get("output_width", 1)),
         spatial_scale=1.0,

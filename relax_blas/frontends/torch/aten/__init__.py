@@ -13,9 +13,9 @@ from . import (
     indexing,
     layout,
     linear,
-    normalisation,
+    normalization,
     ordering,
-    quantised,
+    quantized,
     reduction,
 )
 from .decompositions import decompositions
@@ -32,9 +32,9 @@ __all__ = [
     "layout",
     "linear",
     "memory_order",
-    "normalisation",
+    "normalization",
     "ordering",
-    "quantised",
+    "quantized",
     "reduction",
     "to_numpy",
 ]

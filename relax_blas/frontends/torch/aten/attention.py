@@ -10,7 +10,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ir.attention import HEADS_FIRST, AttentionComposite
-from ....ir.queries import shape_of, widened
+from ....ir.queries import compute_dtype, shape_of
 from ...common.attention import attention
 from ...errors import ModelError
 from .registry import Site, lowers
@@ -63,7 +63,9 @@ def _lengths_first(
     offset = 0 if causal == "TopLeft" else lengths[1] - lengths[0]
     for distance, sign, triangle in zip(reach, (-1, 1), (op.tril, op.triu), strict=True):
         if distance is not None:
-            fill = site.broadcast(relax.const(-math.inf, widened(site.dtype)), [1, 1, *lengths])
+            fill = site.broadcast(
+                relax.const(-math.inf, compute_dtype(site.dtype)), [1, 1, *lengths]
+            )
             masks.append(site.emit(triangle(fill, offset + sign * distance + sign)))
     operands = [site.permute(x, HEADS_FIRST) for x in operands]
     result = attention(site, AttentionComposite(scale, causal=causal), operands, masks)

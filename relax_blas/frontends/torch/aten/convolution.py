@@ -37,19 +37,19 @@ def _convolution(
         ends = list(map(divmod, _per_axis(output_padding, rank), stride))
         options["output_padding"] = [rest for _, rest in ends]
         if any(widths := [0] * 4 + [width for whole, _ in ends for width in (0, whole)]):
-            x = site.emit(op.nn.pad(site.widen(x), widths))
+            x = site.emit(op.nn.pad(site.upcast(x), widths))
     convolve = getattr(op.nn, f"conv{rank}d_transpose" if transposed else f"conv{rank}d")
-    result = site.emit(convolve(site.widen(x), site.widen(weight), **options))
+    result = site.emit(convolve(site.upcast(x), site.upcast(weight), **options))
     if bias is None:
         return result
-    return site.emit(op.add(result, site.reshape(site.widen(bias), [site.shape[1], *[1] * rank])))
+    return site.emit(op.add(result, site.reshape(site.upcast(bias), [site.shape[1], *[1] * rank])))
 
 
 def _pool(
     site: Site, kind: str, rank: int, x: Any, window: Any, stride: Any, padding: Any, **rest: Any
 ) -> relax.Expr:
     shape = shape_of(x)
-    batched = site.reshape(site.widen(x), [math.prod(shape[: -rank - 1]), *shape[-rank - 1 :]])
+    batched = site.reshape(site.upcast(x), [math.prod(shape[: -rank - 1]), *shape[-rank - 1 :]])
     sizes = (_per_axis(each, rank) for each in (window, stride or window, padding))
     result = site.emit(getattr(op.nn, f"{kind}_pool{rank}d")(batched, *sizes, **rest))
     return site.reshape(result, [*shape[:-rank], *shape_of(result)[-rank:]])

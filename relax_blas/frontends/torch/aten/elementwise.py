@@ -8,12 +8,12 @@ import torch
 from tvm import relax
 from tvm.relax import op
 
-from ....ir.queries import dtype_of, is_float, is_tensor, widened
+from ....ir.queries import compute_dtype, dtype_of, is_float, is_tensor
 from .registry import Site, lowers
 
 
 def _operands(site: Site, *values: Any) -> list[relax.Expr]:
-    return [site.tensor(value, widened(site.dtype)) for value in values]
+    return [site.tensor(value, compute_dtype(site.dtype)) for value in values]
 
 
 def _like(x: relax.Expr, value: float) -> relax.Expr:
@@ -36,7 +36,7 @@ def _log1p(x: relax.Expr) -> relax.Expr:
 
 @lowers("log1p", arithmetic=True)
 def _precise_log1p(site: Site, x: relax.Expr) -> relax.Expr:
-    return site.cast(site.precisely(_log1p, x), widened(site.dtype))
+    return site.cast(site.precisely(_log1p, x), compute_dtype(site.dtype))
 
 
 def _expm1(x: relax.Expr) -> relax.Expr:
@@ -73,7 +73,7 @@ for _name, _function in {
 
 
 def _register_rounding(name: str, function: Callable[[relax.Expr], relax.Expr]) -> None:
-    lowers(name)(lambda site, x: site.emit(function(site.widen(x))) if is_float(site.dtype) else x)
+    lowers(name)(lambda site, x: site.emit(function(site.upcast(x))) if is_float(site.dtype) else x)
 
 
 for _name in ("ceil", "floor", "round", "trunc"):
@@ -84,7 +84,7 @@ for _name in ("ceil", "floor", "round", "trunc"):
 def _gelu(site: Site, x: relax.Expr, approximate: str) -> relax.Expr:
     if approximate == "tanh":
         return site.gelu_tanh(x, site.dtype)
-    return site.emit(op.nn.gelu(site.widen(x)))
+    return site.emit(op.nn.gelu(site.upcast(x)))
 
 
 def _combine(site: Site, function: Callable[..., relax.Expr], a: Any, b: Any, alpha: Any) -> Any:
@@ -120,7 +120,7 @@ def _power(site: Site, base: Any, exponent: Any) -> relax.Expr:
     # torch takes these as roots, and the root of -inf is NaN.
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return site.emit((op.sqrt if exponent > 0 else op.rsqrt)(*_operands(site, base)))
-    return site.power(base, exponent, widened(site.dtype))
+    return site.power(base, exponent, compute_dtype(site.dtype))
 
 
 def _remainders(site: Site, a: relax.Expr, b: relax.Expr) -> tuple[relax.Expr, relax.Expr]:
@@ -211,7 +211,7 @@ def _register_comparison(name: str, function: Callable[..., relax.Expr]) -> None
     def _compare(site: Site, a: Any, b: Any) -> relax.Expr:
         dtype = _common_dtype(a, b)
         dtype = "int32" if dtype == "bool" else dtype
-        return site.emit(function(*(site.widen(site.tensor(x, dtype)) for x in (a, b))))
+        return site.emit(function(*(site.upcast(site.tensor(x, dtype)) for x in (a, b))))
 
 
 for _name, _function in {

@@ -36,7 +36,7 @@ def _addmm(site: Site, addend: Any, a: Any, b: Any, beta: float, alpha: float) -
     """As in BLAS, a term whose factor is 0 is not read, and may hold NaN."""
     if alpha != 0:
         return site.matmul(a, b, addend, alpha, beta)
-    term = site.scale(site.widen(addend), beta) if beta != 0 else relax.const(0, site.dtype)
+    term = site.scale(site.upcast(addend), beta) if beta != 0 else relax.const(0, site.dtype)
     return site.broadcast(term, site.shape)
 
 

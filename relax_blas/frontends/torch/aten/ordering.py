@@ -10,7 +10,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ir.gathering import gather, valid_indices
-from ....ir.queries import dtype_of, is_empty, is_float, op_name, shape_of, widened
+from ....ir.queries import compute_dtype, dtype_of, is_empty, is_float, op_name, shape_of
 from ....ops.experts import histogram
 from ...common.slicing import replaced, window
 from ...errors import ModelError
@@ -61,7 +61,7 @@ def _sortable(site: Site, x: relax.Expr) -> relax.Expr:
     """TVM sorts only these dtypes on the CPU."""
     x = site.reshape(x, shape_of(x) or [1])
     is_narrow = not is_float(dtype_of(x)) and dtype_of(x) != "int64"
-    return site.cast(x, "int32") if is_narrow else site.widen(x)
+    return site.cast(x, "int32") if is_narrow else site.upcast(x)
 
 
 @lowers("topk")
@@ -92,7 +92,7 @@ def _histogram(site: Site, x: relax.Expr, bins: int, low: float, high: float) ->
     if is_empty(shape_of(x)):
         return site.broadcast(relax.const(0, "int32"), [bins])
     x = site.reshape(x, [math.prod(shape_of(x))])
-    x = site.widen(x) if is_float(dtype_of(x)) else site.cast(x, "int64")
+    x = site.upcast(x) if is_float(dtype_of(x)) else site.cast(x, "int64")
     return site.emit(histogram(x, bins, low, high))
 
 
@@ -104,7 +104,7 @@ def _scatter_add(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: 
     for each, size in enumerate(shape_of(ids)):
         values = window(site, values, each, 0, size, 1)
     ids = valid_indices(site, ids, [shape_of(x)[axis]], wrap=False)
-    dtype = "int32" if site.dtype == "bool" else widened(site.dtype)
+    dtype = "int32" if site.dtype == "bool" else compute_dtype(site.dtype)
     sums = op.scatter_elements(site.cast(x, dtype), ids, site.cast(values, dtype), axis, "add")
     return site.reshape(site.emit(sums), site.shape)
 
@@ -113,4 +113,4 @@ def _scatter_add(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: 
 def _index_add(site: Site, x: Any, axis: int, ids: Any, values: Any, alpha: float) -> relax.Expr:
     shape = shape_of(values) or [1]
     ids = site.broadcast(site.reshape(ids, replaced([1] * len(shape), axis, shape[axis])), shape)
-    return _scatter_add(site, x, axis, ids, site.scale(site.widen(values), alpha))
+    return _scatter_add(site, x, axis, ids, site.scale(site.upcast(values), alpha))

@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ir.queries import dtype_of, shape_of, widened
+from ....ir.queries import compute_dtype, dtype_of, shape_of
 from ....ir.reductions import extreme, summable
 from ....ir.shapes import Dimension
 from .registry import Site, lowers
@@ -37,13 +37,13 @@ def _average(
 
 @lowers("sum.dim_IntList")
 def _sum(site: Site, x: relax.Expr, axes: Any, keep: bool, _dtype: Any) -> relax.Expr:
-    return _total(site, site.widen(site.cast(x, site.dtype)), _axes(x, axes), keep)
+    return _total(site, site.upcast(site.cast(x, site.dtype)), _axes(x, axes), keep)
 
 
 @lowers("mean.dim")
 def _mean(site: Site, x: relax.Expr, axes: Any, keep: bool, _dtype: Any) -> relax.Expr:
     axes = _axes(x, axes)
-    return _average(site, site.cast(x, widened(site.dtype)), axes, keep, _count(x, axes))
+    return _average(site, site.cast(x, compute_dtype(site.dtype)), axes, keep, _count(x, axes))
 
 
 lowers("mean")(lambda site, x, dtype: _mean(site, x, None, False, dtype))
@@ -51,7 +51,7 @@ lowers("mean")(lambda site, x, dtype: _mean(site, x, None, False, dtype))
 
 @lowers("linalg_vector_norm")
 def _norm(site: Site, x: relax.Expr, order: float, axes: Any, keep: bool, _dtype: Any) -> Any:
-    dtype, axes = widened(site.dtype), _axes(x, axes)
+    dtype, axes = compute_dtype(site.dtype), _axes(x, axes)
     if order == 0:
         return _total(site, site.cast(site.cast(x, "bool"), dtype), axes, keep)
     sizes = site.emit(op.abs(site.cast(x, dtype)))
@@ -71,7 +71,7 @@ lowers("prod")(lambda site, x, dtype: _product(site, x, None, False, dtype))
 
 @lowers("var_mean.correction")
 def _variance_and_mean(site: Site, x: relax.Expr, axes: Any, correction: Any, keep: bool) -> Any:
-    x, axes = site.widen(x), _axes(x, axes)
+    x, axes = site.upcast(x), _axes(x, axes)
     count = _count(x, axes)
     mean = _average(site, x, axes, True, count)
     squares = site.emit(op.square(op.subtract(x, mean)))
@@ -91,7 +91,7 @@ def _any(site: Site, x: relax.Expr, axes: Any = None, keep: bool = False) -> rel
 
 
 def _comparable(site: Site, x: relax.Expr) -> relax.Expr:
-    return site.cast(x, "int32") if dtype_of(x) == "bool" else site.widen(x)
+    return site.cast(x, "int32") if dtype_of(x) == "bool" else site.upcast(x)
 
 
 def _extreme(site: Site, x: relax.Expr, axes: Any, largest: bool) -> relax.Expr:
@@ -120,5 +120,5 @@ _register_extreme("min", op.argmin)
 
 @lowers("cumsum")
 def _cumsum(site: Site, x: relax.Expr, axis: int, _dtype: Any) -> relax.Expr:
-    x = site.widen(site.cast(x, site.dtype))
+    x = site.upcast(site.cast(x, site.dtype))
     return site.emit(op.cumsum(x, axis % x.ty.ndim, dtype_of(x))) if x.ty.ndim else x

@@ -11,7 +11,7 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ir.queries import as_index, op_name, shape_of, widened
+from ....ir.queries import as_index, compute_dtype, op_name, shape_of
 from ....ir.resampling import cubic_weights, resampled
 from ....ir.shapes import inverse_order, is_static, same_size
 from ...errors import ModelError
@@ -97,15 +97,15 @@ def _interpolate(
         size = relax.ShapeExpr([as_index(each) for each in site.shape[2:]])
         options = {"coordinate_transformation_mode": "align_corners" if corners else "half_pixel"}
         layout = "".join("NCHW"[axis] for axis in order)
-        x = site.emit(op.image.resize2d(site.widen(x), size, layout=layout, **options))
+        x = site.emit(op.image.resize2d(site.upcast(x), size, layout=layout, **options))
     else:
         shape, is_cubic = [site.shape[axis] for axis in order], mode == "bicubic"
         by_axis = {
-            axis: partial(_neighbours, widened(site.dtype), is_cubic, corners, factor)
+            axis: partial(_neighbours, compute_dtype(site.dtype), is_cubic, corners, factor)
             for axis, factor in zip(axes, factors or [None] * len(axes), strict=True)
             if factor not in (None, 1) or not same_size(shape[axis], shape_of(x)[axis])
         }
-        x = resampled(site, site.widen(x), shape, 4 if is_cubic else 2, by_axis)
+        x = resampled(site, site.upcast(x), shape, 4 if is_cubic else 2, by_axis)
     return site.permute(site.cast(x, site.dtype), inverse_order(order))
 
 

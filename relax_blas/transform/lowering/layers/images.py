@@ -17,7 +17,7 @@ from ....descriptions.dtypes import HALF, itemsize
 from ....ir.queries import dtype_of, op_name, shape_of
 from ....ir.shapes import ceil_div
 from ....tir import Scalars
-from ...patterns import reduced_axes, unwidened
+from ...patterns import before_upcast, reduced_axes
 from ...rules import Rewrite
 from .kernels import LAYERS, has_rows, result_dtype
 
@@ -46,7 +46,7 @@ def vector_images(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """The operand before any upcast, if its last axis is whole vectors of 16 bytes."""
     if rewrite.target.kind.name != "cuda" or not has_rows(call, call.args[0]):
         return None
-    x = unwidened(rewrite, call.args[0])
+    x = before_upcast(rewrite, call.args[0])
     channels = shape_of(x)[-1] if x.ty.ndim > 2 else None
     is_whole = isinstance(channels, int) and channels * itemsize(dtype_of(x)) % 16 == 0
     return x if is_whole and dtype_of(x) in (*HALF, "float32") else None
@@ -162,9 +162,9 @@ def _sum_of_pixels(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 
 @LAYERS.on("astype")
-def _back_to_narrow(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+def _undo_upcast(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """The kernels above end in an upcast. With this downcast, that would be a mere copy."""
-    narrow = unwidened(rewrite, call.args[0])
+    narrow = before_upcast(rewrite, call.args[0])
     graph = rewrite.graph
     is_ours = graph.was_replaced(call.args[0]) and graph.call(narrow, "call_tir") is not None
     return narrow if is_ours and dtype_of(narrow) == dtype_of(call) else None

@@ -9,7 +9,7 @@ from tvm import relax
 from .... import tir
 from ....descriptions.dtypes import HALF
 from ....descriptions.expressions import Expr
-from ....ir.queries import dtype_of, is_empty, op_name, shape_of, widened
+from ....ir.queries import compute_dtype, dtype_of, is_empty, op_name, shape_of
 from ....ir.shapes import inverse_order
 from ...patterns import is_real
 from ...rules import Rewrite, Rules
@@ -34,7 +34,7 @@ def row_kernel(
 ) -> relax.Expr:
     """The kernel of an expression over the last `rank` axes of its first operand."""
     x, kind = expression.operands[0], rewrite.target.kind.name
-    count, wide = math.prod(shape_of(x)[-rank:]), widened(dtype_of(x))
+    count, wide = math.prod(shape_of(x)[-rank:]), compute_dtype(dtype_of(x))
     is_short = count <= _LONG_ROW if isinstance(count, int) else rank == 1
     # A CPU adds one term after another, so its float32 sums would drift.
     summed = wide if is_short and kind != "llvm" else "float64"

@@ -10,7 +10,7 @@ from tvm import relax
 
 from ....descriptions.expressions import load
 from ....ir.queries import dtype_of, op_name, shape_of
-from ...patterns import uniform_value, unwidened
+from ...patterns import before_upcast, uniform_value
 from ...rules import Rewrite
 from .kernels import LAYERS, along_last_axes, has_rows, row_kernel
 
@@ -30,7 +30,7 @@ def _kernel(
 
 def _operands(rewrite: Rewrite, call: relax.Call) -> tuple[relax.Expr, Any, Any]:
     """The data, the weight and the bias. The last two are None where they have no effect."""
-    x, weight, *bias = (unwidened(rewrite, each) for each in call.args)
+    x, weight, *bias = (before_upcast(rewrite, each) for each in call.args)
     is_rms = op_name(call) == "nn.rms_norm"
     scales = (is_rms or call.attrs.scale) and uniform_value(rewrite, weight) != 1
     return x, weight if scales else None, bias[0] if not is_rms and call.attrs.center else None
@@ -59,9 +59,9 @@ def _per_group(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     grouped = [groups, 1 if groups is channels else channels // groups]
     weight, bias = (p if p is None else rewrite.reshape(p, [*grouped, 1]) for p in parameters)
 
-    def normalise(x: relax.Expr) -> relax.Expr:
+    def normalize(x: relax.Expr) -> relax.Expr:
         shape, split = shape_of(x), x.ty.ndim - len(pixels)
         rows = rewrite.reshape(x, [*shape[: split - 1], *grouped, math.prod(shape[split:])])
         return rewrite.reshape(_kernel(rewrite, call, rows, 2, weight, bias), shape)
 
-    return along_last_axes(rewrite, x, [channel, *pixels], normalise)
+    return along_last_axes(rewrite, x, [channel, *pixels], normalize)

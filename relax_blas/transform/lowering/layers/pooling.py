@@ -8,9 +8,9 @@ from typing import Any
 from tvm import relax
 
 from .... import tir
-from ....ir.queries import as_index, dtype_of, op_name, shape_of, widened
+from ....ir.queries import as_index, compute_dtype, dtype_of, op_name, shape_of
 from ....tir import Scalars, cpu_math, ordering
-from ...patterns import unwidened
+from ...patterns import before_upcast
 from ...rules import Rewrite
 from .kernels import LAYERS, has_rows
 
@@ -39,7 +39,7 @@ def _maximum_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """On the CPU, a padded copy and then a pass along each axis, with no branch in its loop."""
     if (axes := _spatial_axes(call)) is None or rewrite.target.kind.name != "llvm":
         return None
-    attrs, wide, shape = call.attrs, widened(dtype_of(call)), shape_of(call)
+    attrs, wide, shape = call.attrs, compute_dtype(dtype_of(call)), shape_of(call)
     if max(attrs.pool_size) > _UNROLLED_ON_CPU:
         return None
     windows = zip(attrs.pool_size, attrs.strides, attrs.dilation, strict=True)
@@ -59,7 +59,7 @@ def _maximum_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     sizes = [as_index(size) for size in shape]
     for axis, (size, stride, gap) in spans.items():
         sizes[axis] = (sizes[axis] - 1) * stride + (size - 1) * gap + 1
-    x = rewrite.compute("padded", sizes, padded, unwidened(rewrite, call.args[0]), sizes)
+    x = rewrite.compute("padded", sizes, padded, before_upcast(rewrite, call.args[0]), sizes)
     for axis in sorted(axes):
         sizes[axis] = as_index(shape[axis])
         x = rewrite.compute("max_pool", sizes, partial(along, axis), x, sizes)
@@ -70,7 +70,7 @@ def _maximum_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _maximum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if (axes := _spatial_axes(call)) is None:
         return None
-    attrs, window, wide = call.attrs, call.attrs.pool_size, widened(dtype_of(call))
+    attrs, window, wide = call.attrs, call.attrs.pool_size, compute_dtype(dtype_of(call))
     scalars = Scalars(rewrite.target.kind.name)
     is_one_call = scalars.kind == "cuda" and wide == "float32"
 
@@ -106,7 +106,7 @@ def _maximum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         keys = tir.compute("keys", shape, highest_key)
         return tir.compute("max_pool", shape, lambda *i: ordering.float_of(keys(*i)))
 
-    x, shape = unwidened(rewrite, call.args[0]), [as_index(size) for size in shape_of(call)]
+    x, shape = before_upcast(rewrite, call.args[0]), [as_index(size) for size in shape_of(call)]
     result = rewrite.kernel("max_pool", kernel, x, shape)
     return rewrite.cast(result, dtype_of(call))
 
@@ -120,10 +120,12 @@ def _average(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if "adaptive" not in (op_name(call) or ""):
         window = math.prod(call.attrs.pool_size)
     elif isinstance(after, int) and after == 1:
-        return rewrite.cast(rewrite.emit(relax.op.mean(rewrite.widen(x), axes, True)), dtype)
+        return rewrite.cast(rewrite.emit(relax.op.mean(rewrite.upcast(x), axes, True)), dtype)
     else:
         window = before // after
-    summed = widened(dtype) if isinstance(window, int) and window <= _LARGE_WINDOW else "float64"
+    summed = (
+        compute_dtype(dtype) if isinstance(window, int) and window <= _LARGE_WINDOW else "float64"
+    )
     if summed == dtype:
         return None
     pooled = rewrite.emit(relax.Call(call.op, [rewrite.cast(x, summed)], call.attrs))

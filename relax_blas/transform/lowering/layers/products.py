@@ -7,7 +7,7 @@ from tvm import relax
 from .... import tir
 from ....descriptions.dtypes import HALF
 from ....ir.convolution import CONVOLUTIONS, convolved
-from ....ir.queries import dtype_of, permutation, shape_of, widened
+from ....ir.queries import compute_dtype, dtype_of, permutation, shape_of
 from ....ir.shapes import same_size
 from ...patterns import is_real
 from ...rules import Rewrite
@@ -29,7 +29,7 @@ def _routed_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
     if not same_size(shape_of(a)[0], shape_of(routes)[0]):
         return None
-    wide = widened(dtype_of(call))
+    wide = compute_dtype(dtype_of(call))
 
     def kernel(a: tir.Tensor, weights: tir.Tensor, routes: tir.Tensor) -> tir.Tensor:
         def element(row: Any, i: Any, j: Any) -> Any:
@@ -58,5 +58,5 @@ def _matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if dtype_of(call) not in HALF:
         return None
-    wide = convolved(call, *map(rewrite.widen, call.args), out_dtype="float32")
+    wide = convolved(call, *map(rewrite.upcast, call.args), out_dtype="float32")
     return rewrite.cast(rewrite.emit(wide), dtype_of(call))

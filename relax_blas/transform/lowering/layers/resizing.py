@@ -9,7 +9,7 @@ from typing import Any
 from tvm import relax
 
 from .... import tir
-from ....ir.queries import as_index, dtype_of, op_name, shape_of, widened
+from ....ir.queries import as_index, compute_dtype, dtype_of, op_name, shape_of
 from ....ir.resampling import resampled
 from ...rules import Rewrite
 from .images import Tap, averaged_dtype, vector_images, windows
@@ -59,7 +59,7 @@ def _resize(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
     if not has_rows(call, x) or dtype_of(call) != dtype_of(x):
         return None
-    first, wide = attrs.layout.index("H"), widened(dtype_of(x))
+    first, wide = attrs.layout.index("H"), compute_dtype(dtype_of(x))
 
     def neighbours(*along: Any) -> list[tuple[Any, Any]]:
         numerator, denominator = _position(mode, *along)
@@ -83,7 +83,7 @@ def _resize(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             return places[0], list(weights)
 
         by_axis = dict.fromkeys((first, first + 1), run)
-        result = resampled(rewrite, rewrite.widen(x), shape_of(call), 2, by_axis)
+        result = resampled(rewrite, rewrite.upcast(x), shape_of(call), 2, by_axis)
         return rewrite.cast(result, dtype_of(call))
     if attrs.layout == "NHWC" and (images := vector_images(rewrite, call)) is not None:
         dtype = averaged_dtype(rewrite, call, images) if is_linear else dtype_of(images)

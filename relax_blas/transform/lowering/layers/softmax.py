@@ -6,7 +6,7 @@ from ....descriptions.dtypes import HALF
 from ....descriptions.expressions import load
 from ....ir.queries import dtype_of, op_name
 from ....matching.softmax_guard import guard_bindings
-from ...patterns import unwidened
+from ...patterns import before_upcast
 from ...rules import Rewrite
 from .kernels import LAYERS, along_last_axes, has_rows, result_dtype, row_kernel
 
@@ -17,7 +17,7 @@ def _lowered(rewrite: Rewrite, call: relax.Call, op: str) -> relax.Expr:
         name, precise = op.removeprefix("safe_"), result_dtype(rewrite) not in HALF
         return row_kernel(rewrite, name, expression, precise=precise)
 
-    return along_last_axes(rewrite, unwidened(rewrite, call.args[0]), [call.attrs.axis], kernel)
+    return along_last_axes(rewrite, before_upcast(rewrite, call.args[0]), [call.attrs.axis], kernel)
 
 
 @LAYERS.on("nn.softmax", "nn.log_softmax")

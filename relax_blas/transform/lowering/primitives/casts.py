@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relax
 
 from ....descriptions.dtypes import E8M0, FLOAT, FP8, HALF, itemsize
-from ....ir.queries import dtype_of, is_integer, widened
+from ....ir.queries import compute_dtype, dtype_of, is_integer
 from ....tir import Scalars, like
 from ...rules import Rewrite
 from .kernels import device_kind, mapped, origin, rule, scalars_for
@@ -39,10 +39,10 @@ def _mended_cast(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Exp
         return None
 
     def element(value: Any) -> Any:
-        value = value.astype(widened(source))
+        value = value.astype(compute_dtype(source))
         if scalars.kind == "llvm" and "bfloat16" in (source, dtype):
             value = scalars.rounded(value.astype("float32"), "bfloat16")
-        return _scalar_cast(scalars, value, widened(dtype)).astype(dtype)
+        return _scalar_cast(scalars, value, compute_dtype(dtype)).astype(dtype)
 
     return mapped(rewrite, call, element, [x])
 

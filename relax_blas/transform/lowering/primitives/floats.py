@@ -10,7 +10,7 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import FLOAT, HALF
-from ....ir.queries import dtype_of, is_tensor, op_name, widened
+from ....ir.queries import compute_dtype, dtype_of, is_tensor, op_name
 from ....tir import Scalars, cpu_math, like
 from ....tir.scalars import FROM_LIBM, RELATIONS
 from ...rules import Rewrite
@@ -34,7 +34,9 @@ def _in_floats(
     scalars = scalars_for(rewrite)
 
     def element(*values: Any) -> Any:
-        return function(scalars, *(x.astype(widened(dtype)) for x in values)).astype(dtype_of(call))
+        return function(scalars, *(x.astype(compute_dtype(dtype)) for x in values)).astype(
+            dtype_of(call)
+        )
 
     operands = call.args if operands is None else operands
     if scalars.is_vectorized and dtype == "bfloat16" and all(map(is_tensor, operands)):
@@ -183,7 +185,7 @@ def _sin_or_cos_on_cpu(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
     def element(x: Any) -> Any:
         value = cpu_math.sin_or_cos(str(op_name(call)), x)
-        return value.astype(widened(dtype)).astype(dtype)
+        return value.astype(compute_dtype(dtype)).astype(dtype)
 
     return mapped(rewrite, call, element, [copied(rewrite, x, "float32")])
 
@@ -237,7 +239,7 @@ def _clip(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     def clipped(scalars: Scalars, x: Any, low: Any, high: Any) -> Any:
         return scalars.extreme("minimum", scalars.extreme("maximum", x, low), high)
 
-    limits = [rewrite.tensor(getattr(b, "value", b), widened(dtype_of(x))) for b in bounds]
+    limits = [rewrite.tensor(getattr(b, "value", b), compute_dtype(dtype_of(x))) for b in bounds]
     return _in_floats(rewrite, call, clipped, [x, *limits])
 
 

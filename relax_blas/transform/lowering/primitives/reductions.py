@@ -9,7 +9,15 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import FLOAT, HALF, itemsize
-from ....ir.queries import as_index, dtype_of, is_empty, is_integer, op_name, shape_of, widened
+from ....ir.queries import (
+    as_index,
+    compute_dtype,
+    dtype_of,
+    is_empty,
+    is_integer,
+    op_name,
+    shape_of,
+)
 from ....ir.reductions import extreme, summable
 from ....ir.shapes import Dimension, ceil_div, is_single
 from ....tir import like
@@ -30,7 +38,7 @@ def accumulator_dtype(dtype: str, count: Dimension, kind: str = "llvm") -> str:
     """The dtype in which a kind of target sums `count` floats."""
     longest = {"llvm": _SHORT, "cuda": _SHORT_ON_GPU, "rocm": _SHORT_ON_GPU}.get(kind)
     if longest is None or (isinstance(count, int) and count <= longest):
-        return widened(dtype)
+        return compute_dtype(dtype)
     return "float64"
 
 
@@ -65,7 +73,7 @@ def _few_terms(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
     def element(index: list[Any], x: tir.Tensor) -> Any:
         before, after = index[: axes[0]], index[axes[0] + bool(call.attrs.keepdims) :]
-        terms = (x(*before, as_index(i), *after).astype(widened(dtype)) for i in range(count))
+        terms = (x(*before, as_index(i), *after).astype(compute_dtype(dtype)) for i in range(count))
         return tir.total(terms).astype(dtype)
 
     return rewrite.compute("terms", shape_of(call), element, x)
@@ -109,7 +117,7 @@ def _sum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         if name != "sum":
             value = scalars.divide(value, as_index(count).astype(wide))
         value = scalars.function("sqrt", value) if name == "std" else value
-        return value.astype(widened(dtype)).astype(dtype)
+        return value.astype(compute_dtype(dtype)).astype(dtype)
 
     def kernel(x: tir.Tensor, shape: list[Any], count: Dimension) -> tir.Tensor:
         sums = total(x) if name in ("sum", "mean") else squares(x, total(x), count)
@@ -136,7 +144,7 @@ def _product(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     count = _count(x, axes)
     if dtype == "bool" or is_empty(shape_of(x)) or (dtype not in HALF and isinstance(count, int)):
         return None
-    x = copied(rewrite, x, widened(dtype))
+    x = copied(rewrite, x, compute_dtype(dtype))
     product = rewrite.kernel(
         "prod", partial(tir.stock_reduction, "prod"), x, axes, call.attrs.keepdims
     )
@@ -151,14 +159,14 @@ def _product(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _extreme(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if dtype_of(call) not in FLOAT:
         return None
-    x = copied(rewrite, call.args[0], widened(dtype_of(call)))
+    x = copied(rewrite, call.args[0], compute_dtype(dtype_of(call)))
     result = extreme(rewrite, x, reduced_axes(call), op_name(call) == "max")
     return rewrite.reshape(copied(rewrite, result, dtype_of(call)), shape_of(call))
 
 
 def _rank(x: Any, largest: bool) -> Any:
     """An integer that orders floats as torch does: NaN always wins, and -0 equals 0."""
-    x = x.astype(widened(dtype_of(x)))
+    x = x.astype(compute_dtype(dtype_of(x)))
     bits = tir.bits_of(x)
     top = tir.limit(dtype_of(bits), highest=True)
     ordered = tir.select(bits < like(bits, 0), -(bits & top), bits)

@@ -14,7 +14,7 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import FLOAT
-from ....ir.queries import dtype_of, is_empty, is_integer, op_name, shape_of, widened
+from ....ir.queries import compute_dtype, dtype_of, is_empty, is_integer, op_name, shape_of
 from ....ir.shapes import ceil_div
 from ...rules import Rewrite
 from .kernels import copied, rule
@@ -55,7 +55,7 @@ def _on_gpu(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Expr:
     def term(x: Any, outer: Any, at: Any, inner: Any) -> Any:
         if not call.attrs.exclusive:
             return x[outer, at, inner]
-        before = x[outer, tir.maximum(at - 1, 0), inner].astype(widened(dtype))
+        before = x[outer, tir.maximum(at - 1, 0), inner].astype(compute_dtype(dtype))
         return tir.select(at > 0, before, identity)
 
     def end(x: Any, outer: Any, run: Any, inner: Any) -> Any:
@@ -80,7 +80,7 @@ def _on_gpu(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Expr:
         ends = level(depth + 1, runs, end, count, wide)
         return rewrite.compute("carry", shape_of(runs), carried, runs, ends)
 
-    return copied(rewrite, level(1, x, term, shape_of(x)[1], widened(dtype)), dtype)
+    return copied(rewrite, level(1, x, term, shape_of(x)[1], compute_dtype(dtype)), dtype)
 
 
 def _scan_runs(

@@ -104,7 +104,7 @@ class RegisterEpilogue {
         } else if (access == Access::kPerRow) {
           inputs[input] = Decode(element, fetched_[input][2 * block + lower]);
         } else if (access == Access::kTile) {
-          inputs[input] = Widen(element, tile_bits >> 16 * next);
+          inputs[input] = Upcast(element, tile_bits >> 16 * next);
         } else {
           const int row = rows_[2 * block + lower];
           inputs[input] = Decode(element, Read(input, row, tile_.column + column + next));

@@ -36,7 +36,7 @@ __device__ __forceinline__ uint32_t FromE4M3(uint32_t high_bytes) {
 __device__ __forceinline__ float DecodeQuantParam(Element element, uint32_t bits) {
   switch (element) {
     case Element::kE4M3:
-      return Widen(Element::kF16, FromE4M3(bits << 8));
+      return Upcast(Element::kF16, FromE4M3(bits << 8));
     case Element::kE8M0:
       return __uint_as_float(bits == 0 || bits == 255 ? bits << 23 | 1 << 22 : bits << 23);
     case Element::kI8:
@@ -226,7 +226,7 @@ class Dequantizer {
       if constexpr (kHasZero) pair = fma(pair, kOnes, zero_);
       return kHasScale || kHasShift ? fma(pair, scale_, kHasShift ? shift_ : kPairSigns) : pair;
     } else {
-      float both[] = {Widen(kExact, pair), Widen(kExact, pair >> 16)};
+      float both[] = {Upcast(kExact, pair), Upcast(kExact, pair >> 16)};
 #pragma unroll
       for (float& x : both) {
         if constexpr (kHasZero) x += __uint_as_float(zero_);

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's quantisation settings, and refuses any that we would misread."""
+"""Finds a checkpoint's quantization settings, and refuses any that we would misread."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ import torch
 from ...frontends.errors import ModelError
 from ..checkpoint_files import read_json
 from . import formats
-from .weights import Quantised
+from .weights import Quantized
 
 Settings = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ _DEFAULT_GROUP = 128
 
 
 def find_settings(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Settings | None:
-    """None if the checkpoint is not quantised."""
+    """None if the checkpoint is not quantized."""
     config = read_json(folder / "config.json")
     for each in config, config.get("text_config") or {}:
         if settings := each.get("quantization_config") or each.get("compression_config"):
@@ -62,7 +62,7 @@ def reader_for(settings: Settings) -> formats.Reader:
     if not method and "quant_algo" not in settings:
         raise ModelError("a quantization_config with no quant_method is not supported")
     if (method := method or "modelopt") not in _METHODS:
-        raise ModelError(f"weights quantised by {method} are not supported")
+        raise ModelError(f"weights quantized by {method} are not supported")
     try:
         return _METHODS[method](settings)
     except _UnknownSetting as error:
@@ -95,7 +95,7 @@ def _group_sizes(groups: Sequence[Settings], default: int = 0) -> formats.BlockS
 def _needing(read: formats.Reader, *names: str) -> formats.Reader:
     """`read`, but refusing a layer without these tensors rather than assuming their defaults."""
 
-    def checked(layer: formats.Tensors, n: int, k: int) -> Quantised | None:
+    def checked(layer: formats.Tensors, n: int, k: int) -> Quantized | None:
         missing = [name for name in names if name not in layer]
         if (weight := read(layer, n, k)) and missing:
             raise KeyError(missing[0])

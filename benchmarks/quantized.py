@@ -50,7 +50,7 @@ def _make(m: int, n: int, k: int):
     return linear, [(torch.randn(m, k).bfloat16(), *weight()) for _ in range(_WEIGHTS)]
 
 
-QUANTISED = [
+QUANTIZED = [
     Program(
         "int4",
         f"{m}, {n}, {k}",

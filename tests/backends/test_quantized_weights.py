@@ -1,4 +1,4 @@
-"""Narrow weights and experts on the CPU and in each generated kernel."""
+"""Quantized weights and experts on the CPU and in each generated kernel."""
 
 import numpy as np
 import pytest
@@ -9,13 +9,13 @@ import relax_blas
 from relax_blas import ops
 from relax_blas.tuning.gemm_reference import GemmReference
 from relax_blas.tuning.trials import made_up_arguments
-from support.cases.narrow import (
+from support.cases.weight_only import (
     BF16,
     E2M1,
     E8M0,
     F16,
     FORMATS,
-    NARROW_TACTICS,
+    WEIGHT_ONLY_TACTICS,
     biased,
     packed,
     routed,
@@ -27,7 +27,7 @@ from support.platforms import Platform, cuda_target, with_tactic
 from support.values import E4M3, E5M2, Value
 
 gpu = pytest.mark.gpu
-BUILDS = {name: biased(name) for name in FORMATS} | {x.__name__: x for x in NARROW_TACTICS}
+BUILDS = {name: biased(name) for name in FORMATS} | {x.__name__: x for x in WEIGHT_ONLY_TACTICS}
 KERNELS = ["sm80 8x16/8", "transposed 16x128/2 split 2", "transposed 128x128/2"]
 
 
@@ -83,7 +83,7 @@ def test_bf16_scales_far_from_one(cutlass, exponent, tactic):
 @gpu
 @pytest.mark.parametrize(
     ("build", "tactic"),
-    [(build, tactic) for build, tactics in NARROW_TACTICS.items() for tactic in tactics],
+    [(build, tactic) for build, tactics in WEIGHT_ONLY_TACTICS.items() for tactic in tactics],
     ids=lambda value: value if isinstance(value, str) else value.__name__,
 )
 def test_tail_tiles(cutlass, build, tactic):

@@ -5,10 +5,11 @@ import math
 import tvm_ffi
 from tvm import relax
 
-from ...ir.layers import normalise, softmax
+from ...ir.layers import normalize, softmax
 from ...ir.queries import dtype_of, op_name, shape_of
 from ...ir.shapes import same_shape
 from ..patterns import (
+    before_upcast,
     either_order,
     is_real,
     keeps_shape,
@@ -16,7 +17,6 @@ from ..patterns import (
     reduced_axes,
     source_of_row_maxima,
     uniform_value,
-    unwidened,
 )
 from ..rules import Rewrite
 from .table import CANONICAL
@@ -116,7 +116,7 @@ def _norm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             if axes[0] + len(axes) == values.ty.ndim:
                 x = _centred(rewrite, values, axes)
                 source, centre = (values, False) if x is None else (x, True)
-                return normalise(rewrite, source, len(axes), None, None, epsilon, centre=centre)
+                return normalize(rewrite, source, len(axes), None, None, epsilon, centre=centre)
     return None
 
 
@@ -140,21 +140,21 @@ def _affine(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         if bias and uniform_value(rewrite, bias[0]) != 0:
             continue
         if op_name(call) == "multiply" and uniform_value(rewrite, weight) == 1:
-            return normalise(rewrite, x, rank, vector, None, attrs.epsilon, centre=bool(bias))
+            return normalize(rewrite, x, rank, vector, None, attrs.epsilon, centre=bool(bias))
         if op_name(call) == "add" and bias:
             weight = weight if attrs.scale else None
-            return normalise(rewrite, x, rank, weight, vector, attrs.epsilon, centre=True)
+            return normalize(rewrite, x, rank, weight, vector, attrs.epsilon, centre=True)
     return None
 
 
 @CANONICAL.on("nn.softmax")
 def _unshifted(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """Drops a subtraction of the row's maximum before a softmax, which does that itself."""
-    shifted = rewrite.graph.call(unwidened(rewrite, call.args[0]), "subtract")
+    shifted = rewrite.graph.call(before_upcast(rewrite, call.args[0]), "subtract")
     if shifted is None or not is_real(call) or call.attrs.axis % call.ty.ndim != call.ty.ndim - 1:
         return None
     rows = source_of_row_maxima(rewrite, shifted.args[1])
-    if rows is None or not rows.same_as(unwidened(rewrite, shifted.args[0])):
+    if rows is None or not rows.same_as(before_upcast(rewrite, shifted.args[0])):
         return None
     return softmax(rewrite, shifted.args[0], dtype_of(call))
 
@@ -169,7 +169,7 @@ def _softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         _reduction(rewrite, call.args[1], "sum"),
     )
     if (rows := source_of_row_maxima(rewrite, shifted.args[1])) is not None:
-        if rows.same_as(unwidened(rewrite, shifted.args[0])):
+        if rows.same_as(before_upcast(rewrite, shifted.args[0])):
             top = shifted.args[0], [rows.ty.ndim - 1]
     if not top or not total or top[1] != total[1] or len(top[1]) != 1:
         return None

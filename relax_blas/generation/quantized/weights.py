@@ -1,4 +1,4 @@
-"""The common form of a quantised weight from any format, and how a model comes to use it."""
+"""The common form of a quantized weight from any format, and how a model comes to use it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from ...descriptions.sizes import ceil_div
 from ...frontends.errors import ModelError
-from ...frontends.torch.aten import quantised  # noqa: F401  (defines the operator)
+from ...frontends.torch.aten import quantized  # noqa: F401  (defines the operator)
 
 _TENSORS = ("codes", "scale", "zero", "tensor_scale")
 # The weights of a module of experts, which hold all its experts along their first axis.
@@ -23,7 +23,7 @@ _TRANSPOSED = ("Conv1D", "Llama4TextExperts")
 
 
 @dataclass(frozen=True)
-class Quantised:
+class Quantized:
     """The arguments of `ops.dequantize_weight`, for a weight [..., N, K]."""
 
     codes: torch.Tensor
@@ -42,7 +42,7 @@ class Quantised:
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape[:-1], self.codes.shape[-1] * (2 if self.code else 1))
 
-    def check(self, name: str) -> Quantised:
+    def check(self, name: str) -> Quantized:
         *outer, n, k = self.shape
         wanted = (*outer, ceil_div(n, self.block[0]), ceil_div(k, self.block[1]))
         if any(x is not None and x.shape != wanted for x in (self.scale, self.zero)):
@@ -54,7 +54,7 @@ class Quantised:
 
 def of_integers(
     codes: torch.Tensor, bits: int, scale: torch.Tensor, zero: torch.Tensor | int, group: int
-) -> Quantised:
+) -> Quantized:
     """Packs unsigned codes and zero points, which come one to an element."""
     if isinstance(zero, torch.Tensor) and zero.min() == zero.max():
         zero = int(zero.max())
@@ -63,7 +63,7 @@ def of_integers(
         if codes.shape[-1] % 2:
             raise ModelError("a weight of 4 bits needs an even number of columns")
         codes = codes[..., ::2] | codes[..., 1::2] << 4
-    weight = Quantised(
+    weight = Quantized(
         codes.contiguous(), "uint4" if bits == 4 else None, scale.contiguous(), (1, group)
     )
     if isinstance(zero, int):
@@ -71,20 +71,20 @@ def of_integers(
     return replace(weight, zero=zero.to(torch.int8 if bits == 4 else torch.uint8).contiguous())
 
 
-def of_experts(experts: Sequence[Sequence[Quantised]]) -> Quantised:
+def of_experts(experts: Sequence[Sequence[Quantized]]) -> Quantized:
     """Stacks experts as [E, N, K]. An expert's parts, such as gate and up, are joined along N."""
     parts = [part for expert in experts for part in expert]
     first = parts[0]
     if any(part.permutation is not None for part in parts):
         raise ModelError("experts whose columns are reordered (desc_act) are not supported")
     if len({(x.code, x.codes.dtype, x.scale.dtype, x.block[1], x.shape) for x in parts}) > 1:
-        raise ModelError("the experts of a layer are not quantised alike")
+        raise ModelError("the experts of a layer are not quantized alike")
     n = first.shape[0]
     rows = first.block[0] if all(x.block == first.block for x in parts) else 1
     rows = rows if n % rows == 0 else 1
     has_zeros = any(x.zero is not None or x.origin != first.origin for x in parts)
 
-    def tensors(x: Quantised) -> list[torch.Tensor | None]:
+    def tensors(x: Quantized) -> list[torch.Tensor | None]:
         zero = x.zero
         if has_zeros and zero is None:
             zero = torch.full(x.scale.shape, x.origin, dtype=torch.int8 if x.code else torch.uint8)
@@ -102,7 +102,7 @@ def of_experts(experts: Sequence[Sequence[Quantised]]) -> Quantised:
     return replace(first, block=(rows, first.block[1]), origin=origin, **joined)
 
 
-def split_rows(weight: Quantised, sizes: Sequence[int]) -> list[Quantised]:
+def split_rows(weight: Quantized, sizes: Sequence[int]) -> list[Quantized]:
     """Splits a fused weight, such as that of Q, K and V, along N."""
     rows = math.gcd(weight.block[0], *sizes)
     counts = [size // rows for size in sizes]
@@ -118,7 +118,7 @@ def split_rows(weight: Quantised, sizes: Sequence[int]) -> list[Quantised]:
     ]
 
 
-def install(module: nn.Module, name: str, weight: Quantised) -> None:
+def install(module: nn.Module, name: str, weight: Quantized) -> None:
     """Replaces a parameter by a property that dequantizes, so the module's code runs unchanged."""
     old, shape, transposed = getattr(module, name), weight.shape, is_transposed(module)
     if tuple(old.shape) != ((*shape[:-2], *shape[:-3:-1]) if transposed else shape):
@@ -138,7 +138,7 @@ def install(module: nn.Module, name: str, weight: Quantised) -> None:
 
 @cache
 def _with_property(kind: type, name: str) -> type:
-    def dequantised(module: Any) -> torch.Tensor:
+    def dequantized(module: Any) -> torch.Tensor:
         codes, scale, zero, tensor_scale = (getattr(module, f"{name}_{part}") for part in _TENSORS)
         origin, code, block, dtype, transposed = getattr(module, f"{name}_form")
         weight = torch.ops.relax_blas.dequantize(
@@ -146,7 +146,7 @@ def _with_property(kind: type, name: str) -> type:
         )
         return weight.mT if transposed else weight
 
-    return type(kind.__name__, (kind,), {name: property(dequantised)})
+    return type(kind.__name__, (kind,), {name: property(dequantized)})
 
 
 def is_transposed(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ir.queries import dtype_of, shape_of
-from ....ops.quantised import dequantize_weight, unpack_nibbles
+from ....ops.quantized import dequantize_weight, unpack_nibbles
 from ...common.slicing import window
 from ...errors import ModelError
 from .registry import Site, lowers
@@ -22,13 +22,13 @@ torch.library.define(
 
 
 @torch.library.register_fake("relax_blas::dequantize")
-def _dequantised_like(codes: torch.Tensor, *options: Any) -> torch.Tensor:
+def _dequantized_like(codes: torch.Tensor, *options: Any) -> torch.Tensor:
     *_, code, _, dtype = options
     return codes.new_empty(*codes.shape[:-1], codes.shape[-1] * (2 if code else 1), dtype=dtype)
 
 
 @lowers("relax_blas.dequantize.default")
-def _dequantise(site: Site, codes: Any, scale: Any, zero: Any, origin: int, *options: Any) -> Any:
+def _dequantize(site: Site, codes: Any, scale: Any, zero: Any, origin: int, *options: Any) -> Any:
     whole, code, block, _ = options
     settings = {"code": code, "group_size": tuple(block), "tensor_scale": whole}
     zero = (origin or None) if zero is None else zero

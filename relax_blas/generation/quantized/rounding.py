@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .weights import EXPERT_WEIGHTS, Quantised, install, is_transposed, of_experts, of_integers
+from .weights import EXPERT_WEIGHTS, Quantized, install, is_transposed, of_experts, of_integers
 
 _GROUP_SIZES = (128, 64, 32)
 # Each one's dtype and largest code.
 _8_BIT_FORMATS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 
 
-def _int4(weight: torch.Tensor) -> Quantised:
+def _int4(weight: torch.Tensor) -> Quantized:
     k = weight.shape[1]
     group = next((size for size in _GROUP_SIZES if k % size == 0), _GROUP_SIZES[-1])
     groups = nn.functional.pad(weight.float(), (0, -k % group)).unflatten(1, (-1, group))
@@ -23,25 +23,25 @@ def _int4(weight: torch.Tensor) -> Quantised:
     return of_integers(codes.flatten(1)[:, :k], 4, scale, zero, group)
 
 
-def _per_channel(weight: torch.Tensor, dtype: torch.dtype, largest: float) -> Quantised:
+def _per_channel(weight: torch.Tensor, dtype: torch.dtype, largest: float) -> Quantized:
     scale = _nonzero(weight.float().abs().amax(1, keepdim=True) / largest, torch.float32)
     levels = weight / scale
     codes = (levels if dtype.is_floating_point else levels.round()).clamp(-largest, largest)
-    return Quantised(codes.to(dtype).contiguous(), None, scale, (1, weight.shape[1]))
+    return Quantized(codes.to(dtype).contiguous(), None, scale, (1, weight.shape[1]))
 
 
 def _nonzero(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return scale.clamp(min=torch.finfo(dtype).tiny).to(dtype)
 
 
-def _rounded(weight: torch.Tensor, kind: str) -> Quantised:
+def _rounded(weight: torch.Tensor, kind: str) -> Quantized:
     if weight.ndim == 3:
         return of_experts([[_rounded(expert, kind)] for expert in weight])
     return _int4(weight) if kind == "int4" else _per_channel(weight, *_8_BIT_FORMATS[kind])
 
 
 @torch.no_grad()
-def quantise(model: Any, kind: str) -> None:
+def quantize(model: Any, kind: str) -> None:
     """Quantizes linear layers and experts in place, but not embeddings, lm_head or routers."""
     lm_head = model.get_output_embeddings()
     for module in list(model.modules()):

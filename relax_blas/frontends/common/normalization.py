@@ -13,12 +13,12 @@ def softmax(
 ) -> relax.Expr:
     if not zero_masked_rows:
         return layers.softmax(builder, x, dtype, axis)
-    rows = builder.reshape(builder.widen(builder.cast(x, dtype)), shape_of(x) or [1])
+    rows = builder.reshape(builder.upcast(builder.cast(x, dtype)), shape_of(x) or [1])
     result = layers.safe_softmax(builder, rows, axis)
     return builder.cast(builder.reshape(result, shape_of(x)), dtype)
 
 
-def normalise(
+def normalize(
     builder: Builder,
     x: relax.Expr,
     rank: int,
@@ -30,7 +30,7 @@ def normalise(
 ) -> relax.Expr:
     """Layer norm over the last `rank` axes or, without `centre`, RMS norm."""
     if dtype_of(x) != "float64":
-        return layers.normalise(builder, x, rank, weight, bias, epsilon, centre=centre)
+        return layers.normalize(builder, x, rank, weight, bias, epsilon, centre=centre)
     # TVM's layer norm refuses float64, and its RMS norm rounds it to float32.
     axes = list(range(-rank, 0))
     if centre:

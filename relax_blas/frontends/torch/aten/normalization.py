@@ -1,4 +1,4 @@
-"""Softmax and the normalisation layers."""
+"""Softmax and the normalization layers."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ir import layers
-from ....ir.queries import dtype_of, widened
-from ...common.normalisation import normalise, softmax
+from ....ir.queries import compute_dtype, dtype_of
+from ...common.normalization import normalize, softmax
 from .registry import Site, lowers
 
 
@@ -29,14 +29,14 @@ def _safe_softmax(site: Site, x: relax.Expr, axis: int, _dtype: Any) -> relax.Ex
 
 @lowers("native_layer_norm")
 def _layer_norm(site: Site, x: Any, shape: Any, weight: Any, bias: Any, epsilon: float) -> Any:
-    return [normalise(site, x, len(shape), weight, bias, epsilon, centre=True)]
+    return [normalize(site, x, len(shape), weight, bias, epsilon, centre=True)]
 
 
 @lowers("rms_norm")
 def _rms_norm(site: Site, x: relax.Expr, shape: Any, weight: Any, epsilon: float | None) -> Any:
     if epsilon is None:
-        epsilon = torch.finfo(getattr(torch, widened(dtype_of(x)))).eps
-    return normalise(site, x, len(shape), weight, None, epsilon, centre=False)
+        epsilon = torch.finfo(getattr(torch, compute_dtype(dtype_of(x)))).eps
+    return normalize(site, x, len(shape), weight, None, epsilon, centre=False)
 
 
 lowers("_fused_rms_norm")(lambda site, *arguments: [_rms_norm(site, *arguments)])
@@ -45,7 +45,7 @@ lowers("_fused_rms_norm")(lambda site, *arguments: [_rms_norm(site, *arguments)]
 @lowers("_native_batch_norm_legit_no_training")
 def _batch_norm(site: Site, x: relax.Expr, weight: Any, bias: Any, *statistics: Any) -> Any:
     mean, variance, _momentum, epsilon = statistics
-    x = site.widen(x)
+    x = site.upcast(x)
 
     def per_channel(value: relax.Expr) -> relax.Expr:
         shape = [site.shape[1], *[1] * (x.ty.ndim - 2)]
@@ -65,4 +65,4 @@ def _group_norm(site: Site, x: relax.Expr, weight: Any, bias: Any, *sizes: Any) 
     grouped = [groups, channels // groups]
     weight, bias = (p if p is None else site.reshape(p, [*grouped, 1]) for p in (weight, bias))
     x = site.reshape(x, [batch, *grouped, pixels])
-    return [site.reshape(normalise(site, x, 2, weight, bias, epsilon, centre=True), site.shape)]
+    return [site.reshape(normalize(site, x, 2, weight, bias, epsilon, centre=True), site.shape)]

@@ -1,4 +1,4 @@
-"""Quantised matmuls as ONNX files have them."""
+"""Quantized matmuls as ONNX files have them."""
 
 import numpy as np
 import onnxruntime
@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import relax_blas
-from support.cases.narrow import packed
+from support.cases.weight_only import packed
 from support.onnx_nodes import build
 from support.platforms import cuda_target
 
@@ -119,7 +119,7 @@ def test_integer_products(target, dtype):
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_both_operands_dequantised(target, is_transposed):
+def test_both_operands_dequantized(target, is_transposed):
     x, weights, exact = integer_operands("int8")
     x, exact = x[0], exact[0]
     weights["w"] = weights["w"].T if is_transposed else weights["w"]

@@ -1,4 +1,4 @@
-"""The layouts of published checkpoints. A reader makes a `Quantised` of a layer's tensors."""
+"""The layouts of published checkpoints. A reader makes a `Quantized` of a layer's tensors."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,13 +10,13 @@ import torch
 from ...descriptions.dtypes import E2M1
 from ...descriptions.sizes import ceil_div
 from ...frontends.errors import ModelError
-from .weights import Quantised, of_integers
+from .weights import Quantized, of_integers
 
 # A layer's tensors by the last part of their names.
 Tensors = dict[str, torch.Tensor]
 # A reader takes them with the layer's N and K, and pops each tensor that it uses, so that unused
-# ones can be reported. It returns None if the layer is not quantised.
-Reader = Callable[[Tensors, int, int], Quantised | None]
+# ones can be reported. It returns None if the layer is not quantized.
+Reader = Callable[[Tensors, int, int], Quantized | None]
 # The (rows, columns) that may share a scale, according to the checkpoint's settings.
 BlockSizes = list[tuple[int, int]]
 # The last parts of the names of all tensors that a reader may use.
@@ -55,8 +55,8 @@ def _bits(words: int, count: int) -> int:
 
 
 def _sorted_by_group(
-    weight: Callable[[torch.Tensor], Quantised], codes: torch.Tensor, groups: Any
-) -> Quantised:
+    weight: Callable[[torch.Tensor], Quantized], codes: torch.Tensor, groups: Any
+) -> Quantized:
     """Sorts the columns by `groups`, a g_idx (act-order). The input is then permuted alike."""
     if groups is None or (groups < 0).all():
         return weight(codes)
@@ -69,7 +69,7 @@ def _sorted_by_group(
 
 def gptq(
     blocks: BlockSizes, is_v1: bool, by_word: bool, layer: Tensors, n: int, k: int
-) -> Quantised | None:
+) -> Quantized | None:
     if "qweight" not in layer:
         return None
     packed, scale, words = layer.pop("qweight"), layer.pop("scales").T, layer.pop("qzeros")
@@ -85,7 +85,7 @@ def gptq(
     return _sorted_by_group(weight, _unpacked(packed.T, bits)[:, :k], layer.pop("g_idx", None))
 
 
-def awq(blocks: BlockSizes, layer: Tensors, n: int, k: int) -> Quantised | None:
+def awq(blocks: BlockSizes, layer: Tensors, n: int, k: int) -> Quantized | None:
     if "qweight" not in layer:
         return None
     codes, zero = (
@@ -105,26 +105,26 @@ def _scale_matrix(scale: torch.Tensor) -> torch.Tensor:
     return scale.reshape(-1, 1) if scale.ndim < 2 else scale
 
 
-def fp8(blocks: BlockSizes, divides: bool, layer: Tensors, n: int, k: int) -> Quantised | None:
+def fp8(blocks: BlockSizes, divides: bool, layer: Tensors, n: int, k: int) -> Quantized | None:
     """Despite its name, `weight_scale_inv` multiplies, unless GPTQModel wrote it."""
     if not _has_codes(layer):
         return None
     name = "weight_scale_inv" if divides or "weight_scale_inv" in layer else "weight_scale"
     scale = _scale_matrix(layer.pop(name))
     scale = 1 / scale.float() if divides else scale
-    return Quantised(layer.pop("weight"), None, scale, _block(blocks, scale, n, k))
+    return Quantized(layer.pop("weight"), None, scale, _block(blocks, scale, n, k))
 
 
-def modelopt(layer: Tensors, n: int, k: int) -> Quantised | None:
+def modelopt(layer: Tensors, n: int, k: int) -> Quantized | None:
     """FP8 or NVFP4. Unlike that of compressed-tensors, its global scale multiplies."""
     if "weight" not in layer or layer["weight"].dtype != torch.uint8:
         return fp8([], False, layer, n, k)
     tensor_scale = layer.pop("weight_scale_2").float().reshape(())
     codes, scale = layer.pop("weight"), layer.pop("weight_scale")
-    return Quantised(codes, E2M1, scale, (1, 16), tensor_scale=tensor_scale)
+    return Quantized(codes, E2M1, scale, (1, 16), tensor_scale=tensor_scale)
 
 
-def compressed(blocks: BlockSizes, layer: Tensors, n: int, k: int) -> Quantised | None:
+def compressed(blocks: BlockSizes, layer: Tensors, n: int, k: int) -> Quantized | None:
     if "weight_packed" not in layer and not _has_codes(layer):
         return None
     codes = layer.pop("weight_packed" if "weight_packed" in layer else "weight")
@@ -138,11 +138,11 @@ def compressed(blocks: BlockSizes, layer: Tensors, n: int, k: int) -> Quantised 
         # NVFP4's E4M3 block scales need a global scale for their range. MXFP4 has none.
         is_nvfp4 = scale.dtype == torch.float8_e4m3fn or "weight_global_scale" in layer
         inverse = 1 / layer.pop("weight_global_scale").float().reshape(()) if is_nvfp4 else None
-        return Quantised(codes, E2M1, scale, block, tensor_scale=inverse)
+        return Quantized(codes, E2M1, scale, block, tensor_scale=inverse)
     groups = layer.pop("weight_g_idx", None)
     if codes.dtype != torch.int32:
         zero = zero.reshape(scale.shape) if zero is not None and zero.float().any() else None
-        return _sorted_by_group(lambda x: Quantised(x, None, scale, block, zero), codes, groups)
+        return _sorted_by_group(lambda x: Quantized(x, None, scale, block, zero), codes, groups)
     bits = _bits(codes.shape[1], k)
     if zero is None:
         zero = 2 ** (bits - 1)
@@ -151,14 +151,14 @@ def compressed(blocks: BlockSizes, layer: Tensors, n: int, k: int) -> Quantised 
     else:
         zero = zero.reshape(scale.shape).int() + 2 ** (bits - 1)
 
-    def weight(unpacked: torch.Tensor) -> Quantised:
+    def weight(unpacked: torch.Tensor) -> Quantized:
         return replace(of_integers(unpacked, bits, scale, zero, block[1]), block=block)
 
     return _sorted_by_group(weight, _unpacked(codes, bits)[:, :k], groups)
 
 
-def mxfp4(layer: Tensors, _n: int, _k: int) -> Quantised | None:
+def mxfp4(layer: Tensors, _n: int, _k: int) -> Quantized | None:
     if "blocks" not in layer:
         return None
     scale = layer.pop("scales").view(torch.float8_e8m0fnu)
-    return Quantised(layer.pop("blocks").flatten(-2), E2M1, scale, (1, 32))
+    return Quantized(layer.pop("blocks").flatten(-2), E2M1, scale, (1, 32))

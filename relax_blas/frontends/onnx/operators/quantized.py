@@ -1,4 +1,4 @@
-"""Matmuls with quantised operands."""
+"""Matmuls with quantized operands."""
 
 import math
 
@@ -9,7 +9,7 @@ from ....ir.gathering import gather
 from ....ir.integer_products import integer_product
 from ....ir.queries import dtype_of, is_float, shape_of
 from ....ir.shapes import ceil_div, is_single
-from ....ops.quantised import decode_fp4, dequantize_weight, unpack_nibbles
+from ....ops.quantized import decode_fp4, dequantize_weight, unpack_nibbles
 from ...common.slicing import window
 from ...errors import ModelError
 from ..nibbles import DOMAIN, UNPACK

@@ -1,4 +1,4 @@
-"""Fills a model from a quantised checkpoint, without ever dequantizing a weight."""
+"""Fills a model from a quantized checkpoint, without ever dequantizing a weight."""
 
 import re
 from collections import defaultdict
@@ -15,9 +15,9 @@ from ...frontends.errors import ModelError
 from ..stored_tensors import Destination, Renamer, owner
 from .formats import WEIGHT_PARTS, Tensors
 from .settings import Settings, holds_codes, reader_for
-from .weights import EXPERT_WEIGHTS, Quantised, install, is_transposed, of_experts, split_rows
+from .weights import EXPERT_WEIGHTS, Quantized, install, is_transposed, of_experts, split_rows
 
-Weight: TypeAlias = Quantised | torch.Tensor
+Weight: TypeAlias = Quantized | torch.Tensor
 
 # The codes or scales of a weight that holds all experts, as in `experts.down_proj_blocks`.
 _FUSED_PART = re.compile(
@@ -52,7 +52,7 @@ class _Stored:
     """The stored tensors that stand for one weight: itself, or its codes, scales and so on."""
 
     key: str
-    # The tensors that no reader has used yet. An unquantised weight is the part `weight`.
+    # The tensors that no reader has used yet. An unquantized weight is the part `weight`.
     parts: Tensors = field(default_factory=dict)
     # The checkpoint's key for each part.
     keys: dict[str, str] = field(default_factory=dict)
@@ -151,7 +151,7 @@ class _WeightLoader:
             if whole.shape[0] != sum(sizes):
                 raise ModelError(f"{first.key} does not fit config.json")
             pieces = (
-                split_rows(whole, sizes) if isinstance(whole, Quantised) else whole.split(sizes)
+                split_rows(whole, sizes) if isinstance(whole, Quantized) else whole.split(sizes)
             )
             return dict(zip(names, pieces, strict=True))
         if kinds:
@@ -197,9 +197,9 @@ class _WeightLoader:
         return weight
 
     def _joined(self, name: str, experts: list[list[Any]]) -> Weight:
-        kinds = {isinstance(part, Quantised) for expert in experts for part in expert}
+        kinds = {isinstance(part, Quantized) for expert in experts for part in expert}
         if len(kinds) > 1:
-            raise ModelError("only some of its experts are quantised")
+            raise ModelError("only some of its experts are quantized")
         if kinds == {True}:
             return of_experts(experts)
         plain = torch.stack([torch.cat(expert) for expert in experts])
@@ -207,7 +207,7 @@ class _WeightLoader:
 
     def _set(self, name: str, new: Weight) -> None:
         old, (module, leaf) = self._state[name], self._owner(name)
-        if isinstance(new, Quantised):
+        if isinstance(new, Quantized):
             install(module, leaf, new)
             return
         if new.shape != old.shape:

@@ -1,4 +1,4 @@
-"""Quantised weights as torch models hold them."""
+"""Quantized weights as torch models hold them."""
 
 import numpy as np
 import pytest
@@ -72,7 +72,7 @@ def inputs(device, dtype=torch.float16, k=K):
     return torch.randint(-1, 2, (5, k), device=device).to(dtype)
 
 
-def assert_dequantises(report):
+def assert_dequantizes(report):
     (launch,) = [each for each in report.operations if each.kind == "gemm"]
     assert launch.backend and "dequantize" in launch.fused, report
 
@@ -81,7 +81,7 @@ def assert_dequantises(report):
 def test_constants_stay_packed(target, layout):
     model, x = Packed(layout).to(device_of(target)), inputs(device_of(target))
     mod = relax_blas.from_torch(model, (x,))
-    assert_dequantises(relax_blas.explain(mod, target))
+    assert_dequantizes(relax_blas.explain(mod, target))
     np.testing.assert_array_equal(compile_module(mod, target)(x)[0], model(x).cpu())
 
 
@@ -95,13 +95,13 @@ def test_a_compiled_graph_sees_an_update(target, reports, layout):
             old.data.copy_(new)  # torch does not count this write.
     model.codes = Packed(layout).codes.to(x.device)
     assert torch.equal(compiled(x), model(x))
-    assert_dequantises(reports()[0])
+    assert_dequantizes(reports()[0])
 
 
 def test_a_file_of_weights_holds_them_as_kernels_read_them(target, tmp_path):
     model, x, path = Packed("along N"), inputs("cpu"), tmp_path / "weights"
     mod = relax_blas.from_torch(model, (x,), weights="parameters", weights_file=path)
-    assert_dequantises(relax_blas.explain(mod, target))
+    assert_dequantizes(relax_blas.explain(mod, target))
     saved = load_file(path)
     assert {name: each.nbytes for name, each in saved.items()} == {
         "scales": model.scales.nbytes,
@@ -149,7 +149,7 @@ def test_int4pack(target, reports):
     device = device_of(target)
     model, x = Int4Pack(str(device)), inputs(device, torch.bfloat16, 1024)
     actual = torch.compile(model, backend="relax_blas", fullgraph=True)(x)
-    assert_dequantises(*reports())
+    assert_dequantizes(*reports())
     exact = x.double().cpu().numpy() @ model.exact
     np.testing.assert_array_equal(actual.double().cpu(), exact.astype("bfloat16").astype(float))
 

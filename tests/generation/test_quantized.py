@@ -1,4 +1,4 @@
-"""Quantised checkpoints, against the model whose weights are their dequantised values."""
+"""Quantized checkpoints, against the model whose weights are their dequantized values."""
 
 import json
 
@@ -24,7 +24,7 @@ def exhaustive(*values):
 
 @pytest.mark.parametrize("name", formats.FORMATS)
 def test_each_reader_gives_the_values_that_were_packed(tmp_path, name):
-    expected = formats.save_quantised(lm.build("llama", **WIDE), tmp_path, name)
+    expected = formats.save_quantized(lm.build("llama", **WIDE), tmp_path, name)
     read = dict(load_model(tmp_path, None).named_modules())
     layers = {x: y for x, y in expected.named_modules() if x.endswith("_proj")}
     assert len(layers) == 7
@@ -48,7 +48,7 @@ def test_each_reader_gives_the_values_that_were_packed(tmp_path, name):
     ],
 )
 def test_greedy_tokens(target, tmp_path, family, name):
-    expected = formats.save_quantised(lm.build(family, **WIDE), tmp_path / "in", name)
+    expected = formats.save_quantized(lm.build(family, **WIDE), tmp_path / "in", name)
     report = compile_checkpoint(str(tmp_path / "in"), tmp_path / "out", 16, target=target)
     if target.kind.name == "llvm":  # A GPU widens them for float32 activations.
         assert sum("dequantize" in each.fused for each in report.entries) >= 8
@@ -112,7 +112,7 @@ def test_the_command_rounds_and_offloads(target, tmp_path, capsys, family, kind)
         ("compressed int4", {"format": "marlin-24"}, "format=marlin-24"),
         ("compressed int4", {"transform_config": {"R1": {}}}, "transform_config"),
         ("fp8", {"weight_block_size": [8, 8]}, "do not fit a weight of 64 x 64"),
-        ("fp8", {"quant_method": "bitsandbytes"}, "quantised by bitsandbytes"),
+        ("fp8", {"quant_method": "bitsandbytes"}, "quantized by bitsandbytes"),
         ("fp8", {"quant_method": None}, "no quant_method"),
         ("fp8", {"weight_scale_semantics": "log"}, "weight_scale_semantics=log"),
         ("fp8", {"dynamic": {"q": {"weight_scale_semantics": "inverse"}}}, "semantics=inverse"),
@@ -128,7 +128,7 @@ def test_the_command_rounds_and_offloads(target, tmp_path, capsys, family, kind)
     ],
 )
 def test_an_unknown_variant_is_refused_by_name(tmp_path, name, changes, words):
-    formats.save_quantised(lm.build("llama", **WIDE), tmp_path, name)
+    formats.save_quantized(lm.build("llama", **WIDE), tmp_path, name)
     settings = json.loads((tmp_path / "config.json").read_bytes())
     settings["quantization_config"] |= changes
     (tmp_path / "config.json").write_text(json.dumps(settings))
@@ -137,8 +137,8 @@ def test_an_unknown_variant_is_refused_by_name(tmp_path, name, changes, words):
 
 
 def test_nothing_is_rounded_twice(tmp_path):
-    formats.save_quantised(lm.build("llama", **WIDE), tmp_path, "awq")
-    with pytest.raises(ValueError, match="already quantised"):
+    formats.save_quantized(lm.build("llama", **WIDE), tmp_path, "awq")
+    with pytest.raises(ValueError, match="already quantized"):
         load_model(tmp_path, None, "int4")
 
 
@@ -152,7 +152,7 @@ def test_nothing_is_rounded_twice(tmp_path):
     ],
 )
 def test_a_missing_tensor_is_named(tmp_path, name, part):
-    formats.save_quantised(lm.build("llama", **WIDE), tmp_path, name)
+    formats.save_quantized(lm.build("llama", **WIDE), tmp_path, name)
     with formats.changed_tensors(tmp_path) as tensors:
         del tensors[f"model.layers.0.mlp.up_proj.{part}"]
     with pytest.raises(ModelError, match=f"up_proj lacks its {part}"):
@@ -167,7 +167,7 @@ def without_settings(folder):
 
 @pytest.mark.parametrize("name", ["fp8", "compressed channels", "gptq"])
 def test_codes_without_settings_are_refused(tmp_path, name):
-    formats.save_quantised(lm.build("llama", **WIDE), tmp_path, name)
+    formats.save_quantized(lm.build("llama", **WIDE), tmp_path, name)
     without_settings(tmp_path)
     with pytest.raises(
         ModelError, match=r"down_proj.q?weight holds codes .* no quantization_config"
@@ -184,7 +184,7 @@ def test_codes_without_settings_are_refused(tmp_path, name):
     ],
 )
 def test_settings_in_a_file_of_their_own(tmp_path, name, file, settings):
-    expected = formats.save_quantised(lm.build("llama", **WIDE), tmp_path, name)
+    expected = formats.save_quantized(lm.build("llama", **WIDE), tmp_path, name)
     without_settings(tmp_path)
     (tmp_path / file).write_text(json.dumps(settings))
     formats.assert_same_weights(load_model(tmp_path, None), expected)
@@ -195,7 +195,7 @@ def test_settings_in_a_file_of_their_own(tmp_path, name, file, settings):
     [("bloom", "gelu_impl"), exhaustive("gpt_neox", "act")],
 )
 def test_awq_divides_an_activation_by_its_scales(target, tmp_path, family, activation):
-    expected = formats.save_quantised(lm.build(family, **WIDE), tmp_path / "in", "awq")
+    expected = formats.save_quantized(lm.build(family, **WIDE), tmp_path / "in", "awq")
     unscaled = lm.greedy(expected, PROMPT, 8)
     path, mlp = next(x for x in expected.named_modules() if x[0].endswith(".mlp"))
     scales = torch.rand(mlp.dense_4h_to_h.in_features) + 0.1
@@ -208,7 +208,7 @@ def test_awq_divides_an_activation_by_its_scales(target, tmp_path, family, activ
 
 
 def test_experts_whose_codes_are_stacked(tmp_path):
-    expected = formats.save_quantised(lm.build("qwen3_moe", **WIDE), tmp_path, "fp8")
+    expected = formats.save_quantized(lm.build("qwen3_moe", **WIDE), tmp_path, "fp8")
     path = "model.layers.0.mlp.experts"
     with formats.changed_tensors(tmp_path) as tensors:
         for part, suffix in ("weight", ""), ("weight_scale_inv", "_scale_inv"):
@@ -222,7 +222,7 @@ def test_experts_whose_codes_are_stacked(tmp_path):
 
 
 def test_a_missing_expert_is_refused(tmp_path):
-    formats.save_quantised(lm.build("mixtral", **WIDE), tmp_path, "fp8")
+    formats.save_quantized(lm.build("mixtral", **WIDE), tmp_path, "fp8")
     with formats.changed_tensors(tmp_path) as tensors:
         for key in [key for key in tensors if ".experts.2.w3." in key]:
             del tensors[key]
@@ -231,7 +231,7 @@ def test_a_missing_expert_is_refused(tmp_path):
 
 
 def test_what_transformers_keeps_in_float32_stays_so(tmp_path):
-    formats.save_quantised(lm.build("deepseek_v3", **WIDE), tmp_path / "codes", "fp8")
+    formats.save_quantized(lm.build("deepseek_v3", **WIDE), tmp_path / "codes", "fp8")
     plain = lm.save(lm.build("deepseek_v3", **WIDE), tmp_path / "plain")
     read, wanted = (load_model(x, "float16").state_dict() for x in (tmp_path / "codes", plain))
     dtypes = {name: x.dtype for name, x in wanted.items() if name in read}

@@ -1,4 +1,4 @@
-"""Weights that are stored as narrow codes, with scales and zero points for blocks of them."""
+"""Weights that are stored as 4- or 8-bit codes, with scales and zero points for blocks of them."""
 
 from functools import cache
 
@@ -8,7 +8,7 @@ from tvm.relax import Expr, op
 
 from ..descriptions.dtypes import E2M1, FLOAT, FP8, NIBBLES
 from ..ir.casts import as_float32
-from ..ir.queries import widened
+from ..ir.queries import compute_dtype
 from ..ir.shapes import Dimension, ceil_div, is_single, leading, reshaped, same_shape, type_of
 
 Block = int | tuple[int, int] | None
@@ -66,8 +66,8 @@ def mm_quantized(
     own = type_of(weight, "codes")[1]
     if len(own) != 2 or not same_shape(shape[-1:], own[-1:]):
         raise ValueError(f"a {shape} must be [..., K] and the weight {own} must be [N, K]")
-    product = op.matmul(a, op.permute_dims(weight), widened(dtype))
-    return product if dtype == widened(dtype) else op.astype(product, dtype)
+    product = op.matmul(a, op.permute_dims(weight), compute_dtype(dtype))
+    return product if dtype == compute_dtype(dtype) else op.astype(product, dtype)
 
 
 def unpack_nibbles(packed: Expr, signed: bool = False) -> Expr:

@@ -1,4 +1,4 @@
-"""Graphs with narrow weights, and with experts."""
+"""Graphs with quantized weights, and with experts."""
 
 import numpy as np
 from tvm import relax
@@ -114,12 +114,12 @@ def merged_gate(g):
     return (gate.activate("silu") * up,)
 
 
-def narrow_qkv(g):
+def quantized_qkv(g):
     x = g.tensor(["m", 416], F16)
     return tuple(x @ weight(g, [n, 416], F16, zero=8).T for n in (264, 72, 8))
 
 
-def narrow_residual(g):
+def quantized_residual(g):
     y = g.tensor([2, "m", 544], BF16) @ weight(g, [2, 328, 544], BF16, "int8", 32).T
     return (y.activate("gelu") + g.tensor([2, "m", 328], BF16),)
 
@@ -188,7 +188,7 @@ def experts_in_fp8_blocks(g):
 
 
 # Each with the tactics that it exercises.
-NARROW_TACTICS = {
+WEIGHT_ONLY_TACTICS = {
     merged_gate: [
         "sm80 8x16/8",
         "sm80 16x32/4",
@@ -196,8 +196,8 @@ NARROW_TACTICS = {
         "transposed 32x192/3 split 3",
         "transposed 128x256/2 split 2",
     ],
-    narrow_qkv: ["sm80 8x32/4", "sm80 32x32/8", "transposed 64x256/4 split 2"],
-    narrow_residual: ["sm80 64x32/4", "transposed 256x128/2"],
+    quantized_qkv: ["sm80 8x32/4", "sm80 32x32/8", "transposed 64x256/4 split 2"],
+    quantized_residual: ["sm80 64x32/4", "transposed 256x128/2"],
     experts_swiglu: [
         "sm80 16x16/4",
         "pingpong 64x128",

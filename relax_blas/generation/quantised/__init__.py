@@ -1,1 +1,0 @@
-"""Reads quantised checkpoints, and quantises others, so that their weights are traced as codes."""

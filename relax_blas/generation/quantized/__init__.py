@@ -1,0 +1,1 @@
+"""Reads quantized checkpoints, and quantizes others, so that their weights are traced as codes."""
