@@ -18,7 +18,7 @@ from forward import FORWARD, LLAMA_1B
 from overheads import measure_row
 from relax_blas import TextGenerator
 from relax_blas.generation.compiling import compile_model
-from relax_blas.generation.quantized.rounding import quantize
+from relax_blas.generation.quantized.rounding import quantize_model
 from relax_blas.host.devices import best_target
 from timing import take_turns, timed
 
@@ -47,7 +47,7 @@ class Generating:
         with torch.device("cuda"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         if rounding:
-            quantize(model, rounding)
+            quantize_model(model, rounding)
         self._name, words = (
             f"{name} in {rounding or 'bf16'}",
             {f"w{i}": i for i in range(config.vocab_size)},

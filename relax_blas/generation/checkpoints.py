@@ -32,7 +32,7 @@ def _quietly() -> Iterator[None]:
 def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> Any:
     from .adapters import merge_adapter
     from .quantized.loading import load_quantized
-    from .quantized.rounding import quantize
+    from .quantized.rounding import quantize_model
     from .quantized.settings import find_settings
     from .stored_tensors import read_tensors, unexpected_keys
 
@@ -60,7 +60,7 @@ def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> 
     if (path := folder / "generation_config.json").exists():
         model.generation_config.eos_token_id = read_json(path).get("eos_token_id")
     if quantize:
-        quantize(model, quantize)
+        quantize_model(model, quantize)
     return model.eval()
 
 

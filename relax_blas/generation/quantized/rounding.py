@@ -41,7 +41,7 @@ def _rounded(weight: torch.Tensor, kind: str) -> Quantized:
 
 
 @torch.no_grad()
-def quantize(model: Any, kind: str) -> None:
+def quantize_model(model: Any, kind: str) -> None:
     """Quantizes linear layers and experts in place, but not embeddings, lm_head or routers."""
     lm_head = model.get_output_embeddings()
     for module in list(model.modules()):

@@ -47,7 +47,7 @@ def repack_constants(mod: tvm.IRModule) -> tuple[tvm.IRModule, set[relax.Expr]]:
 
 
 def keep_packed(mod: tvm.IRModule, codes: set[relax.Expr]) -> tvm.IRModule:
-    """Where TVM dequantizes them, it would do so as it compiles. It folds nothing through a view."""
+    """Keeps TVM from dequantizing them as it compiles: it folds nothing through a view."""
     readers: Replacements = {}
     for function in open_functions(mod).values() if codes else ():
         for binding in bindings_of(function):
