@@ -6,7 +6,7 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
-from tvm.transform import Sequential
+from tvm.ir.transform import Sequential
 
 from ..host import arch
 from .nests import nodes_in
