@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from functools import partial
 from logging.handlers import BufferingHandler
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from filelock import FileLock
@@ -18,10 +18,14 @@ from torch._inductor import config
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch.utils._pytree import tree_leaves
 
-from programs import CONTENDERS, Program, attention_by_heads
+from programs import CONTENDERS, Inputs, Program, attention_by_heads
 from relax_blas.tuning import stopwatch
-from timing import capture, kernel_microseconds, replay_microseconds
+from remote import Failure
+from timing import capture, kernel_microseconds, replay_microseconds, timed
 from workloads import OURS
+
+# A GPU's fast exp and tanh are a few bits short of float32.
+_FLOAT32_ERRORS = (1e-5, 1e-4)
 
 
 def errors(results: object, exact: list[torch.Tensor]) -> tuple[float, float]:
@@ -30,10 +34,24 @@ def errors(results: object, exact: list[torch.Tensor]) -> tuple[float, float]:
     for result, wanted in zip(tree_leaves(results), exact, strict=True):
         if result.shape != wanted.shape:
             raise AssertionError(f"a result has the shape {result.shape}, not {wanted.shape}")
-        error = (result.to(wanted.dtype) - wanted).abs() / wanted.square().mean().sqrt()
+        scale = wanted.square().mean().sqrt().clamp(min=torch.finfo(wanted.dtype).tiny)
+        error = (result.to(wanted.dtype) - wanted).abs() / scale
         measures.append(torch.stack([error.square().mean().sqrt(), error.max()]))
     typical, largest = torch.stack(measures).amax(0).tolist()
     return typical, largest
+
+
+def check(
+    measured: dict[str, tuple[float, float]], least_allowed: tuple[float, float] = _FLOAT32_ERRORS
+) -> None:
+    """Ours may have twice the typical error of torch's worst, and three times its largest."""
+    peers = [pair for name, pair in measured.items() if name not in OURS]
+    if not np.max(peers, axis=0)[0] < 0.5:
+        raise Failure(f"a peer computes something else: the errors are {measured}")
+    allowed = np.maximum(np.max(peers, axis=0) * (2, 3), least_allowed)
+    for name in OURS:
+        if name in measured and not (measured[name] <= allowed).all():
+            raise Failure(f"{name} is wrong: the typical and the largest errors are {measured}")
 
 
 def _rewind(function: Callable) -> None:
@@ -41,10 +59,64 @@ def _rewind(function: Callable) -> None:
     getattr(function, "rewind", lambda: None)()
 
 
+def exact_results(function: Callable, inputs: Inputs, dtype: torch.dtype) -> list[torch.Tensor]:
+    """What eager gives with the weights and inputs in a wider dtype."""
+    if isinstance(function, torch.nn.Module):
+        function = copy.deepcopy(function).to(dtype)
+    _rewind(function)
+    inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+    with mock.patch.object(F, "scaled_dot_product_attention", attention_by_heads):
+        return [x.to(dtype) for x in tree_leaves(function(*inputs))]
+
+
+def first_call(function: Callable, inputs: Inputs) -> tuple[float, list]:
+    """Its seconds, and our report on each graph that it compiled."""
+    logger, log = logging.getLogger("relax_blas"), BufferingHandler(capacity=1000)
+    logger.setLevel(logging.INFO)
+    logger.handlers, logger.propagate = [log], False
+    _, seconds = timed(function, *inputs)
+    own = (x for x in log.buffer if x.name == logger.name and x.levelno == logging.INFO)
+    return round(seconds, 1), [record.args[0] for record in own]
+
+
+def tally(reports: list, kind: str | None) -> dict[str, int]:
+    """The operations by their backend. One of the `kind` must have been offloaded."""
+    if not reports:
+        raise Failure("relax_blas compiled no graph")
+    operations = [each for report in reports for each in report.operations]
+    if kind and not any(each.kind == kind and each.backend for each in operations):
+        raise Failure(f"no {kind} was offloaded: {operations}")
+    words = ([f"{x.kind}:", x.backend or "declined,", x.tactic, x.reason] for x in operations)
+    return dict(Counter(" ".join(filter(None, each)) for each in words))
+
+
 def _once_loaded(benchmark: Callable, kernel: Callable, *arguments, **options) -> float:
     """A Triton kernel's first call builds and loads it, for which no other process should wait."""
     kernel()
     return benchmark(kernel, *arguments, **options)
+
+
+def set_up(device: str, lock: FileLock, compile_threads: int) -> Callable[[Callable], Callable]:
+    """Once in each process. It returns a decorator for what must hold the lock."""
+
+    def alone(function: Callable) -> Callable:
+        def run(*arguments, **options):
+            with lock.acquire(poll_interval=0.01):
+                return function(*arguments, **options)
+
+        return run
+
+    warnings.filterwarnings("error", "relax_blas leaves")
+    benchmarker.benchmark_gpu = partial(_once_loaded, alone(benchmarker.benchmark_gpu))
+    if device == "cuda":
+        from triton import testing
+
+        testing.do_bench = partial(_once_loaded, alone(testing.do_bench))
+    stopwatch.microseconds = alone(stopwatch.microseconds)
+    # Many processes compile at once, and each would start a worker for every core.
+    config.compile_threads = compile_threads
+    torch.set_grad_enabled(False)
+    return alone
 
 
 @dataclass
@@ -60,59 +132,24 @@ class Contestant:
     device = "cuda"
 
     def __init__(self, program: Program, names: tuple[str, ...], lock: str) -> None:
-        self._program, self._lock = program, FileLock(lock)
+        self._program, self._alone = program, set_up(self.device, FileLock(lock), 4)
         self._graphs: dict[str, torch.cuda.CUDAGraph | _Uncaptured] = {}
         self._cycles: list[Callable] = []
         self._results: dict[str, object] = {}
         self._facts: dict[str, dict] = {}
-        warnings.filterwarnings("error", "relax_blas leaves")
-        benchmarker.benchmark_gpu = partial(_once_loaded, self._alone(benchmarker.benchmark_gpu))
-        if self.device == "cuda":
-            from triton import testing
-
-            testing.do_bench = partial(_once_loaded, self._alone(testing.do_bench))
-        stopwatch.microseconds = self._alone(stopwatch.microseconds)
-        # Many processes compile at once, and each would start a worker for every core.
-        config.compile_threads = 4
-        torch.set_grad_enabled(False)
         torch.manual_seed(0)
         with torch.device(self.device):
             self._function, self._sets = program.make()
         for name in names:
             self._prepare(name)
 
-    def _alone(self, function: Callable) -> Callable:
-        def run(*arguments, **options):
-            with self._lock.acquire(poll_interval=0.01):
-                return function(*arguments, **options)
-
-        return run
-
     def _prepare(self, name: str) -> None:
-        function, start = CONTENDERS[name](self._function), time.perf_counter()
-        logger, log = logging.getLogger("relax_blas"), BufferingHandler(capacity=1000)
-        logger.setLevel(logging.INFO)
-        logger.handlers, logger.propagate = [log], False
-        function(*self._sets[0])
-        self._facts[name] = {"compile_seconds": round(time.perf_counter() - start, 1)}
+        function = CONTENDERS[name](self._function)
+        seconds, reports = first_call(function, self._sets[0])
+        self._facts[name] = {"compile_seconds": seconds}
         if name in OURS:
-            reports = [record.args[0] for record in log.buffer if record.name == logger.name]
-            self._facts[name]["operations"] = self._tally(reports)
+            self._facts[name]["operations"] = tally(reports, self._program.kind)
         self._alone(self._capture)(name, function)
-
-    def _tally(self, reports: list) -> dict[str, int]:
-        operations = [each for report in reports for each in report.operations]
-        kind = self._program.kind
-        if not any(each.kind == kind and each.backend for each in operations):
-            raise AssertionError(f"no {kind} was offloaded: {operations}")
-        return Counter(
-            " ".join(
-                filter(
-                    None, [f"{each.kind}:", each.backend or "declined,", each.tactic, each.reason]
-                )
-            )
-            for each in operations
-        )
 
     def _capture(self, name: str, function: Callable) -> None:
         torch.cuda.reset_peak_memory_stats()
@@ -134,14 +171,7 @@ class Contestant:
         return self._facts[name]
 
     def save_exact(self, path: str) -> None:
-        function, dtype = self._function, self._program.exact_dtype
-        if isinstance(function, torch.nn.Module):
-            function = copy.deepcopy(function).to(dtype)
-        _rewind(function)
-        inputs = [x.to(dtype) if x.is_floating_point() else x for x in self._sets[0]]
-        with mock.patch.object(F, "scaled_dot_product_attention", attention_by_heads):
-            torch.save([x.to(dtype) for x in tree_leaves(function(*inputs))], path)
-        del function, inputs
+        torch.save(exact_results(self._function, self._sets[0], self._program.exact_dtype), path)
         torch.cuda.empty_cache()
 
     def errors(self, name: str, exact_path: str) -> tuple[float, float]:

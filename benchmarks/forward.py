@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from programs import Inputs, Program
+from programs import Inputs, Program, default_dtype
 
 # A model and its inputs, from the count of its layers, the batch and the length.
 Builder = Callable[[int, int, int], tuple[nn.Module, Inputs]]
@@ -87,11 +87,8 @@ def llama(layers: int, batch: int, length: int):
 
 def _make(build: Builder, dtype: torch.dtype, *sizes: int) -> tuple[nn.Module, list[Inputs]]:
     # As loading a checkpoint does, this leaves the rotary frequencies in float32.
-    torch.set_default_dtype(dtype)
-    try:
+    with default_dtype(dtype):
         model, inputs = build(*sizes)
-    finally:
-        torch.set_default_dtype(torch.float32)
     return model.eval(), [inputs]
 
 

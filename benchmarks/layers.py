@@ -19,6 +19,8 @@ def random_tensor(*shape: int) -> torch.Tensor:
 
 def rotated(draw: Callable[[], Inputs]) -> list[Inputs]:
     first = draw()
+    if not first[0].is_cuda:
+        return [first]
     count = -(-_ROTATED_BYTES // sum(x.nbytes for x in first))
     return [first, *(draw() for _ in range(min(max(count, 2), _MOST_SETS) - 1))]
 

@@ -1,6 +1,7 @@
 """Rows that are torch programs: every contender, ours included, runs the same Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,15 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Inputs = Sequence[torch.Tensor]
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def on_cudnn(function: Callable) -> Callable:
@@ -43,10 +53,10 @@ class Program:
     make: Callable[[], tuple[Callable, list[Inputs]]]
     # The contenders of each process.
     processes: tuple[tuple[str, ...], ...]
-    # The kind of operation that we must offload.
-    kind: str
-    # In which the reference is computed.
-    exact_dtype: torch.dtype = torch.float32
+    # The kind of operation that we must offload, if any.
+    kind: str | None
+    # In which the reference is computed. In a sweep, None takes eager's own results.
+    exact_dtype: torch.dtype | None = torch.float32
 
     @property
     def contenders(self) -> list[str]:

@@ -3,89 +3,21 @@
 When all have compiled, their CUDA graphs are checked, take turns on the GPU, and are profiled.
 """
 
-import multiprocessing
 import os
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from multiprocessing.connection import Connection
 
-import numpy as np
-
-from contestant import Contestant
+from contestant import Contestant, check
 from programs import Program
+from remote import Failure, Remote
 from timing import take_turns
 from workloads import OURS
 
 _MOST_TURNS, _FEWEST_TURNS, _MICROSECONDS_OF_TURNS = 41, 9, 50_000
-# Children are forked from a process that has done the slow imports, and never touches CUDA.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._inductor.compile_fx", "transformers.modeling_utils", "tvm"]
-)
-
-
-class Failure(Exception):
-    """A contestant has no result, or a wrong one."""
-
-
-def _serve(connection: Connection, make: type, *arguments: object) -> None:
-    try:
-        contestant = make(*arguments)
-        connection.send(None)
-        while True:
-            method, *given = connection.recv()
-            connection.send(getattr(contestant, method)(*given))
-    except Exception:  # noqa: BLE001
-        connection.send(Failure(traceback.format_exc()))
-
-
-class Remote:
-    """An object in another process. Its first answer says that it has been made."""
-
-    def __init__(self, make: type, *arguments: object) -> None:
-        self._connection, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(theirs, make, *arguments))
-        self._process.start()
-        theirs.close()
-
-    def ask(self, method: str, *arguments: object) -> None:
-        self._connection.send((method, *arguments))
-
-    def answer(self, patience: float | None = None):
-        if not self._connection.poll(patience):
-            raise Failure("it did not compile in time")
-        try:
-            answer = self._connection.recv()
-        except EOFError:
-            raise Failure("its process ended") from None
-        if isinstance(answer, Failure):
-            raise answer
-        return answer
-
-    def __call__(self, method: str, *arguments: object):
-        self.ask(method, *arguments)
-        return self.answer()
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-
-def check(measured: dict[str, tuple[float, float]]) -> None:
-    """Ours may have twice the typical error of torch's worst, and three times its largest."""
-    peers = [pair for name, pair in measured.items() if name not in OURS]
-    if not np.max(peers, axis=0)[0] < 0.5:
-        raise Failure(f"a peer computes something else: the errors are {measured}")
-    # A GPU's fast exp and tanh are a few bits short of float32.
-    allowed = np.maximum(np.max(peers, axis=0) * (2, 3), (1e-5, 1e-4))
-    for name in OURS:
-        if name in measured and not (measured[name] <= allowed).all():
-            raise Failure(f"{name} is wrong: the typical and the largest errors are {measured}")
 
 
 def _measure(program: Program, remotes: dict[str, Remote]) -> dict:

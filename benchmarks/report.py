@@ -8,7 +8,7 @@ from statistics import geometric_mean
 from matplotlib.figure import Figure
 from PIL import Image
 
-from suites import PROGRAM_SUITES, label, lacking, missing_from
+from suites import PROGRAM_SUITES, SWEEPS, label, label_of_row, lacking, missing_from
 from workloads import GEMM_SUITES, OURS
 
 _EAGER_ONLY = {each.name: each.eager_only for suite in GEMM_SUITES.values() for each in suite}
@@ -176,6 +176,42 @@ def _kernels(suite: str, titles: list[str], rows: list[dict]) -> str:
     return _table([*titles, *peers, "Untuned", "Tuned", "Choice"], cells)
 
 
+def sweep_line(row: dict) -> str:
+    """A row as it is printed when it has been measured, or its kernels when they have been."""
+    if "kernels" in row:
+        lines = (
+            f"  {name:14}{time:9.1f} µs {count:3} x {kernel[:80]}"
+            for name, kernels in row["kernels"].items()
+            if name != "eager"
+            for kernel, (count, time) in list(kernels.items())[:8]
+        )
+        return "\n".join([label_of_row(row), *lines])
+    times = ", ".join(f"{name} {time:.1f}" for name, time in row["microseconds"].items())
+    return f"{lead(row):5.2f}x  {label_of_row(row)}: {times} µs"
+
+
+def sweep_verdict(rows: list[dict]) -> str:
+    worst = min(rows, key=lead)
+    return (
+        f"Geometric mean of {len(rows)} rows: {geometric_mean(map(lead, rows)):.2f}x. "
+        f"The worst is {label_of_row(worst)}, at {lead(worst):.2f}x."
+    )
+
+
+def _sweep(suite: str, rows: list[dict]) -> str:
+    peers = [name for name in SWEEPS[suite][0].contenders if name not in OURS]
+    cells = (
+        [row["workload"], row["size"], *_peer_cells(row, peers), _relative(row, "untuned")]
+        for row in rows
+    )
+    text = _table(["Program, µs", "Size", *peers, "Untuned"], cells)
+    if complete := [row for row in rows if not lacking(suite, row)]:
+        text += f"\n\n{sweep_verdict(complete)}"
+    if earlier := sorted({name for row in rows for name in row.get("earlier", ())}):
+        text += f" Some times of {', '.join(earlier)} are from an earlier run."
+    return text
+
+
 def _cpu_models(rows: list[dict]) -> str:
     def cells(row: dict) -> list[object]:
         times = row["microseconds"]
@@ -196,6 +232,7 @@ _KERNEL_TITLES = {
 _LAYOUTS = {
     **{name: partial(_whole_models, name) for name in _MODEL_SUITES},
     **{name: partial(_kernels, name, titles) for name, titles in _KERNEL_TITLES.items()},
+    **{name: partial(_sweep, name) for name in SWEEPS},
     "rows": _row_kernels,
     "cpu-models": _cpu_models,
 }

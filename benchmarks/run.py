@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import re
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,11 @@ from pathlib import Path
 
 # The contestants are forked, so their parent must be able to import all this without using CUDA.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+import remote
+
+if __name__ == "__main__":
+    remote.start_importing()
 
 import torch
 import tvm
@@ -21,9 +27,10 @@ import quality
 import race
 import report
 import serving
+import sweep
 import transformers_suite
 from relax_blas.backends import BACKENDS
-from suites import PROGRAM_SUITES, SUITES, label, label_of_row, missing_from
+from suites import PROGRAM_SUITES, SUITES, SWEEPS, label, label_of_row, missing_from
 
 _OTHERS = {
     "generation": serving.generation_rows,
@@ -34,7 +41,19 @@ _OTHERS = {
     "cpu": overheads.cpu_rows,
     "perplexity": quality.perplexity_rows,
 }
-_ON_THE_CPU = ["cpu-models", "cpu", "perplexity"]
+_ON_THE_CPU = ["cpu-between", "cpu-models", "cpu", "perplexity"]
+_SWEEP_PATIENCE = 300
+
+
+def _with_earlier(
+    row: dict | race.Failure, measured: list[dict], left_out: list[str]
+) -> dict | race.Failure:
+    """A peer that is left out of a sweep keeps the time that it had."""
+    if isinstance(row, race.Failure):
+        return row
+    same = (each["microseconds"] for each in measured if label_of_row(each) == label_of_row(row))
+    kept = {name: time for name, time in next(same, {}).items() if name in left_out}
+    return row | {"microseconds": row["microseconds"] | kept, "earlier": [*kept]} if kept else row
 
 
 def _rows(
@@ -44,6 +63,20 @@ def _rows(
         return _OTHERS[suite]()
     wanted = missing_from(suite, measured) if options.resume else SUITES[suite]
     wanted = [each for each in wanted if re.search(options.only or "", label(each))]
+    if options.sample and options.sample < len(wanted):
+        wanted = random.Random(options.seed).sample(wanted, options.sample)
+    if suite in SWEEPS:
+        device = "cpu" if suite in _ON_THE_CPU else "cuda"
+        settings = sweep.Settings(
+            device,
+            options.without,
+            options.patience or _SWEEP_PATIENCE,
+            options.workers,
+            options.profile and device == "cuda",
+        )
+        return (
+            _with_earlier(row, measured, options.without) for row in sweep.rows(wanted, settings)
+        )
     if suite in PROGRAM_SUITES:
         return race.rows(wanted, options.without, options.patience)
     set_count = 4 if suite == "fused" else 12
@@ -84,11 +117,13 @@ def _parser(names: list[str]) -> argparse.ArgumentParser:
         metavar="REGEX",
         help='measure the rows whose "name (size)" matches; keep the rest',
     )
+    add("--sample", type=int, metavar="COUNT", help="measure so many of those rows, at random")
+    add("--seed", type=int, default=0, help="of the sample")
     add(
         "--without",
         nargs="+",
         default=(),
-        choices=["tuned", "max-autotune"],
+        choices=["tuned", "max-autotune", "torch.compile"],
         help="slow contenders to leave out of the suites of torch programs",
     )
     add(
@@ -97,6 +132,8 @@ def _parser(names: list[str]) -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="there, drop a contender that compiles for longer",
     )
+    add("--workers", type=int, help="the processes of a sweep; default: one for each core")
+    add("--profile", action="store_true", help="also list the kernels of a sweep's rows")
     return parser
 
 
@@ -113,26 +150,40 @@ def main(arguments: list[str] | None = None) -> None:
     path = options.output / "results.json"
     # Suites that are not run keep their results.
     results = json.loads(path.read_bytes()) if path.exists() else {}
-    failures = 0
+    failures, verdicts = 0, []
     for suite in suites:
-        machine = _machine(suite)
-        if not ((options.resume or options.only) and suite in SUITES and suite in results):
-            results[suite] = {"machine": machine, "rows": []}
-        elif (earlier := results[suite]["machine"]) != machine:
-            parser.error(f"cannot resume {suite}: it began on {earlier}, and this is {machine}")
-        for row in _rows(suite, results[suite]["rows"], options):
+        machine, earlier = _machine(suite), results.get(suite, {"machine": None})
+        keeps = suite in SUITES and (options.resume or options.only or options.sample)
+        if keeps and earlier["machine"] not in (None, machine):
+            parser.error(
+                f"cannot resume {suite}: it began on {earlier['machine']}, and this is {machine}"
+            )
+        measured = earlier["rows"] if earlier["machine"] == machine else []
+        results[suite] = {"machine": machine, "rows": measured if keeps else []}
+        new, failed = {}, 0
+        for row in _rows(suite, measured, options):
             if isinstance(row, race.Failure):
-                failures += 1
-                print(row, file=sys.stderr, flush=True)
+                failed += 1
+                print(f"FAILED {row}", file=sys.stderr, flush=True)
                 continue
-            print({key: value for key, value in row.items() if key != "kernels"}, flush=True)
+            if suite in SWEEPS:
+                new[label_of_row(row)] = row
+                print(report.sweep_line(row), flush=True)
+            else:
+                print({key: value for key, value in row.items() if key != "kernels"}, flush=True)
             results[suite]["rows"] = _with_row(suite, results[suite]["rows"], row)
             path.write_text(_as_json(results))
+        failures += failed
+        if new:
+            verdicts.append(f"{suite}: {report.sweep_verdict([*new.values()])} {failed} failed.")
     tables = report.tables({name: results[name] for name in names if name in results})
     (options.output / "README.md").write_text(tables, encoding="utf-8")
     if "fused" in results:
         report.chart(results["fused"], options.output / "fused.png")
-    print(tables)
+    # The rows of a sweep have been printed already.
+    if not suites or not set(suites) <= set(SWEEPS):
+        print(tables)
+    print(*verdicts, sep="\n", flush=True)
     if failures:
         sys.exit(f"{failures} rows failed")
 

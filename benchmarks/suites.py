@@ -1,5 +1,6 @@
 """The suites whose rows are listed, and so can be selected and resumed."""
 
+from between import BETWEEN, CPU_BETWEEN
 from decode import DECODE
 from experts import EXPERT_MODELS, EXPERTS
 from forward import FORWARD
@@ -9,6 +10,8 @@ from quantized import QUANTIZED
 from vision import CONVOLUTIONS, VISION
 from workloads import GEMM_SUITES
 
+# Those of many rows, which share their processes.
+SWEEPS = {"between": BETWEEN, "cpu-between": CPU_BETWEEN}
 PROGRAM_SUITES = {
     "forward": FORWARD,
     "decode": DECODE,
@@ -20,6 +23,7 @@ PROGRAM_SUITES = {
     "attention": ATTENTION,
     "convolutions": CONVOLUTIONS,
     "rows": ROWS,
+    **SWEEPS,
 }
 SUITES = {**PROGRAM_SUITES, **GEMM_SUITES}
 

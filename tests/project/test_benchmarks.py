@@ -130,6 +130,53 @@ def test_a_race_gives_rows_only_for_what_was_offloaded(run, cpu):
     )
 
 
+def test_a_sweep_outlives_rows_that_fail_crash_or_hang(run, cpu):
+    run_python(
+        f"""
+        import os, sys, time
+        from dataclasses import replace
+        from functools import partial
+        sys.path.append({str(BENCHMARKS)!r})
+        import torch
+        import between, sweep
+
+        graphs = between.graphs(torch.float32, ("untuned", "eager", "torch.compile"), 4096)
+        (good,) = (each for each in graphs if each.name == "L2 normalization")
+        unsupported = partial(tuple, [torch.lgamma, [[torch.ones(4)]]])
+        left = replace(good, name="left", make=unsupported)
+        crash = replace(good, name="crash", make=partial(os._exit, 1))
+        settings = sweep.Settings("cpu", ["torch.compile"], workers=1)
+        fell_back, crashed, row = sweep.rows([left, good, crash], settings)
+        assert "relax_blas leaves" in str(fell_back), fell_back
+        assert str(crashed) == "crash (4 x 1024): its process ended"
+        assert list(row["microseconds"]) == ["untuned", "eager"], row
+        assert 0 < row["relative_error"]["untuned"] < 1e-6, row
+        hang = replace(good, make=partial(time.sleep, 600))
+        (hung,) = sweep.rows([hang], replace(settings, patience=0.1))
+        assert "in time" in str(hung), hung
+        """
+    )
+
+
+def test_a_second_sweep_keeps_the_peer_that_it_leaves_out(run, monkeypatch, tmp_path, capsys):
+    times = {"untuned": 10, "eager": 40, "torch.compile": 20}
+
+    def rows(programs, settings):
+        own = {name: time for name, time in times.items() if name not in settings.left_out}
+        return ({"workload": x.name, "size": x.size, "microseconds": own} for x in programs)
+
+    monkeypatch.setattr(run.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(run, "_machine", lambda _: "a GPU")
+    monkeypatch.setattr(run.sweep, "rows", rows)
+    arguments = ["--suites", "between", "--sample", "3", "--output", str(tmp_path)]
+    run.main(arguments)
+    assert "Geometric mean of 3 rows: 2.00x" in capsys.readouterr().out
+    times["untuned"] = 5
+    run.main([*arguments, "--without", "torch.compile"])
+    assert "Geometric mean of 3 rows: 4.00x" in capsys.readouterr().out
+    assert "torch.compile are from an earlier run" in (tmp_path / "README.md").read_text("utf-8")
+
+
 def test_vit_gives_the_peers_no_mask_to_stumble_on(run):
     model, inputs = importlib.import_module("forward").vit(1, 1, 5)
     graph = run.torch.export.export(model.eval(), inputs).graph
