@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from programs import CONTENDERS, Inputs, Program, attention_by_heads
 from relax_blas.tuning import stopwatch
-from remote import Failure
+from remote import Failure, Unfit
 from timing import capture, kernel_microseconds, replay_microseconds, timed
 from workloads import OURS
 
@@ -47,7 +47,7 @@ def check(
     """Ours may have twice the typical error of torch's worst, and three times its largest."""
     peers = [pair for name, pair in measured.items() if name not in OURS]
     if not np.max(peers, axis=0)[0] < 0.5:
-        raise Failure(f"a peer computes something else: the errors are {measured}")
+        raise Unfit(f"a peer computes something else: the errors are {measured}")
     allowed = np.maximum(np.max(peers, axis=0) * (2, 3), least_allowed)
     for name in OURS:
         if name in measured and not (measured[name] <= allowed).all():

@@ -57,6 +57,8 @@ class Program:
     kind: str | None
     # In which the reference is computed. In a sweep, None takes eager's own results.
     exact_dtype: torch.dtype | None = torch.float32
+    # In a sweep, for `torch.set_float32_matmul_precision`.
+    matmul_precision: str = "highest"
 
     @property
     def contenders(self) -> list[str]:

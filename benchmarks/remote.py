@@ -16,6 +16,10 @@ class Failure(Exception):
     """A contestant has no result, or a wrong one."""
 
 
+class Unfit(Failure):
+    """A row has failed through no fault of ours: torch itself cannot run it."""
+
+
 def start_importing() -> None:
     """The children's parent does its imports while the caller does its own."""
     forkserver.ensure_running()

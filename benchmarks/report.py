@@ -187,29 +187,46 @@ def sweep_line(row: dict) -> str:
         )
         return "\n".join([label_of_row(row), *lines])
     times = ", ".join(f"{name} {time:.1f}" for name, time in row["microseconds"].items())
-    return f"{lead(row):5.2f}x  {label_of_row(row)}: {times} µs"
+    line = f"{label_of_row(row)}: {times} µs" + " by the wall clock" * ("by_wall_clock" in row)
+    if seconds := row.get("cold_seconds"):
+        line += f"; cold {', '.join(f'{name} {time}' for name, time in seconds.items())} s"
+    return f"{lead(row):5.2f}x  {line}" if _has_peer(row) else line
+
+
+def _has_peer(row: dict) -> bool:
+    return not set(row["microseconds"]) <= set(OURS)
 
 
 def sweep_verdict(rows: list[dict]) -> str:
+    if not (rows := list(filter(_has_peer, rows))):
+        return "No row has a peer."
     worst = min(rows, key=lead)
-    return (
+    text = (
         f"Geometric mean of {len(rows)} rows: {geometric_mean(map(lead, rows)):.2f}x. "
         f"The worst is {label_of_row(worst)}, at {lead(worst):.2f}x."
     )
+    if colds := [x for row in rows if "torch.compile" in (x := row.get("cold_seconds", ()))]:
+        ratio = geometric_mean(x["untuned"] / x["torch.compile"] for x in colds)
+        text += f" Our cold first call takes {ratio:.2f} times as long as torch.compile's."
+    return text
 
 
 def _sweep(suite: str, rows: list[dict]) -> str:
-    peers = [name for name in SWEEPS[suite][0].contenders if name not in OURS]
-    cells = (
-        [row["workload"], row["size"], *_peer_cells(row, peers), _relative(row, "untuned")]
-        for row in rows
-    )
-    text = _table(["Program, µs", "Size", *peers, "Untuned"], cells)
-    if complete := [row for row in rows if not lacking(suite, row)]:
-        text += f"\n\n{sweep_verdict(complete)}"
+    peers = sorted({name for row in rows for name in row["microseconds"]} - set(OURS))
+    has_cold = any("cold_seconds" in row for row in rows)
+
+    def cells(row: dict) -> list[str]:
+        name = row["workload"] + ", by the wall clock" * ("by_wall_clock" in row)
+        ours = _relative(row, "untuned") if _has_peer(row) else row["microseconds"]["untuned"]
+        cold = [str(row.get("cold_seconds", {}).get(x, "?")) for x in ("untuned", "torch.compile")]
+        return [name, row["size"], *_peer_cells(row, peers), ours, *[" / ".join(cold)] * has_cold]
+
+    header = ["Program, µs", "Size", *peers, "Untuned"]
+    header += ["Cold first call in s, ours / torch.compile"] * has_cold
+    verdict = sweep_verdict([row for row in rows if not lacking(suite, row)])
     if earlier := sorted({name for row in rows for name in row.get("earlier", ())}):
-        text += f" Some times of {', '.join(earlier)} are from an earlier run."
-    return text
+        verdict += f" Some times of {', '.join(earlier)} are from an earlier run."
+    return f"{_table(header, map(cells, rows))}\n\n{verdict}"
 
 
 def _cpu_models(rows: list[dict]) -> str:
@@ -232,7 +249,7 @@ _KERNEL_TITLES = {
 _LAYOUTS = {
     **{name: partial(_whole_models, name) for name in _MODEL_SUITES},
     **{name: partial(_kernels, name, titles) for name, titles in _KERNEL_TITLES.items()},
-    **{name: partial(_sweep, name) for name in SWEEPS},
+    **{name: partial(_sweep, name) for name in (*SWEEPS, "draw")},
     "rows": _row_kernels,
     "cpu-models": _cpu_models,
 }
@@ -282,10 +299,13 @@ def tables(results: dict) -> str:
             continue
         other = _gemms if name in GEMM_SUITES else _models if name == "models" else _overheads
         layout = _LAYOUTS.get(name, other)
-        sections.append(f"## {name}\n\n{suite['machine']}.\n\n{layout(rows)}")
+        seed = f" The seed is {suite['seed']}." if "seed" in suite else ""
+        sections.append(f"## {name}\n\n{suite['machine']}.{seed}\n\n{layout(rows)}")
         if missing := missing_from(name, rows):
             listed = "; ".join(map(label, missing))
-            if name in _LAYOUTS:
+            if name in SWEEPS:
+                sections.append(f"Not measured, or failed: {len(missing)} of its rows.")
+            elif name in _LAYOUTS:
                 sections.append(f"Incomplete: {listed}. A row that lacks a peer is in no mean.")
             else:
                 sections.append(f"Not measured, and so not in the means: {listed}.")

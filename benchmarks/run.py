@@ -7,6 +7,7 @@ import random
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 # The contestants are forked, so their parent must be able to import all this without using CUDA.
@@ -21,6 +22,7 @@ import torch
 import tvm
 
 import cpu_models
+import draw
 import gemms
 import overheads
 import quality
@@ -42,18 +44,49 @@ _OTHERS = {
     "perplexity": quality.perplexity_rows,
 }
 _ON_THE_CPU = ["cpu-between", "cpu-models", "cpu", "perplexity"]
-_SWEEP_PATIENCE = 300
+_SWEEPS, _SWEEP_PATIENCE = [*SWEEPS, "draw"], 300
 
 
-def _with_earlier(
-    row: dict | race.Failure, measured: list[dict], left_out: list[str]
-) -> dict | race.Failure:
-    """A peer that is left out of a sweep keeps the time that it had."""
-    if isinstance(row, race.Failure):
+def _with_earlier(row: dict, measured: list[dict], left_out: list[str]) -> dict:
+    """A peer that is left out of a sweep keeps the times that it had."""
+    same = next((each for each in measured if label_of_row(each) == label_of_row(row)), {})
+    if not (kept := [name for name in same.get("microseconds", ()) if name in left_out]):
         return row
-    same = (each["microseconds"] for each in measured if label_of_row(each) == label_of_row(row))
-    kept = {name: time for name, time in next(same, {}).items() if name in left_out}
-    return row | {"microseconds": row["microseconds"] | kept, "earlier": [*kept]} if kept else row
+    facts = [fact for fact in ("microseconds", "cold_seconds") if fact in row and fact in same]
+    joined = {fact: row[fact] | {name: same[fact][name] for name in kept} for fact in facts}
+    return row | joined | {"earlier": kept}
+
+
+def _selected(suite: str, measured: list[dict], options: argparse.Namespace) -> list:
+    wanted = missing_from(suite, measured) if options.resume else SUITES[suite]
+    wanted = [each for each in wanted if re.search(options.only or "", label(each))]
+    if options.sample and options.sample < len(wanted):
+        return random.Random(options.seed).sample(wanted, options.sample)
+    return wanted
+
+
+def _sweep_rows(
+    suite: str, measured: list[dict], options: argparse.Namespace
+) -> Iterator[dict | race.Failure]:
+    on_gpu = suite not in _ON_THE_CPU
+    settings = sweep.Settings(
+        "cuda" if on_gpu else "cpu",
+        options.without,
+        options.patience or _SWEEP_PATIENCE,
+        options.workers,
+        profile=options.profile and on_gpu,
+        cold=suite in ("unseen", "draw"),
+    )
+    if suite == "draw":
+        drawn = draw.Draw(options.seed, options.only or "")
+        wanted = drawn.first(options.sample or draw.DRAWN)
+        settings = replace(settings, instead_of=drawn.instead_of)
+    else:
+        wanted = _selected(suite, measured, options)
+    for row in sweep.rows(wanted, settings):
+        if isinstance(row, dict):
+            row = _with_earlier(row, measured, options.without)
+        yield row
 
 
 def _rows(
@@ -61,22 +94,9 @@ def _rows(
 ) -> Iterator[dict | race.Failure]:
     if suite in _OTHERS:
         return _OTHERS[suite]()
-    wanted = missing_from(suite, measured) if options.resume else SUITES[suite]
-    wanted = [each for each in wanted if re.search(options.only or "", label(each))]
-    if options.sample and options.sample < len(wanted):
-        wanted = random.Random(options.seed).sample(wanted, options.sample)
-    if suite in SWEEPS:
-        device = "cpu" if suite in _ON_THE_CPU else "cuda"
-        settings = sweep.Settings(
-            device,
-            options.without,
-            options.patience or _SWEEP_PATIENCE,
-            options.workers,
-            options.profile and device == "cuda",
-        )
-        return (
-            _with_earlier(row, measured, options.without) for row in sweep.rows(wanted, settings)
-        )
+    if suite in _SWEEPS:
+        return _sweep_rows(suite, measured, options)
+    wanted = _selected(suite, measured, options)
     if suite in PROGRAM_SUITES:
         return race.rows(wanted, options.without, options.patience)
     set_count = 4 if suite == "fused" else 12
@@ -84,9 +104,11 @@ def _rows(
 
 
 def _with_row(suite: str, rows: list[dict], row: dict) -> list[dict]:
-    if suite not in SUITES:
+    if suite in _OTHERS:
         return [*rows, row]
     by_label = {label_of_row(each): each for each in (*rows, row)}
+    if suite == "draw":
+        return [*by_label.values()]
     return [by_label[name] for name in map(label, SUITES[suite]) if name in by_label]
 
 
@@ -94,10 +116,14 @@ def _machine(suite: str) -> str:
     cpu = f"{len(os.sched_getaffinity(0))} cores ({tvm.target.codegen.llvm_get_system_cpu()})"
     if suite in _ON_THE_CPU:
         return f"{cpu}, {BACKENDS['cblas'].version()}"
-    used = ("cublas", "cudnn", "cutlass") if suite in PROGRAM_SUITES else ("cublas", "cutlass")
+    used = (
+        ("cublas", "cudnn", "cutlass")
+        if suite in (*PROGRAM_SUITES, "draw")
+        else ("cublas", "cutlass")
+    )
     libraries = ", ".join(BACKENDS[name].version() for name in used)
     # The host plays no part in the replay of a CUDA graph.
-    host = "" if suite in SUITES else f"{cpu}, "
+    host = "" if suite not in _OTHERS else f"{cpu}, "
     return f"{torch.cuda.get_device_name()}, {host}torch {torch.__version__}, {libraries}"
 
 
@@ -118,7 +144,7 @@ def _parser(names: list[str]) -> argparse.ArgumentParser:
         help='measure the rows whose "name (size)" matches; keep the rest',
     )
     add("--sample", type=int, metavar="COUNT", help="measure so many of those rows, at random")
-    add("--seed", type=int, default=0, help="of the sample")
+    add("--seed", type=int, default=0, help="of the sample, or of the draw")
     add(
         "--without",
         nargs="+",
@@ -138,7 +164,7 @@ def _parser(names: list[str]) -> argparse.ArgumentParser:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    names = [*SUITES, *_OTHERS]
+    names = [*SUITES, "draw", *_OTHERS]
     parser = _parser(names)
     options = parser.parse_args(arguments)
     runnable = names if torch.cuda.is_available() else _ON_THE_CPU
@@ -160,13 +186,15 @@ def main(arguments: list[str] | None = None) -> None:
             )
         measured = earlier["rows"] if earlier["machine"] == machine else []
         results[suite] = {"machine": machine, "rows": measured if keeps else []}
+        if suite == "draw":
+            results[suite]["seed"] = options.seed
         new, failed = {}, 0
         for row in _rows(suite, measured, options):
             if isinstance(row, race.Failure):
                 failed += 1
                 print(f"FAILED {row}", file=sys.stderr, flush=True)
                 continue
-            if suite in SWEEPS:
+            if suite in _SWEEPS:
                 new[label_of_row(row)] = row
                 print(report.sweep_line(row), flush=True)
             else:
@@ -181,7 +209,7 @@ def main(arguments: list[str] | None = None) -> None:
     if "fused" in results:
         report.chart(results["fused"], options.output / "fused.png")
     # The rows of a sweep have been printed already.
-    if not suites or not set(suites) <= set(SWEEPS):
+    if not suites or not set(suites) <= set(_SWEEPS):
         print(tables)
     print(*verdicts, sep="\n", flush=True)
     if failures:

@@ -1,7 +1,9 @@
 """The suites whose rows are listed, and so can be selected and resumed."""
 
+import operators
 from between import BETWEEN, CPU_BETWEEN
 from decode import DECODE
+from draw import UNSEEN
 from experts import EXPERT_MODELS, EXPERTS
 from forward import FORWARD
 from layers import ATTENTION, ROWS
@@ -11,7 +13,12 @@ from vision import CONVOLUTIONS, VISION
 from workloads import GEMM_SUITES
 
 # Those of many rows, which share their processes.
-SWEEPS = {"between": BETWEEN, "cpu-between": CPU_BETWEEN}
+SWEEPS = {
+    "between": BETWEEN,
+    "cpu-between": CPU_BETWEEN,
+    "operators": list(operators.programs()),
+    "unseen": UNSEEN,
+}
 PROGRAM_SUITES = {
     "forward": FORWARD,
     "decode": DECODE,

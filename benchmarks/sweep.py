@@ -5,16 +5,18 @@ row is timed. A worker that crashes or hangs is replaced, and the other rows tha
 """
 
 import os
+import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from programs import Program
-from remote import Failure, Remote
+from remote import Failure, Remote, Unfit
 from worker import Worker
+from workloads import OURS
 
 _MOST_HELD, _SECONDS_TO_START = 4, 300
 
@@ -23,10 +25,14 @@ _MOST_HELD, _SECONDS_TO_START = 4, 300
 class Settings:
     device: str
     left_out: Sequence[str] = ()
-    # The seconds that one row may take to compile, or to be timed.
+    # The seconds that a row's peers may take to compile, and so may we.
     patience: float | None = None
     workers: int | None = None
     profile: bool = False
+    # Every first call starts from empty caches.
+    cold: bool = False
+    # What takes the place of a row that torch itself cannot run. Without it, that is a failure.
+    instead_of: Callable[[Program], Program | None] | None = None
 
 
 class _Seat:
@@ -49,16 +55,21 @@ class _Seat:
             self.stop()
             raise
 
-    def prepare(self, program: Program) -> Failure | None:
-        names = [name for name in program.contenders if name not in self._settings.left_out]
+    def _attempt(self, *step: object) -> Failure | None:
         try:
-            cause = self._call("prepare", program, names)
-            self.has_room = self._call("has_room") and len(self.held) + 1 < _MOST_HELD
+            return next(iter(self._call("attempt", *step)), None)
         except Failure as failure:
-            cause = str(failure)
-        if cause:
-            return Failure(f"{program}: {cause}")
+            return failure
+
+    def prepare(self, program: Program) -> Failure | None:
+        peers = [x for x in program.contenders if x not in (*OURS, *self._settings.left_out)]
+        if failure := self._attempt("compile_peers", program, peers):
+            return Unfit(f"{program}: {failure}")
+        if failure := self._attempt("compile_ours"):
+            return type(failure)(f"{program}: {failure}")
         self.held.append(program)
+        with suppress(Failure):
+            self.has_room = len(self.held) < _MOST_HELD and self._call("has_room")
         return None
 
     def measure(self) -> Iterator[dict | Failure]:
@@ -88,18 +99,23 @@ class _Seat:
 
 
 def _prepare_wave(
-    seats: list[_Seat], waiting: deque[Program], threads: ThreadPoolExecutor
+    seats: list[_Seat], waiting: deque[Program], threads: ThreadPoolExecutor, settings: Settings
 ) -> Iterator[Failure]:
     busy = {}
     while True:
         for seat in seats:
-            if waiting and seat.has_room and seat not in busy.values():
-                busy[threads.submit(seat.prepare, waiting.popleft())] = seat
+            if waiting and seat.has_room and all(seat is not other for other, _ in busy.values()):
+                program = waiting.popleft()
+                busy[threads.submit(seat.prepare, program)] = seat, program
         if not busy:
             return
         for done in wait(busy, return_when=FIRST_COMPLETED).done:
-            del busy[done]
-            if failure := done.result():
+            (_, program), failure = busy.pop(done), done.result()
+            if isinstance(failure, Unfit) and settings.instead_of:
+                cause = str(failure).strip().splitlines()[-1].removeprefix(f"{program}: ")
+                print(f"Passed over {program}: {cause[:100]}", file=sys.stderr, flush=True)
+                waiting.extend(filter(None, [settings.instead_of(program)]))
+            elif failure:
                 yield failure
 
 
@@ -107,16 +123,17 @@ def rows(programs: Sequence[Program], settings: Settings) -> Iterator[dict | Fai
     """With `profile`, each row comes a second time, with its kernels."""
     if not programs:
         return
-    cores, waiting = len(os.sched_getaffinity(0)), deque(programs)
-    count = min(settings.workers or cores, len(programs))
+    cores, waiting = sorted(os.sched_getaffinity(0)), deque(programs)
+    count = min(settings.workers or len(cores), len(programs))
     with ExitStack() as cleanup:
         threads = cleanup.enter_context(ThreadPoolExecutor(count))
         lock = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "gpu")
-        seats = [_Seat(waiting, settings, lock, max(1, cores // count)) for _ in range(count)]
+        shares = (cores[i::count] or cores for i in range(count))
+        seats = [_Seat(waiting, settings, lock, share, settings.cold) for share in shares]
         for seat in seats:
             cleanup.callback(seat.stop)
         while waiting:
-            yield from _prepare_wave(seats, waiting, threads)
+            yield from _prepare_wave(seats, waiting, threads, settings)
             measured = {}
             for row in (row for seat in seats for row in seat.measure()):
                 yield row

@@ -27,8 +27,9 @@ def _calibrated(model: nn.Module, side: int) -> nn.Module:
 
 
 def resnet(layers: int, batch: int, side: int):
-    small = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-    config = transformers.ResNetConfig(num_labels=1000, **small if layers == 18 else {})
+    depths = [2] * 4 if layers == 18 else [3, 4, 6, 3]
+    small = {"layer_type": "basic", "depths": depths, "hidden_sizes": [64, 128, 256, 512]}
+    config = transformers.ResNetConfig(num_labels=1000, **small if layers < 50 else {})
     return _calibrated(transformers.ResNetForImageClassification(config), side), _images(
         batch, side
     )

@@ -146,14 +146,19 @@ def test_a_sweep_outlives_rows_that_fail_crash_or_hang(run, cpu):
         left = replace(good, name="left", make=unsupported)
         crash = replace(good, name="crash", make=partial(os._exit, 1))
         settings = sweep.Settings("cpu", ["torch.compile"], workers=1)
-        fell_back, crashed, row = sweep.rows([left, good, crash], settings)
+        fail = replace(good, make=partial(exec, "import os; raise ValueError(os.getpid())"))
+        first, fell_back, second, crashed, row = sweep.rows(
+            [fail, left, fail, good, crash], settings
+        )
+        assert "ValueError" in str(first) and str(first) == str(second), "it is the same process"
         assert "relax_blas leaves" in str(fell_back), fell_back
         assert str(crashed) == "crash (4 x 1024): its process ended"
-        assert list(row["microseconds"]) == ["untuned", "eager"], row
+        assert list(row["microseconds"]) == ["eager", "untuned"], row
         assert 0 < row["relative_error"]["untuned"] < 1e-6, row
         hang = replace(good, make=partial(time.sleep, 600))
-        (hung,) = sweep.rows([hang], replace(settings, patience=0.1))
-        assert "in time" in str(hung), hung
+        unfit = []
+        assert not [*sweep.rows([hang], replace(settings, patience=0.1, instead_of=unfit.append))]
+        assert unfit == [hang]
         """
     )
 
@@ -175,6 +180,60 @@ def test_a_second_sweep_keeps_the_peer_that_it_leaves_out(run, monkeypatch, tmp_
     run.main([*arguments, "--without", "torch.compile"])
     assert "Geometric mean of 3 rows: 4.00x" in capsys.readouterr().out
     assert "torch.compile are from an earlier run" in (tmp_path / "README.md").read_text("utf-8")
+
+
+# What the frontend registers, but no row of `operators` needs to call.
+UNSWEPT = {
+    "runs no kernel": "alias detach empty empty_permuted empty_strided lift_fresh_copy",
+    "is torch's spelling of a row": """
+        _unsafe_index _unsafe_index_put _fused_rms_norm _safe_softmax convert_element_type
+        _native_batch_norm_legit_no_training grouped_mm_fallback scalar_tensor
+        _efficient_attention_forward _flash_attention_forward _scaled_dot_product_cudnn_attention
+        _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
+    """,
+    "takes weights that are packed for one device or one checkpoint": """
+        _weight_int4pack_mm _weight_int4pack_mm_for_cpu _scaled_grouped_mm dequantize
+    """,
+}
+
+
+def test_the_sweep_calls_every_operator_that_the_frontend_registers(run):
+    from torch.overrides import TorchFunctionMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from relax_blas.frontends.torch.aten.registry import LOWERINGS
+
+    called = set()
+
+    def record(_mode, function, _types, args=(), kwargs=None):
+        called.add(function.__name__.split(".")[0])
+        return function(*args, **kwargs or {})
+
+    # torch takes some operators apart before it dispatches them, and renames others.
+    functions = type("Functions", (TorchFunctionMode,), {"__torch_function__": record})
+    kernels = type("Kernels", (TorchDispatchMode,), {"__torch_dispatch__": record})
+    programs = list(importlib.import_module("operators").programs((8, 16, 10, 12), 64))
+    for program in programs:
+        function, (inputs,) = program.make()
+        with functions(), kernels():
+            function(*inputs)
+    assert len(set(map(str, programs))) == len(programs)
+    # An operator in place, such as `copy_`, reaches the frontend without its underscore.
+    called |= {name.removesuffix("_") for name in called}
+    registered = {name.split(".")[1] for name in LOWERINGS}
+    assert registered - called - set(" ".join(UNSWEPT.values()).split()) == set()
+
+
+def test_a_drawn_model_keeps_its_widths_and_two_layers_of_a_kind(run):
+    with run.torch.no_grad():
+        model, [(ids, mask)] = run.draw.from_transformers("electra", batch=2)
+        assert model(ids, mask).shape == (1, 512, 256)
+    assert len(model.model.encoder.layer) == 2
+    with pytest.raises(ValueError, match="made of other models"):
+        run.draw.from_transformers("clip")
+    nn = run.torch.nn
+    stages = nn.Sequential(*(nn.Linear(*sizes) for sizes in [(4, 4)] * 5 + [(4, 8)] + [(8, 8)] * 3))
+    assert [x.in_features for x in run.draw.without_repeats(stages)] == [4, 4, 4, 8, 8]
 
 
 def test_vit_gives_the_peers_no_mask_to_stumble_on(run):
