@@ -87,7 +87,12 @@ def _broadcast(x: torch.Tensor, dim: int) -> Inputs:
 
 _ELEMENTWISE = {
     **_named("abs neg sign ceil floor round trunc exp expm1 sin cos atan erf tanh", Operator),
-    **_named("sigmoid isinf isnan", Operator),
+    **_named("sigmoid isinf isnan exp2 sinh cosh asinh", Operator),
+    **_named("tan asin acos atanh", partial(Operator, draw=lambda shape: _positive(shape) / 2)),
+    "acosh": Operator(torch.acosh, lambda shape: _positive(shape) + 1),
+    "bucketize": Operator(
+        torch.bucketize, others=lambda x, _: [torch.arange(-8, 8) / 4], both_layouts=False
+    ),
     **_named("log log2 log10 log1p sqrt rsqrt reciprocal", partial(Operator, draw=_positive)),
     **_named("relu gelu silu elu leaky_relu hardtanh hardswish softplus mish", Operator, F),
     **_named("add sub mul maximum minimum eq ne lt le gt ge", _binary),
@@ -124,6 +129,7 @@ _REDUCTIONS = {
     "max of all": Operator(torch.max),
     "argmax of all": Operator(torch.argmax),
     "prod": _along(torch.prod, draw=_near_one),
+    "cumprod": _along(torch.cumprod, draw=_near_one),
     "norm": _along(torch.linalg.vector_norm),
     "any": _along(torch.any, draw=partial(_mask, share=0.005)),
     "all": _along(torch.all, draw=partial(_mask, share=0.995)),
@@ -139,6 +145,7 @@ _REDUCTIONS = {
     ),
     "rms_norm": Operator(lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), others=_vectors(1, 3)),
     "group_norm": Operator(lambda x, w, b: F.group_norm(x, 8, w, b), others=_vectors(2, 1)),
+    "instance_norm": Operator(F.instance_norm),
     "batch_norm": Operator(F.batch_norm, others=_vectors(4, 1)),
 }
 
@@ -187,6 +194,7 @@ _LAYOUT = {
     "select": _along(lambda x, dim: x.select(dim, 1).clone()),
     "split": _along(lambda x, dim: [y.clone() for y in x.split([3, x.shape[dim] - 3], dim)]),
     "diagonal": Operator(lambda x: x.diagonal(1, 2, 3).clone()),
+    "unfold": _along(lambda x, dim: x.unfold(dim, 4, 2).clone(memory_format=_DENSE)),
     "as_strided": Operator(
         lambda x: x.as_strided((x.numel() // 8 - 1, 16), (8, 1)).clone(), both_layouts=False
     ),
@@ -213,6 +221,9 @@ _LAYOUT = {
     "slice_scatter": _along(lambda x, _, y, dim: x.slice_scatter(y, dim, 1, 5), _places_and_slices),
     "select_scatter": _along(
         lambda x, y, dim: x.select_scatter(y.squeeze(dim), dim, 1), _broadcast
+    ),
+    "masked_scatter": Operator(
+        torch.masked_scatter, others=lambda x, _: [_alike(x, _mask), randn(x.shape)]
     ),
     "one value under a mask": Operator(
         lambda x, mask: _assign(x, mask, 2), others=lambda x, _: [_alike(x, _mask)]
@@ -243,6 +254,18 @@ _VISION = {
     "max_pool2d": Operator(lambda x: F.max_pool2d(x, 3, 2, 1)),
     "avg_pool2d": Operator(lambda x: F.avg_pool2d(x, 3, 1, 1)),
     "adaptive_avg_pool2d": Operator(lambda x: F.adaptive_avg_pool2d(x, 6)),
+    "adaptive_max_pool2d": Operator(lambda x: F.adaptive_max_pool2d(x, 2)),
+    "adaptive_avg_pool3d": Operator(
+        lambda x: F.adaptive_avg_pool3d(x[:, None], (8, 2, 2)), _float32, both_layouts=False
+    ),
+    "adaptive_max_pool3d": Operator(
+        lambda x: F.adaptive_max_pool3d(x[:, None], (8, 2, 2)), both_layouts=False
+    ),
+    "grid_sample": Operator(
+        partial(F.grid_sample, align_corners=False),
+        _float32,
+        lambda x, _: [_float32((len(x), *x.shape[2:], 2)).tanh()],
+    ),
     "max_pool3d": Operator(lambda x: F.max_pool3d(x[:, None], 2), both_layouts=False),
     "avg_pool3d": Operator(lambda x: F.avg_pool3d(x[:, None], 2), _float32, both_layouts=False),
     **{

@@ -187,7 +187,8 @@ UNSWEPT = {
     "runs no kernel": "alias detach empty empty_permuted empty_strided lift_fresh_copy",
     "is torch's spelling of a row": """
         _unsafe_index _unsafe_index_put _fused_rms_norm _safe_softmax convert_element_type
-        _native_batch_norm_legit_no_training grouped_mm_fallback scalar_tensor
+        _native_batch_norm_legit _native_batch_norm_legit_no_training
+        grouped_mm_fallback scalar_tensor
         _efficient_attention_forward _flash_attention_forward _scaled_dot_product_cudnn_attention
         _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
     """,
