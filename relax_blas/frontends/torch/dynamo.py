@@ -31,7 +31,7 @@ from .compiled import FROZEN, STAYS, CompiledGraph, Settings, cause_of, target_f
 from .constants import fix_floats, release_floats
 from .fallback import warn, with_fallback
 from .frozen import is_weight, weight_positions
-from .pieces import in_pieces
+from .partitions import partitioned
 from .resizing_calls import keep_resizing
 from .strides import keep_eager_strides
 from .updates import updates_of
@@ -120,7 +120,7 @@ def _compile_aten(
         return CompiledGraph(whole, updates_of(whole.graph), settings)
     except ModelError as error:
         sort_stays = isinstance(error, SortStays)
-        if not (run := in_pieces(graph, updates_of(graph.graph), settings, sort_stays)):
+        if not (run := partitioned(graph, updates_of(graph.graph), settings, sort_stays)):
             raise
     return lambda arguments: run(*arguments)
 

@@ -160,9 +160,9 @@ def test_tensor_parallel_on_two_processes(tmp_path):
         """
         import os; os.environ["CUDA_VISIBLE_DEVICES"] = ""
         import torch._dynamo, torch._inductor.output_code, tvm
-        from frontends.torch import test_pieces
+        from frontends.torch import test_partitions
         start = torch.multiprocessing.start_processes
-        start(test_pieces.one_rank, (sys.argv[1],), 2, start_method="fork")
+        start(test_partitions.one_rank, (sys.argv[1],), 2, start_method="fork")
         """,
         tmp_path / "store",
     )

@@ -1,4 +1,4 @@
-"""Splits an ATen graph into pieces that are compiled, around the operators that torch runs."""
+"""Splits an ATen graph into partitions that are compiled, around the operators that torch runs."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -20,16 +20,16 @@ from .compiled import CompiledGraph, Settings, cause_of
 from .fallback import warn, with_fallback
 from .views import is_view
 
-# A piece with none of these would be no faster than torch.
+# A partition with none of these would be no faster than torch.
 _WORTH_COMPILING = ("mm", "attention", "convolution", "norm", "softmax", "mean")
 
 
-def in_pieces(
+def partitioned(
     module: fx.GraphModule, updates: Mapping[fx.Node, fx.Node], settings: Settings, sort_stays: bool
 ) -> Callable[..., Any] | None:
     """None if no operator is to blame for the graph's refusal, or nothing is left to compile."""
     graph, refusals = module.graph, _Refusals(module)
-    # These would have pieces return the tensors that they check.
+    # These would have partitions return the tensors that they check.
     for node in [node for node in graph.nodes if str(node.target) in REDUNDANT]:
         graph.erase_node(node)
     lacking = [
@@ -55,7 +55,7 @@ def in_pieces(
     places = {old.name: graph.output_node().args[0].index(new) for old, new in updates.items()}
     module = partitioner.fuse_partitions(worthwhile)  # It makes the graph anew.
     for call in list(module.graph.find_nodes(op="call_module")):
-        _compile_piece(module, call, places, settings)
+        _compile_partition(module, call, places, settings)
     module.recompile()
     named = (node for node in lacking if node.target is not operator.getitem)
     warn(", ".join(sorted({str(node.target) for node in named})), "these operators")
@@ -151,15 +151,15 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
-def _compile_piece(
+def _compile_partition(
     module: fx.GraphModule, call: fx.Node, places: Mapping[str, int], settings: Settings
 ) -> None:
     """`places` says which output of the graph is the new value of the input of a name."""
-    piece = module.get_submodule(call.target)
-    inputs = list(piece.graph.find_nodes(op="placeholder"))
-    _pass_symbols(module.graph, call, piece.graph)
-    piece.recompile()
-    output = piece.graph.output_node()
+    partition = module.get_submodule(call.target)
+    inputs = list(partition.graph.find_nodes(op="placeholder"))
+    _pass_symbols(module.graph, call, partition.graph)
+    partition.recompile()
+    output = partition.graph.output_node()
     is_bare = isinstance(output.args[0], fx.Node)
     results = [output.args[0]] if is_bare else list(output.args[0])
     outside = {call: 0} if is_bare else {user: user.args[1] for user in call.users}
@@ -171,11 +171,11 @@ def _compile_piece(
             updates[inputs[call.args.index(old)]] = results[outside[new]]
 
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    graph.graph_copy(piece.graph, copies)
+    graph.graph_copy(partition.graph, copies)
     graph.output(tuple(copies[node] for node in results))
     try:
         compiled = CompiledGraph(
-            fx.GraphModule(piece, graph),
+            fx.GraphModule(partition, graph),
             {copies[a]: copies[b] for a, b in updates.items()},
             settings,
         )
@@ -183,19 +183,19 @@ def _compile_piece(
         warn(cause_of(error, "TVM cannot compile it"), "a part of a graph")
         return
     run = (lambda *given: compiled(given)[0]) if is_bare else (lambda *given: compiled(given))
-    piece.forward = with_fallback(
-        run, fx.GraphModule(piece, piece.graph).forward, "a part of a graph"
+    partition.forward = with_fallback(
+        run, fx.GraphModule(partition, partition.graph).forward, "a part of a graph"
     )
 
 
-def _pass_symbols(graph: fx.Graph, call: fx.Node, piece: fx.Graph) -> None:
-    """A piece may have a size such as `a * b`, and no tensor that tells `a`."""
-    values = [x for node in piece.nodes for x in tree_leaves(node.meta.get("val"))]
+def _pass_symbols(graph: fx.Graph, call: fx.Node, partition: fx.Graph) -> None:
+    """A partition may have a size such as `a * b`, and no tensor that tells `a`."""
+    values = [x for node in partition.nodes for x in tree_leaves(node.meta.get("val"))]
     used = free_symbols([x for x in values if isinstance(x, torch.Tensor | torch.SymInt)])
-    last = piece.find_nodes(op="placeholder")[-1:]
+    last = partition.find_nodes(op="placeholder")[-1:]
     for symbol, node in _symbols(graph).items():
         if symbol in used and node not in call.args:
-            with piece.inserting_after(*last) if last else piece.inserting_before():
-                last = [piece.placeholder(node.name)]
+            with partition.inserting_after(*last) if last else partition.inserting_before():
+                last = [partition.placeholder(node.name)]
             last[0].meta = node.meta
             call.args = (*call.args, node)
