@@ -55,6 +55,8 @@ class Precision:
 
     tf32: bool = False
     fast_accumulation: bool = False
+    # Takes the place of `tf32` for convolutions, also for those that run as matmuls.
+    conv_tf32: bool | None = None
 
 
 @dataclass(frozen=True)

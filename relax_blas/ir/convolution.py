@@ -18,6 +18,22 @@ def convolved(call: relax.Call, x: relax.Expr, weight: relax.Expr, **changes: ob
     return convolve(x, weight, **options | {"out_dtype": dtype_of(call)} | changes)
 
 
+# Every pass hands a call's attributes on as they are, so their identity can mark a matmul.
+_IM2COL = relax.op.matmul(relax.Var("a"), relax.Var("b"), "float32").attrs
+
+
+def im2col_matmul(a: relax.Expr, b: relax.Expr, dtype: str) -> relax.Call:
+    """The matmul that a convolution is expanded into."""
+    call = relax.op.matmul(a, b, dtype)
+    return relax.Call(call.op, call.args, _IM2COL) if dtype == "float32" else call
+
+
+def is_convolution(value: relax.Expr) -> bool:
+    """Whether it is one, or is the float32 matmul that one was expanded into."""
+    name = op_name(value)
+    return name in CONVOLUTIONS or (name == "matmul" and _IM2COL.same_as(value.attrs))
+
+
 def logical_axes(call: relax.Call) -> list[list[int]] | None:
     """Where the source, the weight and the result have the axes of a `Conv`."""
     attrs, pixels = call.attrs, "DHW"[-len(call.attrs.strides) :]

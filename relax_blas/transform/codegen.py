@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import tvm
@@ -25,7 +24,8 @@ def with_job(function: relax.Function, job: Job[Any], precision: Precision) -> r
     options = {
         "architectures": job.device.architectures,
         "tactics": job.tactics,
-        **asdict(precision),
+        "tf32": precision.tf32,
+        "fast_accumulation": precision.fast_accumulation,
     }
     return function.with_attr(_OPTIONS, json.dumps(options))
 

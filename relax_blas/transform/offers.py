@@ -10,6 +10,7 @@ from tvm import relax
 from ..backends.base import Backend
 from ..descriptions.signature import Description, Precision
 from ..host.devices import Device
+from ..ir.convolution import is_convolution
 from ..matching.graph import Graph
 from ..matching.match import Finder, Match
 from ..tuning.plans import Launch
@@ -45,6 +46,15 @@ class Offer:
         return is_untouched and not self.is_fallback
 
 
+def precision_of(graph: Graph, match: Match, allowed: Precision) -> Precision:
+    """What holds for one launch, which may have both matmuls and convolutions."""
+    if allowed.conv_tf32 is None:
+        return allowed
+    convolves = (is_convolution(graph.values[part.var]) for part in match.parts)
+    tf32 = all(allowed.conv_tf32 if each else allowed.tf32 for each in convolves)
+    return Precision(tf32, allowed.fast_accumulation)
+
+
 class Backends:
     """The backends that the plan may use, for one device and precision."""
 
@@ -64,8 +74,10 @@ class Backends:
     def any_accepts(self, description: Description) -> bool:
         return any(self.accept(each, description) for each in self.serving(description.kind))
 
-    def launch(self, backend: Backend, match: Match, note: str | None = None) -> Launch:
-        description = match.description.with_precision(self._precision)
+    def launch(
+        self, backend: Backend, graph: Graph, match: Match, note: str | None = None
+    ) -> Launch:
+        description = match.description.with_precision(precision_of(graph, match, self._precision))
         return Launch(backend, replace(match, description=description), note)
 
     def offer(self, finder: Finder, var: relax.Var) -> Offer | Declined:
@@ -73,7 +85,7 @@ class Backends:
             return Declined(finder.kind, var, readings)
         declined = None
         for matches in readings:
-            answers = [self._longest(backend, matches) for backend in self.serving(finder.kind)]
+            answers = [self._longest(x, finder.graph, matches) for x in self.serving(finder.kind)]
             if launches := [answer for answer in answers if isinstance(answer, Launch)]:
                 if declined:
                     launches = [replace(launch, note=declined.reason) for launch in launches]
@@ -90,11 +102,11 @@ class Backends:
             return f"it is placed on a {placed.target.kind.name} device"
         return finder.alone(var)
 
-    def _longest(self, backend: Backend, matches: list[Match]) -> Launch | str:
+    def _longest(self, backend: Backend, graph: Graph, matches: list[Match]) -> Launch | str:
         reason = None
         for match in matches:
             refusal = self.refusal(backend, match.description)
             if refusal is None:
-                return self.launch(backend, match, reason)
+                return self.launch(backend, graph, match, reason)
             reason = f"{backend.name}: {refusal}"
         return reason or f"{backend.name}: it cannot read the scales"

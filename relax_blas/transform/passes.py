@@ -40,21 +40,23 @@ class _Options:
         fast_accumulation: bool = False,
         architectures: Iterable[str] = (),
         records: str | None = None,
+        _conv_tf32: bool | None = None,
     ) -> None:
         """
         target: defaults to `Target.current()` when the pass runs.
         backends: defaults to those in the target's `libs`, else all that suit the target.
         tune: time the candidates on this GPU, or reuse the records of an earlier run.
-        tf32: let float32 matmuls round their operands to TF32.
+        tf32: let float32 matmuls and convolutions round their operands to TF32.
         fast_accumulation: let FP8 matmuls sum in the tensor cores' reduced precision.
         architectures: further GPU architectures on which what is offloaded must run.
         records: the folder of tuning records; defaults to one in the cache.
+        _conv_tf32: overrides `tf32` for convolutions, for which torch has a switch of their own.
         """
         if not isinstance(target, tvm.target.Target | str | dict | None):
             raise TypeError(f"target must be a Target, not {type(target).__name__}")
         self.target = tvm.target.Target(target) if isinstance(target, str | dict) else target
         self.backends, self.tune, self.records = backends, tune, records
-        self.precision = Precision(tf32, fast_accumulation)
+        self.precision = Precision(tf32, fast_accumulation, _conv_tf32)
         self.architectures = architectures
 
     if TYPE_CHECKING:  # `module_pass` adds it.

@@ -84,7 +84,7 @@ class Planner:
         """Each backend's plans for the operators that may share this one's launch, if that pays."""
         backends = self._backends
         shared = [
-            [backends.launch(launch.backend, match)]
+            [backends.launch(launch.backend, finder.graph, match)]
             for launch in offer.launches
             if (match := finder.together(offer.var, partial(backends.accept, launch.backend)))
         ]

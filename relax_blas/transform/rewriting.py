@@ -18,6 +18,7 @@ from ..matching.graph import Graph, upper_bounds
 from ..tuning.plans import Launch
 from .codegen import with_job
 from .inlining import inlined, without_unused_composites
+from .offers import precision_of
 from .planning import Planner
 from .report import Report
 from .reporting import Reporter
@@ -130,7 +131,8 @@ class Rewriter:
             self._symbols.add(symbol)
             function = byoc_function(graph, match, stem.replace("_", ".", 1))
             attributes = {"Codegen": codegen_name(backend), "global_symbol": symbol}
-            function = with_job(function.with_attrs(attributes), job, self._planner.precision)
+            precision = precision_of(graph, match, self._planner.precision)
+            function = with_job(function.with_attrs(attributes), job, precision)
             self._functions[key] = self._builder.add_func(function, symbol)
         return self._functions[key]
 

@@ -34,6 +34,7 @@ from .frozen import is_weight, weight_positions
 from .partitions import partitioned
 from .resizing_calls import keep_resizing
 from .strides import keep_eager_strides
+from .tf32 import follow_switches
 from .updates import updates_of
 
 # Gathering them takes longer than compiling a small graph.
@@ -51,6 +52,8 @@ def compile_graph(
     options = {"tune": (mode or "").startswith("max-autotune"), **(options or {})}
     freezes = options.pop("freeze", options.pop("freezing", inductor_config.freezing))
     _check_spelling(options)
+    if "tf32" not in options and _gpus_of(graph):
+        options |= follow_switches()
     settings = Settings(options, replays=mode == "reduce-overhead", freezes=bool(freezes))
     try:
         compiled = _compile(graph, example_inputs, settings)
@@ -70,6 +73,11 @@ def _check_spelling(options: Mapping[str, Any]) -> None:
         select(name, BACKENDS[name].target_kind if name in BACKENDS else "llvm")
     for name in arch.split(options.get("architectures", ())):
         arch.parse(name)
+
+
+def _gpus_of(graph: fx.GraphModule) -> list[torch.device]:
+    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return sorted({x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda}, key=str)
 
 
 def _compile(
@@ -127,9 +135,7 @@ def _compile_aten(
 
 def _cache_tag(graph: fx.GraphModule, settings: Settings, weights: set[int] | None) -> str:
     """What a compiled graph depends on that torch's own cache key leaves out."""
-    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-    devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda}
-    targets = map(target_for, sorted(devices, key=str) or [torch.device("cpu")])
+    targets = map(target_for, _gpus_of(graph) or [torch.device("cpu")])
     keys = [build_key(target, settings.options) for target in targets]
     dtypes = torch.get_default_dtype(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
     # The layout of torch's packed weights depends on the CPU's capability.

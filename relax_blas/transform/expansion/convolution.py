@@ -10,11 +10,11 @@ from typing import Any
 from tvm import relax
 
 from ... import tir
+from ...ir.convolution import im2col_matmul
 from ...ir.queries import compute_dtype, dtype_of, is_empty, permutation, shape_of
 from ...ir.shapes import Dimension, same_shape, same_size
 from ..patterns import all_before_upcast, is_known, is_real
 from ..rules import Rewrite
-from .products import product
 from .table import EXPANSIONS
 
 # The most times that im2col may repeat the input, and the fewest output channels that repay it.
@@ -71,6 +71,12 @@ def _patches(
     return rewrite.compute("patches", shape, element, x)
 
 
+def _product(rewrite: Rewrite, a: relax.Expr, b: relax.Expr, dtype: str) -> relax.Expr:
+    """In float32 for half precision. Reports name it after the convolution."""
+    matmul = im2col_matmul(a, b, compute_dtype(dtype))
+    return rewrite.blocks.emit(matmul, f"{rewrite.var.name}_matmul")
+
+
 @EXPANSIONS.on("nn.conv1d", "nn.conv2d", "nn.conv3d")
 def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     attrs, dtype = call.attrs, dtype_of(call)
@@ -80,6 +86,8 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     integers = is_known(call, *call.args) and dtype == "int32"
     if not (integers or is_real(call, *call.args)) or any(is_empty(shape_of(x)) for x in call.args):
         return None
+    if is_empty(shape_of(call)):
+        return rewrite.empty(shape_of(call), dtype)
     x, weight = call.args
     spatial, strides = "DHW"[-len(attrs.strides) :], list(attrs.strides)
     sizes = dict(zip(attrs.kernel_layout, shape_of(weight), strict=True))
@@ -111,7 +119,7 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first):
         x = _patches(rewrite, _arranged(rewrite, x, attrs.data_layout, first), grid, window, attrs)
         pixels = rewrite.reshape(x, [batch, inner, math.prod(grid)])
-        result = product(rewrite, weight, pixels, "matmul", compute_dtype(dtype))
+        result = _product(rewrite, weight, pixels, dtype)
         result, layout = rewrite.reshape(result, [batch, features, *grid]), first
     else:
         if pointwise and set(strides) == {1}:
@@ -126,6 +134,6 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             x = _patches(rewrite, x, grid, window, attrs)
             x = _arranged(rewrite, x, tiled, "N" + spatial.lower() + summed)
         rows = rewrite.reshape(x, [batch, *grid, inner])
-        result = product(rewrite, rows, rewrite.transpose(weight), "matmul", compute_dtype(dtype))
+        result = _product(rewrite, rows, rewrite.transpose(weight), dtype)
         layout = last
     return _arranged(rewrite, rewrite.cast(result, dtype), layout, attrs.out_layout)

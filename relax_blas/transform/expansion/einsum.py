@@ -11,11 +11,10 @@ from typing import Any
 
 from tvm import relax
 
-from ...ir.queries import dtype_of, is_empty, shape_of
+from ...ir.queries import compute_dtype, dtype_of, is_empty, shape_of
 from ...ir.shapes import Dimension, same_size
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
-from .products import product
 from .table import EXPANSIONS
 
 # What a symbolic size counts as when the order of the products is chosen.
@@ -110,7 +109,7 @@ class _Contraction:
         batch, rows, columns = _matrix_axes(a.labels, b.labels, wanted)
         outer = [[label] for label in batch]
         x, y = self.grouped(a, [*outer, rows, inner]), self.grouped(b, [*outer, inner, columns])
-        result = rewrite.cast(product(rewrite, x, y, part), self._dtype)
+        result = rewrite.cast(_product(rewrite, x, y, part), self._dtype)
         labels = [*batch, *rows, *columns]
         return _Labelled(rewrite.reshape(result, self._shape(labels)), labels)
 
@@ -165,3 +164,11 @@ def _einsum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         operands = [*rest, contraction.contract(a, b, wanted, part)]
     result = contraction.grouped(operands[0], [[label] for label in output])
     return rewrite.reshape(result, shape_of(call))
+
+
+def _product(rewrite: Rewrite, a: relax.Expr, b: relax.Expr, part: str) -> relax.Expr:
+    """`a @ b`, in float32 for half precision. Reports name it after the einsum and `part`."""
+    if is_empty([*shape_of(a), *shape_of(b)]):
+        return rewrite.matmul(a, b)
+    call = relax.op.matmul(a, b, out_dtype=compute_dtype(dtype_of(a)))
+    return rewrite.blocks.emit(call, f"{rewrite.var.name}_{part}")
