@@ -52,6 +52,7 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
     import torch
 
     from .aten import decompositions
+    from .pooling_calls import KeepLengthsDynamic
 
     with torch.no_grad(), contextlib.ExitStack() as stack:
         stack.enter_context(as_model_error("torch cannot export the model"))
@@ -63,13 +64,14 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
         if method != "main" and inspect.ismethod(getattr(model, method, None)):
             model = copy.copy(model)
             model.forward = getattr(model, method)
-        program = torch.export.export(
-            model,
-            args,
-            dynamic_shapes=dynamic_shapes,
-            # torch 2.11 cannot prove such things as min(8 * n, 16 * n) == 8 * n.
-            prefer_deferred_runtime_asserts_over_guards=True,
-        )
+        with KeepLengthsDynamic() if dynamic_shapes else contextlib.nullcontext():
+            program = torch.export.export(
+                model,
+                args,
+                dynamic_shapes=dynamic_shapes,
+                # torch 2.11 cannot prove such things as min(8 * n, 16 * n) == 8 * n.
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
         return program.run_decompositions(decompositions())
 
 

@@ -1,13 +1,17 @@
 """Convolution and pooling."""
 
 import math
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 from tvm import relax
 from tvm.relax import op
 
 from ....ir.queries import is_float, shape_of
-from ....ir.shapes import is_static
+from ....ir.reductions import extreme
+from ....ir.shapes import is_single, is_static
+from ...common.padding import padded
+from ...common.slicing import concatenate, replaced, window
 from ...errors import ModelError
 from .registry import Site, lowers
 
@@ -31,6 +35,10 @@ def _convolution(
 ) -> relax.Expr:
     rank = weight.ty.ndim - 2
     stride, padding, dilation = (_per_axis(each, rank) for each in (stride, padding, dilation))
+    # An export may leave the channels symbolic, although the weight decides them.
+    expected = shape_of(weight)[0] if transposed else shape_of(weight)[1] * groups
+    if isinstance(expected, int):
+        x = site.with_shape(x, replaced(shape_of(x), 1, expected))
     options = {"strides": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if transposed:
         # TVM takes less than a stride. Each whole one is a pixel of zeros at the images' end.
@@ -39,60 +47,110 @@ def _convolution(
         if any(widths := [0] * 4 + [width for whole, _ in ends for width in (0, whole)]):
             x = site.emit(op.nn.pad(site.upcast(x), widths))
     convolve = getattr(op.nn, f"conv{rank}d_transpose" if transposed else f"conv{rank}d")
-    result = site.emit(convolve(site.upcast(x), site.upcast(weight), **options))
+    x, weight, channels = site.upcast(x), site.upcast(weight), shape_of(weight)[0] // groups
+    if transposed and groups > 1 and not is_static(shape_of(weight)[:2]):
+        # TVM wants to see that the groups divide the channels.
+        parts = []
+        for start in (group * channels for group in range(groups)):
+            own = (
+                window(site, x, 1, start, channels, 1),
+                window(site, weight, 0, start, channels, 1),
+            )
+            part = site.emit(convolve(*own, **options | {"groups": 1}))
+            parts.append(site.reshape(part, replaced(site.shape, 1, shape_of(weight)[1])))
+        result = concatenate(site, parts, 1, site.shape)
+    else:
+        result = site.emit(convolve(x, weight, **options))
     if bias is None:
         return result
     return site.emit(op.add(result, site.reshape(site.upcast(bias), [site.shape[1], *[1] * rank])))
 
 
+class _Windows(NamedTuple):
+    """For each axis. `padding` is before the image, and `far_padding` after it."""
+
+    sizes: list[int]
+    strides: list[int]
+    dilation: list[int]
+    padding: list[int]
+    far_padding: list[int]
+    ceil_mode: bool
+
+    @staticmethod
+    def of(rank: int, size: Any, stride: Any, pad: Any, dilation: Any, ceil: bool) -> "_Windows":
+        sizes, strides, gaps, pads = (
+            _per_axis(x, rank) for x in (size, stride or size, dilation, pad)
+        )
+        return _Windows(sizes, strides, gaps, pads, pads, ceil)
+
+    def without_ceil_mode(self) -> "_Windows":
+        """The same windows, by more padding. None starts after the image's end."""
+        axes = zip(self.sizes, self.strides, self.dilation, self.padding, strict=True)
+        far = [min(pad + stride - 1, (size - 1) * gap) for size, stride, gap, pad in axes]
+        return self._replace(far_padding=far, ceil_mode=False) if self.ceil_mode else self
+
+
 def _pool(
-    site: Site, kind: str, rank: int, x: Any, window: Any, stride: Any, padding: Any, **rest: Any
+    site: Site, kind: str, x: relax.Expr, windows: _Windows, counts_padding: bool = False
 ) -> relax.Expr:
-    shape = shape_of(x)
-    batched = site.reshape(site.upcast(x), [math.prod(shape[: -rank - 1]), *shape[-rank - 1 :]])
-    sizes = (_per_axis(each, rank) for each in (window, stride or window, padding))
-    result = site.emit(getattr(op.nn, f"{kind}_pool{rank}d")(batched, *sizes, **rest))
+    rank, shape = len(windows.sizes), shape_of(x)
+    x = site.reshape(site.upcast(x), [math.prod(shape[: -rank - 1]), *shape[-rank - 1 :]])
+    # TVM's passes fail on the condition that it puts into a symbolic size for `ceil_mode`.
+    if windows.ceil_mode and not is_static(shape[-rank:]):
+        own, windows = windows.padding, windows.without_ceil_mode()
+        if counts_padding and any(own):  # Only this part of the padding counts.
+            x = padded(site, x, [(0, 0), (0, 0), *zip(own, own, strict=True)])
+            far = [*map(operator.sub, windows.far_padding, own)]
+            windows = windows._replace(padding=[0] * rank, far_padding=far)
+        counts_padding = False
+    sizes, strides, dilation, before, after, ceil_mode = windows
+    pool = getattr(op.nn, f"{kind}_pool{rank}d")
+    result = site.emit(pool(x, sizes, strides, before + after, dilation, ceil_mode, counts_padding))
     return site.reshape(result, [*shape[:-rank], *shape_of(result)[-rank:]])
 
 
-def _window_sums(
-    site: Site, rank: int, ceil_mode: bool, x: Any, window: Any, stride: Any, padding: Any
-) -> relax.Expr:
-    """From the averages of whole windows, for which the end is padded as far as they reach."""
-    window, stride, before = (_per_axis(each, rank) for each in (window, stride or window, padding))
-    after = before
-    if ceil_mode:
-        axes = zip(site.shape[-rank:], shape_of(x)[-rank:], window, stride, before, strict=True)
-        after = [
-            (count - 1) * step + size - length - pad for count, length, size, step, pad in axes
-        ]
-        if not is_static(after):
-            raise ModelError("divisor_override with ceil_mode needs static sizes")
-        after = [max(pad, 0) for pad in after]
+def _window_sums(site: Site, x: relax.Expr, windows: _Windows) -> relax.Expr:
+    """From the averages of whole windows."""
     # Integers are scaled first, so that their average has no remainder.
-    first, last = (1, math.prod(window)) if is_float(site.dtype) else (math.prod(window), 1)
-    x = site.scale(x, first)
-    averages = _pool(site, "avg", rank, x, window, stride, before + after, count_include_pad=True)
+    count = math.prod(windows.sizes)
+    first, last = (1, count) if is_float(site.dtype) else (count, 1)
+    averages = _pool(site, "avg", site.scale(x, first), windows.without_ceil_mode(), True)
     return site.scale(averages, last)
 
 
+def _adaptive_pool(site: Site, kind: str, x: relax.Expr, counts: list[Any]) -> relax.Expr:
+    rank = len(counts)
+    if kind == "max" and is_single(counts):
+        return site.reshape(
+            extreme(site, site.upcast(x), [*range(x.ty.ndim)][-rank:], True), site.shape
+        )
+    sizes = shape_of(x)[-rank:]
+    if not is_static([*sizes, *counts]) or any(map(operator.mod, sizes, counts)):
+        raise ModelError("the output's sizes must be static, and divide the input's")
+    window = [*map(operator.floordiv, sizes, counts)]
+    return _pool(site, kind, x, _Windows.of(rank, window, window, [0], [1], False))
+
+
+lowers("_adaptive_avg_pool3d")(lambda site, *arguments: _adaptive_pool(site, "avg", *arguments))
+
+
 def _register_pools(rank: int) -> None:
+    lowers(f"adaptive_max_pool{rank}d")(lambda site, *args: [_adaptive_pool(site, "max", *args)])
+
     @lowers(f"max_pool{rank}d_with_indices")
-    def _maximum(site: Site, *arguments: Any) -> Any:
-        *windows, dilation, ceil_mode = arguments
-        rest = {"dilation": _per_axis(dilation, rank), "ceil_mode": ceil_mode}
-        return [_pool(site, "max", rank, *windows, **rest)]
+    def _maximum(site: Site, x: relax.Expr, *options: Any) -> Any:
+        return [_pool(site, "max", x, _Windows.of(rank, *options))]
 
     @lowers(f"avg_pool{rank}d")
-    def _average(site: Site, *arguments: Any) -> relax.Expr:
-        *windows, ceil_mode, count_padding, divisor = arguments
-        if divisor is not None:
-            sums = _window_sums(site, rank, ceil_mode, *windows)
-            if is_float(site.dtype):
-                return site.scale(sums, 1 / divisor)
-            return site.emit(op.divide(sums, site.tensor(divisor, site.dtype)))
-        rest = {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
-        return _pool(site, "avg", rank, *windows, **rest)
+    def _average(site: Site, x: relax.Expr, *options: Any) -> relax.Expr:
+        size, stride, padding, ceil_mode, counts_padding, divisor = options
+        windows = _Windows.of(rank, size, stride, padding, [1], ceil_mode)
+        if divisor is None:
+            return _pool(site, "avg", x, windows, counts_padding)
+        sums = _window_sums(site, x, windows)
+        if is_float(site.dtype):
+            return site.scale(sums, 1 / divisor)
+        return site.emit(op.divide(sums, site.tensor(divisor, site.dtype)))
 
 
 _register_pools(2)

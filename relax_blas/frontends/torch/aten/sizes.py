@@ -69,6 +69,9 @@ class Sizes:
         self._names: dict[sympy.Basic, sympy.Basic] = {}
         self._inputs: set[sympy.Basic] = set()
         self._derived: dict[sympy.Basic, tuple[tir.Variable, Dimension]] = {}
+        # The sizes of the axes so far, and what the conditions say is zero.
+        self._extents: set[sympy.Basic] = set()
+        self._zeros: list[sympy.Basic] = []
         self._analyzer = sym.Analyzer()
 
     def _expression(self, size: Any) -> sympy.Basic:
@@ -76,8 +79,10 @@ class Sizes:
 
     def define(self, axes: list[tuple[Any, str]]) -> None:
         """Take the symbols from the inputs' sizes, each given with a name for messages."""
+        self._take_equalities()
         named = [(self._expression(size), sympy.Symbol(name, integer=True)) for size, name in axes]
         self._inputs.update(size for size, _ in named)
+        self._extents.update(self._inputs)
         for size, name in sorted(named, key=lambda axis: not axis[0].is_Symbol):
             if size.free_symbols <= self._known.keys():
                 continue
@@ -93,6 +98,26 @@ class Sizes:
             if factor != 1:
                 self.conditions.append(sympy.Eq(sympy.Mod(name - offset, factor), 0))
 
+    def _take_equalities(self) -> None:
+        """An export may assert that two sizes are equal, and still spell them differently."""
+        for condition in map(self._expression, self.conditions):
+            if isinstance(condition, sympy.Eq):
+                if condition.lhs.is_Symbol and condition.rhs.is_Integer:
+                    self._fixed[condition.lhs] = condition.rhs
+                else:
+                    self._zeros.append(condition.lhs - condition.rhs)
+
+    def _first_spelling(self, expr: sympy.Basic) -> sympy.Basic:
+        """A number or an earlier size that `expr` is asserted to equal, so that TVM sees it too."""
+        if expr.is_Integer or expr in self._extents:
+            return expr
+        for zero in map(self._expression, self._zeros):
+            for other in (expr - zero, expr + zero):
+                if other.is_Integer or other in self._extents:
+                    return other
+        self._extents.add(expr)
+        return expr
+
     def checks(self) -> list[tuple[Any, str]]:
         """Each condition, with its wording in terms of the inputs."""
         open_ = [x for x in map(self._expression, self.conditions) if x is not sympy.true]
@@ -104,7 +129,7 @@ class Sizes:
         TVM cannot schedule a GPU loop over a sum such as n + 2 inside another symbolic loop, so
         each such factor gets a variable of its own, which `definitions` computes.
         """
-        expr = self._expression(size)
+        expr = self._first_spelling(self._expression(size))
         if expr.is_Atom or expr in self._inputs:
             return self.translate(expr)
         product = as_index(1)
