@@ -68,9 +68,13 @@ LAYERS = _names("""
     F.avg_pool2d F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.interpolate.nearest
     F.interpolate.linear F.interpolate.bilinear F.interpolate.trilinear F.interpolate.bicubic
 """)
-CLAIMED = [*ELEMENTWISE, *REDUCTIONS, *LAYOUT, *LAYERS]
+# Few other tests have these, so the default run takes each.
+RARER = _names("tan asin acos sinh cosh asinh acosh atanh exp2")
+ELEMENTWISE += RARER
+RARER += _names("cumprod bucketize unfold masked_scatter F.instance_norm F.grid_sample")
+CLAIMED = list(dict.fromkeys([*ELEMENTWISE, *REDUCTIONS, *LAYOUT, *LAYERS, *RARER]))
 # Which step overflows or rounds depends on how these are spelled.
-_SEVERAL_STEPS = {"addcmul", "addcdiv", "lerp", "nn.functional.cosine_similarity"}
+_SEVERAL_STEPS = _names("addcmul addcdiv lerp F.cosine_similarity F.instance_norm F.grid_sample")
 _TO_INTEGERS = {"byte", "char", "short", "int", "long"}
 
 
@@ -102,8 +106,12 @@ def _is_excluded(name, dtype, sample):
         x.dtype in (torch.bool, torch.uint8) for x in tensors
     ):
         return True
-    if name.endswith("batch_norm"):
-        return sample.kwargs.get("training", False)
+    if name.endswith("batch_norm"):  # It would update the running statistics.
+        return sample.kwargs.get("training", False) and sample.args[0] is not None
+    if name.endswith("instance_norm"):
+        return sample.kwargs.get("running_mean") is not None
+    if name.endswith("grid_sample"):
+        return sample.input.ndim == 5
     return any(map(sample.kwargs.get, ("dropout_p", "max_norm", "return_indices", "accumulate")))
 
 
@@ -212,6 +220,8 @@ def _spoiled(sample):
     # Likewise a hidden key or value, which torch multiplies by zero and we do not read.
     is_first_only = re.search("_norm|conv", name) or sample.options.get("is_causal")
     count = 1 if is_first_only else len(sample.tensors)
+    if name.endswith("grid_sample"):  # See the differences in docs/frontends.md.
+        count = 0
     data = [spoiled(x) if x.dtype == dtype and len(values) else x for x in sample.tensors[:count]]
     return [*data, *sample.tensors[count:]]
 

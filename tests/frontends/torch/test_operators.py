@@ -169,3 +169,32 @@ def test_the_import_is_right_without_our_passes(target):
     main = tvm.relax.VirtualMachine(tvm.compile(imported(function, x, ids), plain), device)["main"]
     results = main(*(tvm.runtime.tensor(each.numpy(), device) for each in (x, ids)))
     assert_same([torch.from_numpy(each.numpy()) for each in results], function(x, ids))
+
+
+def test_split_in_a_program_from_a_file(tmp_path, cpu):
+    def function(x):
+        return [part * 2 for part in (*x.split(4, 1), *x.split([1, 2]), *x.max(0))]
+
+    x = torch.randn(3, 10)
+    torch.export.save(torch.export.export(Function(function), (x,)), tmp_path / "model.pt2")
+    mod = relax_blas.from_torch(torch.export.load(tmp_path / "model.pt2"))
+    assert_same(compile_module(mod, cpu.target)(x), function(x))
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.filterwarnings("error:relax_blas leaves")
+def test_layers_of_vision_and_multimodal_models_stay_in_the_graph(target):
+    def function(x, vector, rows):
+        return [
+            F.instance_norm(x, weight=vector, bias=vector + 1),
+            F.batch_norm(x, None, None, vector, training=True),
+            F.adaptive_max_pool2d(x, 1),
+            F.adaptive_max_pool2d(x, (2, 3)),
+            F.adaptive_avg_pool3d(x, (2, 1, 3)),
+            x.masked_scatter(rows.expand_as(x), x.flip(0)),
+            x.unfold(-2, 3, 2) + 1,
+        ]
+
+    args = torch.randn(2, 4, 8, 6), torch.randn(4), torch.rand(2, 4, 8, 1) > 0.5
+    fast = torch.compile(function, backend="relax_blas", fullgraph=True)
+    assert_same(fast(*(x.to(device_of(target)) for x in args)), function(*args))

@@ -16,7 +16,9 @@ aten = torch.ops.aten
 _ALSO_DECOMPOSED = [
     aten._adaptive_avg_pool2d,
     aten._log_softmax,
+    aten.bucketize,
     aten.elu,
+    aten.grid_sampler_2d,
     aten.hardtanh,
     aten.leaky_relu,
     aten.reflection_pad1d,

@@ -111,8 +111,15 @@ def _multiply(site: Site, a: Any, b: Any) -> relax.Expr:
 
 
 lowers("tanh", arithmetic=True)(lambda site, x: site.tanh(x, site.dtype))
-lowers("sin")(lambda site, x: site.precisely(op.sin, *_operands(site, x)))
-lowers("cos")(lambda site, x: site.precisely(op.cos, *_operands(site, x)))
+lowers("exp2", arithmetic=True)(lambda site, x: site.power(2.0, x, compute_dtype(site.dtype)))
+
+
+def _register_precise(name: str) -> None:
+    lowers(name)(lambda site, x: site.precisely(getattr(op, name), *_operands(site, x)))
+
+
+for _name in ("sin", "cos", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"):
+    _register_precise(_name)
 
 
 @lowers("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", arithmetic=True)

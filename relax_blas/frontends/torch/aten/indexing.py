@@ -1,12 +1,14 @@
 """Operators that read or write a tensor at positions held in another tensor."""
 
+import math
 from typing import Any
 
 from tvm import relax
 
+from .... import tir
 from ....ir.gathering import Locate, gather
-from ....ir.queries import dtype_of, shape_of
-from ....ir.shapes import is_single, same_size
+from ....ir.queries import as_index, dtype_of, is_empty, op_name, shape_of
+from ....ir.shapes import equals, is_single, same_size
 from ....ir.writing import Write
 from ....tir import read_broadcast
 from ...common.slicing import replaced, window
@@ -90,6 +92,31 @@ def _index_put(
     values = site.reshape(values, shape_of(values)[max(values.ty.ndim - len(shape), 0) :])
     write = Write(x, site.broadcast(values, shape), site.shape, tensors, locate, wrap=True)
     return site.writes.emit(site, write)
+
+
+@lowers("masked_scatter")
+def _masked_scatter(site: Site, x: relax.Expr, mask: relax.Expr, source: relax.Expr) -> relax.Expr:
+    """The elements of `source` in turn, wherever the mask is set."""
+    if is_empty(shape_of(source)):
+        raise ModelError("the source is empty")
+    # A multimodal model marks whole rows, and it is enough to count those.
+    spread = site.blocks.lookup_binding(mask) if isinstance(mask, relax.Var) else None
+    mask = spread.args[0] if op_name(spread) == "broadcast_to" else mask
+    *outer, last = site.shape or [1]
+    rows, width = ([*outer, 1], last) if is_single(shape_of(mask)[-1:]) else ([*outer, last], 1)
+    flags = site.cast(site.broadcast(mask, rows), "int64")
+    counts = site.emit(relax.op.cumsum(site.reshape(flags, [math.prod(rows)]), 0, "int64"))
+    # An element that is not set reads the source's first, which exists.
+    ranks = site.emit(site.reshape(counts, rows) * flags)
+
+    def locate(index: list[Any], given: list[Any]) -> list[Any]:
+        rank = read_broadcast(given[0], index)
+        column = 0 if equals(width, 1) else index[-1]
+        return [tir.select(rank > 0, (rank - 1) * given[1] + column, 0)]
+
+    flat = site.reshape(source, [math.prod(shape_of(source))])
+    values = gather(site, flat, [ranks, as_index(width)], [*outer, last], locate, wrap=False)
+    return site.reshape(site.emit(relax.op.where(mask, values, x)), site.shape)
 
 
 def _scattered(

@@ -95,6 +95,18 @@ def _diagonal(site: Site, x: relax.Expr, offset: int, first: int, second: int) -
     return site.compute("diagonal", site.shape, element, x)
 
 
+@lowers("unfold")
+def _unfold(site: Site, x: relax.Expr, axis: int, _size: Dimension, step: Dimension) -> relax.Expr:
+    if not x.ty.ndim:
+        return site.broadcast(x, site.shape)
+
+    def element(index: list[Any], x: Any, step: Dimension) -> Any:
+        *outer, inner = index
+        return x(*replaced(outer, axis, outer[axis] * step + inner))
+
+    return site.compute("unfold", site.shape, element, x, step)
+
+
 def _filled(site: Site, value: Any) -> relax.Expr:
     return site.broadcast(site.tensor(value, site.dtype), site.shape)
 

@@ -8,6 +8,7 @@ from tvm.relax import op
 
 from ....ir import layers
 from ....ir.queries import compute_dtype, dtype_of
+from ....ir.shapes import same_size
 from ...common.normalization import normalize, softmax
 from .registry import Site, lowers
 
@@ -56,6 +57,22 @@ def _batch_norm(site: Site, x: relax.Expr, weight: Any, bias: Any, *statistics: 
         factor = op.multiply(factor, per_channel(weight))
     result = op.multiply(op.subtract(x, per_channel(mean)), factor)
     return [site.emit(result if bias is None else op.add(result, per_channel(bias)))]
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def _by_own_statistics(site: Site, x: relax.Expr, weight: Any, bias: Any, *options: Any) -> Any:
+    """A batch norm with no running statistics, which is also how torch spells an instance norm."""
+    _training, _momentum, epsilon = options
+    channels, rest = site.shape[1], x.ty.ndim - 2
+    swap = [1, 0, *range(2, x.ty.ndim)]
+    weight, bias = (
+        p if p is None else site.reshape(p, [channels, *[1] * rest]) for p in (weight, bias)
+    )
+    if same_size(site.shape[0], 1) and rest:
+        return [normalize(site, x, rest, weight, bias, epsilon, centre=True)]
+    weight, bias = (p if p is None else site.emit(op.expand_dims(p, 1)) for p in (weight, bias))
+    result = normalize(site, site.permute(x, swap), rest + 1, weight, bias, epsilon, centre=True)
+    return [site.permute(result, swap)]
 
 
 @lowers("native_group_norm")

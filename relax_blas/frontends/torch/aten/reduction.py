@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm import relax
@@ -118,7 +119,10 @@ _register_extreme("max", op.argmax)
 _register_extreme("min", op.argmin)
 
 
-@lowers("cumsum")
-def _cumsum(site: Site, x: relax.Expr, axis: int, _dtype: Any) -> relax.Expr:
+def _scan(function: Callable[..., relax.Expr], site: Site, x: Any, axis: int, _dtype: Any) -> Any:
     x = site.upcast(site.cast(x, site.dtype))
-    return site.emit(op.cumsum(x, axis % x.ty.ndim, dtype_of(x))) if x.ty.ndim else x
+    return site.emit(function(x, axis % x.ty.ndim, dtype_of(x))) if x.ty.ndim else x
+
+
+lowers("cumsum")(partial(_scan, op.cumsum))
+lowers("cumprod")(partial(_scan, op.cumprod))
