@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tvm_ffi
@@ -29,6 +29,14 @@ _SIZE_OPS = {
     "floor_mod": "%",
     "minimum": "min",
     "maximum": "max",
+}
+# The operators with which models compute a constant, such as attention's scale.
+_FORMULAS: dict[str | None, Callable[..., Any]] = {
+    "astype": np.array,
+    "full": np.array,
+    "sqrt": np.sqrt,
+    "multiply": np.multiply,
+    "divide": np.divide,
 }
 
 # A shape variable, or an operation on two sizes.
@@ -243,20 +251,31 @@ class Graph:
         name, dtype = op_name(call := self.producer(source)), dtype_of(source)
         if name in ("ones", "zeros"):
             return int(name == "ones"), [source, *bindings]
-        if call is None or name not in ("astype", "full", "sqrt"):
+        is_cast = name in ("astype", "full") and (is_integer(dtype) or dtype == "bool")
+        if call is None or name not in _FORMULAS or not (is_cast or dtype in FLOAT):
             return None
-        is_number = dtype in FLOAT or (name != "sqrt" and (is_integer(dtype) or dtype == "bool"))
-        if not is_number or not (inner := self.uniform(call.args[name == "full"])):
+        operands = call.args[name == "full" :]
+        # The product of two tensors is seldom uniform, and to find that out may take long.
+        if len(operands) > 1 and not self._is_single(source):
             return None
-        with np.errstate(over="ignore", invalid="ignore"):
-            exact = np.sqrt(inner[0]) if name == "sqrt" else np.array(inner[0])
-            return exact.astype(dtype).item(), [*inner[1], source, *bindings]
+        values, inner = [], list[relax.Var]()
+        for operand in operands:
+            if not (found := self.uniform(operand)):
+                return None
+            values.append(found[0])
+            inner += found[1]
+        with np.errstate(all="ignore"):
+            exact = _FORMULAS[name](*values)
+            return exact.astype(dtype).item(), [*dict.fromkeys(inner), source, *bindings]
 
     def scalar(self, expr: relax.Expr) -> tuple[float, list[relax.Var]] | None:
         """`uniform` for a tensor of one finite element, which a kernel can hold as a constant."""
-        shape = self.shape(expr) if is_constant(expr) or dtype_of(expr) in FLOAT else None
-        found = shape is not None and all(size == ONE for size in shape) and self.uniform(expr)
+        is_number = is_constant(expr) or dtype_of(expr) in FLOAT
+        found = is_number and self._is_single(expr) and self.uniform(expr)
         return (float(found[0]), found[1]) if found and math.isfinite(found[0]) else None
+
+    def _is_single(self, expr: relax.Expr) -> bool:
+        return (shape := self.shape(expr)) is not None and all(size == ONE for size in shape)
 
     def unify(
         self, expr: relax.Expr, template: relax.Expr, hole: relax.Var

@@ -22,6 +22,8 @@ def graph_of(expr):
     [
         (op.reshape(op.astype(THIRD, "bfloat16"), [1, 1]), 0.333984375, True),
         (op.sqrt(op.full([1], relax.const(4), "float16")), 2, True),
+        (op.divide(relax.const(1, "float16"), op.astype(THIRD, "float16")), 3, True),
+        (op.sqrt(op.multiply(relax.const(12, "float32"), THIRD)), 2, True),
         (op.permute_dims(op.broadcast_to(op.astype(THIRD, "int32"), [2, 3])), 0, False),
         (op.split(op.ones([4], "float32"), 2)[1], 1, False),
         (op.astype(relax.const(1e9, "float32"), "float16"), math.inf, False),
