@@ -3,12 +3,14 @@
 The forms are `nn.softmax`, `nn.layer_norm` and `nn.rms_norm`, in float32 between casts if the data
 is half precision, tagged calls of the attention composite, rows that name their experts, `clip`,
 pooling whose window fits its image, and on a GPU the int8 matmul of two dequantized operands.
+No operator reads a tensor through an alias afterwards.
 """
 
 import tvm
 
 from ..routing import route_rows
 from . import attention, batch_norm, clipping, integers, normalization, pooling
+from .aliases import without_aliases
 from .table import CANONICAL
 
 __all__ = [
@@ -23,4 +25,4 @@ __all__ = [
 
 
 def canonicalize(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    return CANONICAL.apply(route_rows(mod), target)
+    return without_aliases(CANONICAL.apply(route_rows(mod), target), target)

@@ -5,7 +5,7 @@ import math
 import tvm_ffi
 from tvm import relax
 
-from ...ir.layers import normalize, softmax
+from ...ir.layers import fully_masked_rows, normalize, softmax
 from ...ir.queries import dtype_of, op_name, shape_of
 from ...ir.shapes import same_shape
 from ..patterns import (
@@ -176,3 +176,26 @@ def _softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if _same(rewrite, total[0], call.args[0]) and _same(rewrite, top[0], shifted.args[0]):
         return softmax(rewrite, top[0], dtype_of(call), top[1][0])
     return None
+
+
+@CANONICAL.on("where")
+def _safe_softmax(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """torch's decomposition of `_safe_softmax`, which is in that of every attention."""
+    graph, (condition, zeros, weights) = rewrite.graph, call.args
+    found, full = graph.call(weights, "nn.softmax"), graph.call(zeros, "full_like")
+    if found is None or not is_real(call, weights) or not keeps_shape(call, weights):
+        return None
+    if uniform_value(rewrite, zeros if full is None else full.args[1]) != 0:
+        return None
+    any_of = operand(rewrite, operand(rewrite, condition, "logical_not"), "astype")
+    if (reduction := graph.call(any_of, "max")) is None or not reduction.attrs.keepdims:
+        return None
+    attended = operand(rewrite, reduction.args[0], "astype")
+    test = graph.call(operand(rewrite, attended, "logical_not"), "equal")
+    (scores,), axis = found.args, found.attrs.axis % call.ty.ndim
+    if test is None or not test.args[0].same_as(scores) or reduced_axes(reduction) != [axis]:
+        return None
+    if uniform_value(rewrite, test.args[1]) != -math.inf or not keeps_shape(test, scores):
+        return None
+    is_masked = rewrite.emit(fully_masked_rows(scores, axis))
+    return relax.op.where(is_masked, relax.const(0, dtype_of(call)), weights)
