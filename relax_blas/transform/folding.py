@@ -1,13 +1,14 @@
 """Folds what a convolution's result is scaled and shifted by, channel by channel, into it.
 
 That is a batch norm, however it is spelled. TVM computes the new weight and bias once if they are
-constants. The CPU's epilogue takes these steps as they are, and so does a GEMM's.
+constants. The CPU's epilogue takes these steps as they are, and so does a half-precision GEMM's.
 """
 
 import math
 
 from tvm import relax
 
+from ..descriptions.dtypes import HALF
 from ..ir.convolution import CONVOLUTIONS, convolved, logical_axes
 from ..ir.queries import compute_dtype, dtype_of, is_constant, op_name, shape_of
 from ..ir.shapes import same_size
@@ -31,7 +32,8 @@ def _fold(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     _, order, result = logical_axes(conv) or []
     is_gemm = math.prod(shape_of(weight)[axis] for axis in order[2:]) == conv.attrs.groups == 1
     names = {op_name(step) for step in steps}
-    if (is_gemm and not is_constant(weight)) or names.isdisjoint(("multiply", "divide")):
+    is_absorbed = is_gemm and dtype_of(weight) in HALF and not is_constant(weight)
+    if is_absorbed or names.isdisjoint(("multiply", "divide")):
         return None
     dtypes = {dtype_of(step) for step in steps if op_name(step) == "astype"} | {dtype_of(conv)}
     # The new weight is rounded, which is fair only if the graph rounds the sums as coarsely.

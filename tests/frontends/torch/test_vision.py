@@ -107,6 +107,15 @@ def test_images_are_permuted_only_at_the_edges(make):
     assert main.count("R.permute_dims") <= 2, main
 
 
+def test_float32_weights_that_are_parameters_take_their_batch_norms():
+    model, x = built(resnet, torch.float32)
+    mod = relax_blas.from_torch(model, (x,), weights="parameters")
+    report = relax_blas.explain(mod, cuda_target())
+    fused = [each.fused for each in report.operations if each.kind in ("conv", "gemm")]
+    assert len(fused) == 12 and all(each[0] == "bias" for each in fused)
+    assert sum("relu" in each for each in fused) == 10
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_pools_and_repeats_of_images_whose_channels_are_last(target, dtype):
     def steps(x):
