@@ -138,6 +138,8 @@ class Backend(ABC):
     library: ClassVar[str]
     # How to install what it runs on.
     remedy: ClassVar[str]
+    # Whether `lower` waits for a compiler.
+    compiles: ClassVar[bool] = False
     # By `Description.kind`.
     implementations: ClassVar[Mapping[str, Implementation[Any]]]
 

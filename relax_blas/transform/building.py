@@ -11,6 +11,7 @@ import tvm
 from ..backends import BACKENDS
 from ..host import libraries
 from ..target_libs import stock_pipeline
+from .codegen import compiling_in_background
 from .external_allocator import compile_with_external_allocator
 from .freezing import hoist_frozen
 from .passes import offload
@@ -21,9 +22,11 @@ from .scheduling import schedule_large_kernels
 def build_library(
     mod: tvm.IRModule, target: tvm.target.Target, options: Mapping[str, Any], path: Path
 ) -> Report:
-    offloaded, report = offload(mod, target, **options)
-    scheduled = schedule_large_kernels(hoist_frozen(offloaded), target)
-    executable = compile_with_external_allocator(scheduled, target, stock_pipeline(target))
+    with compiling_in_background() as link:
+        offloaded, report = offload(mod, target, **options)
+        scheduled = schedule_large_kernels(hoist_frozen(offloaded), target)
+        executable = compile_with_external_allocator(scheduled, target, stock_pipeline(target))
+        link(executable.mod)
     executable.export_library(str(path))
     return report
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import tvm
@@ -18,6 +21,7 @@ from ..matching.functions import recover
 
 # What a function's body cannot say.
 _OPTIONS = "relax_blas.options"
+_BACKGROUND: ContextVar[Callable[[Any], None] | None] = ContextVar("background", default=None)
 
 
 def with_job(function: relax.Function, job: Job[Any], precision: Precision) -> relax.Function:
@@ -49,12 +53,40 @@ def generate(
             ) from None
         jobs.append(job)
         constants.append([str(constant_names[constant]) for constant in bound])
-    return [
-        create_module(backend, symbol, job.description, lowered, names)
-        for symbol, job, lowered, names in zip(
-            symbols, jobs, backend.lower(jobs), constants, strict=True
-        )
-    ]
+
+    def modules() -> list[tvm.runtime.Module]:
+        return [
+            create_module(backend, symbol, job.description, lowered, names)
+            for symbol, job, lowered, names in zip(
+                symbols, jobs, backend.lower(jobs), constants, strict=True
+            )
+        ]
+
+    # TVM gives constants only to the modules that it links itself.
+    if (start := _BACKGROUND.get()) is None or not backend.compiles or any(constants):
+        return modules()
+    start(modules)
+    return []
+
+
+@contextmanager
+def compiling_in_background() -> Iterator[Callable[[tvm.runtime.Module], None]]:
+    """Within it, `RunCodegen` starts nvcc and does not wait, so that TVM can compile meanwhile.
+
+    The function that it gives waits for those kernels, and adds them to an executable's module.
+    """
+    pending: list[Future[list[tvm.runtime.Module]]] = []
+
+    def link(executable: tvm.runtime.Module) -> None:
+        for module in (module for each in pending for module in each.result()):
+            executable.import_module(module)
+
+    with ThreadPoolExecutor(1) as pool:
+        token = _BACKGROUND.set(lambda task: pending.append(pool.submit(task)))
+        try:
+            yield link
+        finally:
+            _BACKGROUND.reset(token)
 
 
 def read_job(backend: Backend, function: relax.Function) -> tuple[Job[Any], list[relax.Expr]]:

@@ -24,6 +24,7 @@ class Cutlass(Backend):
     target_kind = "cuda"
     library = "cuda"
     remedy = libraries.CUDA_EXTRA
+    compiles = True
     implementations: ClassVar[Mapping[str, Generator[Any]]] = {
         Gemm.kind: GemmGenerator(),
         Attention.kind: AttentionGenerator(),

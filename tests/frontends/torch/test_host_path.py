@@ -1,6 +1,7 @@
 """What a call costs on the host: its Python, its replay as a CUDA graph, and its first build."""
 
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 from torch import nn
 
+from relax_blas.backends import BACKENDS
 from relax_blas.frontends.torch import builds, compiled, runner
+from relax_blas.transform import building
 from support.models import assert_offloaded, device_of
 from support.processes import run_python
 
@@ -147,3 +150,27 @@ def test_a_recording_holds_no_kernel_of_another_thread(monkeypatch):
         torch.testing.assert_close(fast(x), model(x))
     torch.cuda.synchronize()
     assert counts.tolist() == [1] * 32
+
+
+def test_tvm_compiles_while_the_kernels_are_built(tmp_path, monkeypatch, reports):
+    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))
+    backend, has_compiled = BACKENDS["cblas"], threading.Event()
+    lower, compile_rest = backend.lower, building.compile_with_external_allocator
+
+    def lower_last(jobs):
+        assert has_compiled.wait(60)
+        return lower(jobs)
+
+    def compile_first(*args):
+        executable = compile_rest(*args)
+        has_compiled.set()
+        return executable
+
+    monkeypatch.setattr(type(backend), "compiles", True)
+    monkeypatch.setattr(type(backend), "lower", staticmethod(lower_last))
+    monkeypatch.setattr(building, "compile_with_external_allocator", compile_first)
+    x = torch.randn(4, 4)
+    for function in (lambda x: x @ x, lambda x: (x @ x).cumsum(0)):
+        has_compiled.clear()
+        torch.testing.assert_close(torch.compile(function, backend="relax_blas")(x), function(x))
+        assert_offloaded(reports()[-1], 1)
