@@ -32,7 +32,7 @@ def _aliased(graph: Graph, x: relax.Expr) -> relax.Var | None:
     if isinstance(value, relax.TupleGetItem):
         fields = graph.producer(value.tuple_value)
         value = fields.fields[value.index] if isinstance(fields, relax.Tuple) else None
-    elif op_name(value) == "broadcast_to":
+    elif value is not None and op_name(value) == "broadcast_to":
         value = value.args[0]
     is_same = isinstance(value, relax.Var) and tvm_ffi.structural_equal(value.ty, x.ty)
     return value if is_same else None

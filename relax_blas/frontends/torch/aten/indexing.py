@@ -101,7 +101,7 @@ def _masked_scatter(site: Site, x: relax.Expr, mask: relax.Expr, source: relax.E
         raise ModelError("the source is empty")
     # A multimodal model marks whole rows, and it is enough to count those.
     spread = site.blocks.lookup_binding(mask) if isinstance(mask, relax.Var) else None
-    mask = spread.args[0] if op_name(spread) == "broadcast_to" else mask
+    mask = spread.args[0] if spread is not None and op_name(spread) == "broadcast_to" else mask
     *outer, last = site.shape or [1]
     rows, width = ([*outer, 1], last) if is_single(shape_of(mask)[-1:]) else ([*outer, last], 1)
     flags = site.cast(site.broadcast(mask, rows), "int64")
