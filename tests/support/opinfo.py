@@ -68,7 +68,7 @@ LAYERS = _names("""
     F.avg_pool2d F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.interpolate.nearest
     F.interpolate.linear F.interpolate.bilinear F.interpolate.trilinear F.interpolate.bicubic
 """)
-# Few other tests have these, so the default run takes each.
+# Few other tests have these, so they have one of their own.
 RARER = _names("tan asin acos sinh cosh asinh acosh atanh exp2")
 ELEMENTWISE += RARER
 RARER += _names("cumprod bucketize unfold masked_scatter F.instance_norm F.grid_sample")
@@ -111,7 +111,7 @@ def _is_excluded(name, dtype, sample):
     if name.endswith("instance_norm"):
         return sample.kwargs.get("running_mean") is not None
     if name.endswith("grid_sample"):
-        return sample.input.ndim == 5
+        return sample.input.ndim == 5 or sample.kwargs["mode"] == "bicubic"
     return any(map(sample.kwargs.get, ("dropout_p", "max_norm", "return_indices", "accumulate")))
 
 

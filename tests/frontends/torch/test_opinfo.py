@@ -21,7 +21,7 @@ def test_a_seeded_sample(target):
 
 def test_the_rarer_ones(target):
     samples = [x for name in opinfo.RARER for x in opinfo.samples_of(name, "float32", 1)]
-    assert len(samples) >= len(opinfo.RARER)
+    assert len(samples) == len(opinfo.RARER)
     assert opinfo.faults(samples, target) == []
 
 

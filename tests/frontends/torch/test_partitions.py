@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -52,12 +53,19 @@ def random_numbers(x, w):
     return ((x @ w) + (torch.rand_like(x) * 4).floor()) @ w + (torch.rand_like(x) * 4).floor()
 
 
+def bicubic_sampling(x, w):
+    grid = torch.zeros(1, 1, 8, 2, device=x.device)
+    images = (x @ w)[None, :, None, :1]
+    return F.grid_sample(images, grid, "bicubic", align_corners=True)[0, :, 0] @ w
+
+
 def with_a_number(x, w):
     y = x @ w
     return (y + y.long().max().item()) @ w
 
 
 NAMES = {
+    bicubic_sampling: "aten.grid_sampler_2d.default",
     with_a_number: "aten._local_scalar_dense",
     two_operators: "aten.cummax.default, aten.kthvalue.default",
     custom: "relax_blas_test.halved.default",

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch._decomp.decompositions import grid_sampler_2d
 
 from .fused_layers import encoder_layer, multi_head_attention
 from .registry import LOWERINGS
 from .resizing import resizing_decompositions
 
 aten = torch.ops.aten
+_BICUBIC = 2
 
 # Core operators, which torch would keep, but for which it has a decomposition.
 _ALSO_DECOMPOSED = [
@@ -18,7 +20,6 @@ _ALSO_DECOMPOSED = [
     aten._log_softmax,
     aten.bucketize,
     aten.elu,
-    aten.grid_sampler_2d,
     aten.hardtanh,
     aten.leaky_relu,
     aten.reflection_pad1d,
@@ -30,9 +31,15 @@ _ALSO_DECOMPOSED = [
 ]
 
 
+def _grid_sample(x: torch.Tensor, grid: torch.Tensor, mode: int, *options: Any) -> Any:
+    """Bicubic sampling stays whole, as its hundreds of operators would take long to compile."""
+    return NotImplemented if mode == _BICUBIC else grid_sampler_2d(x, grid, mode, *options)
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
     table.update(get_decompositions(_ALSO_DECOMPOSED))
+    table[aten.grid_sampler_2d.default] = _grid_sample
     table[aten._native_multi_head_attention.default] = multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = encoder_layer
     table = {op: rule for op, rule in table.items() if str(op) not in LOWERINGS}
