@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
 from .activations import ACTIVATIONS
@@ -22,6 +23,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "max", "min")
+# As in C's math library, but for "rsqrt" and "sigmoid".
+FUNCTIONS = ("abs", "exp", "log", "log1p", "tanh", "erf", "sqrt", "rsqrt", "sigmoid")
 # They map a row to a row. A norm's `value` is its epsilon, and it has no weight or bias.
 # "safe_softmax" gives zeros for a row that is -inf throughout.
 NORMS = ("layer_norm", "rms_norm", "softmax", "safe_softmax")
@@ -29,8 +32,10 @@ NORMS = ("layer_norm", "rms_norm", "softmax", "safe_softmax")
 # For each operator, the types of its arguments and of its result: float, bool or index.
 ELEMENTWISE = {
     **dict.fromkeys(ARITHMETIC, "ff>f"),  # "max" and "min" keep NaN.
-    **dict.fromkeys((*ACTIVATIONS, "exp"), "f>f"),
-    **dict.fromkeys(("less", "equal"), "ff>b"),
+    **dict.fromkeys((*ACTIVATIONS, *FUNCTIONS), "f>f"),
+    **dict.fromkeys(("less", "equal"), "ff>b"),  # False if either argument is NaN.
+    **dict.fromkeys(("and", "or"), "bb>b"),
+    "not": "b>b",
     "select": "bff>f",
     "cast": "f>f",  # Rounds to `dtype`.
     "constant": ">f",  # `value`
@@ -130,6 +135,24 @@ class Expr(Generic[T]):
             found.append(x)
             x = x.args[0]
         return found[::-1]
+
+    @property
+    def steps(self) -> list[Expr[T] | None]:
+        """The spine from input 0, with None for each stretch of the graph that is not a chain."""
+        # For each node that depends on the input, the nodes that lie on every path to it.
+        passed: dict[int, set[int]] = {}
+        for x in self.nodes:
+            paths = [passed[id(y)] for y in x.args if id(y) in passed]
+            if paths or (x.op == "input" and x.value == 0):
+                passed[id(x)] = {id(x)} | (set.intersection(*paths) if paths else set())
+        found: list[Expr[T] | None] = []
+        for last, x in pairwise(x for x in self.nodes if id(x) in passed[id(self)]):
+            has_leaves = not any(y.args or y is last for y in x.args[1:])
+            if x.args[0] is last and has_leaves and OPERATORS[x.op] in ("f>f", "ff>f"):
+                found.append(x)
+            elif found[-1:] != [None]:
+                found.append(None)
+        return found
 
     @property
     def other(self) -> Expr[T]:

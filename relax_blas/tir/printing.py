@@ -20,12 +20,25 @@ from tvm import relax
 
 from ..descriptions.activations import ACTIVATIONS
 from ..descriptions.dtypes import HALF
-from ..descriptions.expressions import Expr
+from ..descriptions.expressions import FUNCTIONS, Expr
 from .kernels import call
 from .ordering import float_of, key_of
 from .scalars import Scalars
 from .tensors import Tensor, compute, read_broadcast, reduce
-from .values import Value, alike, clamp, const, equal, intrinsic, is_one, like, select
+from .values import (
+    Value,
+    alike,
+    all_of,
+    any_of,
+    clamp,
+    const,
+    equal,
+    intrinsic,
+    is_one,
+    like,
+    logical_not,
+    select,
+)
 
 # From an index into the frame to a node's value there.
 Element = Callable[..., Value]
@@ -95,16 +108,18 @@ class _Printer:
             return self._norm(node, args[0])
         if op.endswith("softmax"):
             return self._softmax(op, args[0])
-        if op in (*ACTIVATIONS, "exp") and self.scalars.is_vectorized:
+        if op in (*ACTIVATIONS, *FUNCTIONS) and self.scalars.is_vectorized:
             args = (compute("argument", self.shape, args[0]),)  # See cpu_math.py on bfloat16.
         function = self._function(node)
         return lambda *i: function(*(x(*i) for x in args))
 
     def _function(self, node: Expr[Any]) -> Callable[..., Value]:
         scalars = self.scalars
-        if node.op in (*ACTIVATIONS, "exp", "subtract", "divide"):
+        if node.op in (*ACTIVATIONS, "exp", "erf", "sigmoid", "subtract", "divide"):
             return getattr(scalars, node.op)
         functions: dict[str, Callable[..., Value]] = {
+            **{name: partial(scalars.function, name) for name in FUNCTIONS},
+            **{"and": all_of, "or": any_of, "not": logical_not},
             **{name: partial(scalars.compare, name) for name in ("less", "equal")},
             **{name: partial(scalars.extreme, f"{name}imum") for name in ("max", "min")},
             **dict.fromkeys(("store", "first"), lambda x, *_: x),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +14,26 @@ from ..descriptions.expressions import NORMS, Expr, Pairing
 
 # Allows for a kernel's order of summation, and for the GPU's fast functions.
 ARITHMETIC_ERROR = 64 * epsilon("float32")
+# Each is monotonic.
+_FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "exp": np.exp,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
 
 
 class Bounded(NamedTuple):
+    """The error of a bool is not zero where a kernel may find either value."""
+
     value: np.ndarray
     error: np.ndarray
 
+    @np.errstate(invalid="ignore")
     def admits(self, stored: np.ndarray, dtype: str, floor: float) -> bool:
         """Whether `stored` may be this value rounded to `dtype`. `floor` adds an absolute error."""
         value, error = self
@@ -26,9 +41,14 @@ class Bounded(NamedTuple):
             value, floor = np.clip(value, -largest(dtype), largest(dtype)), 2**-6
         if dtype != "int32":
             error = error + (np.abs(value) + floor) * epsilon(dtype)
-        return bool(np.all(np.abs(stored.astype(float) - value) <= error))
+        # Random inputs may overflow a formula or leave its domain, which tells nothing of a kernel.
+        limit = math.inf if dtype in ("int32", *FP8) else largest(dtype)
+        is_defined = np.abs(value) + error < limit
+        is_close = np.abs(stored.astype(float) - value) <= error
+        return bool(np.all(is_close | ~is_defined))
 
 
+@np.errstate(all="ignore")
 def evaluate(
     x: Expr[Any],
     read: Callable[[Expr[Any]], np.ndarray],
@@ -81,9 +101,17 @@ def _computed(node: Expr[Any], *arguments: Bounded) -> Bounded:
         return Bounded(x[..., index] * signs, error[..., index])
     if op == "select":
         yes, no = arguments[1:]
-        return Bounded(np.where(x, yes.value, no.value), np.where(x, yes.error, no.error))
+        either = np.abs(yes.value - no.value) + yes.error + no.error
+        error = np.where(error, either, np.where(x, yes.error, no.error))
+        return Bounded(np.where(x, yes.value, no.value), error)
     if op in ("less", "equal"):
-        return _exact(getattr(np, op)(x, y))
+        margin = error + other_error
+        is_sure = (np.abs(x - y) > margin) | (margin == 0) | (node.args[0] is node.args[1])
+        return Bounded(getattr(np, op)(x, y), 1.0 - is_sure)
+    if op in ("and", "or"):
+        return Bounded(getattr(np, f"logical_{op}")(x, y), error + other_error)
+    if op in ("not", "abs"):
+        return Bounded(np.logical_not(x) if op == "not" else np.abs(x), error)
     if op in ("max", "min"):
         return Bounded(getattr(np, f"{op}imum")(x, y), np.maximum(error, other_error))
     if op == "row_max":
@@ -91,14 +119,17 @@ def _computed(node: Expr[Any], *arguments: Bounded) -> Bounded:
     if op == "row_sum":
         error = error + np.abs(x) * ARITHMETIC_ERROR
         return Bounded(x.sum(-1, keepdims=True), error.sum(-1, keepdims=True))
-    if op == "exp":
-        return Bounded(np.exp(x), np.exp(x) * np.expm1(error + (1 + np.abs(x)) * ARITHMETIC_ERROR))
+    if function := _FUNCTIONS.get(op):
+        error, exact = error + np.abs(x) * ARITHMETIC_ERROR, function(x)
+        error = np.maximum(np.abs(function(x - error) - exact), np.abs(function(x + error) - exact))
+        return Bounded(exact, error + np.abs(exact) * ARITHMETIC_ERROR)
     if op == "cast":
         return Bounded(x, error + np.abs(x) * epsilon(node.dtype) / 2)
     if op in ("store", "first"):
         return arguments[0]
     if op == "divide":
-        y, other_error = 1 / y, other_error / y**2
+        y, other_error = 1 / y, other_error / np.abs(y) / np.maximum(np.abs(y) - other_error, 0)
+        other_error = other_error + np.abs(y) * 2 * epsilon("float32")
     if op in ("multiply", "divide"):
         x, error = x * y, error * (np.abs(y) + other_error) + np.abs(x) * other_error
     else:

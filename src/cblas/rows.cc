@@ -63,29 +63,19 @@ class RowInterpreter {
           Read(branch_.expression.nodes[position], values);
           return false;
         },
-        [&](const Node& node, float* x, auto values) { Compute(node, x, values); });
+        [&](const Node& node, float* x) { Compute(node, x); });
   }
 
  private:
-  template <typename Values>
-  void Compute(const Node& node, float* x, Values values) {
+  void Compute(const Node& node, float* x) {
     const int64_t count = outer_ * inner_;
     switch (node.op) {
       case Op::kStore:
         return Write(*node.operand, x);
-      case Op::kCast:
-        halves_.resize(count);
-        Store(node.dtype, halves_.data(), 0, count, x);
-        return Load(node.dtype, halves_.data(), 0, 1, count, x);
       case Op::kPartner:
         return SwapPartners(x, *node.pairing);
       case Op::kIsPaired:
         return std::fill(std::fill_n(x, node.pairing->width, 1), x + count, 0);
-      case Op::kSelect: {
-        const auto yes = values(node.args[1]), no = values(node.args[2]);
-        for (int64_t i = 0; i < count; ++i) x[i] = x[i] ? yes[i] : no[i];
-        return;
-      }
       case Op::kLayerNorm:
       case Op::kRmsNorm:
         return Normalize(x, count, node.op == Op::kLayerNorm, node.value);
@@ -131,7 +121,6 @@ class RowInterpreter {
   const Branch& branch_;
   const int64_t outer_, inner_;
   std::vector<int64_t> index_;
-  std::vector<uint16_t> halves_;
 };
 
 class RowsKernel final : public Kernel {

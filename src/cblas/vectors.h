@@ -1,49 +1,40 @@
 // Loops over a row of numbers, in forms that the compiler vectorizes.
 #pragma once
 
-#include "cblas/convert.h"
+#include "cblas/float_math.h"
 #include "core/operators.h"
 
 namespace relax_blas {
 
-// e^x within 2 ulps, for x <= 0. The compiler cannot vectorize std::exp.
-inline float DecayingExp(float x) {
-  constexpr float kRounder = 12582912, kLog2High = 0.693145752f, kLog2Low = 1.42860677e-6f;
-  const float shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
-  const float rest = x - whole * kLog2High - whole * kLog2Low;
-  float series = 1.f / 5040;
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
-    series = series * rest + term;
-  }
-  const float power = BitCast<float>((BitCast<uint32_t>(shifted) + 127) << 23);
-  return BitCast<float>(BitCast<uint32_t>(series * power) & -uint32_t{!(x < -87)});
-}
-
-// x * sigmoid(slope), without overflow.
-inline float Gated(float x, float slope) {
-  const float small = DecayingExp(-std::fabs(slope));
-  return x * (slope < 0 ? small : 1) / (1 + small);
-}
-
-// The erf form of GELU. The polynomial fits the normal tail over its density, within 5 ulps.
-inline float FittedGelu(float x) {
-  const float u = 1 / (1 + 0.3f * std::fabs(x));
-  float series = 0;
-  for (float term : {0.0036154869f, 0.0195963681f, -0.127109632f, 0.175508842f, -0.0348230489f,
-                     0.121544339f, 0.101459116f, 0.120570272f, 0.119638294f}) {
-    series = series * u + term;
-  }
-  const float tail = series * u * DecayingExp(-0.5f * x * x);
-  return x * (x < 0 ? tail : 1 - tail);
-}
-
+// A bool is 0 or 1.
 template <typename T>
 inline T ApplyInVectors(Op op, T x, T y) {
   if constexpr (std::is_same_v<T, float>) {
     if (op == Op::kSilu) return Gated(x, x);
     if (op == Op::kGeluTanh) return Gated(x, 1.59576912f * x * (1 + 0.044715f * x * x));
     if (op == Op::kGelu) return FittedGelu(x);
+    if (op == Op::kExp) return FittedExp(x);
+    if (op == Op::kLog) return FittedLog(x);
+    if (op == Op::kLog1p) return FittedLog1p(x);
+    if (op == Op::kTanh) return FittedTanh(x);
+    if (op == Op::kErf) return FittedErf(x);
+    if (op == Op::kSigmoid) return Gated(1, x);
+  } else {
+    if (op == Op::kExp) return std::exp(x);
+    if (op == Op::kLog) return std::log(x);
+    if (op == Op::kLog1p) return std::log1p(x);
+    if (op == Op::kTanh) return std::tanh(x);
+    if (op == Op::kErf) return std::erf(x);
+    if (op == Op::kSigmoid) return 1 / (1 + std::exp(-x));
   }
+  if (op == Op::kAbs) return std::fabs(x);
+  if (op == Op::kSqrt) return std::sqrt(x);
+  if (op == Op::kRsqrt) return 1 / std::sqrt(x);
+  if (op == Op::kLess) return x < y ? T(1) : T(0);
+  if (op == Op::kEqual) return x == y ? T(1) : T(0);
+  if (op == Op::kAnd) return x * y;
+  if (op == Op::kOr) return x < y ? y : x;
+  if (op == Op::kNot) return 1 - x;
   return ApplyElementwise(op, x, y);
 }
 
@@ -66,6 +57,33 @@ RELAX_BLAS_FOR_EACH_CPU void ApplyToRow(Op op, T* x, int64_t count, const T* y, 
       return;
   }
 #undef RELAX_BLAS_CASE
+}
+
+// Replaces each bool in `x` by `yes` or `no`. A step is 1, or 0 for one value in all columns.
+template <typename T>
+RELAX_BLAS_FOR_EACH_CPU void SelectInRow(T* x, int64_t count, const T* yes, bool yes_step,
+                                         const T* no, bool no_step) {
+  auto select = [=](auto if_true, auto if_false) {
+    for (int64_t i = 0; i < count; ++i) {
+      const T a = if_true(i), b = if_false(i);
+      x[i] = x[i] != 0 ? a : b;
+    }
+  };
+  auto with = [](const T* values, bool step, auto then) {
+    step ? then([=](int64_t i) { return values[i]; }) : then([v = *values](int64_t) { return v; });
+  };
+  with(yes, yes_step, [=](auto a) { with(no, no_step, [=](auto b) { select(a, b); }); });
+}
+
+// Rounds `x` to f16 or bf16, and leaves it as T.
+template <typename T>
+void RoundRow(DType dtype, T* x, int64_t count) {
+  constexpr int64_t kChunk = 1024;
+  uint16_t halves[kChunk];
+  for (int64_t i = 0; i < count; i += kChunk) {
+    Store(dtype, halves, 0, std::min(kChunk, count - i), x + i);
+    Load(dtype, halves, 0, 1, std::min(kChunk, count - i), x + i);
+  }
 }
 
 // Folds `term(value)` in lanes, since the compiler may not reorder a sum of floats.

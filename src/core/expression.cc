@@ -28,9 +28,6 @@ Expression::Expression(std::vector<Node> parsed) : nodes(std::move(parsed)) {
       if (dies(arg) && buffer != node.buffer && !is_listed) free.push_back(buffer);
     }
   }
-  if (buffers > kMaxBuffers) {
-    TVM_FFI_THROW(ValueError) << "an expression has too many values that are live at once";
-  }
 }
 
 }  // namespace relax_blas

@@ -32,7 +32,7 @@ struct Node : JsonRecord {
 
 struct Expression {
   // Inputs 0 and 1 are in the buffers of those numbers.
-  static constexpr int kInputs = 2, kMaxBuffers = 64;
+  static constexpr int kInputs = 2;
 
   // One link of a chain: `op(value so far, other)`. An activation is its own `other`.
   struct Link {

@@ -1,5 +1,5 @@
-// The operators of the expression language that the runtime interprets, and the arithmetic of the
-// elementwise ones.
+// The operators of the expression language that the runtime interprets, and the arithmetic of those
+// in a chain. cblas/vectors.h has that of the others.
 #pragma once
 
 #include "kernels/math/activations.h"
@@ -11,6 +11,20 @@
   X(Subtract, "subtract")         \
   X(Max, "max")                   \
   X(Min, "min")                   \
+  X(Abs, "abs")                   \
+  X(Exp, "exp")                   \
+  X(Log, "log")                   \
+  X(Log1p, "log1p")               \
+  X(Tanh, "tanh")                 \
+  X(Erf, "erf")                   \
+  X(Sqrt, "sqrt")                 \
+  X(Rsqrt, "rsqrt")               \
+  X(Sigmoid, "sigmoid")           \
+  X(Less, "less")                 \
+  X(Equal, "equal")               \
+  X(And, "and")                   \
+  X(Or, "or")                     \
+  X(Not, "not")                   \
   RELAX_BLAS_ACTIVATIONS(X)
 
 #define RELAX_BLAS_OTHER_OPERATORS(X) \
@@ -37,7 +51,7 @@ enum class Op : int {
 
 constexpr bool IsElementwise(Op op) { return op < Op::kInput; }
 
-// An activation ignores `y`. The comparisons are written so that NaN in `x` stays NaN.
+// An activation ignores `y`. The comparisons are written so that NaN in either argument stays NaN.
 template <typename T>
 RELAX_BLAS_DEVICE inline T ApplyElementwise(Op op, T x, T y) {
   switch (op) {
@@ -50,9 +64,9 @@ RELAX_BLAS_DEVICE inline T ApplyElementwise(Op op, T x, T y) {
     case Op::kSubtract:
       return x - y;
     case Op::kMax:
-      return x < y ? y : x;
+      return x < y || y != y ? y : x;
     case Op::kMin:
-      return x > y ? y : x;
+      return x > y || y != y ? y : x;
 #define RELAX_BLAS_CASE(Type, name) \
   case Op::k##Type:                 \
     return Type::Exact(x);

@@ -74,6 +74,13 @@ def test_a_chain_has_one_leaf_beside_each_operator():
     assert not chain.then("multiply", HELD).is_chain
 
 
+def test_steps_skip_what_is_not_a_chain():
+    x = INPUT.then("add", load(1))
+    leaky = node("select", constant(0).then("less", x), x, x.then("multiply", load(2)))
+    whole = leaky.then("multiply", leaky).then("tanh").then("multiply", HELD)
+    assert [step and step.op for step in whole.steps] == ["add", None, "tanh", "multiply"]
+
+
 def test_reductions_gathers_and_selects():
     shifted = INPUT.then("subtract", INPUT.then("row_max")).then("exp")
     spelled = shifted.then("divide", shifted.then("row_sum"))

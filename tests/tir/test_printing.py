@@ -23,11 +23,14 @@ def graphs(half, x, row, table, ids):
         product = x.then("partner", pairing=pairing).then("multiply", load(table, pairing))
         return node("select", node("is_paired", pairing=pairing), product, x)
 
-    shared = x.then("add", row)
+    shared, low, high = x.then("add", row), x.then("less", row), half.then("less", x)
     return {
         "arithmetic": shared.then("divide", shared.then("max", half)).then("subtract", row),
         "ties": node("select", x.then("min", row).then("equal", x), x, constant(2)),
         **{name: half.then(name) for name in ("relu", "gelu", "gelu_tanh", "silu", "exp")},
+        **{name: x.then(name) for name in ("tanh", "erf", "sigmoid")},
+        **{name: x.then("abs").then(name) for name in ("log", "log1p", "sqrt", "rsqrt")},
+        "logic": node("select", low.then("and", high).then("or", high.then("not")), x, row),
         **{name: x.then(name) for name in ("row_sum", "row_max", "softmax", "log_softmax")},
         **{name: x.then(name, value=0.5) for name in ("layer_norm", "rms_norm")},
         "safe_softmax": hidden.then("safe_softmax"),
@@ -54,6 +57,14 @@ def references(half, x, row, table, ids):
         "gelu_tanh": half * (1 + np.tanh(inner)) / 2,
         "silu": half * special.expit(half),
         "exp": np.exp(half),
+        "tanh": np.tanh(x),
+        "erf": special.erf(x),
+        "sigmoid": special.expit(x),
+        "log": np.log(abs(x)),
+        "log1p": np.log1p(abs(x)),
+        "sqrt": abs(x) ** 0.5,
+        "rsqrt": abs(x) ** -0.5,
+        "logic": np.where((x < row) | (half >= x), x, row),
         "row_sum": x.sum(-1, keepdims=True),
         "row_max": x.max(-1, keepdims=True),
         "softmax": special.softmax(x, -1),

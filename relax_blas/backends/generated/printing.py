@@ -1,29 +1,64 @@
 """Prints an elementwise expression as the body of a CUDA device function."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ...descriptions.activations import ACTIVATIONS
 from ...descriptions.expressions import ELEMENTWISE, Expr, unsupported
 from ...descriptions.operands import Operand
 from .text import ELEMENTS
 
-_TEMPLATES = {
-    "add": "{} + {}",
-    "subtract": "{} - {}",
-    "multiply": "{} * {}",
-    "divide": "{} / {}",
-    "max": "Max({}, {})",
-    "min": "Min({}, {})",
-    "exp": "expf({})",
-    "less": "{} < {}",
-    "equal": "{} == {}",
-    "select": "{} ? {} : {}",
-}
-_LARGEST_FLOAT32 = 3.4028234663852886e38
+
+class _Form(NamedTuple):
+    """How an operator is printed. src/kernels/math has the functions that are not CUDA's."""
+
+    template: str
+    # About how many instructions it takes, for a result of 16 bits.
+    instructions: int = 1
+    # A cheaper form that suffices for such a result.
+    for_half: str | None = None
 
 
 def camel_case(name: str) -> str:
     return name.title().replace("_", "")
+
+
+def _activation(name: str) -> _Form:
+    struct = camel_case(name)
+    return _Form(f"{struct}::Fast({{}})", 1 if name == "relu" else 10, f"{struct}::ForHalf({{}})")
+
+
+_FORMS = {
+    "add": _Form("{} + {}"),
+    "subtract": _Form("{} - {}"),
+    "multiply": _Form("{} * {}"),
+    "divide": _Form("Divide({}, {})", 8),
+    "max": _Form("Max({}, {})"),
+    "min": _Form("Min({}, {})"),
+    "abs": _Form("fabsf({})"),
+    "exp": _Form("expf({})", 8),
+    "log": _Form("logf({})", 5, "LogForHalf({})"),
+    "log1p": _Form("log1pf({})", 11, "Log1pForHalf({})"),
+    "tanh": _Form("tanhf({})", 11, "TanhForHalf({})"),
+    "erf": _Form("erff({})", 24),
+    "sqrt": _Form("SquareRoot({})", 5),
+    "rsqrt": _Form("rsqrtf({})", 5),
+    "sigmoid": _Form("Divide(1, 1 + expf(-{}))", 5, "Logistic(1, {} * -1.44269504f)"),
+    "less": _Form("{} < {}"),
+    "equal": _Form("{} == {}"),
+    "and": _Form("{} && {}"),
+    "or": _Form("{} || {}"),
+    "not": _Form("!{}"),
+    "select": _Form("{} ? {} : {}"),
+    "cast": _Form("Round<Element::k{element}>({})", 2),
+    **{name: _activation(name) for name in ACTIVATIONS},
+}
+_LARGEST_FLOAT32 = 3.4028234663852886e38
+
+
+def instruction_count(x: Expr[Operand]) -> int:
+    """An estimate for one element, without its loads."""
+    return sum(_FORMS[node.op].instructions for node in x.nodes if node.args)
 
 
 def check(expressions: Iterable[Expr[Operand]]) -> str | None:
@@ -40,7 +75,7 @@ def body(x: Expr[Operand], result: str, inputs: Sequence[str] = ("x",), first_lo
     """Statements that return `x`. Its loads are `in[first_load]` and those that follow.
 
     `inputs` name its inputs. `result` is the dtype to which it will be rounded, which decides how
-    precise an activation has to be.
+    precise a function has to be.
     """
     names: dict[int, str] = {}
     lines: list[str] = []
@@ -53,14 +88,14 @@ def body(x: Expr[Operand], result: str, inputs: Sequence[str] = ("x",), first_lo
             name, first_load = f"in[{first_load}]", first_load + 1
         else:
             name, arguments = f"v{len(lines)}", [names[id(each)] for each in node.args]
-            lines.append(f"const auto {name} = {_template(node, result).format(*arguments)};")
+            lines.append(f"const auto {name} = {_printed(node, arguments, result)};")
         names[id(node)] = name
     return "".join(f"    {line}\n" for line in [*lines, f"return {names[id(x)]};"])
 
 
-def _template(node: Expr[Operand], result: str) -> str:
-    if node.op in ACTIVATIONS:
-        return f"{camel_case(node.op)}::{'Fast' if result == 'float32' else 'ForHalf'}({{}})"
-    if node.op == "cast":
-        return f"Round<Element::k{ELEMENTS[node.dtype]}>({{}})"
-    return _TEMPLATES[node.op]
+def _printed(node: Expr[Operand], arguments: Sequence[str], result: str) -> str:
+    form = _FORMS[node.op]
+    template = form.template if result == "float32" else form.for_half or form.template
+    if node.op == "divide" and node.other.op in ("load", "constant"):
+        template = "{} / {}"  # It may be a quantization's scale, for which every bit counts.
+    return template.format(*arguments, element=ELEMENTS.get(node.dtype))

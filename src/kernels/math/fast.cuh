@@ -1,7 +1,8 @@
-// Single instructions, for arithmetic in generated kernels.
+// Arithmetic for generated kernels. It has no branches, so that an unrolled loop can interleave
+// its elements.
 //
-// They need sm_80 or later. Each keeps NaN. The approximate ones are within two float32 roundings,
-// and flush denormals.
+// It needs sm_80 or later. Each function keeps NaN, and is within two float32 roundings, or if it
+// is `ForHalf`, within 2e-5 relatively. Only `Exp2` and `Logistic` flush denormals.
 #pragma once
 
 namespace relax_blas {
@@ -26,6 +27,33 @@ __device__ inline float Logistic(float x, float exponent) {
   float divisor = 1 + Exp2(exponent);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(divisor));
   return x * divisor;
+}
+
+__device__ inline float Divide(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+__device__ inline float SquareRoot(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Between 1/2 and 2 its error is absolute instead: 2e-7, as much as a few roundings of `x` cause.
+__device__ inline float LogForHalf(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x * 0.693147181f;
+}
+
+__device__ inline float Log1pForHalf(float x) {
+  const float series = x * fmaf(x, fmaf(x, 1.f / 3, -0.5f), 1), far = LogForHalf(1 + x);
+  return fabsf(x) < 1.f / 32 ? series : far;
+}
+
+// The hardware's tanh has 11 bits, too few for a formula such as 1 + tanh(x).
+__device__ inline float TanhForHalf(float x) {
+  const float series = x * fmaf(x * x, -1.f / 3, 1), far = 1 - Logistic(2, x * 2.88539008f);
+  return fabsf(x) < 1.f / 16 ? series : far;
 }
 
 }  // namespace relax_blas

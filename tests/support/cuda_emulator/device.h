@@ -153,6 +153,9 @@ inline void max(const char*, float& x, float y) { x = x > y || isnan(x) ? x : y;
 inline void min(const char*, float& x, float y) { x = x < y || isnan(x) ? x : y; }
 inline void ex2(const char*, float& x) { x = exp2f(x); }
 inline void rcp(const char*, float& x) { x = 1 / x; }
+inline void lg2(const char*, float& x) { x = log2f(x); }
+inline void div(const char*, float& x, float y) { x /= y; }
+inline void sqrt(const char*, float& x) { x = sqrtf(x); }
 inline void tanh(const char*, float& x) { x = tanhf(x); }
 inline void cvt(const char* text, float& to, uint16_t x) { to = Upcast(text, x); }
 inline void cvt(const char* text, uint32_t& to, float high, float low) {
