@@ -75,8 +75,10 @@ def is_scale(x: Expr[Operand]) -> bool:
     return x.op in ("multiply", "divide") and not is_matrix and x.other != HELD
 
 
-def label(x: Expr[Operand]) -> str:
-    """What reports call this operator of an epilogue."""
+def label(x: Expr[Operand] | None) -> str:
+    """What reports call one of an epilogue's `steps`."""
+    if x is None:
+        return "formula"
     operand = x.other.operand
     if x.op == "add" and operand and operand.varies_by_column:
         return "residual" if operand.varies_by_row or operand.varies_by_batch else "bias"

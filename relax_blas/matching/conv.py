@@ -16,7 +16,8 @@ from ..descriptions.operands import Operand
 from ..descriptions.sizes import ONE, ZERO, Size
 from ..ir.convolution import CONVOLUTIONS, logical_axes
 from ..ir.queries import compute_dtype, dtype_of, op_name
-from .gemm.consumers import Link, Readings, follow, keeps_casts
+from .gemm.consumers import Link, bindings_in, follow, prefixes
+from .gemm.reader import Readings
 from .match import Finder, Match, Part
 from .producers import Term, trace
 from .signatures import Numbering
@@ -62,8 +63,7 @@ class ConvFinder(Finder):
         graph, call = self.graph, self.graph.values[site.var]
         accumulator = compute_dtype(dtype_of(site.var))
         chain = [*site.stem, *follow(graph, site.stem[-1].end, site.frame, accumulator)[1:]]
-        chains = [chain[:length] for length in range(len(chain), len(site.stem) - 1, -1)]
-        chains = [x for x in chains if keeps_casts(graph, x) and dtype_of(x[-1].end) in FLOAT]
+        chains = [x for x in prefixes(graph, chain, len(site.stem)) if dtype_of(x[-1].end) in FLOAT]
         readings = (self._terms(x, order) for x, order in zip(call.args, orders, strict=False))
         pairs = [(x, w) for x, w in product(*readings) if x.dtype == w.dtype]
         # Prefer operands before an upcast, and then those whose channels are contiguous.
@@ -78,7 +78,9 @@ class ConvFinder(Finder):
         moved = (term.viewed(lambda view: view.permute(order)) for term in plain if term.is_aligned)
         return [term for term in moved if term and term.view.strides()]
 
-    def _match(self, site: _Site, source: Term, weight: Term, chain: list[Link]) -> Match | None:
+    def _match(
+        self, site: _Site, source: Term, weight: Term, chain: Sequence[Link]
+    ) -> Match | None:
         graph, end = self.graph, chain[-1].end
         output = View.contiguous(site.frame).permute(site.order)
         epilogue = composed(link.function for link in chain).with_operands(
@@ -87,9 +89,9 @@ class ConvFinder(Finder):
         terms = [source, weight, *epilogue.operands]
         if any(term.dtype not in FLOAT for term in terms):
             return None
-        computed = tuple(var for link in chain for var in link.bindings)
+        computed = bindings_in(chain)
         bindings = frozenset(computed).union(
-            *(link.constants for link in chain), *(term.bindings for term in terms)
+            *(link.shared for link in chain), *(term.bindings for term in terms)
         )
         read = list(dict.fromkeys(term.source for term in terms))
         if not bindings.isdisjoint(read) or not graph.can_gather(bindings, end):
@@ -98,7 +100,7 @@ class ConvFinder(Finder):
         conv = self._describe(
             site.var, inputs, source, weight, epilogue, Term(end, dtype_of(end), output)
         )
-        fused = list(map(_label, conv.epilogue.spine))
+        fused = list(map(_label, conv.epilogue.steps))
         fused += ["cast"] * (dtype_of(end) != dtype_of(site.var))
         part = Part(site.var, (), (source.dtype, weight.dtype, dtype_of(end)), tuple(fused))
         return Match(conv, (part,), tuple(inputs), (end,), computed, bindings)
@@ -158,7 +160,7 @@ def _is_flat(strides: Sequence[Size]) -> bool:
     return all(stride == ZERO for stride in strides[2:])
 
 
-def _label(x: Expr[Operand]) -> str:
-    if x.op == "add" and x.other.operand:
+def _label(x: Expr[Operand] | None) -> str:
+    if x and x.op == "add" and x.other.operand:
         return "bias" if _is_flat(x.other.operand.strides) else "residual"
-    return "scale" if x.op in ("multiply", "divide") else label(x)
+    return "scale" if x and x.op in ("multiply", "divide") else label(x)

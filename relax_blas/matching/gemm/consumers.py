@@ -1,210 +1,144 @@
-"""Follows a matmul's result through its consumers, one at a time."""
+"""Follows a matmul's result through its elementwise consumers.
+
+They are cut into links at each value on which all the rest depends. So the epilogue may stop after
+any link, and a backend takes as many as it can.
+"""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 from tvm import relax
 
-from ...descriptions.activations import ACTIVATIONS
-from ...descriptions.dtypes import FLOAT, FP8, is_exact_upcast, largest
-from ...descriptions.expressions import INPUT, Expr, constant, load
+from ...descriptions.dtypes import FLOAT, FP8, is_exact_upcast
+from ...descriptions.expressions import INPUT, Expr
 from ...descriptions.sizes import ZERO, volume
 from ...ir import fp8_codes
 from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
-from ..producers import Factor, Term, along_axis, is_zero, trace
 from ..view import Shape, View
 from ..view_operators import view_change
-from .activations import spelled_out_activation
+from .activations import as_activation
+from .elementwise import OPERATORS
+from .reader import QUANTIZATIONS, LinkReader, Readings
 
-_MAX_OPERATORS = 12
-
-
-# The ways to read one operand, the one that absorbs the most producers first.
-Readings = tuple[Term, ...]
+# These keep matching fast: the links that compute something, and the bindings in one link.
+_MAX_STEPS, _MAX_BINDINGS = 20, 64
+# The longest path through the calls of `encode_fp8`.
+_MAX_ENCODING = 12
 
 
 @dataclass(frozen=True)
 class Link:
-    """One absorbed consumer, which leaves its result in `end`."""
+    """Absorbed consumers, of whose results only `end` is used by anything else."""
 
     end: relax.Var
     bindings: tuple[relax.Var, ...]
     # What it computes from the previous link's result.
     function: Expr[Readings] = INPUT
-    # Bindings that compute its scalars and scales; others may use them too.
-    constants: tuple[relax.Var, ...] = ()
+    # Bindings that compute its constants and operands; others may use them too.
+    shared: tuple[relax.Var, ...] = ()
 
-    def then(self, op: str, *others: Expr[Readings]) -> Link:
-        return replace(self, function=self.function.then(op, *others))
+    def then(self, other: Link) -> Link:
+        bindings, shared = self.bindings + other.bindings, self.shared + other.shared
+        return Link(other.end, bindings, other.function.of(self.function), shared)
 
 
 def follow(graph: Graph, matmul: relax.Var, frame: Shape, accumulator: str) -> list[Link]:
     """The matmul and every consumer that can be absorbed. `frame` is (*batch, M, N)."""
     chain = [Link(matmul, (matmul,))]
-    while graph.is_internal(var := chain[-1].end) and graph.users[var]:
-        link = _next(graph, var, frame)
-        if link is None or any(binding in graph.claimed for binding in link.bindings):
-            break
-        if dtype_of(link.end) == "float64" != accumulator:
+    while sum(bool(link.function.args) for link in chain) < _MAX_STEPS:
+        link = _next(graph, chain[-1].end, frame, accumulator)
+        if link is None or not graph.claimed.isdisjoint(link.bindings):
             break
         chain.append(link)
-        if sum(len(link.function.spine) for link in chain) >= _MAX_OPERATORS:
-            break
-    return chain
+    return list(_with_activations(chain))
 
 
-def keeps_casts(graph: Graph, chain: list[Link]) -> bool:
-    """Whether the final rounding is at least as coarse as each cast that the graph asks for."""
-    final = dtype_of(chain[-1].end)
-    for link in chain:
-        for var in link.bindings:
-            call = graph.values[var]
-            if op_name(call) == "astype" and dtype_of(var) in FLOAT:
-                if not any(
-                    is_exact_upcast(x, dtype_of(var)) for x in (dtype_of(call.args[0]), final)
-                ):
-                    return False
-    return True
+def prefixes(graph: Graph, chain: Sequence[Link], least: int = 1) -> list[tuple[Link, ...]]:
+    """Those that can be fused and have at least so many links, the longest first."""
+    every = (tuple(chain[:length]) for length in range(len(chain), least - 1, -1))
+    return [x for x in every if keeps_casts(graph, bindings_in(x), x[-1].end)]
 
 
-def _next(graph: Graph, var: relax.Var, frame: Shape) -> Link | None:
-    users = graph.users[var]
-    if len(users) > 1:
-        if dtype_of(var) in FLOAT and (found := spelled_out_activation(graph, var)):
-            function = INPUT.then(found.name)
-            if found.slope != 1:
-                there, back = (constant(found.slope**power) for power in (1, -1))
-                function = INPUT.then("multiply", there).then(found.name).then("multiply", back)
-            return Link(found.end, tuple(found.bindings), function, tuple(found.constants))
+def bindings_in(chain: Iterable[Link]) -> tuple[relax.Var, ...]:
+    return tuple(var for link in chain for var in link.bindings)
+
+
+def keeps_casts(graph: Graph, bindings: Iterable[relax.Var], end: relax.Var) -> bool:
+    """Whether the rounding of `end` is at least as coarse as each cast among `bindings`."""
+    casts = (graph.values[var] for var in bindings if op_name(graph.values[var]) == "astype")
+    return all(
+        any(is_exact_upcast(dtype_of(x), dtype_of(cast)) for x in (cast.args[0], end))
+        for cast in casts
+        if dtype_of(cast) in FLOAT
+    )
+
+
+def _with_activations(chain: list[Link]) -> Iterator[Link]:
+    """Gives a spelled-out activation its name. Its last factor may be in a later link."""
+    done = 0
+    while done < len(chain):
+        link, count = chain[done], 1
+        joined = () if link.function.is_chain else accumulate(chain[done:], Link.then)
+        for length, each in enumerate(joined, 1):
+            if function := as_activation(each.function, map(dtype_of, each.bindings)):
+                link, count = Link(each.end, each.bindings, function, each.shared), length
+                break
+        yield link
+        done += count
+
+
+def _next(graph: Graph, start: relax.Var, frame: Shape, accumulator: str) -> Link | None:
+    if op_name(graph.consumer(start)) == "memory.view":
+        return _encoded(graph, start) if dtype_of(start) in FLOAT else None
+    if not (region := _region(graph, start, frame, accumulator)):
         return None
-    user = users[0]
+    reader = LinkReader(graph, start, region, frame, accumulator)
+    function = reader.read(region[-1])
+    return Link(region[-1], tuple(region), function, tuple(reader.shared)) if function else None
+
+
+def _region(graph: Graph, start: relax.Var, frame: Shape, accumulator: str) -> list[relax.Var]:
+    """What depends on `start`, in order, up to the first value that can be the only output."""
+    region: list[relax.Var] = []
+    pending: set[relax.Var] = set()
+    var = start
+    while len(region) < _MAX_BINDINGS and graph.is_internal(var) and graph.users[var]:
+        if not all(_is_elementwise(graph, var, user, frame) for user in graph.users[var]):
+            break
+        pending.update(graph.users[var])
+        pending.remove(var := min(pending, key=graph.position.__getitem__))
+        region.append(var)
+        is_storable = dtype_of(var) != "bool" and not dtype_of(var) == "float64" != accumulator
+        if is_storable and not pending:
+            return region
+    return []
+
+
+def _is_elementwise(graph: Graph, var: relax.Var, user: relax.Var, frame: Shape) -> bool:
+    """Whether each element of `user` is computed from the same element of `var`."""
     call, shape, before = graph.values.get(user), graph.shape(user), graph.shape(var)
     if call is None or shape is None or before is None or volume(shape) != volume(frame):
-        return None
+        return False
     if ZERO in shape and shape != before:
-        return None  # Equal volumes prove nothing about empty tensors.
+        return False  # Equal volumes prove nothing about empty tensors.
     if call.same_as(var):
-        return Link(user, (user,))
+        return True
     if change := view_change(graph, call):
-        in_order = change(View.contiguous(before)) == View.contiguous(shape)
-        return Link(user, (user,)) if in_order else None
-    leaves_integers = dtype_of(var) == "int32" and op_name(call) in ("astype", "dequantize")
-    if dtype_of(var) not in FLOAT and not leaves_integers:
-        return None
-    if op_name(call) == "memory.view":
-        return _encoded(graph, var)
-    if dtype_of(user) not in FLOAT + FP8:
-        return None
-    return _elementwise(graph, var, user, shape, frame)
-
-
-def _elementwise(
-    graph: Graph, var: relax.Var, user: relax.Var, shape: Shape, frame: Shape
-) -> Link | None:
-    call = graph.values[user]
-    name = (op_name(call) or "").removeprefix("nn.")
-    link = Link(user, (user,))
-    if name == "astype":
-        return link
-    if name in ACTIVATIONS:
-        return link.then(name)
-    if name == "clip":
-        low, high = (getattr(bound, "value", math.nan) for bound in call.args[1:])
-        bounds = (("max", low, -math.inf), ("min", high, math.inf))
-        for op, bound, neutral in bounds:
-            if bound != neutral and not math.isfinite(bound):
-                return None
-            link = link if bound == neutral else link.then(op, constant(bound))
-        return link if low <= high else None
-    if name in ("quantize", "dequantize") and call.args[0].same_as(var):
-        return _quantization(graph, link, frame)
-    if name not in ("add", "subtract", "multiply", "divide"):
-        return None
-    others = [argument for argument in call.args if not argument.same_as(var)]
-    if len(others) != 1 or (name in ("subtract", "divide") and not call.args[0].same_as(var)):
-        return None
-    return _with_operand(graph, link, name, others[0], shape, frame)
-
-
-def _quantization(graph: Graph, link: Link, frame: Shape) -> Link | None:
-    call = graph.values[link.end]
-    _, scale, zero_point = call.args
-    pairs = [("divide", scale), ("add", zero_point)]
-    if op_name(call) == "dequantize":
-        pairs = [("subtract", zero_point), ("multiply", scale)]
-    for op, parameter in pairs:
-        if op in ("divide", "multiply") or not is_zero(parameter):
-            if not (longer := _with_factor(link, op, along_axis(graph, call, parameter), frame)):
-                return None
-            link = longer
-    if dtype_of(link.end) == "float32":
-        return link
-    limit = largest(dtype_of(link.end))  # TVM clips to the output's range.
-    return link.then("max", constant(-limit)).then("min", constant(limit))
-
-
-def _with_operand(
-    graph: Graph, link: Link, op: str, operand: relax.Expr, shape: Shape, frame: Shape
-) -> Link | None:
-    if scalar := graph.scalar(operand):
-        return _with_factor(link, op, scalar, frame)
-    if op == "multiply" and (split := _with_each_factor(graph, link, operand, shape, frame)):
-        return split
-    terms = [
-        framed
-        for term in trace(graph, operand)
-        if term.is_aligned
-        and not term.is_scaled
-        and (spread := term.viewed(lambda view: view.broadcast(shape)))
-        and (framed := _framed(spread, frame))
-    ]
-    return link.then(op, load(tuple(terms))) if terms else None
-
-
-def _with_each_factor(
-    graph: Graph, link: Link, operand: relax.Expr, shape: Shape, frame: Shape
-) -> Link | None:
-    """mm * (sa * sb) as (mm * sa) * sb, which spares a kernel and perhaps an M x N tensor."""
-    product = graph.producer(operand)
-    if product is None or op_name(product) != "multiply" or len(link.constants) > 3:
-        return None
-    split: Link | None = replace(link, constants=(*link.constants, operand))
-    for part in product.args:
-        part_shape = graph.shape(part)
-        if split is None or part_shape is None or volume(part_shape) == volume(frame):
-            return None
-        split = _with_operand(graph, split, "multiply", part, shape, frame)
-    return split
-
-
-def _framed(term: Term, frame: Shape) -> Term | None:
-    framed = term.viewed(lambda view: view.reshape(frame))
-    return framed if framed and framed.view.strides() else None
-
-
-def _with_factor(link: Link, op: str, factor: Factor | None, frame: Shape) -> Link | None:
-    if factor is None:
-        return None
-    if isinstance(factor, Term):
-        framed = _framed(factor, frame)
-        return link.then(op, load((framed,))) if framed else None
-    value, bindings = factor
-    if op == "divide":
-        if abs(value) < 1e-30:
-            return None
-        op, value = "multiply", 1 / value
-    elif op == "subtract":
-        op, value = "add", -value
-    return replace(link.then(op, constant(value)), constants=(*link.constants, *bindings))
+        return change(View.contiguous(before)) == View.contiguous(shape)
+    name, source, result = op_name(call), dtype_of(var), dtype_of(user)
+    if name in ("astype", *QUANTIZATIONS):
+        return source in (*FLOAT, "int32", "bool") and result in FLOAT + FP8
+    return name in OPERATORS and {source, result} <= {*FLOAT, "bool"}
 
 
 def _encoded(graph: Graph, var: relax.Var) -> Link | None:
     """`encode_fp8(var)`, whose last call is the next view of the bits as FP8."""
     hole, end = relax.Var("value"), graph.users[var][0]
-    for _ in range(_MAX_OPERATORS):
+    for _ in range(_MAX_ENCODING):
         if dtype_of(end) in FP8:
             found = graph.unify(end, fp8_codes.encode(hole, dtype_of(end)), hole)
             if not found or not found[0].same_as(var):

@@ -18,8 +18,9 @@ from ..graph import Graph
 from ..producers import Term
 from ..signatures import Numbering
 from ..view import Shape, View
-from .consumers import Link, Readings
+from .consumers import Link
 from .operands import Blocks, Matmul, Side, matrix_strides
+from .reader import Readings
 from .routing import RoutedAxes
 
 
@@ -68,7 +69,7 @@ class FusedMatmul:
     def bindings(self) -> set[relax.Var]:
         """All that is absorbed, including producers that others may also use."""
         found = {var for term in self.terms() for var in term.bindings}
-        return found.union(*(link.bindings + link.constants for link in self.chain))
+        return found.union(*(link.bindings + link.shared for link in self.chain))
 
 
 def describe(graph: Graph, branches: Sequence[FusedMatmul], inputs: Sequence[relax.Expr]) -> Gemm:

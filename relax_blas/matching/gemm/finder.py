@@ -16,10 +16,11 @@ from ...descriptions.signature import Description
 from ...descriptions.sizes import Size
 from ...ir.queries import dtype_of, op_name
 from ..match import Finder, Match, Part
-from .consumers import Link, Readings, follow, keeps_casts
+from .consumers import Link, bindings_in, follow, prefixes
 from .describe import FusedMatmul, describe
 from .operands import Matmul, Side, read_matmul
 from .partitions import partitions_of
+from .reader import Readings
 from .routing import by_expert
 
 _MAX_PRODUCTS = 4
@@ -88,11 +89,7 @@ class GemmFinder(Finder):
     def _prefixes(self, stem: FusedMatmul) -> list[FusedMatmul]:
         """`stem` with ever fewer of its consumers."""
         chain = [*stem.chain, *self._consumers(stem)]
-        return [
-            replace(stem, chain=tuple(chain[:length]))
-            for length in range(len(chain), len(stem.chain) - 1, -1)
-            if keeps_casts(self.graph, chain[:length])
-        ]
+        return [replace(stem, chain=x) for x in prefixes(self.graph, chain, len(stem.chain))]
 
     def _matches(self, branches: list[FusedMatmul]) -> Iterator[Match]:
         uncast = [replace(branch, uncast=True) for branch in branches]
@@ -131,17 +128,22 @@ class GemmFinder(Finder):
         joint = next((var for var in places[0] if var in places[1]), None)
         if joint is None or op_name(self.graph.values[joint]) != "multiply":
             return
+        # In a longer link the factors may be other values than the two results.
+        if any(
+            tail[at[joint]].bindings != (joint,) for tail, at in zip(tails, places, strict=True)
+        ):
+            return
         held = [*first.chain, *tails[0][: places[0][joint]]]
         before = [*second.chain, *tails[1][: places[1][joint]]]
         gate = Link(joint, (joint,), INPUT.then("multiply", HELD))
         gated = [*before, gate, *tails[1][places[1][joint] + 1 :]]
-        inner = {var for link in held + gated for var in link.bindings}
-        for length in range(len(gated), len(before), -1):
+        inner = set(bindings_in(held + gated))
+        for chain in prefixes(self.graph, held + gated, len(held) + len(before) + 1):
             pair = [
                 replace(first, chain=tuple(held), held=True),
-                replace(second, chain=tuple(gated[:length])),
+                replace(second, chain=chain[len(held) :]),
             ]
-            if keeps_casts(self.graph, held + gated[:length]) and not _reads(pair, inner):
+            if inner.isdisjoint(term.source for branch in pair for term in branch.terms()):
                 yield pair
 
     def _partitioned(self, stem: FusedMatmul) -> Iterator[Match]:
@@ -176,7 +178,7 @@ class GemmFinder(Finder):
         best = None
         for site in sites[1:]:
             branches = [*chosen, self._prefixes(_stem(site))[0]]
-            computed = [var for b in branches for link in b.chain for var in link.bindings]
+            computed = bindings_in(link for branch in branches for link in branch.chain)
             if len(branches) > _MAX_PRODUCTS or len(set(computed)) < len(computed):
                 continue
             for match in self._matches(branches):
@@ -203,8 +205,7 @@ def _match(gemm: Gemm, branches: Sequence[FusedMatmul], inputs: Sequence[relax.E
         dtypes = branch.a.term.dtype, branch.b.term.dtype, dtype_of(branch.end)
         batch = () if gemm.routing else gemm.batch
         parts[var] = Part(var, (*batch, gemm.m, n, gemm.k), dtypes, fused)
-    links = [link for branch in branches for link in branch.chain]
-    computed = tuple(dict.fromkeys(var for link in links for var in link.bindings))
+    computed = tuple(dict.fromkeys(bindings_in(link for x in branches for link in x.chain)))
     bindings = frozenset(_bindings(branches))
     return Match(gemm, tuple(parts.values()), tuple(inputs), outputs, computed, bindings)
 
@@ -213,8 +214,8 @@ def _fused(gemm: Gemm, branch: FusedMatmul, product: Product) -> tuple[str, ...]
     names = ["block_scale"] if gemm.a.scale or product.b.scale else []
     names = ["dequantize"] if gemm.is_weight_only else names
     names += ["routes"] * bool(gemm.routing)
-    for x in product.epilogue.spine:
-        is_bias = gemm.routing and x.other.operand and not x.other.operand.varies_by_row
+    for x in product.epilogue.steps:
+        is_bias = gemm.routing and x and x.other.operand and not x.other.operand.varies_by_row
         name = "bias" if is_bias and label(x) == "residual" else label(x)
         if name not in ("scale", "clip") or names[-1:] != [name]:
             names.append(name)
@@ -233,7 +234,3 @@ def _identity(a: Side, b: Side) -> object:
     """Equal for matmuls that may share a launch."""
     terms = [a.term, *([a.blocks.term] if a.blocks else [])]
     return [(hash(term.source), term.dtype, term.view) for term in terms], a.repeats, b.term.routes
-
-
-def _reads(branches: list[FusedMatmul], variables: set[relax.Var]) -> bool:
-    return any(term.source in variables for branch in branches for term in branch.terms())

@@ -15,7 +15,7 @@ from ...ir.queries import dtype_of
 from ..graph import Graph
 from ..producers import Term, trace
 from ..view import Run, Shape, View
-from .consumers import Readings
+from .reader import Readings
 from .routing import is_routed_whole, without_repeats
 from .weights import read_weight
 

@@ -17,9 +17,10 @@ from ...ir.queries import op_name
 from ..graph import Graph
 from ..view import View
 from ..view_operators import Change, view_of
-from .consumers import Link, Readings
+from .consumers import Link
 from .describe import FusedMatmul
 from .operands import Blocks, Side, matrix_strides, read_blocks
+from .reader import Readings
 
 
 class _Columns(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from tvm import relax
@@ -13,7 +14,8 @@ from ...descriptions.dtypes import HALF
 from ...descriptions.expressions import INPUT, Expr
 from ...descriptions.sizes import ONE, ZERO, Size
 from ...ir.queries import dtype_of, op_name
-from ..gemm.consumers import Link, follow, keeps_casts
+from ..gemm.consumers import Link, bindings_in, follow, keeps_casts, prefixes
+from ..gemm.reader import QUANTIZATIONS
 from ..graph import Graph
 from ..producers import Term
 from ..softmax_guard import guard_bindings
@@ -67,11 +69,11 @@ def read_reduction(graph: Graph, var: relax.Var) -> list[Draft] | str:
         norm, own = "safe_softmax", guarded
     function = INPUT.then(norm, value=float(getattr(call.attrs, "epsilon", 0)) or None)
     bare = Draft(var, source, rank, function, var, (var,), interleaved=interleaved)
-    chain = [own, *follow(graph, own.end, frame, "float32")[1:]]
+    consumers = follow(graph, own.end, frame, "float32")[1:]
+    chain = [own, *takewhile(lambda link: link.function.is_chain, consumers)]
     drafts = (
-        _with_consumers(graph, _with_parameters(graph, bare, place, chain[:length]), chain[:length])
-        for length in range(len(chain), 0, -1)
-        if keeps_casts(graph, chain[:length])
+        _with_consumers(graph, _with_parameters(graph, bare, place, links), links)
+        for links in prefixes(graph, chain)
     )
     return list(filter(None, drafts)) or "its weight or bias does not have the shape of a row"
 
@@ -144,17 +146,16 @@ def _with_consumers(graph: Graph, draft: Draft | None, chain: Sequence[Link]) ->
     function, shared, end = draft.function, draft.shared, chain[-1].end
     for link in chain:
         place = placing(graph.shape(link.end) or (), draft.source.view.shape)
-        shared += link.constants
+        shared += link.shared
         for x in link.function.spine:
             others = [each.with_operands(lambda terms: terms[0]) for each in x.args[1:]]
-            if x.other.operand and op_name(graph.values[link.end]) in _ARITHMETIC:
+            if x.other.operand and op_name(graph.values[link.end]) not in QUANTIZATIONS:
                 operand = x.other.operand[-1].source
                 if not (read := read_operand(graph, operand, place, dtype_of(end))):
                     return None
                 others, shared = [read[0]], shared + read[1]
             function = function.then(x.op, *others)
-    computed = tuple(var for link in chain for var in link.bindings)
-    return replace(draft, function=function, end=end, computed=computed, shared=shared)
+    return replace(draft, function=function, end=end, computed=bindings_in(chain), shared=shared)
 
 
 def with_producers(graph: Graph, draft: Draft) -> Iterator[Draft]:
@@ -172,9 +173,9 @@ def with_producers(graph: Graph, draft: Draft) -> Iterator[Draft]:
         longer = []
         for links, before, start in _walk_back(graph, total, placing(shape, frame)):
             source = best_reading(readings(graph, start), partial(_in_one_piece, frame, draft.rank))
-            if source and keeps_casts(graph, links):
+            if source and keeps_casts(graph, bindings_in(links), total):
                 computed = (*(link.end for link in links), *draft.computed)
-                shared = (*draft.shared, *path, *(x for link in links for x in link.constants))
+                shared = (*draft.shared, *path, *(x for link in links for x in link.shared))
                 fused = replace(draft, source=source, computed=computed, shared=shared)
                 longer.append(replace(fused, function=function.of(before)))
         yield from reversed(longer)
@@ -201,7 +202,7 @@ def _walk_back(
             if (read := read_operand(graph, other, place, dtype_of(total))) is None:
                 return
             function = function.of(INPUT.then(name, read[0]))
-            link = replace(link, constants=read[1])
+            link = replace(link, shared=read[1])
         links, var = [link, *links], start
         yield links, function, start
 

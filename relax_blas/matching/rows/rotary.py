@@ -14,7 +14,7 @@ from ...descriptions.expressions import INPUT, Expr, Pairing, load, node
 from ...descriptions.sizes import ONE, ZERO, Size, volume
 from ...ir.queries import dtype_of, op_name
 from ..effects import RESHAPES
-from ..gemm.consumers import Link, keeps_casts
+from ..gemm.consumers import keeps_casts
 from ..graph import Graph
 from ..producers import Term
 from ..view import Run, Shape, View
@@ -65,7 +65,7 @@ def _read(graph: Graph, end: relax.Var) -> Draft | None:
     computed = tuple(dict.fromkeys(formula.arithmetic))
     if not is_closed(graph, computed[:-1], set(computed)):
         return None
-    if not keeps_casts(graph, [Link(end, computed)]):
+    if not keeps_casts(graph, computed, end):
         return None
     sums: list[Sum] = list(formula.sums)
     firsts = [factor for each in sums[0].products for factor in each.factors]
@@ -194,7 +194,7 @@ def with_norm(graph: Graph, rotary: Draft, norms: Mapping[relax.Var, Draft]) -> 
         return None
     if not is_closed(graph, [norm.end, *between], set(computed)):
         return None
-    if not keeps_casts(graph, [Link(rotary.end, (*norm.computed, *rotary.computed))]):
+    if not keeps_casts(graph, (*norm.computed, *rotary.computed), rotary.end):
         return None
     moved, shared = with_views(norm, reorder), norm.shared + rotary.shared
     return moved and replace(

@@ -363,7 +363,8 @@ def _spellings():
 
     fused = dict.fromkeys(("cblas", "cutlass"), ("scale", "silu", "scale"))
     case("x * sigmoid(1.702 x)", quick_gelu, taken_by=(*LIBRARIES, "cutlass"), fused=fused)
-    case("one step from SiLU", almost_silu, fused=everywhere())
+    fused = everywhere() | dict.fromkeys(("cblas", "cutlass"), ("formula",))
+    case("one step from SiLU", almost_silu, fused=fused)
 
 
 def _epilogues():

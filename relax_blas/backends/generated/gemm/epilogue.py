@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from ....descriptions.dtypes import HALF
+from ....descriptions.expressions import Expr
 from ....descriptions.gemm import Gemm, Product
 from ....descriptions.operands import Operand
 from .. import printing
 from ..text import ELEMENTS
 
 _MAX_INPUTS = 6
+# Beyond these a kernel of its own is faster. The epilogue is unrolled for up to 192 elements of a
+# thread, so it outgrows the instruction cache; and TMA loads only one matrix, in whole lines.
+_MAX_INSTRUCTIONS, _MAX_MATRICES = 64, 2
 _FUNCTION = """\
   // `x` is an accumulator. In a gated pair, `first` is the other product's.
   __device__ static float Apply(float first, float x, const float* in) {{
@@ -28,7 +32,17 @@ def check(gemm: Gemm) -> str | None:
             return "weights that share a launch must have one dtype and layout"
         if not gemm.is_gated and _form(product) != _form(first):
             return "outputs that share a launch must have the same epilogue"
-    return printing.check(product.epilogue for product in gemm.products)
+    epilogues = [product.epilogue for product in gemm.products]
+    return printing.check(epilogues) or next(filter(None, map(_check_cost, epilogues)), None)
+
+
+def _check_cost(x: Expr[Operand]) -> str | None:
+    matrices = sum(access(operand) == "Dense" for operand in x.operands)
+    if matrices > _MAX_MATRICES and None in x.steps:
+        return f"a formula in its epilogue reads at most {_MAX_MATRICES} whole matrices"
+    if printing.instruction_count(x) > _MAX_INSTRUCTIONS:
+        return "so much arithmetic is faster in a kernel of its own"
+    return None
 
 
 def inputs(gemm: Gemm) -> list[Operand]:

@@ -9,6 +9,7 @@ from ....descriptions.activations import ACTIVATIONS
 from ....descriptions.dtypes import itemsize
 from ....descriptions.gemm import Gemm, is_scale, label
 from ....descriptions.sizes import Size, ceil_div
+from .. import printing
 from .hopper_tactics import HopperTactic, fitting, has_aligned_rows, is_promoted, may_need_padding
 
 _TYPICAL_SIZE = 2048
@@ -83,7 +84,7 @@ def cycles(
     matrices = sum(label(x) == "residual" for x in gemm.epilogue_operators())
     is_direct = streaming or bool(gemm.routing) or not has_aligned_rows(gemm.products[-1])
     column = costs.column + costs.matrix * matrices + costs.direct_store * is_direct
-    column += costs.activation * any(x.op in ACTIVATIONS for x in gemm.epilogue_operators())
+    column += costs.activation * _activations(gemm)
     epilogue = costs.tile + row_blocks * output_n * column / (1.5 if cooperative else 1)
     epilogue += (costs.split + costs.split_row * tactic.tile_m) * math.log2(tactic.split_k)
     if tactic.schedule == "pingpong":
@@ -95,6 +96,12 @@ def cycles(
     traffic = batch * ((m + columns) * k_bytes + m * columns * 2 * (1 + matrices))
     start = costs.launch + costs.cluster * (pair > 1) - costs.overlap * (streaming and waves == 1)
     return start + slowest(compute, traffic / costs.dram_bytes_per_cycle)
+
+
+def _activations(gemm: Gemm) -> int:
+    """The epilogue's arithmetic, in units of what an activation with its bias takes."""
+    instructions = max(printing.instruction_count(x.epilogue) for x in gemm.products)
+    return max(any(x.op in ACTIVATIONS for x in gemm.epilogue_operators()), instructions // 12)
 
 
 def ranked(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[HopperTactic]:

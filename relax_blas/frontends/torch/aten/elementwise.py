@@ -8,6 +8,7 @@ import torch
 from tvm import relax
 from tvm.relax import op
 
+from ....ir.formulas import log1p
 from ....ir.queries import compute_dtype, dtype_of, is_float, is_tensor
 from .registry import Site, lowers
 
@@ -24,19 +25,9 @@ def _register(name: str, function: Callable[..., relax.Expr]) -> None:
     lowers(name, arithmetic=True)(lambda site, *xs: site.emit(function(*_operands(site, *xs))))
 
 
-def _log1p(x: relax.Expr) -> relax.Expr:
-    # The quotient corrects for the rounding of 1 + x, which would swamp a small x.
-    one = _like(x, 1)
-    total = op.add(x, one)
-    corrected = op.multiply(op.log(total), op.divide(x, op.subtract(total, one)))
-    return op.where(
-        op.logical_or(op.equal(total, one), op.equal(x, _like(x, math.inf))), x, corrected
-    )
-
-
 @lowers("log1p", arithmetic=True)
 def _precise_log1p(site: Site, x: relax.Expr) -> relax.Expr:
-    return site.cast(site.precisely(_log1p, x), compute_dtype(site.dtype))
+    return site.cast(site.precisely(log1p, x), compute_dtype(site.dtype))
 
 
 def _expm1(x: relax.Expr) -> relax.Expr:
