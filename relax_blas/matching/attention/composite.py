@@ -35,7 +35,7 @@ def read_composite(graph: Graph, var: relax.Var) -> Outline | None:
     addends: list[Addend] = []
     for mask in (Cursor(graph, x, over_scores) for x in composite.masks(arguments)):
         visible = condition_of(mask) if mask.dtype == "bool" else None
-        if not (own := [Addend((), visible)] if visible else addends_of(mask)):
+        if not (own := [Addend(visible=visible)] if visible else addends_of(mask)):
             return None
         addends += own
     diagonals = composite.diagonals(*(shape_of(x)[2] for x in arguments[:2]))
@@ -43,7 +43,7 @@ def read_composite(graph: Graph, var: relax.Var) -> Outline | None:
         if diagonal is not None:
             if not (offset := graph.sizes([relax.prim_value(diagonal, "int64")])):
                 return None
-            addends.append(Addend((), Condition((diagonal_limit(is_last, offset),))))
+            addends.append(Addend(visible=Condition((diagonal_limit(is_last, offset),))))
 
     scale, cap = _scale_and_cap(composite, head_dim)
     if not scale or not math.isfinite(scale):  # Kernels multiply masked scores by it.
@@ -59,7 +59,7 @@ def read_composite(graph: Graph, var: relax.Var) -> Outline | None:
     if not composite.has_sinks:
         return replace(found, zeroes_empty_rows=True)
     column = Cursor(graph, arguments[-1], lambda view: over_scores(view.reshape((heads, ONE, ONE))))
-    return replace(found, sinks=sinks) if (sinks := column.float_terms()) else None
+    return replace(found, sinks=sinks) if (sinks := column.float_terms) else None
 
 
 def _scale_and_cap(composite: AttentionComposite, head_dim: int) -> tuple[float, float | None]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ... import tir
 from ...descriptions.sizes import ONE, ZERO, Size
 from ..producers import Term
-from .cursor import Bindings, Cursor
+from .cursor import Bindings, Cursor, Readings
 
 _INTEGERS = ("int32", "int64")
 _OPPOSITES = {"less": "greater_equal", "less_equal": "greater", "equal": "not_equal"}
@@ -25,8 +25,8 @@ class Limit:
 
     is_last: bool
     offset: tuple[Size, ...]
-    positions: tuple[Term, ...] = ()
-    key_positions: tuple[Term, ...] = ()
+    positions: Readings = ()
+    key_positions: Readings = ()
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Condition:
     """
 
     limits: tuple[Limit, ...] = ()
-    flags: tuple[tuple[tuple[Term, ...], bool], ...] = ()
+    flags: tuple[tuple[Readings, bool], ...] = ()
     bindings: Bindings = ()
 
     def __and__(self, other: Condition) -> Condition:
@@ -58,7 +58,7 @@ class Condition:
 class _Position:
     sign: int
     of_key: bool
-    readings: tuple[Term, ...] = ()
+    readings: Readings = ()
 
 
 @dataclass(frozen=True)

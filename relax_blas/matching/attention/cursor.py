@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tvm import relax
 
-from ...descriptions.dtypes import FLOAT
+from ...descriptions.dtypes import FLOAT, is_exact_upcast
 from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
 from ..producers import Term, trace
@@ -14,6 +15,8 @@ from ..view import Shape, View
 from ..view_operators import Change
 
 Bindings = tuple[relax.Var, ...]
+# The ways to read or write one tensor, the best first.
+Readings = tuple[Term, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +66,13 @@ class Cursor:
     def before_views(self) -> Cursor:
         return self.to(*self.graph.before_views(self.expr))
 
+    def before_upcast(self) -> Cursor | None:
+        """The narrower float tensor, if this is a view of its exact upcast."""
+        at = self.before_views()
+        source = at.argument(0) if at.name == "astype" else None
+        is_exact = source and source.dtype in FLOAT and is_exact_upcast(source.dtype, at.dtype)
+        return source if is_exact else None
+
     def view(self) -> View | None:
         return None if self.shape is None else self.to_frame(View.contiguous(self.shape))
 
@@ -71,7 +81,8 @@ class Cursor:
         plain = (term for term in trace(self.graph, self.expr) if not term.is_scaled)
         return [framed.through(*self.path) for t in plain if (framed := t.viewed(self.to_frame))]
 
-    def float_terms(self) -> tuple[Term, ...]:
+    @cached_property
+    def float_terms(self) -> Readings:
         return tuple(term for term in self.terms() if term.dtype in FLOAT)
 
     def uniform(self) -> tuple[float, Bindings] | None:

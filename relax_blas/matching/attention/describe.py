@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvm import relax
 
@@ -13,24 +14,21 @@ from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size, volume
 from ..producers import Term
 from ..signatures import Numbering
-from ..view import Shape
+from ..view import Shape, View
 from .conditions import Condition
+from .cursor import Readings
 from .outline import Outline
 from .scores import ABSORBING, Addend
-
-Readings = tuple[Term, ...]
 
 
 @dataclass(frozen=True)
 class Tensors:
-    """The ways to read or write each tensor, the best first."""
-
     query: Readings
     key: Readings
     value: Readings
     output: Readings
     mask: Addend
-    biases: Sequence[Addend]
+    biases: Sequence[Readings]
     sinks: Readings
 
     @property
@@ -38,12 +36,16 @@ class Tensors:
         return self.mask.visible or Condition()
 
     def all(self) -> Iterator[Readings]:
-        yield from (self.query, self.key, self.value, self.output)
-        yield from (bias.readings for bias in self.biases)
+        yield from (self.query, self.key, self.value, self.output, *self.biases)
         yield from (readings for readings, _ in self.visible.flags)
         for limit in self.visible.limits:
             yield from filter(None, (limit.positions, limit.key_positions))
         yield from filter(None, [self.sinks])
+
+
+class Pick(NamedTuple):
+    term: Term
+    strides: Shape
 
 
 @dataclass(frozen=True)
@@ -51,21 +53,12 @@ class AttentionLayout:
     sequences: Size
     heads: Size
     group: int
+    # Each tensor's best reading that has strides over these axes.
+    picks: dict[Readings, Pick]
 
-    def strides(self, term: Term, grouped: bool = False) -> Shape | None:
-        group = Size(self.group if grouped else 1)
-        heads = self.heads.divided_by(group)
-        view = heads and term.view.reshape((self.sequences, heads, group, *term.view.shape[1:]))
-        strides = view.strides() if view else None
-        return (*strides[:2], *strides[3:]) if strides and strides[2] == ZERO else None
-
-    def pick(self, tensors: Tensors, readings: Readings) -> Term | None:
-        grouped = readings is tensors.key or readings is tensors.value
-        return next((term for term in readings if self.strides(term, grouped)), None)
-
-    def picks(self, tensors: Tensors) -> list[Term] | None:
-        picked = [self.pick(tensors, readings) for readings in tensors.all()]
-        return [term for term in picked if term] if all(picked) else None
+    @property
+    def absorbed(self) -> int:
+        return sum(len(pick.term.bindings) for pick in self.picks.values())
 
 
 def best_layout(found: Outline, tensors: Tensors) -> AttentionLayout | None:
@@ -75,15 +68,32 @@ def best_layout(found: Outline, tensors: Tensors) -> AttentionLayout | None:
     inner = [volume(run.size for run in nest[i:]) for nest in nests for i in range(1, len(nest))]
     repeats = [term.view.axes[0][-1] for term in tensors.key if term.view.axes[0]]
     groups = [run.size.static for run in repeats if run.stride == ZERO and run.size.static]
-    best, most = None, -1
-    for heads in dict.fromkeys([*found.leading[1:][-1:], *inner, ONE]):
-        for group in dict.fromkeys([*(math.gcd(g, heads.factor) for g in groups), 1]):
-            sequences = count.divided_by(heads)
-            layout = AttentionLayout(sequences, heads, group) if sequences else None
-            picks = layout and layout.picks(tensors)
-            if picks and (absorbed := sum(len(term.bindings) for term in picks)) > most:
-                best, most = layout, absorbed
-    return best
+    layouts = (
+        _layout(tensors, sequences, heads, group)
+        for heads in dict.fromkeys([*found.leading[1:][-1:], *inner, ONE])
+        if (sequences := count.divided_by(heads))
+        for group in dict.fromkeys([*(math.gcd(g, heads.factor) for g in groups), 1])
+    )
+    return max(filter(None, layouts), key=lambda layout: layout.absorbed, default=None)
+
+
+def _layout(tensors: Tensors, sequences: Size, heads: Size, group: int) -> AttentionLayout | None:
+    picks = {}
+    for readings in tensors.all():
+        shared = Size(group if readings in (tensors.key, tensors.value) else 1)
+        strided = ((x, _strides(x.view, sequences, heads, shared)) for x in readings)
+        if not (pick := next((Pick(term, strides) for term, strides in strided if strides), None)):
+            return None
+        picks[readings] = pick
+    return AttentionLayout(sequences, heads, group, picks)
+
+
+def _strides(view: View, sequences: Size, heads: Size, shared: Size) -> Shape | None:
+    """Of a tensor that has one head for every `shared` heads of the query."""
+    own = heads.divided_by(shared)
+    split = own and view.reshape((sequences, own, shared, *view.shape[1:]))
+    strides = split and split.strides()
+    return (*strides[:2], *strides[3:]) if strides and strides[2] == ZERO else None
 
 
 def describe(
@@ -93,18 +103,12 @@ def describe(
     numbering: Numbering,
     output: relax.Var,
 ) -> Attention:
-    def chosen(readings: Readings) -> Term:
-        term = layout.pick(tensors, readings)
-        assert term
-        return term
-
     def operand(readings: Readings) -> Operand:
-        term = chosen(readings)
-        strides = layout.strides(term, readings is tensors.key or readings is tensors.value)
+        term, strides = layout.picks[readings]
         is_output = readings is tensors.output
         argument = len(numbering.position) if is_output else numbering.position[term.source]
         offset = numbering.size(term.view.offset)
-        return Operand(argument, term.dtype, numbering.sizes(strides or ()), offset)
+        return Operand(argument, term.dtype, numbering.sizes(strides), offset)
 
     def optional(readings: Readings) -> Operand | None:
         return operand(readings) if readings else None
@@ -121,7 +125,7 @@ def describe(
     if mask and math.isfinite(fill := tensors.mask.fill):
         mask = Mask(mask.first, mask.last, flags, fill, tensors.mask.replaces)
     is_shifted = bool(tensors.biases) or (mask.fill or ABSORBING) > ABSORBING
-    query, key, value = map(chosen, (tensors.query, tensors.key, tensors.value))
+    query, key, value = (layout.picks[x].term for x in (tensors.query, tensors.key, tensors.value))
     return Attention(
         batch=numbering.sizes((layout.sequences, layout.heads)),
         m=numbering.size(found.queries),
@@ -135,7 +139,7 @@ def describe(
         output=operand(tensors.output),
         scale=found.scores.scale * query.constant * key.constant,
         cap=found.scores.cap,
-        biases=tuple(operand(bias.readings) for bias in tensors.biases),
+        biases=tuple(map(operand, tensors.biases)),
         mask=mask,
         rounding=found.scores.rounding if is_shifted else None,
         sinks=optional(tensors.sinks),

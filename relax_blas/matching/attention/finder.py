@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from tvm import relax
 
@@ -18,7 +17,8 @@ from ..match import Finder, Match, Part
 from ..producers import Term
 from ..signatures import Numbering
 from .composite import read_composite
-from .describe import Readings, Tensors, best_layout, describe
+from .cursor import Readings
+from .describe import Tensors, best_layout, describe
 from .outline import Outline, outputs, scaled_terms
 from .spelled_out import read_spelled_out
 
@@ -60,13 +60,13 @@ class AttentionFinder(Finder):
                 return "its scores or probabilities are needed elsewhere"
         if isinstance(tensors := _tensors(graph, found), str):
             return tensors
-        layout = best_layout(found, tensors)
-        if not layout or not (picks := layout.picks(tensors)):
+        if not (layout := best_layout(found, tensors)):
             return "its batch axes cannot be read as sequences and heads"
+        picks = [pick.term for pick in layout.picks.values()]
         output = picks.pop(3)
         computed = tuple(dict.fromkeys([*found.computed, *output.bindings]))
         read = [var for term in picks for var in term.bindings]
-        bindings = frozenset([*computed, *found.bindings, *tensors.visible.bindings, *read])
+        bindings = frozenset([*computed, *found.scores.bindings, *tensors.visible.bindings, *read])
         sources = list(dict.fromkeys(term.source for term in picks))
         if bindings.intersection(sources):  # A function cannot both take and compute a value.
             return "one of its inputs is computed from another"
@@ -108,7 +108,7 @@ def _tensors(graph: Graph, found: Outline) -> Tensors | str:
             return "the size of its heads is not a positive constant"
         if key[0].view.shape[1:] != (found.keys, head_dim) or value[0].view.shape[1] != found.keys:
             return "its inner sizes cannot be proved equal"
-        biases = [replace(bias, readings=_along_keys(bias.readings)) for bias in split[1]]
+        biases = [_along_keys(bias.float_terms) for bias in split[1]]
         return Tensors(query, key, value, ends, split[0], biases, found.sinks)
     return "its queries, keys, values and scores do not have one float dtype"
 

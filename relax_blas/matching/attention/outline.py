@@ -8,12 +8,12 @@ from tvm import relax
 
 from ...descriptions.dtypes import FLOAT, HALF
 from ...descriptions.sizes import ONE, Size, volume
-from ...ir.queries import dtype_of, op_name
+from ...ir.queries import dtype_of, op_name, permutation
 from ..effects import RESHAPES
 from ..graph import Graph
 from ..producers import Term
 from ..view import Shape, View
-from .cursor import Bindings, Change, Cursor
+from .cursor import Bindings, Change, Cursor, Readings
 from .scores import Scores
 
 
@@ -30,11 +30,9 @@ class Outline:
     result: relax.Var
     # What the match computes: the composite, or everything from the first matmul to the second.
     computed: Bindings
-    # Constants that were looked through.
-    bindings: Bindings = ()
     # The query, the key and the value, unless their shapes do not fit the scores'.
     operands: tuple[Cursor, ...] = ()
-    sinks: tuple[Term, ...] = ()
+    sinks: Readings = ()
     zeroes_empty_rows: bool = False
     zeroes_nan_rows: bool = False
     # The dtypes narrower than float32 that the probabilities have had.
@@ -105,7 +103,7 @@ def _undoing(graph: Graph, at: Cursor, user: relax.Var) -> Change | None:
     if value is None or graph.shape(user) is None:
         return None
     if name == "permute_dims":
-        order = [int(axis) % len(shape) for axis in value.attrs.axes or range(len(shape))[::-1]]
+        order = permutation(value)
         return lambda view: view.permute(sorted(range(len(order)), key=order.__getitem__))
     rounds = name == "astype" and at.dtype == "float32" and dtype_of(user) in HALF
     if rounds or name in RESHAPES or isinstance(value, relax.Var):

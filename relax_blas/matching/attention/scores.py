@@ -9,7 +9,6 @@ from tvm import relax
 
 from ...descriptions.attention import MAX_BIASES
 from ...descriptions.dtypes import FLOAT, HALF, is_exact_upcast
-from ..producers import Term
 from .conditions import Condition, condition_of, triangle
 from .cursor import Bindings, Cursor
 
@@ -20,18 +19,18 @@ ABSORBING = -1e30
 
 @dataclass(frozen=True)
 class Addend:
-    """A tensor that is added to the scores, with its readings.
+    """What is added to the scores. `tensor` holds it, unless that cannot be read.
 
     If it amounts to a mask, it adds `fill` to the scores that are not `visible`, or `replaces` them
     by that.
     """
 
-    readings: tuple[Term, ...]
+    tensor: Cursor | None = None
     visible: Condition | None = None
     fill: float = -math.inf
     replaces: bool = False
-    # The readings of the bias that it adds to the visible scores, unless that is zero.
-    within: tuple[Term, ...] = ()
+    # The bias that it adds to the visible scores, unless that is zero.
+    within: Cursor | None = None
 
 
 @dataclass(frozen=True)
@@ -63,11 +62,11 @@ class Scores:
                     earlier[index] = replace(each, replaces=False)
         return replace(self, addends=(*earlier, *addends), rounding=None)
 
-    def split(self) -> tuple[Addend, list[Addend]] | None:
+    def split(self) -> tuple[Addend, list[Cursor]] | None:
         """Merges the addends into one mask and at most `MAX_BIASES` biases, if that is possible."""
         if len(self.addends) == 1 and (only := self.addends[0]).within:
-            return replace(only, replaces=True), [Addend(only.within)]
-        addends = [Addend(each.readings) if each.within else each for each in self.addends]
+            return replace(only, replaces=True), [only.within]
+        addends = [Addend(each.tensor) if each.within else each for each in self.addends]
         masks = [each for each in addends if each.visible and each.visible.masks_out]
         lead = min(masks, key=lambda each: (each.fill > -math.inf, not each.replaces), default=None)
         visible, biases = Condition(), []
@@ -80,11 +79,11 @@ class Scores:
                 and (visible & each.visible).is_small
             ):
                 visible &= each.visible
-            elif each.readings:
-                biases.append(each)
+            elif each.tensor:
+                biases.append(each.tensor)
             else:
                 return None
-        mask = replace(lead or Addend(()), visible=visible)
+        mask = replace(lead or Addend(), visible=visible)
         return (mask, biases) if len(biases) <= MAX_BIASES else None
 
 
@@ -128,49 +127,40 @@ def _where_mask(at: Cursor, filled: int, replaces: bool = False) -> list[Addend]
     if not fill or not visible or not float(fill[0]) < 0:
         return []
     visible &= Condition(bindings=fill[1])
-    return [Addend((), visible, float(fill[0]), replaces and math.isfinite(fill[0]))]
+    return [Addend(None, visible, float(fill[0]), replaces and math.isfinite(fill[0]))]
 
 
 def addends_of(cursor: Cursor) -> list[Addend]:
     """A float tensor that is added to the scores, as masks and biases."""
-    readings, parts = cursor.float_terms(), _parts(cursor.before_views())
+    tensor, parts = cursor if cursor.float_terms else None, _parts(cursor.before_views())
     if len(parts) == 1:
-        return [replace(parts[0], readings=readings)]
-    biases = [part.readings[0].source for part in parts if not part.visible]
+        return [replace(parts[0], tensor=tensor)]
+    biases = [x.tensor.float_terms[0].source for x in parts if x.tensor and not x.visible]
     # A sum of computed biases is likely to serve every layer, and is better computed once.
     if len(biases) < len(parts) or not any(source in cursor.graph.values for source in biases):
         if parts and len(biases) <= MAX_BIASES:
             return parts
-    return [Addend(readings)] if readings else []
+    return [Addend(tensor)] if tensor else []
 
 
 def _parts(at: Cursor) -> list[Addend]:
     """A bias as a sum of masks and smaller biases, where it is spelled so."""
     name = at.name
     if (zero := at.uniform()) and zero[0] == 0:
-        return [Addend((), Condition(bindings=zero[1]))]
+        return [Addend(visible=Condition(bindings=zero[1]))]
     if name == "astype" and at.argument(0).dtype in FLOAT:
         parts = addends_of(at.argument(0))
         if is_exact_upcast(at.argument(0).dtype, at.dtype):
             return parts
-        exact = (at.graph.scalar(relax.const(x.fill, at.dtype)) for x in parts)
-        kept = all(
-            part.visible and (part.fill == -math.inf or (rounded and rounded[0] == part.fill))
-            for part, rounded in zip(parts, exact, strict=True)
-        )
-        narrowed = [
-            replace(part, readings=(), within=tuple(x for x in part.within if x.dtype == at.dtype))
-            for part in parts
-        ]
-        kept &= all(new.within or not old.within for old, new in zip(parts, narrowed, strict=True))
-        return narrowed if kept else []
+        kept = [rounded for part in parts if (rounded := _rounded(part, at))]
+        return kept if len(kept) == len(parts) else []
     if name == "add":
         left, right = addends_of(at.argument(0)), addends_of(at.argument(1))
         return left + right if left and right else []
     if name in ("tril", "triu"):
         fill, visible = at.argument(0).uniform(), triangle(at, inside=False)
         if fill and visible and float(fill[0]) < 0:
-            return [Addend((), visible & Condition(bindings=fill[1]), float(fill[0]))]
+            return [Addend(None, visible & Condition(bindings=fill[1]), float(fill[0]))]
     for filled, other in ((2, 1), (1, 2)) if name == "where" else ():
         if not (masks := _where_mask(at, filled)) or not (visible := masks[0].visible):
             continue
@@ -178,10 +168,19 @@ def _parts(at: Cursor) -> list[Addend]:
             return [replace(masks[0], visible=visible & Condition(bindings=zero[1]))]
         if masks[0].fill == -math.inf and (rest := addends_of(at.argument(other))):
             return rest + masks
-        if (
-            masks[0].fill <= ABSORBING
-            and visible.masks_out
-            and (bias := at.argument(other).float_terms())
-        ):
+        bias = at.argument(other)
+        if masks[0].fill <= ABSORBING and visible.masks_out and bias.float_terms:
             return [replace(masks[0], within=bias)]
     return []
+
+
+def _rounded(part: Addend, at: Cursor) -> Addend | None:
+    """A part of what the cast `at` rounds, if it is a mask that the rounding leaves as it is."""
+    fill = at.graph.scalar(relax.const(part.fill, at.dtype))
+    if not part.visible or not (part.fill == -math.inf or (fill and fill[0] == part.fill)):
+        return None
+    within = part.within
+    while within and within.dtype != at.dtype:
+        if not (within := within.before_upcast()):
+            return None
+    return replace(part, tensor=None, within=within)

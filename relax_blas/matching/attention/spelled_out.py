@@ -34,10 +34,10 @@ def read_spelled_out(graph: Graph, softmax: relax.Var) -> Outline | None:
     if (graph.shape(scores.matmul) or ())[-1:] != own[-1:]:
         return None
     computed = (*scores.chain, *(x, *casts) * has_sinks, softmax)
-    found = Outline(own[:-2], own[-2], own[-1], scores, softmax, computed, scores.bindings)
+    found = Outline(own[:-2], own[-2], own[-1], scores, softmax, computed)
     if joined is not None and has_sinks:
         column = Cursor(graph, joined.args[0].fields[1], lambda view: _spread(view, frame))
-        found = replace(found, sinks=column.float_terms())
+        found = replace(found, sinks=column.float_terms)
         if not found.sinks:
             return None
     return _to_second_matmul(graph, found, softmax)
@@ -128,7 +128,7 @@ def _guarded(graph: Graph, found: Outline, guard: relax.Var, var: relax.Var) -> 
     return replace(
         found,
         computed=(*found.computed, *casts, condition),
-        bindings=(*found.bindings, *constant[1]),
+        scores=replace(found.scores, bindings=(*found.scores.bindings, *constant[1])),
         zeroes_empty_rows=True,
         zeroes_nan_rows=True,
     )
