@@ -9,13 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .dtypes import SHORT_NAMES
+from .expressions import Expr
 from .operands import Operand
 from .signature import Description
-from .sizes import Size
+from .sizes import ZERO, Size
 
-MAX_BIASES = 2
+# So many stored tensors are worth adding in a kernel, and cuDNN takes no more.
+MAX_STORED_BIASES = 2
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,25 @@ class Mask:
 _NO_MASK = Mask()
 
 
+class BiasStrides(NamedTuple):
+    """The strides of an operand in a bias, in their order there. It leaves out the last two parts
+    unless attention has `splits`, and unless it is a gather's table."""
+
+    # Over (sequence, head, query, key). On an axis that is split, over the index's remainder.
+    inner: tuple[Size, ...]
+    # Over the quotients of those four indices.
+    outer: tuple[Size, ...]
+    # Between the entries of a table.
+    entry: Size
+
+    @staticmethod
+    def of(node: Expr[Operand]) -> BiasStrides:
+        assert node.operand
+        strides = node.operand.strides
+        *frame, entry = strides if node.op == "gather" else (*strides, ZERO)
+        return BiasStrides(tuple(frame[:4]), tuple(frame[4:]) or (ZERO,) * 4, entry)
+
+
 @dataclass(frozen=True)
 class Attention(Description):
     """`batch` is (sequences, heads), and `m` counts the queries.
@@ -82,7 +104,9 @@ class Attention(Description):
     scale: float
     # The soft cap: a score s becomes cap * tanh(s / cap).
     cap: float | None = None
-    biases: tuple[Operand, ...] = ()
+    # Each is elementwise in its loads and gathers. A boolean is loaded as 0 or 1. A gather has an
+    # index load of its own, which it clips to the length of its table, its `value`.
+    biases: tuple[Expr[Operand], ...] = ()
     mask: Mask = _NO_MASK
     # The graph rounds the finished scores to this dtype, which decides what a huge bias does.
     rounding: str | None = None
@@ -92,13 +116,20 @@ class Attention(Description):
     zeroes_empty_rows: bool = False
     # A row whose softmax is NaN for any reason is zero.
     zeroes_nan_rows: bool = False
+    # For each of (sequence, head, query, key), zero or a divisor of its size by which the biases
+    # split its index in two, as a key is a row and a column of an image. See `BiasStrides`.
+    splits: tuple[int, ...] = ()
+
+    @property
+    def has_only_stored_biases(self) -> bool:
+        return not self.splits and all(bias.op == "load" for bias in self.biases)
 
     def operands(self) -> Iterator[tuple[Operand, str]]:
         yield self.query, "the queries"
         yield self.key, "the keys"
         yield self.value, "the values"
         yield self.output, "the output"
-        yield from ((bias, "a bias") for bias in self.biases)
+        yield from ((operand, "a bias") for bias in self.biases for operand in bias.operands)
         yield from ((flag.operand, "a mask") for flag in self.mask.flags)
         for bound in self.mask.first + self.mask.last:
             yield from ((x, "the positions") for x in (bound.positions, bound.key_positions) if x)

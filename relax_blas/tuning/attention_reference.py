@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ..descriptions.attention import Attention, Bound
+from ..descriptions.attention import Attention, BiasStrides, Bound
 from ..descriptions.dtypes import epsilon
+from ..descriptions.expressions import Expr, load
 from ..descriptions.operands import Operand
+from .evaluation import Bounded, evaluate
 from .reference import Reference, evenly_spaced, strided_view
 
 _HEADS, _ROWS = 3, 12
@@ -75,13 +79,37 @@ class AttentionReference(Reference[Attention]):
             keys = self._read(bound.key_positions, place)[self._rows]
         return keys - rows - sum(self._sizes(bound.offset))
 
-    def _scores(self, logits: np.ndarray, place: tuple[int, int]) -> np.ndarray:
+    def _bias(self, bias: Expr[Operand], place: tuple[int, int]) -> Bounded:
+        indices: tuple[Any, ...] = (*place, self._rows[:, None], np.arange(self._shape[3]))
+
+        def loaded(node: Expr[Operand], args: tuple[Expr[Any], ...]) -> Expr[Any]:
+            if not node.operand:
+                return replace(node, args=args)
+            inner, outer, entry = BiasStrides.of(node)
+            at: Any = node.operand.offset.value(self._symbols)
+            strides = zip(self._sizes(inner), self._sizes(outer), strict=True)
+            splits = self._attention.splits or (0,) * 4
+            for i, split, (near, far) in zip(indices, splits, strides, strict=True):
+                at = at + (i // split * far + i % split * near if split else i * near)
+            if node.op == "gather":
+                chosen = np.clip(np.asarray(args[0].operand), 0, int(node.value or 0) - 1).astype(
+                    int
+                )
+                at = at + chosen * entry.value(self._symbols)
+            return load(self._inputs[node.operand.argument].reshape(-1)[at].astype(float))
+
+        result = bias.rewritten(loaded)
+        return evaluate(result, lambda node: np.asarray(node.operand))[id(result)]
+
+    def _scores(self, logits: np.ndarray, place: tuple[int, int]) -> Bounded:
+        """The error is that of the biases."""
         attention, mask = self._attention, self._attention.mask
-        scores = logits * attention.scale
+        scores, error = logits * attention.scale, np.zeros(logits.shape)
         if attention.cap:
             scores = attention.cap * np.tanh(scores / attention.cap)
         for bias in attention.biases:
-            scores = scores + self._read(bias, place)[self._rows].astype(float)
+            added = self._bias(bias, place)
+            scores, error = scores + added.value, error + added.error
         attended = [
             np.ones(scores.shape, bool),
             *(self._distances(bound, place) >= 0 for bound in mask.first),
@@ -89,7 +117,7 @@ class AttentionReference(Reference[Attention]):
             *(self._read(flag.operand, place)[self._rows] != flag.hides for flag in mask.flags),
         ]
         masked = -np.inf if mask.fill is None else mask.fill + scores * (not mask.replaces)
-        return np.where(np.all(attended, axis=0), scores, masked)
+        return Bounded(np.where(np.all(attended, axis=0), scores, masked), error)
 
     def _head(self, sequence: int, head: int) -> tuple[np.ndarray, np.ndarray]:
         """One head's sampled rows and their error bound, which is infinite for a masked-out row."""
@@ -98,7 +126,8 @@ class AttentionReference(Reference[Attention]):
         query = self._read(attention.query, place, queries, attention.head_dim)[self._rows]
         key = self._read(attention.key, shared, keys, attention.head_dim).astype(float)
         value = self._read(attention.value, shared, keys, attention.value_head_dim).astype(float)
-        scores = self._scores(query.astype(float) @ key.T, place)
+        scores, shifts = self._scores(query.astype(float) @ key.T, place)
+        shift = np.where(scores > -1e3, shifts, 0).max(axis=1, keepdims=True, initial=0)
         sinks = np.full((len(scores), 1), -np.inf)
         if attention.sinks:
             sinks = self._read(attention.sinks, place, queries, 1)[self._rows].astype(float)
@@ -108,5 +137,5 @@ class AttentionReference(Reference[Attention]):
         weights = (weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300))[:, :-1]
         roundings = 2 * epsilon(attention.query.dtype) + epsilon(attention.output.dtype) + 2**-16
         roundings += 8 * epsilon(attention.rounding) if attention.rounding else 0
-        error = roundings * weights @ np.abs(value)
+        error = (roundings + np.expm1(2 * shift)) * weights @ np.abs(value)
         return weights @ value, np.where(row_max > -1e3, error, np.inf)

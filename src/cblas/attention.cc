@@ -8,6 +8,7 @@
 #include <cblas.h>
 
 #include "cblas/convert.h"
+#include "cblas/interpreter.h"
 #include "cblas/kernels.h"
 #include "cblas/threads.h"
 #include "cblas/vectors.h"
@@ -129,14 +130,59 @@ class QueryBlock {
     return count > 0;
   }
 
+  // Calls `visit(done, length, offset)` for each run of keys that lie a constant stride apart in an
+  // operand of a bias, with the count of the keys before it and the offset of its first element.
+  template <typename Visit>
+  void ForEachRun(const Operand& operand, int64_t query, int64_t start, int64_t count,
+                  Visit visit) const {
+    auto offset = [&](int axis, int64_t index) {
+      const int64_t split = attention_.splits[axis], inner = call_(operand.strides[axis]);
+      if (!split) return index * inner;
+      return index / split * call_(operand.strides[4 + axis]) + index % split * inner;
+    };
+    const int64_t row = offset(0, sequence_) + offset(1, head_) + offset(2, query);
+    const int64_t split = attention_.splits[3];
+    for (int64_t done = 0, length; done < count; done += length) {
+      length = std::min(count - done, split ? split - (start + done) % split : count);
+      visit(done, length, row + offset(3, start + done));
+    }
+  }
+
+  void ComputeBias(const Expression& bias, int64_t query, int64_t start, int64_t count,
+                   float* result) const {
+    // For a gather, `values` holds its indices at first.
+    auto read = [&](const Node& node, float* values, auto&&...) {
+      const Operand& operand = *node.operand;
+      const int64_t step = call_(operand.strides[3]);
+      ForEachRun(operand, query, start, count, [&](int64_t done, int64_t length, int64_t offset) {
+        float* run = values + done;
+        if (node.op != Op::kGather) {
+          return Load(operand.dtype, operand.Start(call_), offset, step, length, run);
+        }
+        const int64_t entry = call_(operand.strides.back()), last = node.value - 1;
+        WithFloats(operand.dtype, operand.Start(call_), [&](auto* table) {
+          for (int64_t i = 0; i < length; ++i) {
+            run[i] = table[offset + i * step + std::clamp<int64_t>(run[i], 0, last) * entry];
+          }
+        });
+      });
+    };
+    if (bias.nodes.size() == 1) return read(bias.nodes[0], result);
+    auto load = [&](int position, float* values) {
+      read(bias.nodes[position], values);
+      return false;
+    };
+    Interpret<float>(bias, count, result, nullptr, load, read);
+  }
+
   void ModifyScores(int64_t row, int64_t start, int64_t count, float* scores) const {
     if (attention_.cap) {
       const float cap = *attention_.cap;
       for (int64_t i = 0; i < count; ++i) scores[i] = cap * std::tanh(scores[i] / cap);
     }
     float buffer[kKeyBlock];
-    for (const Operand& bias : attention_.biases) {
-      Read(bias, head_, first_ + row, start, count, buffer);
+    for (const Expression& bias : attention_.biases) {
+      ComputeBias(bias, first_ + row, start, count, buffer);
       for (int64_t i = 0; i < count; ++i) scores[i] += buffer[i];
     }
     if (masked_) {

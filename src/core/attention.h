@@ -2,7 +2,7 @@
 // backends that interpret attention read it.
 #pragma once
 
-#include "core/operand.h"
+#include "core/expression.h"
 
 namespace relax_blas {
 
@@ -34,6 +34,11 @@ struct Mask : JsonRecord {
 };
 
 struct Attention : JsonRecord {
+  using NodeLists = std::vector<std::vector<Node>>;
+  static std::vector<Expression> Expressions(const NodeLists& lists) {
+    return {lists.begin(), lists.end()};
+  }
+
   Size sequences = json.List<Size>("batch").at(0), heads = json.List<Size>("batch").at(1);
   Size queries = json.Get<Size>("m"), keys = json.Get<Size>("keys");
   int64_t group = json.Get<int64_t>("group");
@@ -43,12 +48,13 @@ struct Attention : JsonRecord {
   Operand value = json.Get<Operand>("value"), output = json.Get<Operand>("output");
   double scale = json.Get<double>("scale");
   std::optional<double> cap = json.Optional<double>("cap");
-  std::vector<Operand> biases = json.Get("biases", std::vector<Operand>());
+  std::vector<Expression> biases = Expressions(json.Get("biases", NodeLists()));
   Mask mask = json.Get("mask", Mask());
   std::optional<DType> rounding = json.Optional<DType>("rounding");
   std::optional<Operand> sinks = json.Optional<Operand>("sinks");
   bool zeroes_empty_rows = json.Get("zeroes_empty_rows", false);
   bool zeroes_nan_rows = json.Get("zeroes_nan_rows", false);
+  std::vector<int64_t> splits = json.Get("splits", std::vector<int64_t>(4));
 };
 
 }  // namespace relax_blas

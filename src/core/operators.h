@@ -31,6 +31,8 @@
   X(Input, "input")                   \
   X(Constant, "constant")             \
   X(Load, "load")                     \
+  X(LoadIndex, "load_index")          \
+  X(Gather, "gather")                 \
   X(Store, "store")                   \
   X(Cast, "cast")                     \
   X(Select, "select")                 \

@@ -195,7 +195,9 @@ class AttentionKernel final : public GpuKernel {
       return view;
     };
     ScoreTerms terms = {};
-    for (const Operand& bias : attention_.biases) terms.biases[terms.bias_count++] = read(bias);
+    for (const Expression& load : attention_.biases) {
+      terms.biases[terms.bias_count++] = read(load.nodes[0].operand);
+    }
     for (const Flag& flag : mask.flags)
       terms.flags[terms.flag_count++] = {read(flag.operand), flag.hides};
     for (const auto* bounds : {&mask.first, &mask.last}) {

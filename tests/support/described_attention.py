@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from relax_blas.descriptions.attention import Attention, Bound, Flag, Mask
+from relax_blas.descriptions.expressions import load
 from relax_blas.descriptions.operands import Operand
 from relax_blas.descriptions.signature import Argument, Signature
 from relax_blas.descriptions.sizes import Size, Symbol
@@ -91,7 +92,7 @@ class Described:
             Flag(operand(x), True) for x in self.hidden
         ]
         mask = Mask(bounds(self.first), bounds(self.last), tuple(flags), self.fill, self.replaces)
-        biases = tuple(map(operand, self.biases))
+        biases = tuple(load(operand(bias)) for bias in self.biases)
         output = (sequences, queries, heads, Size(self.value_head_dim))
         axes = [(0, 0), (0, 1), (1, 1)] if self.symbolic else []
         signature = Signature(

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import cast
 
 from tvm import relax
 
 from ...descriptions.attention import Attention
 from ...descriptions.dtypes import FLOAT, HALF
 from ...descriptions.operands import Operand
-from ...descriptions.sizes import ONE, ZERO, Size
+from ...descriptions.sizes import ONE, Size
 from ...ir.attention import AttentionComposite
 from ...ir.queries import is_tagged
 from ..graph import Graph
 from ..match import Finder, Match, Part
 from ..producers import Term
 from ..signatures import Numbering
+from .biases import Biases, computed_biases, stored_biases
 from .composite import read_composite
 from .cursor import Readings
 from .describe import Tensors, best_layout, describe
 from .outline import Outline, outputs, scaled_terms
+from .scores import Addend
 from .spelled_out import read_spelled_out
+
+_INSEPARABLE = "its mask or its biases cannot be told apart from their inputs"
 
 
 class AttentionFinder(Finder):
@@ -37,36 +43,58 @@ class AttentionFinder(Finder):
 
     def alone(self, var: relax.Var) -> Iterator[list[Match]] | str:
         # An earlier match may have claimed what this one had looked through.
-        found = self._outline(var)
-        match = self._match(found) if found else "one of its matmuls belongs to other attention"
-        if isinstance(match, str):
-            return match
-        if self._parameters is None and not self._reads_back(var, match):
-            return "its mask or its biases cannot be told apart from their inputs"
-        return iter([[match]])
-
-    def _reads_back(self, var: relax.Var, match: Match) -> bool:
-        """Codegen sees only the match's bindings, and must find the same call in them."""
-        ordered = sorted(match.bindings, key=self.graph.position.__getitem__)
-        alone = Graph([relax.VarBinding(each, self.graph.values[each]) for each in ordered])
-        readings = AttentionFinder(alone, match.inputs).alone(var)
-        again = None if isinstance(readings, str) else next(readings)[0]
-        return again is not None and again.bindings == match.bindings
-
-    def _match(self, found: Outline) -> Match | str:
+        if not (found := self._outline(var)):
+            return "one of its matmuls belongs to other attention"
         graph, inner = self.graph, set(found.computed)
-        for var in inner - {found.result}:
-            if not graph.is_internal(var) or not inner.issuperset(graph.users[var]):
+        for each in inner - {found.result}:
+            if not graph.is_internal(each) or not inner.issuperset(graph.users[each]):
                 return "its scores or probabilities are needed elsewhere"
-        if isinstance(tensors := _tensors(graph, found), str):
+        if not (split := found.scores.split()):
+            return "its scores have too many biases or kinds of mask"
+        mask, biases = split
+        if isinstance(tensors := _tensors(graph, found, mask, stored_biases(biases)), str):
             return tensors
-        if not (layout := best_layout(found, tensors)):
+        computed = computed_biases(biases, found.computed)
+        most = self._match(found, replace(tensors, biases=computed), may_split=True)
+        if isinstance(most, str):
+            is_plain, matches = False, []
+        else:
+            is_plain = not computed.computed and not cast(Attention, most.description).splits
+            matches = [most] if self._reads_back(var, most, exactly=not is_plain) else []
+        # The same with its biases stored, for the backends that need that.
+        least = most if is_plain else self._match(found, tensors, may_split=False)
+        if isinstance(least, str):
+            return iter([matches]) if matches else least
+        if least is not most and self._reads_back(var, least):
+            matches.append(least)
+        return iter([matches]) if matches else _INSEPARABLE
+
+    def _reads_back(self, var: relax.Var, match: Match, exactly: bool = False) -> bool:
+        """Codegen sees only the match's bindings, and must find the same call in them.
+
+        A bias can be spelled as several expressions, of which a backend may accept only some.
+        """
+        if self._parameters is not None:
+            return True
+        ordered = sorted(match.bindings, key=self.graph.position.__getitem__)
+        bindings = [relax.VarBinding(each, self.graph.values[each]) for each in ordered]
+        finder = AttentionFinder(Graph(bindings, bounds=self.graph.bounds), match.inputs)
+        if isinstance(readings := finder.alone(var), str):
+            return False
+        again = next(readings)[0]
+        is_alike = not exactly or again.description == match.description
+        return again.bindings == match.bindings and is_alike
+
+    def _match(self, found: Outline, tensors: Tensors, may_split: bool) -> Match | str:
+        graph, biases = self.graph, tensors.biases
+        if not (layout := best_layout(found, tensors, may_split)):
             return "its batch axes cannot be read as sequences and heads"
         picks = [pick.term for pick in layout.picks.values()]
         output = picks.pop(3)
-        computed = tuple(dict.fromkeys([*found.computed, *output.bindings]))
+        computed = tuple(dict.fromkeys([*biases.computed, *found.computed, *output.bindings]))
         read = [var for term in picks for var in term.bindings]
-        bindings = frozenset([*computed, *found.scores.bindings, *tensors.visible.bindings, *read])
+        read += [*found.scores.bindings, *tensors.visible.bindings, *biases.bindings]
+        bindings = frozenset([*computed, *read])
         sources = list(dict.fromkeys(term.source for term in picks))
         if bindings.intersection(sources):  # A function cannot both take and compute a value.
             return "one of its inputs is computed from another"
@@ -79,9 +107,7 @@ class AttentionFinder(Finder):
         return Match(attention, parts, tuple(inputs), (output.source,), computed, bindings)
 
 
-def _tensors(graph: Graph, found: Outline) -> Tensors | str:
-    if not (split := found.scores.split()):
-        return "its scores have too many biases or kinds of mask"
+def _tensors(graph: Graph, found: Outline, mask: Addend, biases: Biases) -> Tensors | str:
     if not (cursors := found.operands):
         return "its matmuls' shapes do not fit its softmax"
     ends = _best_first(outputs(graph, found))
@@ -108,8 +134,7 @@ def _tensors(graph: Graph, found: Outline) -> Tensors | str:
             return "the size of its heads is not a positive constant"
         if key[0].view.shape[1:] != (found.keys, head_dim) or value[0].view.shape[1] != found.keys:
             return "its inner sizes cannot be proved equal"
-        biases = [_along_keys(bias.float_terms) for bias in split[1]]
-        return Tensors(query, key, value, ends, split[0], biases, found.sinks)
+        return Tensors(query, key, value, ends, mask, biases, found.sinks)
     return "its queries, keys, values and scores do not have one float dtype"
 
 
@@ -119,12 +144,6 @@ def _best_first(terms: Iterable[Term]) -> Readings:
     dense = [t for t in listed if all(run.stride == ONE for run in t.view.axes[-1])]
     aligned = [term for term in dense if _is_aligned(term)]
     return tuple(aligned or dense or listed)
-
-
-def _along_keys(terms: Readings) -> Readings:
-    """Prefers readings of a bias that are contiguous along the keys, even at the cost of a copy."""
-    dense = [t for t in terms if all(run.stride in (ZERO, ONE) for run in t.view.axes[-1])]
-    return tuple(dense) or terms
 
 
 def _is_aligned(term: Term) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from tvm import relax
 
-from ...descriptions.attention import MAX_BIASES
+from ...descriptions.attention import MAX_STORED_BIASES
 from ...descriptions.dtypes import FLOAT, HALF, is_exact_upcast
+from .biases import MAX_TENSORS
 from .conditions import Condition, condition_of, triangle
 from .cursor import Bindings, Cursor
 
@@ -63,7 +64,7 @@ class Scores:
         return replace(self, addends=(*earlier, *addends), rounding=None)
 
     def split(self) -> tuple[Addend, list[Cursor]] | None:
-        """Merges the addends into one mask and at most `MAX_BIASES` biases, if that is possible."""
+        """Merges the addends into one mask and a few biases, if that is possible."""
         if len(self.addends) == 1 and (only := self.addends[0]).within:
             return replace(only, replaces=True), [only.within]
         addends = [Addend(each.tensor) if each.within else each for each in self.addends]
@@ -84,7 +85,7 @@ class Scores:
             else:
                 return None
         mask = replace(lead or Addend(), visible=visible)
-        return (mask, biases) if len(biases) <= MAX_BIASES else None
+        return (mask, biases) if len(biases) <= MAX_TENSORS else None
 
 
 def read_scores(at: Cursor, depth: int = _MAX_DEPTH) -> Scores | None:
@@ -135,10 +136,13 @@ def addends_of(cursor: Cursor) -> list[Addend]:
     tensor, parts = cursor if cursor.float_terms else None, _parts(cursor.before_views())
     if len(parts) == 1:
         return [replace(parts[0], tensor=tensor)]
-    biases = [x.tensor.float_terms[0].source for x in parts if x.tensor and not x.visible]
+    biases = [part.tensor.float_terms for part in parts if part.tensor and not part.visible]
     # A sum of computed biases is likely to serve every layer, and is better computed once.
-    if len(biases) < len(parts) or not any(source in cursor.graph.values for source in biases):
-        if parts and len(biases) <= MAX_BIASES:
+    is_given = not any(readings[0].source in cursor.graph.values for readings in biases)
+    # Not every backend can read a bias whose queries or keys are split into several axes.
+    is_strided = all(any(max(map(len, x.view.axes[1:])) < 2 for x in each) for each in biases)
+    if parts and is_strided and len(biases) <= MAX_STORED_BIASES:
+        if is_given or len(biases) < len(parts):
             return parts
     return [Addend(tensor)] if tensor else []
 

@@ -11,11 +11,12 @@ from ..lowering.layers.norms import lower_norm
 from ..lowering.layers.softmax import lower_softmax
 from ..lowering.routers import is_short_top
 from ..rules import Rewrite
-from . import channels_last, convolution, einsum, groups, permutes
+from . import bias_gathers, channels_last, convolution, einsum, groups, permutes
 from .table import EXPANSIONS
 
 __all__ = [
     "EXPANSIONS",
+    "bias_gathers",
     "channels_last",
     "convolution",
     "einsum",

@@ -50,7 +50,7 @@ def emit_arange(builder: Builder, length: Dimension) -> relax.Expr:
     return builder.compute("arange", [length], lambda index: index[0].astype("int64"))
 
 
-def _is_kernel_of(mod: tvm.IRModule, call: relax.Call, emit: Callable[[Builder], Any]) -> bool:
+def is_kernel_of(mod: tvm.IRModule, call: relax.Call, emit: Callable[[Builder], Any]) -> bool:
     """The importers index with kernels that check bounds. One is known by emitting it again."""
     blocks = relax.BlockBuilder()
     blocks._begin_binding_block()
@@ -83,7 +83,7 @@ def row_gather(mod: tvm.IRModule, call: relax.Expr | None) -> RowGather | None:
         return None
     x, ids = arguments[:2]
     for wrap in (True, False) if x.ty.ndim and is_integer(dtype_of(ids)) else ():
-        if _is_kernel_of(mod, call, partial(emit_gather, x=x, ids=ids, wrap=wrap)):
+        if is_kernel_of(mod, call, partial(emit_gather, x=x, ids=ids, wrap=wrap)):
             return RowGather(x, ids, allows_negative=wrap)
     return None
 
@@ -110,7 +110,7 @@ def row_scatter(mod: tvm.IRModule, graph: Graph, call: relax.Expr) -> RowScatter
     is_copy = copy is not None and graph.call(copy.args[1][0], "builtin.alloc_tensor") is not None
     for wrap in (True, False):
         write = Write(target, values, shape_of(target), [ids], _at_row, wrap)
-        if _is_kernel_of(mod, call, partial(write_in_place, writes=[write])):
+        if is_kernel_of(mod, call, partial(write_in_place, writes=[write])):
             return RowScatter(ids, values, not is_copy or graph.sole_user(target) is None)
     return None
 
@@ -126,7 +126,7 @@ def is_arange(mod: tvm.IRModule, graph: Graph, x: relax.Expr) -> bool:
         return False
     if op_name(call) == "arange":
         return [getattr(call.args[i], "value", None) for i in (0, 2)] == [0, 1]
-    return _is_kernel_of(mod, call, partial(emit_arange, length=shape_of(x)[0]))
+    return is_kernel_of(mod, call, partial(emit_arange, length=shape_of(x)[0]))
 
 
 def keeps_rows(graph: Graph, var: relax.Var, followed: Set[relax.Expr]) -> bool:

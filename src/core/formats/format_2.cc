@@ -108,6 +108,13 @@ Object UpgradedOperation(const std::string& kind, Object operation) {
   if (kind == "attention") {
     operation.Set("head_dim", Take(operation, "depth"));
     operation.Set("value_head_dim", Take(operation, "value_depth"));
+    if (Json(operation).Has("biases")) {
+      ChangeEach(operation, "biases", [](const Object& operand) {
+        Nodes nodes;
+        nodes.Load(operand);
+        return nodes.list;
+      });
+    }
   }
   if (kind == "rows") {
     const ffi::Any norm = Take(operation, "reduction"), epsilon = Take(operation, "epsilon");

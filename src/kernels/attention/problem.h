@@ -43,6 +43,32 @@ struct Tensor {
 #endif
 };
 
+// A tensor that a bias reads, with the `BiasStrides` of descriptions/attention.py in bytes.
+struct BiasTensor {
+  const char* data;
+  int64_t inner[4], outer[4], entry_stride;
+
+  void operator=(const abi::Tensor& x) {
+    data = x.data, entry_stride = x.strides[8] * x.element_bytes;
+    for (int axis = 0; axis < 4; ++axis) {
+      inner[axis] = x.strides[axis] * x.element_bytes;
+      outer[axis] = x.strides[4 + axis] * x.element_bytes;
+    }
+  }
+};
+
+// The stride from one key to the next, in elements.
+enum class Step { kZero, kOne, kAny };
+
+// What is compiled in about a `BiasTensor`.
+struct BiasSlot {
+  Element element;  // kU8 is a boolean, and kI32 an index into the next tensor.
+  Step step;
+  bool has_outer_step;
+  int table_length;  // Zero unless it is gathered.
+  bool is_dense_table;
+};
+
 // True means "attend to", or "mask out" if it is `inverted`.
 struct BoolMask {
   Tensor values;
@@ -64,7 +90,7 @@ struct Problem {
   float scale, softcap, fill;
   Tensor query, key, value, output, sinks;
   // C++ has no arrays of length zero.
-  Tensor biases[C::kBiases + !C::kBiases];
+  BiasTensor biases[C::kBiasTensors + !C::kBiasTensors];
   BoolMask bool_masks[C::kBoolMasks + !C::kBoolMasks];
   Bound bounds[C::kBounds + !C::kBounds];
 };

@@ -6,18 +6,12 @@
 
 #include <cmath>
 
-#include "kernels/attention/fragment.cuh"
-#include "kernels/attention/span.cuh"
+#include "kernels/attention/bias.cuh"
 #include "kernels/math/fast.cuh"
 
 namespace relax_blas::attention {
 
 constexpr float kLog2E = 1.44269504f;
-
-__device__ inline float ReadFloat(Element element, const char* at) {
-  return element == Element::kF32 ? *reinterpret_cast<const float*>(at)
-                                  : Upcast(element, *reinterpret_cast<const uint16_t*>(at));
-}
 
 template <Element kElement>
 __device__ float Tanh(float x) {
@@ -70,8 +64,7 @@ class Scorer {
 #pragma unroll
       for (float& score : x) score *= problem_.scale;
     }
-    if constexpr (C::kBiases > 0) AddBias<C::kFirstBias>(problem_.biases[0], x, start);
-    if constexpr (C::kBiases > 1) AddBias<C::kSecondBias>(problem_.biases[1], x, start);
+    AddBiases(x, start);
     const bool is_boundary = max(row_keys_[0].begin, row_keys_[1].begin) > start ||
                              min(row_keys_[0].end, row_keys_[1].end) < start + kKeys;
     if (__any_sync(kAllLanes, is_boundary || PerScore())) ApplyMask(x, start);
@@ -104,44 +97,11 @@ class Scorer {
     return C::kScansMask || C::kBoolMasks ? span_.per_score : 0;
   }
 
-  template <Element kBias>
-  __device__ void AddBias(const Tensor& bias, Tile& x, int start) const {
-    constexpr int kBytes = SizeOf(kBias);
-    const char* rows[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      rows[r] = bias.At(sequence_, head_[r], query_[r], start + fragment::Column(0));
-    }
-    // An aligned, contiguous tile that is in bounds loads each pair of columns at once.
-    const uintptr_t addresses = uintptr_t(rows[0]) | uintptr_t(rows[1]);
-    const bool is_whole = start >= 0 && start + kKeys <= problem_.keys;
-    if (__all_sync(kAllLanes,
-                   is_whole && bias.strides[kColumn] == kBytes && addresses % (2 * kBytes) == 0)) {
-#pragma unroll
-      for (int c = 0; c < kThreadColumns; c += 2) {
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          const char* at = rows[r] + fragment::ColumnOffset(c) * kBytes;
-          const int i = fragment::Register(r, c);
-          if constexpr (kBias == Element::kF32) {
-            const float2 pair = *reinterpret_cast<const float2*>(at);
-            x[i] += pair.x, x[i + 1] += pair.y;
-          } else {
-            const uint32_t pair = *reinterpret_cast<const uint32_t*>(at);
-            x[i] += Upcast(kBias, pair), x[i + 1] += Upcast(kBias, pair >> 16);
-          }
-        }
-      }
-      return;
-    }
-    const Columns in_bounds = ColumnsIn({0, problem_.keys}, start);
-#pragma unroll
-    for (int c = 0; c < kThreadColumns; ++c) {
-      const int64_t offset = fragment::ColumnOffset(c) * bias.strides[kColumn];
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        if (in_bounds >> c & 1) x[fragment::Register(r, c)] += ReadFloat(kBias, rows[r] + offset);
-      }
+  template <int kBias = 0>
+  __device__ void AddBiases(Tile& x, int start) const {
+    if constexpr (kBias < C::kBiases) {
+      BiasTile<C, kKeys, kBias>(problem_, sequence_, head_, query_, start).AddTo(x);
+      AddBiases<kBias + 1>(x, start);
     }
   }
 

@@ -1,6 +1,7 @@
 """The index arithmetic of the attention, row and depthwise kernels, run on the CPU."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tvm import relax
 
 from relax_blas.backends import BACKENDS
+from support.cases.biases import BIAS_CASES, HEAD_DIM
 from support.cases.rows import CASES, group_norm_of_pixels, norm, softmax, vectors
 from support.cuda_emulator import Emulator, Launch
 from support.described_attention import Described
@@ -70,17 +72,16 @@ def drawn_masks(seed, kind, queries=None, keys=None, **options):
     )
 
 
+def without_mmas(text, head_dim=64):
+    text = re.sub(r"kernels/attention/hopper/\w+\.\w+", "hopper_masks.h", text)
+    text = re.sub(r"kHeadDim = \d+", f"kHeadDim = {head_dim}", text)
+    return re.sub(r"using Mma[^;]*;", "", text)
+
+
 def hopper_scores(emulator, attention, sm_count, head_dim=64):
     """For dot products of 1, in tiles of 32 x 32. Those of tiles that are skipped are NaN."""
-
-    def without_mmas(text):
-        text = re.sub(r"kernels/attention/hopper/\w+\.\w+", "hopper_masks.h", text)
-        text = re.sub(r"kHeadDim = \d+", f"kHeadDim = {head_dim}", text)
-        return re.sub(r"using Mma[^;]*;", "", text)
-
-    emulator.call(
-        attention.description, attention.arguments(), "prefill 32x32", sm_count, without_mmas
-    )
+    edit = partial(without_mmas, head_dim=head_dim)
+    emulator.call(attention.description, attention.arguments(), "prefill 32x32", sm_count, edit)
     return emulator.workspace.view("float32").reshape(attention.seen().shape)
 
 
@@ -149,6 +150,30 @@ def check_graph(main, build, sm_count=132, **sizes):
     outputs = as_list(build(graph))
     for result, value in zip(main(*graph.inputs, sm_count=sm_count), outputs, strict=True):
         assert_close(result, value)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("wide_image", "even_image", "disentangled"),
+        *(
+            pytest.param(case, marks=pytest.mark.exhaustive)
+            for case in ("odd_image", "looked_up", "alibi", "windows", "selected", "three")
+        ),
+    ],
+)
+def test_hopper_computes_the_bias_of_each_score(emulator, case):
+    graph = Graph(b=2)
+    result, bias = BIAS_CASES[case].parts(graph)
+    emulator.function(graph.module([result]), "prefill 32x128", without_mmas)(*graph.inputs)
+    scores = emulator.workspace.view("float32").reshape(bias.exact.shape)
+    exact = bias.exact + HEAD_DIM**-0.5
+    assert (abs(scores - exact) <= bias.error + 2**-21 * (1 + abs(exact))).all()
+
+
+def test_sm80_computes_a_bias(emulator):
+    build = BIAS_CASES["wide_image"]
+    check_graph(emulator.function(module_of(build, b=1), "sm80 32x64/2 s2 r2"), build, b=1)
 
 
 @pytest.mark.parametrize("name", ["sum_used_again", "qwen_rotary"])

@@ -8,7 +8,7 @@ import transformers
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from relax_blas.matching.attention import finder
+from relax_blas.transform import codegen
 from support import models
 from support.models import FirstOutput, Function, assert_as_accurate_as_torch
 
@@ -105,6 +105,48 @@ def test_each_spelling_is_one_call(device, reports, form):
     assert_as_accurate_as_torch(result, Function(function), args)
 
 
+def image_bias(q, k, v, _):
+    """As SAM has it, for 4 x 5 pixels."""
+    pixels = q.reshape(8, 4, 5, 16)
+    rows = torch.einsum("bhwc,hkc->bhwk", pixels, v[0, :, :4] / 4)
+    columns = torch.einsum("bhwc,wkc->bhwk", pixels, k[0, 0, :25].reshape(5, 5, 16) / 4)
+    bias = (rows[..., :, None] + columns[..., None, :]).reshape(2, 4, S, S)
+    return sdpa(q, k[:, :, :S], v[:, :, :S], bias)
+
+
+def gathered_bias(q, k, v, keep):
+    """As DeBERTa has it."""
+    distance = torch.arange(S, device=q.device)[:, None] - torch.arange(T, device=q.device)
+    index = (distance + 8).clamp(0, 15)
+    of_queries = (q @ v[:, :, :16].mT).gather(-1, index.expand(2, 4, S, T))
+    of_keys = (k @ v[:, :, 16:32].mT).gather(-1, index.mT.expand(2, 4, T, S)).mT
+    scores = q @ k.mT / 7 + (of_queries / 7 + of_keys / 7)
+    return scores.masked_fill(~keep, torch.finfo(q.dtype).min).softmax(-1) @ v
+
+
+@pytest.fixture
+def described(monkeypatch, tmp_path):
+    """Each attention that a module is generated for."""
+    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))  # A kept graph would need none.
+    found, create_module = [], codegen.create_module
+
+    def record(backend, symbol, description, *others):
+        found.extend([description] * (description.kind == "attention"))
+        return create_module(backend, symbol, description, *others)
+
+    monkeypatch.setattr(codegen, "create_module", record)
+    return found
+
+
+@pytest.mark.parametrize("function", [image_bias, gathered_bias])
+def test_a_bias_of_smaller_tensors_is_not_stored(device, reports, described, function):
+    args = arguments(device)
+    result = torch.compile(function, backend="relax_blas")(*args)
+    (attention,) = attention_of(reports)
+    assert attention.backend and not described[-1].has_only_stored_biases
+    assert_as_accurate_as_torch(result, Function(function), args)
+
+
 def test_what_only_resembles_attention_keeps_its_matmuls(device, reports):
     def function(q, k, v, _):
         weights = (q @ k.mT).softmax(-1)
@@ -153,16 +195,11 @@ MODELS = {
         for dynamic in (False, True)
     ],
 )
-def test_a_models_mask_is_not_stored(device, reports, monkeypatch, tmp_path, name, dynamic):
+def test_a_models_mask_is_not_stored(device, reports, described, name, dynamic):
     kind, sizes, implementation, fused = MODELS[name]
     model = kind(kind.config_class(**sizes, attn_implementation=implementation))
     options = {"use_cache": False} if "head_dim" in sizes else {}
     model = FirstOutput(model, **options).eval().to(device, torch.bfloat16)
-    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))  # A kept graph would skip the finder.
-    described, describe = [], finder.describe
-    monkeypatch.setattr(
-        finder, "describe", lambda *x: described.append(describe(*x)) or described[-1]
-    )
     compiled = torch.compile(model, backend="relax_blas", dynamic=dynamic)
     for length in (19, 23) if dynamic else (19,):
         ids, mask = models.inputs(name, 2, length, device=device)

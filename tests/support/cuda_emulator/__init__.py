@@ -166,7 +166,7 @@ class Emulator:
             array = arguments[index]
             array[...] = copies[index].data.view(array.dtype).reshape(array.shape)
 
-    def function(self, mod, tactic=None):
+    def function(self, mod, tactic=None, edit=str):
         """`main` on arrays, with each generated kernel emulated and all else on the CPU."""
         descriptions = {}
 
@@ -180,7 +180,7 @@ class Emulator:
         ):
             offloaded = relax_blas.Offload(cuda_target(), ["cutlass"])(mod)
         assert descriptions, "nothing was offloaded"
-        options = {}
+        options = {"edit": edit}
         for symbol, description in descriptions.items():
 
             def kernel(*passed, description=description):

@@ -13,7 +13,7 @@ from ..compiler import Source
 from ..frame import Kernel
 from ..generator import Generator
 from ..text import ELEMENTS
-from . import tactics
+from . import biases, tactics
 
 _DTYPES = (*HALF, "float32")
 _MAX_HEAD_DIM = 256
@@ -51,21 +51,22 @@ class AttentionGenerator(Generator[Attention]):
         matrices = (attention.query, attention.key, attention.value, attention.output)
         if not all(x.strides[-1] == ONE and x.strides_aligned(16) for x in matrices):
             return "each head must be contiguous, and aligned to 16 bytes"
-        floats = (attention.output, *attention.biases, attention.sinks or attention.output)
+        floats = (attention.output, attention.sinks or attention.output)
         if any(operand.dtype not in _DTYPES for operand in floats):
-            return "its biases, sinks and output must be f16, bf16 or f32"
+            return "its sinks and output must be f16, bf16 or f32"
         if not all(
             abs(x or 0) < 3.5e38 for x in (attention.scale, attention.cap, attention.mask.fill)
         ):
             return "a constant is beyond the range of float32"
-        return None
+        return biases.check(attention)
 
     def priority(self, attention: Attention, device: Device) -> Priority:
         is_decode = attention.m.static is not None and attention.m.factor <= 16
         if is_decode or all(tactics.has_prefill(attention, name) for name in device.architectures):
             # cuDNN reads one bias faster, but must first store any sum of biases and flags.
-            is_one_bias = len(attention.biases) == 1 and not attention.mask.flags
-            return Priority.IF_IT_FUSES_MORE if is_one_bias else Priority.FASTER_THAN_LIBRARY
+            is_one_bias = len(attention.biases) == 1 and attention.has_only_stored_biases
+            is_slower = is_one_bias and not attention.mask.flags
+            return Priority.IF_IT_FUSES_MORE if is_slower else Priority.FASTER_THAN_LIBRARY
         return Priority.IF_IT_FUSES_MORE
 
     def tactics(
@@ -90,7 +91,9 @@ class AttentionGenerator(Generator[Attention]):
                 "kResidentBlocks": chosen.resident,
             }
             kernel, mmas = _SM80, ""
-        text = kernel.text(tactic, constants, mmas, self.arguments(attention))
+        text = kernel.text(
+            tactic, constants, biases.members(attention) + mmas, self.arguments(attention)
+        )
         return Source(text, architecture, embeds_cubin=True)
 
     def arguments(self, attention: Attention) -> Fields:
@@ -105,7 +108,7 @@ class AttentionGenerator(Generator[Attention]):
             "value": attention.value,
             "output": attention.output,
             "sinks": attention.sinks,
-            "biases": list(attention.biases),
+            "biases": biases.operands(attention),
             "bool_masks": [{"values": x.operand, "inverted": x.hides} for x in mask.flags],
             "bounds": [
                 {"query_positions": x.positions, "key_positions": x.key_positions, "is_upper": up}
@@ -128,7 +131,7 @@ def _constants(attention: Attention) -> dict[str, object]:
         return f"Element::k{ELEMENTS[dtype or 'float32']}"
 
     mask, dtype = attention.mask, attention.query.dtype
-    bounds, biases = mask.first + mask.last, [*(x.dtype for x in attention.biases), None, None]
+    bounds = mask.first + mask.last
     modifies_scores = attention.cap or attention.biases or mask.fill or attention.rounding
     has_positions = any(bound.positions or bound.key_positions for bound in bounds)
     has_key_padding = any(x.operand.strides[1:3] == (ZERO, ZERO) for x in mask.flags)
@@ -143,8 +146,7 @@ def _constants(attention: Attention) -> dict[str, object]:
         "kScaleInSoftmax": dtype in HALF and attention.scale > 1e-30 and not modifies_scores,
         "kHasSoftcap": attention.cap is not None,
         "kBiases": len(attention.biases),
-        "kFirstBias": element(biases[0]),
-        "kSecondBias": element(biases[1]),
+        "kBiasTensors": sum(len(bias.operands) for bias in attention.biases),
         "kBounds": len(bounds),
         "kBoolMasks": len(mask.flags),
         # Which tiles of keys to skip depends on tensors; see src/kernels/attention/span.cuh.
