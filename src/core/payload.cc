@@ -15,6 +15,11 @@ uint64_t Fnv1a(std::string_view bytes) {
   return hash;
 }
 
+// From version 3 on it covers the version, which a flipped bit could turn into an older one.
+uint64_t Checksum(std::string_view body, uint64_t version) {
+  return version < 3 ? Fnv1a(body) : Fnv1a(body) ^ version;
+}
+
 std::string LittleEndian(uint64_t number) {
   std::string bytes;
   for (int shift = 0; shift < 64; shift += 8) bytes += static_cast<char>(number >> shift);
@@ -48,7 +53,8 @@ std::string PackPayload(const Payload& payload) {
   std::string body;
   for (const std::string& section : payload.sections)
     body += LittleEndian(section.size()) + section;
-  return std::string(kMagic) + LittleEndian(payload.format) + LittleEndian(Fnv1a(body)) + body;
+  return std::string(kMagic) + LittleEndian(payload.format) +
+         LittleEndian(Checksum(body, payload.format)) + body;
 }
 
 Payload UnpackPayload(std::string_view bytes) {
@@ -61,7 +67,7 @@ Payload UnpackPayload(std::string_view bytes) {
                               << ". Upgrade relax_blas; if it is current, the file is damaged.";
   }
   const uint64_t checksum = TakeNumber(bytes);
-  Require(checksum == Fnv1a(bytes), "its checksum does not match");
+  Require(checksum == Checksum(bytes, version), "its checksum does not match");
   std::vector<std::string> sections;
   do {
     const uint64_t length = TakeNumber(bytes);
