@@ -27,6 +27,11 @@ class SharedMemoryEpilogue {
         own_column_(threadIdx.x % kThreadsPerRow * kWidth),
         own_row_(threadIdx.x / kThreadsPerRow * L::kSplitK + rank) {}
 
+  // Whether this thread stores nothing in any round.
+  __device__ bool IsIdle() const {
+    return own_row_ >= tile_.rows() || tile_.column + own_column_ >= output_.n;
+  }
+
   // Starts to load the inputs of the round that begins at row `first` of the tile.
   __device__ void Load(int first) {
     const int column = min(tile_.column + own_column_, output_.n - kWidth);

@@ -37,6 +37,8 @@ __device__ __forceinline__ void RunSm80(const Params<L>& params) {
     AccumulateDense(params, tile, partials, begin);
   }
   __syncthreads();
+  // Most warps have nothing to store, and the next block waits for them to exit.
+  if (epilogue.IsIdle()) return;
   epilogue.Store(0, [&](int row, int column, bool exists) {
     float2 sum{};
 #pragma unroll
