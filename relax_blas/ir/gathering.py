@@ -8,12 +8,12 @@ from tvm import relax
 from .. import tir
 from .builder import Builder
 from .fp8_codes import reinterpret
-from .queries import as_index, dtype_of, is_float, shape_of
+from .queries import as_index, dtype_of, is_float, op_name, shape_of
 from .shapes import Dimension
 
 Locate = Callable[[list[Any], Any], list[Any]]
 INDEX_ERROR = "IndexError: an index is out of range"
-VALID_INDICES = "valid_indices"
+_VALID_INDICES = "valid_indices"
 
 
 def gather(
@@ -62,7 +62,18 @@ def valid_indices(
         return tir.if_then_else(inside, position, 0)
 
     limits = [as_index(size) for size in sizes]
-    return builder.compute(VALID_INDICES, shape_of(ids), element, ids, limits, error=INDEX_ERROR)
+    return builder.compute(_VALID_INDICES, shape_of(ids), element, ids, limits, error=INDEX_ERROR)
+
+
+def is_gather(call: Any) -> bool:
+    """Whether it is a `take`, or a call that `gather` has emitted."""
+    is_ours = op_name(call) == "call_tir" and call.args[0].name_hint.startswith("gather")
+    return is_ours or op_name(call) == "take"
+
+
+def is_index_check(call: Any) -> bool:
+    """Whether it is a call that `valid_indices` has emitted."""
+    return op_name(call) == "call_tir" and call.args[0].name_hint.startswith(_VALID_INDICES)
 
 
 def checked_position(wanted: list[Any], shape: Sequence[Any], wrap: bool) -> tuple[list[Any], Any]:

@@ -42,7 +42,7 @@ def _covered_mask(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """Rows that a later mask overwrites need no mask before it."""
     graph, (mask, _, kept) = rewrite.graph, call.args
     shape = graph.shape(call) or ()
-    is_by_row = len(shape) == 2 and graph.shape(mask) == (shape[0], ONE)
+    is_by_row = len(shape) == 2 and graph.shape(mask) == (*shape[:1], ONE)
     return _instead(rewrite, kept) if is_by_row and _is_covered(graph, rewrite.var) else None
 
 

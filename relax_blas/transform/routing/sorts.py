@@ -14,6 +14,7 @@ from tvm import relax
 
 from ...descriptions.sizes import ONE
 from ...ir.builder import Builder
+from ...ir.gathering import is_index_check
 from ...ir.queries import dtype_of, is_integer, is_tensor, op_name, shape_of, values_read
 from ...ir.shapes import same_size
 from ...matching.effects import RESHAPES, Aliases
@@ -135,6 +136,10 @@ class _SortedRegion:
                 return self._gathers(var, gathered)
         if not read.isdisjoint(self._inverses):
             return False
+        if is_index_check(value) and read <= self._orders:  # Any permutation passes or fails alike.
+            self._orders.add(var)
+            self._follow(var, self._sorted)
+            return True
         if (scattered := row_scatter(self._mod, graph, value)) and scattered.ids in self._orders:
             if scattered.is_in_place:  # It must stay, and is right with the identity too.
                 return scattered.values in self._sorted

@@ -6,25 +6,23 @@ from functools import partial
 from tvm import relax
 
 from .... import tir
-from ....ir.gathering import VALID_INDICES, valid_indices
+from ....ir.gathering import is_index_check, valid_indices
 from ....ir.queries import dtype_of, is_empty, is_integer, op_name, shape_of
 from ....tir import Buffer
 from ...rules import Rewrite
-from .checks import checked
 from .kernels import rule
 
 
 def _valid(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
     """The call's indices, each of which is in range and counts from the start."""
     x, ids, _ = call.args
-    kernel = rewrite.graph.call(ids, "call_tir")
-    if kernel is not None and kernel.args[0].name_hint.startswith(VALID_INDICES):
+    if is_index_check(rewrite.graph.value_of(ids)):
         return ids
     if op_name(call) == "scatter_nd":
         sizes = shape_of(x)[: shape_of(ids)[-1]]
     else:
         sizes = [shape_of(x)[int(call.attrs.axis)]]
-    return checked(rewrite, valid_indices(rewrite, ids, sizes, wrap=True))
+    return valid_indices(rewrite, ids, sizes, wrap=True)
 
 
 @rule("scatter_elements")
