@@ -15,6 +15,7 @@ CPU_PIPELINE, GPU_PIPELINE = "relax_blas.cpu", "relax_blas.gpu"
 _WORKSPACE = "relax_blas.borrow_workspace"  # In src/core/external_allocator.cc.
 _PARAMETERS = "tirx.kernel_launch_params"
 _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling.
+_DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 _START = """
 __forceinline__ __device__ void relax_blas_start() {
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
@@ -32,7 +33,11 @@ def _dependent_launches(kernel: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx
     overlapping = kernel.with_body(tirx.SeqStmt([start, kernel.body]))
     # The compiler may move a load through a `__restrict__` pointer to before the wait.
     overlapping = overlapping.without_attr("tirx.noalias")
-    return overlapping.with_attr(_PARAMETERS, [*kernel.attrs[_PARAMETERS], _DEPENDENT_LAUNCH])
+    # TVM's runtime wants the tag of dynamic shared memory last.
+    tags = sorted(
+        [*kernel.attrs[_PARAMETERS], _DEPENDENT_LAUNCH], key=lambda x: x == _DYNAMIC_SHARED
+    )
+    return overlapping.with_attr(_PARAMETERS, tags)
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
