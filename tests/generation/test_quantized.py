@@ -198,7 +198,10 @@ def test_awq_divides_an_activation_by_its_scales(target, tmp_path, family, activ
     expected = formats.save_quantized(lm.build(family, **WIDE), tmp_path / "in", "awq")
     unscaled = lm.greedy(expected, PROMPT, 8)
     path, mlp = next(x for x in expected.named_modules() if x[0].endswith(".mlp"))
-    scales = torch.rand(mlp.dense_4h_to_h.in_features) + 0.1
+    # So small that the layer decides the tokens, which shows whether they were applied.
+    scales = (
+        torch.rand(mlp.dense_4h_to_h.in_features, generator=torch.Generator().manual_seed(0)) + 0.1
+    ) / 64
     mlp.dense_4h_to_h.weight.data /= scales
     with formats.changed_tensors(tmp_path / "in") as tensors:
         tensors[f"{path}.{activation}.scales"] = scales
