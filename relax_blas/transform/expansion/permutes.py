@@ -18,6 +18,8 @@ from .table import EXPANSIONS
 _STEPS = (
     *("astype", "clip", "add", "subtract", "multiply", "divide", "maximum", "minimum", "where"),
     *("sigmoid", "tanh", "erf", "exp", "negative", "greater", "less", "nn.leakyrelu"),
+    *("abs", "log", "sqrt", "rsqrt", "power", "equal", "isnan", "nn.softplus"),
+    *("logical_and", "logical_or", "logical_not"),
     *(f"nn.{name}" for name in ACTIVATIONS),
 )
 _POOLS = [f"nn.{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)]
