@@ -94,7 +94,7 @@ def rows(name: str, function: Callable, shape: tuple[int, ...], tensors=1, vecto
     """`function` takes so many tensors of the shape, then vectors along its second axis."""
     make = partial(_rows, function, shape, tensors, vectors)
     contenders = (("untuned", "eager", "torch.compile"),)
-    return Program(name, " x ".join(map(str, shape)), make, contenders, "rows")
+    return Program(name, " x ".join(map(str, shape)), make, contenders, None)
 
 
 ATTENTION = [

@@ -17,7 +17,7 @@ _MAY_ALIAS = (
     *("invoke_closure", "call_py_func", "builtin.stop_lift_params"),
 )
 # These, and any `call_tir`, amount to a reshape when the result has the operand's volume.
-_MAY_ONLY_RESHAPE = ("permute_dims", "broadcast_to", "strided_slice", "split", "take", "call_tir")
+MAY_ONLY_RESHAPE = ("permute_dims", "broadcast_to", "strided_slice", "split", "take", "call_tir")
 
 
 def may_write(value: relax.Expr) -> bool:
@@ -62,7 +62,7 @@ class Aliases:
             shared = _overwritten(binding.value)
         elif name is None or name in _MAY_ALIAS:
             shared = values_read(binding.value)
-        elif name in _MAY_ONLY_RESHAPE:
+        elif name in MAY_ONLY_RESHAPE:
             operand = binding.value.args[name == "call_tir"]
             shared = values_read(operand)[:1]
         else:

@@ -89,6 +89,10 @@ class Finder(ABC):
         leaves more of the operands' producers to TVM.
         """
 
+    def is_better_in_a_fusion(self, match: Match) -> bool:
+        """Whether a GPU's fusion would save a pass over memory by taking its neighbor too."""
+        return False
+
     def together(self, var: relax.Var, accepts: Callable[[Description], bool]) -> Match | None:
         """One launch for this operator and later siblings, such as the projections Q, K and V."""
         return None

@@ -5,11 +5,12 @@
 - `statements`: bodies with their own loops, threads and shared memory.
 - `kernels`: makes a kernel and its Relax call of either. `assertions` makes one raise errors.
 - `printing`: the kernel of a graph in the expression language.
-- `nests`: reads a kernel's loops. `schedules` fuses them, and spreads them over threads.
+- `nests`: reads a kernel's loops, and `operators` the expressions in them.
 - `pipelines`: passes on lowered kernels.
 """
 
-from .assertions import asserting_guards, host_assertion
+from .assertions import asserting_guards, assertion, host_assertion
+from .cuda_math import to_fp8
 from .kernels import (
     OPAQUE,
     BoundCall,
@@ -20,8 +21,10 @@ from .kernels import (
     call_scheduled,
     is_kernel,
     kernel_of,
+    scheduled_kernel,
 )
 from .nests import (
+    Definition,
     Nest,
     ParallelLoop,
     accesses,
@@ -32,16 +35,18 @@ from .nests import (
     same_position,
     stores_in,
 )
+from .operators import composed, decomposed, is_instruction, shuffled
 from .printing import call_expression
 from .scalars import Scalars
-from .schedules import LoopKernel, as_loop_kernel, coarsened, fused, inlined_loop, partitioned
 from .statements import (
     Buffer,
     Statement,
     each_thread,
     emit,
+    flat,
     grid,
     local,
+    on_stack,
     serial,
     shared,
     sync_threads,
@@ -49,8 +54,9 @@ from .statements import (
     vectorized,
     when,
 )
-from .tensors import Tensor, compute, read_broadcast, reduce, reduce_axes, stock_reduction
+from .tensors import Tensor, compute, read_broadcast, reduce, reduce_axes
 from .values import (
+    Key,
     Value,
     Variable,
     all_of,
@@ -60,6 +66,7 @@ from .values import (
     clamp,
     compare,
     const,
+    dtype_of,
     equal,
     if_then_else,
     in_bounds,

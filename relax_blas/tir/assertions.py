@@ -14,6 +14,13 @@ from .kernels import Kernel
 from .statements import Statement
 from .values import Value, kind_of
 
+# NVRTC has it built in, and nvcc does not.
+_ASSERT_FAIL = """
+#ifndef __CUDACC_RTC__
+extern "C" __device__ void __assertfail(const void*, const void*, unsigned, const void*, size_t);
+#endif
+"""
+
 
 def host_assertion(name: str, message: str) -> Kernel:
     """Raises a ValueError if it is given 0. Relax's own assertion needs Python at run time."""
@@ -26,20 +33,29 @@ def host_assertion(name: str, message: str) -> Kernel:
     return check.with_attr("global_symbol", name)
 
 
+def _required_on_cuda(holds: Value, error: str) -> Value:
+    body = f'if (!a) __assertfail({json.dumps(error)}, "relax_blas", 0, "", 1); return true;'
+    name = f"require_{zlib.crc32(error.encode()):08x}"
+    return cuda_math.call(name, "bool", body, holds, declarations=_ASSERT_FAIL)
+
+
+def assertion(holds: Value, target_kind: str, error: str) -> Statement:
+    if target_kind == "cuda":
+        return tirx.Evaluate(_required_on_cuda(holds, error))
+    if target_kind == "rocm":
+        trap = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.trap"))
+        return tirx.IfThenElse(tirx.Not(holds), trap, None)
+    exception, message = map(tvm.ir.StringImm, error.split(": ", 1))
+    return tirx.AssertStmt(holds, exception, [message])
+
+
 def asserting_guards(kernel: Kernel, target_kind: str, error: str, *, of_stores: bool) -> Kernel:
     """Asserts the condition of each guarded store, or else of each stored `if_then_else`."""
 
     def asserted(holds: Value, guarded: Callable[[Value], Statement]) -> Statement:
-        if target_kind == "cuda":
-            # It stays an expression, so that TVM still fuses the kernel with its neighbours.
-            body = f'if (!a) __assertfail({json.dumps(error)}, "relax_blas", 0, "", 1);'
-            name = f"require_{zlib.crc32(error.encode()):08x}"
-            return guarded(cuda_math.call(name, "bool", f"{body} return true;", holds))
-        if target_kind == "rocm":
-            trap = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.trap"))
-            return tirx.SeqStmt([tirx.IfThenElse(tirx.Not(holds), trap, None), guarded(holds)])
-        exception, message = map(tvm.ir.StringImm, error.split(": ", 1))
-        return tirx.SeqStmt([tirx.AssertStmt(holds, exception, [message]), guarded(holds)])
+        if target_kind == "cuda":  # TVM's scheduler takes a block of one statement.
+            return guarded(_required_on_cuda(holds, error))
+        return tirx.SeqStmt([assertion(holds, target_kind, error), guarded(holds)])
 
     def of_value(store: Statement) -> Statement:
         if kind_of(store.value) != "if_then_else":

@@ -11,6 +11,7 @@ from tvm.backend.cuda.op import cuda_func_call
 
 from .values import dtype_of
 
+PREFIX = "relax_blas"
 C_TYPES = {
     "bool": "bool",
     "float32": "float",
@@ -23,12 +24,17 @@ C_TYPES = {
 }
 
 
-def call(name: str, dtype: str, body: str, *operands: Any) -> Any:
+def call(name: str, dtype: str, body: str, *operands: Any, declarations: str = "") -> Any:
     """Calls the function of `a` and `b` with this body. `name` and the dtypes identify it."""
     dtypes = [dtype_of(operand) for operand in operands]
-    symbol = "_".join(["relax_blas", name, *dtypes, dtype])
+    symbol = "_".join([PREFIX, name, *dtypes, dtype])
     parameters = ", ".join(f"{C_TYPES[each]} {x}" for each, x in zip(dtypes, "ab", strict=False))
-    entry = f'extern "C" __device__ float __nv_{name}f(float);\n' if "__nv_" in body else ""
+    floats = ", ".join(["float"] * len(operands))
+    entry = (
+        f'extern "C" __device__ float __nv_{name}f({floats});\n'
+        if "__nv_" in body
+        else declarations
+    )
     source = f"{entry}__device__ inline {C_TYPES[dtype]} {symbol}({parameters}) {{ {body} }}\n"
     return cuda_func_call(symbol, *operands, source_code=source, return_type=dtype)
 
@@ -43,7 +49,11 @@ def _instruction(instruction: str, operands: str = "a") -> str:
     return f"{_ptx(instruction, 'a', *operands)} return a;"
 
 
-def _odd(name: str) -> str:
+_NEAR_IDENTITY = ("sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "log1p")
+
+
+def _near_identity(name: str) -> str:
+    """For a function that is `a` near 0, where libdevice would flush a denormal."""
     return f"return fabsf(a) < 1e-20f ? a : __nv_{name}f(a);"
 
 
@@ -52,6 +62,40 @@ def holds(relation: str) -> str:
     return f'int holds; asm("set.{relation}.s32.f32 %0, %1, %2;" : "=r"(holds) : "f"(a), "f"(b));'
 
 
+def _from_sm80(newer: str, older: str) -> str:
+    return f"\n#if __CUDA_ARCH__ >= 800\n{newer}\n#else\n{older}\n#endif\n"
+
+
+def _extreme(name: str, relation: str) -> str:
+    older = f"{holds(relation)} return holds || a != a ? a : b;"
+    return _from_sm80(_instruction(f"{name}.NaN.f32", "ab"), older)
+
+
+def _packed(half: str) -> str:
+    """The conversion of a pair has four times the throughput of that of one value."""
+    return f'unsigned x; asm("cvt.rn.{half}x2.f32 %0, %1, %1;" : "=r"(x) : "f"(a)); return x;'
+
+
+def to_fp8(x: Any, dtype: str) -> Any:
+    """The code of a float32, rounded to nearest and saturating. It needs sm_89."""
+    kind = dtype.removeprefix("float8_").removesuffix("fn")
+    convert = f'asm("cvt.rn.satfinite.{kind}x2.f32 %0, %1, %1;" : "=h"(x) : "f"(a));'
+    return call(f"cast_{kind}", "uint8", f"unsigned short x; {convert} return x;", x)
+
+
+# From float32 to the bits of each half-precision type, and from those of float16 back.
+TO_HALF = {
+    "float16": _from_sm80(
+        _packed("f16"),
+        'unsigned short x; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(x) : "f"(a)); return x;',
+    ),
+    "bfloat16": _from_sm80(
+        _packed("bf16"),
+        "unsigned x = __float_as_uint(a);"
+        "return a != a ? 0x7fff : (x + 0x7fff + (x >> 16 & 1)) >> 16;",
+    ),
+}
+FROM_FLOAT16 = 'float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(a)); return x;'
 FLOAT32 = {
     "abs": _instruction("abs.f32"),
     "negative": _instruction("neg.f32"),
@@ -59,13 +103,14 @@ FLOAT32 = {
     "floor": _instruction("cvt.rmi.f32.f32"),
     "sqrt": _instruction("sqrt.rn.f32"),
     "rsqrt": _instruction("rsqrt.approx.f32"),
+    "add": _instruction("add.f32", "ab"),
     "multiply": _instruction("mul.f32", "ab"),
     "subtract": _instruction("sub.f32", "ab"),
     "divide": _instruction("div.rn.f32", "ab"),
     # Within 2 ulp over the whole range. Fast math's gives 0 for a divisor above 2^126.
     "divide_coarsely": _instruction("div.full.f32", "ab"),
-    "maximum": f"{holds('gt')} return holds || a != a ? a : b;",
-    "minimum": f"{holds('lt')} return holds || a != a ? a : b;",
+    "maximum": _extreme("max", "gt"),
+    "minimum": _extreme("min", "lt"),
     # libdevice flushes denormals here too, so they are scaled into the normal range.
     "exp": (
         "bool tiny = a < -87.0f; a = __nv_expf(tiny ? 0.5f * a : a);"
@@ -76,9 +121,17 @@ FLOAT32 = {
         f"bool tiny = fabsf(a) < 1e-37f; {_ptx('mul.f32', 'a', 'a', 'tiny ? 16777216.0f : 1.0f')}"
         "return __nv_logf(a) - (tiny ? 16.635532f : 0.0f);"
     ),
-    "cos": "return __nv_cosf(a);",
-    "sin": _odd("sin"),
-    "tanh": _odd("tanh"),
+    **{name: f"return __nv_{name}f(a);" for name in ("cos", "cosh", "acos", "acosh")},
+    **{name: _near_identity(name) for name in _NEAR_IDENTITY},
+    # A denormal operand or result takes the slow way, through float64.
+    "pow": (
+        "float x = __nv_powf(a, b);"
+        "float least = __float_as_uint(a) << 1 ? fminf(fabsf(a), fabsf(x)) : 1;"
+        "if (fminf(fabsf(b), least) >= 1e-30f) return x;"
+        'double c; asm("cvt.f64.f32 %0, %1;" : "=d"(c) : "f"(a));'
+        'double d; asm("cvt.f64.f32 %0, %1;" : "=d"(d) : "f"(b));'
+        'asm("cvt.rn.f32.f64 %0, %1;" : "=f"(x) : "d"(pow(c, d))); return x;'
+    ),
 }
 UPCAST = 'double wide; asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(a)); return wide;'
 DOWNCAST = 'float narrow; asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(a)); return narrow;'

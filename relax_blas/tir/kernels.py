@@ -11,9 +11,9 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, te, tirx
 
-from .statements import Buffer, Statement, recorded
+from .statements import Buffer, Statement, recorded, serial
 from .tensors import Tensor, compute
-from .values import Value, Variable, alike, is_symbol, like
+from .values import Value, Variable, alike, dtype_of, is_static, is_symbol, like, substitute, symbol
 
 Kernel = Any
 # The attributes of a kernel that TVM fuses with nothing: 8 is `OpPatternKind.kOpaque`.
@@ -48,12 +48,10 @@ def call_scheduled(
     inputs: Sequence[relax.Expr],
     outputs: Sequence[tuple[Sequence[Any], str]],
     *sizes: Any,
-    aligned: bool = False,
 ) -> relax.Call:
     """Calls a kernel whose statements `body(*inputs, *outputs, *sizes)` emits, given buffers.
 
-    An output is a shape and a dtype. Vector accesses need `aligned`: the buffers then have no
-    element offset, with which TVM could not prove their alignment.
+    An output is a shape and a dtype.
     """
     dtypes = [dtype for _, dtype in outputs]
 
@@ -61,14 +59,34 @@ def call_scheduled(
         def statement(given: list[Variable], results: list[Variable]) -> Statement:
             return recorded(body, *map(Buffer, [*given, *results]), *sizes)
 
-        buffers = {}
-        if aligned:
-            buffers["in_buffers"] = [tirx.decl_buffer(x.shape, x.dtype) for x in tensors]
-            buffers["out_buffers"] = list(map(tirx.decl_buffer, shapes, dtypes))
-        return te.extern(shapes, tensors, statement, name, dtypes, **buffers)
+        return te.extern(shapes, tensors, statement, name, dtypes)
 
     shapes = [[alike(size)[0] for size in shape] for shape, _ in outputs]
     return call(blocks, name, definition, list(inputs), shapes, *sizes, attrs=SCHEDULED)
+
+
+def scheduled_kernel(
+    body: Callable[..., None], types: Sequence[relax.TensorType], inputs: int, counters: int = 0
+) -> tuple[Kernel, list[Variable]]:
+    """The kernel whose statements `body(buffers, *counters)` emits, and the symbols that they use.
+
+    Its parameters are the counters, the first `inputs` buffers, those symbols, and the rest.
+    """
+
+    def declared(kind: relax.TensorType) -> Variable:
+        shape = [x if is_static(x) else symbol("n") for x in kind.shape.values]
+        return tirx.decl_buffer(shape, kind.dtype)
+
+    def whole() -> None:
+        with serial(1):  # A builder records one statement.
+            body(buffers, *leading)
+
+    leading, buffers = [symbol("counter") for _ in range(counters)], list(map(declared, types))
+    statement = root_block(recorded(whole).body)
+    symbols = list(tirx.analysis.undefined_vars(statement, [*leading, *buffers]))
+    kernel = tirx.PrimFunc([*leading, *buffers[:inputs], *symbols, *buffers[inputs:]], statement)
+    kernel = substitute(kernel, {x: symbol(x.name, dtype_of(x)) for x in symbols})
+    return kernel.with_attrs({**SCHEDULED, "tirx.noalias": True, "s_tir": True}), symbols
 
 
 def call_scatter(

@@ -13,7 +13,8 @@ from tvm import s_tir, tirx
 
 from .kernels import Kernel, is_scheduled
 from .statements import Statement
-from .values import Value, Variable, as_size, is_static, is_symbol, like
+from .tensors import keeping_nan
+from .values import Value, Variable, as_size, is_static, is_symbol, kind_of, like
 
 Load = tvm.ir.expr.TensorLoad
 
@@ -87,6 +88,19 @@ class ParallelLoop:
     steps: int
 
 
+class Definition(NamedTuple):
+    """`buffer[indices]` is `value`, or its reduction. The counters are given with their extents."""
+
+    buffer: Variable
+    indices: Sequence[Value]
+    spatial: dict[Variable, Value]
+    reduced: dict[Variable, Value]
+    value: Value
+    # "add", "multiply", "maximum" and "minimum", or "max" and "min", which may drop NaN.
+    reducer: str | None = None
+    identity: Value = None
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
     """Serial loops around one block: `init`, if any, then `step` for each value of `reduced`."""
@@ -97,6 +111,20 @@ class Nest:
     extents: dict[Variable, Value]
     init: Statement | None
     step: Statement
+
+    def as_definition(self) -> Definition | None:
+        """None unless a step is one store, and any reducer is known."""
+        step, init = self.step, self.init
+        if not isinstance(step, tirx.BufferStore) or (init is None and self.reduced):
+            return None
+        spatial, reduced = ({x: self.extents[x] for x in y} for y in (self.spatial, self.reduced))
+        plain = Definition(step.buffer, step.indices, spatial, reduced, step.value)
+        if init is None:
+            return plain
+        if not isinstance(init, tirx.BufferStore) or kind_of(init.value) != "constant":
+            return None
+        found = _reducer(tirx.BufferLoad(step.buffer, step.indices), step.value, init.value.value)
+        return found and plain._replace(value=found[1], reducer=found[0], identity=init.value)
 
     def as_parallel(self) -> ParallelLoop | None:
         """None unless a step is one store, perhaps guarded, and their count is static."""
@@ -113,6 +141,21 @@ class Nest:
             body = _with_accumulator(self.init, body)
         extents = [self.extents[var] for var in self.spatial]
         return ParallelLoop(self.spatial, extents, body, math.prod(map(as_size, counts)))
+
+
+def _reducer(total: Value, update: Value, start: float) -> tuple[str, Value] | None:
+    """The reducer and the term of an update of `total`."""
+    kind = kind_of(update)
+    if kind == "select":
+        term = update.false_value
+        for name in "maximum", "minimum":
+            if tvm_ffi.structural_equal(update, keeping_nan(name, total, term)):
+                return name, term
+    # Each thread starts from `start`, so that must not change the result.
+    is_known = kind in ("maximum", "minimum") or (kind, start) in (("add", 0), ("multiply", 1))
+    if kind and is_known and tvm_ffi.structural_equal(update.a, total):
+        return kind.removesuffix("imum"), update.b
+    return None
 
 
 def nests_of(kernel: Kernel) -> list[Nest] | None:

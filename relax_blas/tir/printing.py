@@ -205,7 +205,7 @@ class _Printer:
         def log_softmax(*i: Value) -> Value:
             # The opaque product keeps TVM from reordering this as (ties + rest) - 1.
             excess = scalars.multiply(ties(*i) - 1, const(1, self.dtype)) + rest(*i)
-            return scalars.subtract(scores(*i) - row_max(*i), scalars.fast_log1p(excess))
+            return scalars.subtract(scores(*i) - row_max(*i), scalars.function("log1p", excess))
 
         return log_softmax
 

@@ -15,7 +15,7 @@ from tvm import tirx
 from ..descriptions.dtypes import itemsize
 from . import cpu_math as cpu
 from . import cuda_math as cuda
-from .values import any_of, bits_of, compare, dtype_of, intrinsic, like, reinterpret, select
+from .values import any_of, bits_of, compare, const, dtype_of, intrinsic, like, reinterpret, select
 
 # TVM spells these in exponentials or series on llvm, which cancel or overflow.
 FROM_LIBM = ("sinh", "cosh", "tan", "asin", "acos", "atan", "asinh", "acosh", "atanh")
@@ -95,16 +95,6 @@ class Scalars:
         """CUDA's own is precise, even with fast math."""
         return cpu.call("erf", x) if self.is_vectorized else intrinsic("erf", x)
 
-    def fast_log1p(self, x: Any) -> Any:
-        """For each element of a tensor. On CUDA, the library's would be float64's."""
-        if dtype_of(x) == "float64":
-            return self.function("log1p", x)
-        series = like(x, 0)
-        for n in range(7, 0, -1):
-            series = x * (like(x, 1 / n) - series)
-        is_small = intrinsic("abs", x) < like(x, 1 / 8)
-        return select(is_small, series, self.function("log", x + like(x, 1)))
-
     def _times_sigmoid(self, factor: Any, x: Any) -> Any:
         return self.divide(factor, like(x, 1) + self.function("exp", -x))
 
@@ -127,6 +117,9 @@ class Scalars:
 
     def negative(self, x: Any) -> Any:
         return self._float32("negative", x) if self._is_fast_math(x) else -x
+
+    def add(self, a: Any, b: Any) -> Any:
+        return self._float32("add", a, b) if self._is_fast_math(a) else a + b
 
     def multiply(self, a: Any, b: Any) -> Any:
         if self._is_fast_math(a):
@@ -177,15 +170,33 @@ class Scalars:
         wide = "uint64" if (symbol, dtype) == ("*", "uint32") else "int64"
         return _WRAPPING[symbol](a.astype(wide), b.astype(wide)).astype(dtype)
 
+    def to_half(self, x: Any, dtype: str) -> Any:
+        """The bits of a float32 that is rounded to half precision, as a uint16.
+
+        TVM's own half types are unreliable: on llvm it never rounds a bfloat16 inside a kernel.
+        """
+        if self.kind == "cuda":
+            return cuda.call(f"to_{dtype}", "uint16", cuda.TO_HALF[dtype], x)
+        if dtype == "float16":
+            return reinterpret(x.astype(dtype), "uint16")
+        bits = reinterpret(x, "uint32")
+        upper = bits >> like(bits, 16)
+        carry = (bits & like(bits, 0xFFFF)) + like(bits, 0x7FFF) + (upper & like(bits, 1))
+        even = upper + (carry >> like(bits, 16))
+        return select(intrinsic("isnan", x), const(0x7FC0, "uint16"), even.astype("uint16"))
+
+    def from_half(self, bits: Any, dtype: str) -> Any:
+        if dtype == "bfloat16":
+            return reinterpret(bits.astype("uint32") << const(16, "uint32"), "float32")
+        if self.kind == "cuda":
+            return cuda.call("from_float16", "float32", cuda.FROM_FLOAT16, bits)
+        return reinterpret(bits, dtype).astype("float32")
+
     def rounded(self, x: Any, dtype: str) -> Any:
         """`x` rounded to a narrower float, and still of its own dtype."""
         if self.kind != "llvm" or dtype != "bfloat16":
             return x.astype(dtype).astype(dtype_of(x))
-        # Inside a kernel, TVM keeps bfloat16 values in float32 and never rounds them.
-        bits = reinterpret(x.astype("float32"), "uint32")
-        odd = (bits >> like(bits, 16)) & like(bits, 1)
-        even = reinterpret((bits + like(bits, 0x7FFF) + odd) & like(bits, 0xFFFF0000), "float32")
-        return select(intrinsic("isnan", x), math.nan, even).astype(dtype_of(x))
+        return self.from_half(self.to_half(x.astype("float32"), dtype), dtype).astype(dtype_of(x))
 
     def cast(self, x: Any, dtype: str) -> Any:
         """Between float32 and float64, or from one integer type to another."""

@@ -49,6 +49,16 @@ def local(shape: Sequence[Any], dtype: str) -> Buffer:
     return Buffer(T.alloc_local(shape, dtype))
 
 
+def on_stack(shape: Sequence[Any], dtype: str) -> Buffer:
+    """A CPU's registers. TVM would put a "local" or a large buffer on the heap."""
+    return Buffer(T.alloc_buffer(shape, dtype, annotations={"disable_lower_builtin": True}))
+
+
+def flat(parameter: Variable, size: Any, dtype: str) -> Buffer:
+    """A dense parameter as one axis, and as any dtype of the same width."""
+    return Buffer(T.decl_buffer(alike(size), dtype, data=parameter.data))
+
+
 def shared(shape: Sequence[Any], dtype: str) -> Buffer:
     return Buffer(T.alloc_shared(shape, dtype))
 
@@ -62,11 +72,12 @@ def serial(extent: Any) -> AbstractContextManager[Value]:
 
 
 def unrolled(extent: int) -> AbstractContextManager[Value]:
-    return T.unroll(*alike(extent))
+    """Leaves the unrolling to the GPU's compiler, as TVM would simplify each copy."""
+    return T.unroll(extent, annotations={"pragma_unroll_explicit": 0})
 
 
 def vectorized(lanes: int) -> AbstractContextManager[Value]:
-    return T.vectorized(*alike(lanes))
+    return T.vectorized(lanes)
 
 
 @contextmanager

@@ -8,18 +8,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import te, topi
+from tvm import te
 
 from .values import Value, any_of, const, intrinsic, is_one, select
 
 Tensor = Any
 
 
-def _keeping_nan(largest: bool) -> Any:
-    def combine(a: Value, b: Value) -> Value:
-        return select(any_of(a > b if largest else a < b, intrinsic("isnan", a)), a, b)
+def keeping_nan(name: str, a: Value, b: Value) -> Value:
+    """The "maximum" or the "minimum"."""
+    return select(any_of(a > b if name == "maximum" else a < b, intrinsic("isnan", a)), a, b)
 
-    return te.comm_reducer(combine, lambda dtype: const(-math.inf if largest else math.inf, dtype))
+
+def _extreme(name: str, identity: float) -> Any:
+    return te.comm_reducer(lambda a, b: keeping_nan(name, a, b), lambda x: const(identity, x))
 
 
 # "max" drops NaN and starts from the lowest finite number, but TVM's GPU scheduler knows it.
@@ -27,8 +29,8 @@ def _keeping_nan(largest: bool) -> Any:
 _REDUCERS = {
     "sum": te.sum,
     "max": te.max,
-    "maximum": _keeping_nan(largest=True),
-    "minimum": _keeping_nan(largest=False),
+    "maximum": _extreme("maximum", -math.inf),
+    "minimum": _extreme("minimum", math.inf),
 }
 
 
@@ -63,8 +65,3 @@ def reduce_axes(
         return reduce(reducer, [x.shape[axis] for axis in axes], term_at)
 
     return compute(name, [n for axis, n in enumerate(x.shape) if axis not in axes], element)
-
-
-def stock_reduction(name: str, x: Tensor, axes: Any, keepdims: bool) -> Tensor:
-    """TVM's own "prod", "argmax" or "argmin"."""
-    return getattr(topi, name)(x, axes, keepdims)

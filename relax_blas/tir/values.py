@@ -13,6 +13,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
+from tvm.ir.prim import expr as prim
 
 from ..descriptions.dtypes import itemsize
 
@@ -20,30 +21,46 @@ Value = Any
 # A symbolic size, a loop's counter or a buffer.
 Variable = Any
 
+# Compares and hashes an expression by its structure. `key` is the expression.
+Key = tvm_ffi.StructuralKey
+
 # By Relax's names. These are not simplified as they are built, whereas `a < b` is.
-_RELATIONS = {
+CLASSES = {
     "equal": tirx.EQ,
     "not_equal": tirx.NE,
     "less": tirx.LT,
     "less_equal": tirx.LE,
     "greater": tirx.GT,
     "greater_equal": tirx.GE,
+    "add": tirx.Add,
+    "subtract": tirx.Sub,
+    "multiply": tirx.Mul,
+    "divide": tirx.Div,
+    "mod": tirx.Mod,
+    "floor_divide": tirx.FloorDiv,
+    "floor_mod": tirx.FloorMod,
+    "maximum": tirx.Max,
+    "minimum": tirx.Min,
+    "and": tirx.And,
+    "or": tirx.Or,
+    "not": tirx.Not,
+    "select": tirx.Select,
+    "bitwise_and": prim.BitwiseAnd,
+    "bitwise_or": prim.BitwiseOr,
+    "bitwise_xor": prim.BitwiseXor,
+    "bitwise_not": prim.BitwiseNot,
+    "left_shift": prim.LShift,
+    "right_shift": prim.RShift,
 }
 _KINDS = {
+    **{kind: name for name, kind in CLASSES.items()},
     tvm.ir.expr.TensorLoad: "load",
     tirx.BufferStore: "store",
     tirx.Var: "variable",
     tirx.IntImm: "constant",
     tirx.FloatImm: "constant",
     tirx.Cast: "cast",
-    tirx.Add: "add",
-    tirx.Sub: "subtract",
-    tirx.Mul: "multiply",
-    tirx.Div: "divide",
-    tirx.FloorDiv: "floor_divide",
-    tirx.FloorMod: "floor_mod",
-    tirx.Max: "maximum",
-    tirx.Min: "minimum",
+    tirx.Let: "let",
 }
 
 
@@ -123,7 +140,7 @@ def let(value: Value, body: Callable[[Value], Value]) -> Value:
 
 
 def compare(relation: str, a: Any, b: Any) -> Value:
-    return _RELATIONS[relation](*alike(a, b))
+    return CLASSES[relation](*alike(a, b))
 
 
 def equal(a: Any, b: Any) -> Value:

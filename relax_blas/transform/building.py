@@ -13,10 +13,8 @@ from ..host import libraries
 from ..target_libs import stock_pipeline
 from .codegen import compiling_in_background
 from .external_allocator import compile_with_external_allocator
-from .freezing import hoist_frozen
 from .passes import offload
 from .report import Report
-from .scheduling import schedule_large_kernels
 
 
 def build_library(
@@ -24,8 +22,7 @@ def build_library(
 ) -> Report:
     with compiling_in_background() as link:
         offloaded, report = offload(mod, target, **options)
-        scheduled = schedule_large_kernels(hoist_frozen(offloaded), target)
-        executable = compile_with_external_allocator(scheduled, target, stock_pipeline(target))
+        executable = compile_with_external_allocator(offloaded, target, stock_pipeline(target))
         link(executable.mod)
     executable.export_library(str(path))
     return report

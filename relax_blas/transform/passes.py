@@ -14,13 +14,15 @@ from ..descriptions.signature import Precision
 from ..host.devices import device_of
 from ..ir.composites import is_composite
 from ..target_libs import OFFLOADED
-from ..tir import is_kernel
 from .canonical import canonicalize
 from .cpu_features import with_cpu_check
 from .expansion import EXPANSIONS
 from .folding import FOLDS
-from .legalized import raise_legalized
+from .freezing import hoist_frozen
+from .fusing import fuse, fusions_of
+from .legalized import holds_legalized_matmuls, raise_legalized
 from .lowering import lower
+from .lowering.checks import with_checks
 from .planning import Planner
 from .repacking import keep_packed, repack_constants
 from .report import Report
@@ -90,13 +92,19 @@ class _Options:
         mod, report = Rewriter(planner).rewrite(mod)
         return keep_packed(mod, codes), report
 
-    def offload(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
-        partitioned, report = self.partition(mod)
-        partitioned = with_cpu_check(partitioned, self.current_target())
-        lowered = lower(_run_codegen(partitioned), self.current_target())
+    def offload(self, mod: tvm.IRModule, has_runtime: bool = False) -> tuple[tvm.IRModule, Report]:
+        """`has_runtime` says that our runtime will be loaded, even if nothing is offloaded."""
+        (partitioned, report), target = self.partition(mod), self.current_target()
+        lowered = hoist_frozen(lower(_run_codegen(with_cpu_check(partitioned, target)), target))
+        modules = lowered.attrs.get("external_mods") or ()
+        has_threads = has_runtime or any(each.kind == "relax_blas" for each in modules)
+        fused, fusions = fuse(lowered, target, has_threads=has_threads)
+        report.operations.extend(fusions)
+        result = with_checks(fused, target)
         # A Relax module of which nothing is offloaded stays an ordinary one.
-        is_ours = "external_mods" in lowered.attrs or any(map(is_kernel, mod.functions.values()))
-        return lowered.with_attr(OFFLOADED, True) if is_ours else lowered, report
+        was_legalized = holds_legalized_matmuls(mod)
+        is_ours = "external_mods" in result.attrs or was_legalized
+        return result.with_attr(OFFLOADED, True) if is_ours else result, report
 
 
 @tvm.transform.module_pass(opt_level=0, name="relax_blas.Partition")
@@ -109,7 +117,7 @@ class Partition(_Options):
 
 @tvm.transform.module_pass(opt_level=0, name="relax_blas.Offload")
 class Offload(_Options):
-    """`Partition`, TVM's `RunCodegen`, then the lowering of what is left for TVM."""
+    """`Partition`, TVM's `RunCodegen`, then fusions for what is left."""
 
     def transform_module(self, mod: tvm.IRModule, _context: object) -> tvm.IRModule:
         return self.offload(mod)[0]
@@ -135,9 +143,9 @@ def _run_codegen(mod: tvm.IRModule) -> tvm.IRModule:
 def offload(
     mod: tvm.IRModule, target: tvm.target.Target, **options: Any
 ) -> tuple[tvm.IRModule, Report]:
-    """`Offload` and `explain` in one pass."""
+    """`Offload` and `explain` in one pass, for a library that runs beside our runtime."""
     with target:
-        return _Options(target, **options).offload(mod)
+        return _Options(target, **options).offload(mod, has_runtime=True)
 
 
 def explain(
@@ -147,5 +155,8 @@ def explain(
     tune: bool = False,
     **options: Any,
 ) -> Report:
-    """What `Offload` with the same arguments does with each matmul."""
-    return _Options(target, backends, tune, **options).partition(mod)[1]
+    """What `Offload` with the same arguments does with each matmul and other operation."""
+    chosen = _Options(target, backends, tune, **options)
+    (partitioned, report), current = chosen.partition(mod), chosen.current_target()
+    report.operations.extend(fusions_of(lower(partitioned, current), current))
+    return report

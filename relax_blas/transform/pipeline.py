@@ -6,7 +6,6 @@ import tvm
 
 from ..target_libs import stock_pipeline
 from .passes import Offload
-from .scheduling import schedule_large_kernels
 from .size_classes import with_size_classes
 
 
@@ -17,10 +16,10 @@ def blas_pipeline(target: tvm.target.Target | None = None, **options: Any) -> tv
     def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         mod = Offload(target, **options)(mod)
         chosen = tvm.target.Target(target or tvm.target.Target.current())
-        return with_size_classes(stock_pipeline(chosen)(schedule_large_kernels(mod, chosen)))
+        return with_size_classes(stock_pipeline(chosen)(mod))
 
     return run
 
 
 def offload_libs(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    return schedule_large_kernels(Offload(target)(mod), target)
+    return Offload(target)(mod)

@@ -61,6 +61,8 @@ class Planner:
                     declined.add((kind.kind, var))
                     yield plans
                     continue
+                if self.device.kind != "llvm" and finder.is_better_in_a_fusion(plans[0][0].match):
+                    continue
                 for launch in self._choose(graph, plans) if self._choose else plans[0]:
                     graph.claim(launch.match.computed, launch.match.inputs)
                     yield launch

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -53,7 +54,7 @@ class Scope(Graph):
 class _Blocks(relax.BlockBuilder):
     """Lets a `Builder` see the same producers as the rule that uses it."""
 
-    scope: Scope
+    scope: Any
 
     def lookup_binding(self, var: relax.Var) -> relax.Expr | None:
         return self.scope.producer(var)
@@ -102,6 +103,7 @@ class Rules:
                 if not result.same_as(function):
                     blocks.update_func(var, result)
                     changed = True
+        blocks.scope = None  # Its scope's cycle would keep the module and its libraries alive.
         return blocks.get() if changed else mod
 
 
@@ -127,7 +129,7 @@ def with_blocks(
     function: relax.Function, blocks: Iterable[relax.BindingBlock], *extra: relax.Var
 ) -> relax.Function:
     """The function with other bindings and `extra` parameters. No type is inferred again."""
-    body = _typed_as(function.body, relax.SeqExpr(list(blocks), function.body.body))
+    body = typed_as(function.body, relax.SeqExpr(list(blocks), function.body.body))
     parameters = [*function.params, *extra]
     return relax.Function(parameters, body, function.ret_ty, function.is_pure, function.attrs)
 
@@ -167,12 +169,12 @@ class _Walk:
         elif isinstance(expr, relax.If):
             yes, no = self.visit(expr.true_branch), self.visit(expr.false_branch)
             if not (yes.same_as(expr.true_branch) and no.same_as(expr.false_branch)):
-                return _typed_as(expr, relax.If(expr.cond, yes, no))
+                return typed_as(expr, relax.If(expr.cond, yes, no))
         elif isinstance(expr, relax.SeqExpr):
             scope = Scope(expr, self._blocks)
             visited = [self._visit_block(scope, block) for block in expr.blocks]
             if scope.replaced:
-                return _typed_as(expr, relax.SeqExpr(_without_orphans(scope, visited), expr.body))
+                return typed_as(expr, relax.SeqExpr(_without_orphans(scope, visited), expr.body))
         return expr
 
     def _visit_block(self, scope: Scope, block: relax.BindingBlock) -> list[relax.Binding]:
@@ -216,7 +218,7 @@ def _is_pure_call(binding: relax.Binding) -> bool:
     return isinstance(value, relax.Call) and not may_write(value)
 
 
-def _typed_as(original: relax.Expr, expr: relax.Expr) -> relax.Expr:
+def typed_as(original: relax.Expr, expr: relax.Expr) -> relax.Expr:
     relax.expr._update_type(expr, original.ty)
     return expr
 

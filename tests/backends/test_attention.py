@@ -3,6 +3,7 @@
 import pytest
 
 from support.cases.attention import ATTENTION_CASES, SIZES
+from support.functions import candidates
 from support.graphs import Graph, module_of
 from support.processes import run_python
 
@@ -16,7 +17,7 @@ def platform(request):
 def test_cases(platform, case):
     build = ATTENTION_CASES[case]
     mod = module_of(build, **SIZES[0])
-    (operation,) = platform.explain(mod).operations
+    (operation,) = candidates(platform.explain(mod))
     assert (operation.kind, operation.backend) == ("attention", platform.backend), operation
     offloaded = platform.offload(mod)
     # Nothing is left to TVM: no copy, and no mask.

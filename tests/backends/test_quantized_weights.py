@@ -21,7 +21,7 @@ from support.cases.weight_only import (
     routed,
     weight,
 )
-from support.functions import function_of, without_libs
+from support.functions import candidates, function_of, without_libs
 from support.graphs import Graph, module_of
 from support.platforms import Platform, cuda_target, with_tactic
 from support.values import E4M3, E5M2, Value
@@ -56,8 +56,8 @@ def test_on_the_cpu(cpu, name):
 @pytest.mark.parametrize("name", BUILDS)
 def test_hopper_takes_each_in_one_launch(name):
     report = relax_blas.explain(module_of(BUILDS[name], m=1), cuda_target())
-    assert [each.backend for each in report.operations] == ["cutlass"], report
-    assert not report.operations[0].note
+    assert [each.backend for each in candidates(report)] == ["cutlass"], report
+    assert not candidates(report)[0].note
 
 
 @gpu

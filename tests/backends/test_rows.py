@@ -3,7 +3,7 @@
 import pytest
 
 from support.cases.rows import CASES
-from support.functions import operators
+from support.functions import candidates, operators
 from support.graphs import Graph, as_list
 from support.platforms import platform_for
 
@@ -14,8 +14,8 @@ def backend(request):
 
 
 def launches(report):
-    assert [each.reason for each in report.operations if each.backend is None] == []
-    return [" ".join(each.fused) for each in report.operations]
+    assert [each.reason for each in candidates(report) if each.backend is None] == []
+    return [" ".join(each.fused) for each in candidates(report)]
 
 
 @pytest.mark.parametrize("name", CASES)

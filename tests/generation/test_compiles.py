@@ -10,6 +10,7 @@ from relax_blas.target_libs import stock_pipeline
 from relax_blas.transform.external_allocator import compile_with_external_allocator
 from relax_blas.transform.passes import explain, offload
 from support import language_models as lm
+from support.functions import candidates
 from support.platforms import cuda_target, modules_of_kind
 
 pytestmark = pytest.mark.skipif(bool(BACKENDS["cutlass"].missing_tool()), reason="needs nvcc")
@@ -23,7 +24,7 @@ def mod():
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 def test_a_decode_step_is_fused(mod, architecture):
-    operations = explain(mod, cuda_target(architecture)).operations
+    operations = candidates(explain(mod, cuda_target(architecture)))
     own = [each for each in operations if each.function == "decode"]
     assert all(each.backend for each in own)
     assert [sum(x.kind == kind for x in own) for kind in ("attention", "rows")] == [1, 4]

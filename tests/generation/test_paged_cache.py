@@ -8,6 +8,7 @@ from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
 
 import relax_blas
+from support.functions import candidates
 from support.platforms import modules_of_kind
 
 WIDTH, HEADS, DEPTH, DTYPE = 128, 2, 64, "float16"
@@ -66,7 +67,7 @@ def in_numpy(x, w):
 
 def test_its_gemms_and_norms_are_offloaded_through_libs(target):
     (mod, parameters), on_gpu = Model(target).exported(), target.kind.name == "cuda"
-    operations = relax_blas.explain(mod, target).operations
+    operations = candidates(relax_blas.explain(mod, target))
     for name in ("prefill", "decode"):
         own = [each for each in operations if each.function == name]
         assert all(each.backend for each in own)

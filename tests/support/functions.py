@@ -55,6 +55,11 @@ def operators(mod):
     return [name for binding in bindings if (name := op_name(binding.value))]
 
 
+def candidates(report):
+    """The operations that a backend took or declined, without the fusions of what is left."""
+    return [each for each in report.operations if each.kind != "fusion"]
+
+
 def offloaded(mod, target):
     """The names of the matmuls, all of which must be offloaded."""
     entries = relax_blas.explain(mod, target).entries

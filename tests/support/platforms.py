@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import tvm
 from tvm import relax
+from tvm.support import nvcc
 
 import relax_blas
 from relax_blas.backends import BACKENDS
@@ -63,7 +64,8 @@ class Platform:
             assert entry.backend or entry.reason
             assert offloaded is None or (entry.backend == self.backend) == offloaded, report
         result = self.offload(mod, **options)
-        left = result["main"].script().count("R.matmul(")
+        fused = sum("matmul" in each.fused for each in report.operations if each.kind == "fusion")
+        left = result["main"].script().count("R.matmul(") + fused
         assert left == sum(entry.backend is None for entry in report.entries)
         self.verify(self.load(result), graph, outputs)
         return report
@@ -103,6 +105,12 @@ def with_tactic(name, kind="gemm"):
 
 def cuda_target(arch="sm_90a", **attributes):
     return tvm.target.Target({"kind": "cuda", "arch": arch, **attributes})
+
+
+def compiles(source, arch="sm_90a"):
+    """Whether nvcc takes the source of TVM's own CUDA module."""
+    with cuda_target(arch):
+        return nvcc.compile_cuda(source, "cubin", compiler="nvcc").startswith(b"\x7fELF")
 
 
 def gemms_in(partitioned):

@@ -12,7 +12,7 @@ import relax_blas
 from relax_blas.ir.attention import AttentionComposite
 from relax_blas.ir.builder import Builder
 from relax_blas.ir.composites import is_composite
-from support.functions import assert_near, exactly, normal, run, without_libs
+from support.functions import assert_near, candidates, exactly, normal, run, without_libs
 from support.platforms import cuda_target
 
 CPU = tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})
@@ -74,7 +74,7 @@ PASSES = {
 def test_it_survives_a_pass(name):
     mod = PASSES[name](model())
     assert len(composites(mod)) == 1
-    (operation,) = relax_blas.explain(mod, CPU).operations
+    (operation,) = candidates(relax_blas.explain(mod, CPU))
     assert (operation.backend, operation.fused) == ("cblas", ("cap", "bias", "mask", "softmax"))
     # The finder would also fuse the body, so check that it is the composite that was offloaded.
     assert len(composites(relax_blas.Partition(CPU)(mod))) == 1
@@ -99,7 +99,7 @@ def test_one_that_no_backend_accepts_is_inlined():
     options = cuda_target(), ["cublas"]
     report = relax_blas.explain(model(), *options)
     assert [entry.backend for entry in report.entries] == ["cublas"] * 2
-    assert [x.reason for x in report.operations if x.kind == "attention"] == [
+    assert [x.reason for x in candidates(report) if x.kind == "attention"] == [
         "no backend that was named has attention"
     ]
     assert composites(relax_blas.Partition(*options)(model())) == []

@@ -11,6 +11,7 @@ from tvm.relax import op
 import relax_blas
 from support.functions import (
     assert_near,
+    candidates,
     exactly,
     function_of,
     normal,
@@ -231,7 +232,7 @@ def test_a_stem_of_overlapping_convolutions(target, symbols):
         return {"y": convolve(convolve(x, first, 1, (1, 1), 1), second, 2, (3, 1), 2)}
 
     mod = function_of(lambda **x: stem(in_relax, **x), arrays, symbols)
-    found = relax_blas.explain(mod, target).operations
+    found = candidates(relax_blas.explain(mod, target))
     kind = "conv" if target.kind.name == "llvm" else "gemm"
     assert [(x.kind, bool(x.backend), "relu" in x.fused) for x in found] == [(kind, True, True)] * 2
     entries = relax_blas.explain(mod, cuda_target()).entries
@@ -250,7 +251,7 @@ def test_other_convolutions_stay_convolutions():
     mod = function_of(
         build, normal("float32", x=(1, 4, 6, 6), point=(4, 4, 1, 1), window=(4, 4, 2, 2))
     )
-    assert [each.kind for each in relax_blas.explain(mod, CPU).operations] == ["conv"] * 3
+    assert [each.kind for each in candidates(relax_blas.explain(mod, CPU))] == ["conv"] * 3
 
 
 def test_attention_with_axes_of_one(target):

@@ -10,7 +10,7 @@ from tvm.relax.frontend import nn
 from tvm.s_tir import dlight
 
 import relax_blas
-from support.functions import function_of, normal
+from support.functions import candidates, function_of, normal
 from support.platforms import cuda_target, modules_of_kind
 
 pytestmark = pytest.mark.filterwarnings("error:relax_blas cannot offload")
@@ -24,7 +24,7 @@ def run(mod, target, arrays):
 
 
 def launches(mod, target):
-    return [(x.kind, bool(x.backend), x.fused) for x in relax_blas.explain(mod, target).operations]
+    return [(x.kind, bool(x.backend), x.fused) for x in candidates(relax_blas.explain(mod, target))]
 
 
 def test_the_quick_start(target):

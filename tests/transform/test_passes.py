@@ -12,7 +12,6 @@ from tvm.script import ir as I
 from tvm.script import relax as R
 
 from relax_blas import Offload, Partition, explain
-from relax_blas.transform.lowering import lower
 from support.cases.fp8 import FP8_CASES, scaled
 from support.cases.plain import CASES
 from support.graphs import Graph, module_of
@@ -311,7 +310,7 @@ def test_what_cublas_would_refuse_is_declined(arch, build, reason):
     assert reason in entry.reason
     target = cuda_target(arch)
     assert Partition(target, ["cublas"])(mod).script() == mod.script()
-    assert Offload(target, ["cublas"])(mod).script() == lower(mod, target).script()
+    assert "external_mods" not in Offload(target, ["cublas"])(mod).attrs
 
 
 @pytest.mark.parametrize("arch", [89, 90, 100, 103, 110, 120, 121])

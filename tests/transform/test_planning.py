@@ -20,7 +20,7 @@ from relax_blas.matching.signatures import Numbering
 from relax_blas.transform.planning import Planner
 from support import graphs
 from support.cases.rows import F16, F32, heads, norm, softmax, wide_norm
-from support.functions import operators
+from support.functions import candidates, operators
 from support.graphs import as_list, module_of
 from support.platforms import cuda_target
 from support.values import Value
@@ -70,7 +70,7 @@ each_graph = pytest.mark.parametrize("build", PLANS, ids=lambda build: build.__n
 
 
 def launches(report):
-    return [" ".join([each.kind, *each.fused]) for each in report.operations]
+    return [" ".join([each.kind, *each.fused]) for each in candidates(report)]
 
 
 @each_graph
@@ -107,9 +107,9 @@ def test_a_cast_that_is_also_a_result_stays_in_the_epilogue(cpu):
 
 
 def test_a_norm_that_is_left_to_tvm_still_gets_its_cast():
-    matmul, rows = relax_blas.explain(
-        module_of(cast_for_a_norm), cuda_target(), ["cublas"]
-    ).operations
+    matmul, rows = candidates(
+        relax_blas.explain(module_of(cast_for_a_norm), cuda_target(), ["cublas"])
+    )
     assert (matmul.backend, matmul.fused, rows.backend) == ("cublas", (), None)
 
 

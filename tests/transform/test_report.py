@@ -21,8 +21,9 @@ def test_one_operation_for_each_launch_or_declined_candidate():
         ("gemm", 2, "cblas", ("silu", "gate"), None),
         ("gemm", 1, None, (), "no backend writes int8"),
         ("gemm", 1, "cblas", (), None),
+        ("fusion", 1, "tir", ("permute_dims",), None),
     ]
-    named = [name for operation in report.operations for name in operation.variables]
+    named = [name for operation in report.operations[:3] for name in operation.variables]
     assert named == [entry.variable for entry in report.entries]
 
 

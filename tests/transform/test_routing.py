@@ -8,7 +8,7 @@ from tvm.relax import op
 
 import relax_blas
 from relax_blas import ops
-from support.functions import function_of, operators, run
+from support.functions import candidates, function_of, operators, run
 from support.index_errors import raises_index_error
 from support.onnx_nodes import build, model_of
 
@@ -58,7 +58,7 @@ def layer(product=grouped, restore=by_inverse, between=lambda y, order: op.nn.re
 
 
 def fused_steps(mod):
-    return [each.fused for each in relax_blas.explain(mod, CPU).operations if each.backend]
+    return [each.fused for each in candidates(relax_blas.explain(mod, CPU)) if each.backend]
 
 
 @pytest.mark.parametrize(

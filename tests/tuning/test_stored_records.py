@@ -10,6 +10,7 @@ from tvm.relax import op
 
 import relax_blas
 from relax_blas.backends import BACKENDS
+from support.functions import candidates
 from support.platforms import cuda_target
 from support.processes import ROOT
 
@@ -72,8 +73,8 @@ def test_record_decides_the_choice(monkeypatch, tmp_path, name, backend):
 
     report = relax_blas.explain(MODULES[name](), cuda_target(), tune=True, records=tmp_path)
     fastest = record["results"][0]
-    chosen = [(each.backend, each.microseconds) for each in report.operations]
+    chosen = [(each.backend, each.microseconds) for each in candidates(report)]
     assert chosen == [(fastest["backend"], fastest["microseconds"])] * len(fastest["launches"])
     recorded = [timing["tactic"] for (timing,) in fastest["launches"]]
     renamed = [tactic.replace("portable", "sm80") for tactic in recorded]
-    assert [each.tactic for each in report.operations] == renamed
+    assert [each.tactic for each in candidates(report)] == renamed

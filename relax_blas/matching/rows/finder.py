@@ -14,13 +14,18 @@ from ...descriptions.gemm import label
 from ...descriptions.operands import Operand
 from ...descriptions.rows import Branch, Rows
 from ...descriptions.signature import Description
-from ...descriptions.sizes import ZERO
+from ...descriptions.sizes import ZERO, volume
+from ...ir.gathering import is_gather
 from ...ir.queries import dtype_of, op_name
 from ..match import Finder, Match, Part
 from .describe import describe
 from .drafts import Draft
 from .reductions import REDUCTIONS, read_reduction, with_producers
 from .rotary import find_rotations, is_head_norm, with_norm
+
+# With fewer elements, a tensor stays in a GPU's cache between two kernels.
+_LARGE = 1 << 20
+_VERY_LARGE, _SHORT_ROW = 1 << 23, 1024
 
 
 class _Match(Match):
@@ -77,6 +82,24 @@ class RowsFinder(Finder):
                 return match
         return None
 
+    def is_better_in_a_fusion(self, match: Match) -> bool:
+        """A large norm of gathered rows, as of embeddings, or a softmax that is then scanned.
+
+        A fusion is also faster for very many short rows, since it gives each fewer threads.
+        """
+        graph, last = self.graph, match.outputs[-1]
+        shape, anchor = graph.shape(last) or (), graph.values[match.parts[0].var]
+        if (size := volume(shape).static or 0) < _LARGE:
+            return False
+        gathered = (
+            x for x in match.inputs if is_gather(graph.value_of(x)) and graph.is_internal(x)
+        )
+        is_fed = any(volume(graph.shape(x) or ()).static == size for x in gathered)
+        is_plain = len(match.parts) == 1 and "rotary" not in match.parts[0].fused
+        is_plain = is_plain and _reduces_last_axis(anchor) and anchor.ty.ndim == len(shape)
+        is_short = is_plain and size >= _VERY_LARGE and shape[-1].factor <= _SHORT_ROW
+        return is_fed or is_short or op_name(graph.consumer(last)) == "cumsum"
+
     def _head_drafts(self, var: relax.Var) -> list[Draft]:
         if var in self._rotations:
             return self._rotary_drafts(var)
@@ -125,6 +148,13 @@ class RowsFinder(Finder):
         if branch.output.dtype != branch.source.dtype:
             names.append("quantize" if branch.output.dtype in FP8 else "cast")
         return Part(draft.anchor, (), (branch.source.dtype, dtype_of(draft.end)), tuple(names))
+
+
+def _reduces_last_axis(call: relax.Expr) -> bool:
+    if op_name(call) not in ("nn.layer_norm", "nn.softmax"):
+        return False
+    axes = [call.attrs.axis] if op_name(call) == "nn.softmax" else call.attrs.axes
+    return [int(axis) % call.ty.ndim for axis in axes] == [call.ty.ndim - 1]
 
 
 def _label(x: Expr[Operand], is_interleaved: bool) -> str:

@@ -18,10 +18,13 @@ from .operators import Raising
 _RULES = Rules()
 
 
+def holds_legalized_matmuls(mod: tvm.IRModule) -> bool:
+    """Whether a kernel in it holds a matmul or a convolution."""
+    return any(has_contraction(each) for each in mod.functions.values() if tir.is_kernel(each))
+
+
 def raise_legalized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    """Leaves a module alone unless a kernel in it holds a matmul or a convolution."""
-    kernels = (each for each in mod.functions.values() if tir.is_kernel(each))
-    if not any(map(has_contraction, kernels)):
+    if not holds_legalized_matmuls(mod):
         return mod
     before = _called_kernels(mod)
     mod = _RULES.apply(mod, target)

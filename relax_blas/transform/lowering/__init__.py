@@ -4,7 +4,6 @@ import tvm
 
 from .layers import LAYERS
 from .primitives import PRIMITIVES
-from .primitives.checks import without_unchecked
 from .routers import fuse_routers
 from .sorts import SORTS
 
@@ -12,4 +11,4 @@ from .sorts import SORTS
 def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     # A layer may be lowered to primitives that need lowering in turn.
     mod = PRIMITIVES.apply(LAYERS.apply(mod, target), target)
-    return SORTS.apply(fuse_routers(without_unchecked(mod), target), target)
+    return SORTS.apply(fuse_routers(mod, target), target)

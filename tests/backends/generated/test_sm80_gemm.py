@@ -6,6 +6,7 @@ import pytest
 import relax_blas
 from relax_blas.matching.graph import UPPER_BOUNDS
 from support.cases.hopper import SM80_TACTICS, qkv, swiglu_with_odd_columns
+from support.functions import candidates
 from support.graphs import Graph, module_of
 from support.platforms import cuda_target, with_tactic
 
@@ -20,7 +21,7 @@ def bounded(build, most):
 def test_other_gpus_fuse_only_where_the_rows_are_few(architecture):
     def launches(mod):
         report = relax_blas.explain(mod, cuda_target(architecture))
-        return [each.backend for each in report.operations]
+        return [each.backend for each in candidates(report)]
 
     assert launches(bounded(qkv, 64)) == ["cutlass"]
     assert launches(bounded(qkv, 65)) == launches(module_of(qkv, m=1)) == ["cublas"] * 3

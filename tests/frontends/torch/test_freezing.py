@@ -10,7 +10,7 @@ from torch import nn
 
 import relax_blas
 from relax_blas.frontends.torch.runner import Runner
-from relax_blas.transform.freezing import PREPARE, hoist_frozen, with_frozen
+from relax_blas.transform.freezing import PREPARE, with_frozen
 from support.functions import operators
 from support.models import assert_as_accurate_as_torch, device_of
 from support.platforms import cuda_target
@@ -142,10 +142,10 @@ def test_batch_norms_are_folded_and_filters_converted_once():
     model, x = convolutions()
     mod = relax_blas.from_torch(model, (x,), weights="parameters")
     mod = with_frozen(mod, range(1, len(mod["main"].params)))
-    hoisted = hoist_frozen(relax_blas.Offload(cuda_target())(mod))
+    hoisted = relax_blas.Offload(cuda_target())(mod)
     # The image is converted on its way in and out.
-    launches = [name for name in operators(hoisted) if name != "reshape"]
-    assert launches == ["permute_dims", "call_dps_packed", "call_dps_packed", "call_tir"]
+    launches = [name for name in operators(hoisted) if name != "memory.view"]
+    assert launches == ["call_tir", "call_dps_packed", "call_dps_packed", "call_tir"]
     assert len(hoisted[PREPARE].ret_ty.fields) == 3
 
 
@@ -154,5 +154,5 @@ def test_a_dequantized_weight_is_not_kept():
     model.register_buffer("codes", torch.ones(512, 512, dtype=torch.int8))
     model.forward = lambda x: x @ (model.codes.float() * 0.5).T
     mod = relax_blas.from_torch(model, (torch.ones(2, 512),), weights="parameters")
-    hoisted = hoist_frozen(relax_blas.Offload("llvm", [])(with_frozen(mod, [1])))
+    hoisted = relax_blas.Offload("llvm", [])(with_frozen(mod, [1]))
     assert PREPARE not in hoisted

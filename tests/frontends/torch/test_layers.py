@@ -12,7 +12,7 @@ import relax_blas
 from relax_blas.frontends.torch.aten import to_numpy
 from relax_blas.ir.composites import Composite
 from relax_blas.transform.canonical import canonicalize
-from support.functions import assert_near, offloaded, operators, run, without_libs
+from support.functions import assert_near, candidates, offloaded, operators, run, without_libs
 from support.models import Function, device_of
 
 aten = torch.ops.aten
@@ -278,7 +278,7 @@ def test_a_clamp_is_fused_and_keeps_nan(target):
     x, w = (torch.randint(-2, 3, (rows, 64)).bfloat16() for rows in (8, 16))
     x[1, 1] = NAN
     mod = relax_blas.from_torch(Function(function), (x, w))
-    assert all("clip" in each.fused for each in relax_blas.explain(mod, target).operations)
+    assert all("clip" in each.fused for each in candidates(relax_blas.explain(mod, target)))
     assert set(operators(relax_blas.Offload(target)(mod))) == {"call_dps_packed"}
     *products, codes = run(mod, target, {"x": to_numpy(x), "w": to_numpy(w)})
     for actual, exact in zip(products, function(x.double(), w.double()), strict=False):

@@ -140,7 +140,7 @@ def test_the_mean_of_images_whose_channels_are_last(target, dtype):
     model = Function(lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1))
     x = torch.randn(3, 7, 5, 96).to(dtype)
     mod = relax_blas.from_torch(model, (x,), (({0: Dim("batch")},),))
-    assert "sum_of_pixels" in relax_blas.Offload(cuda_target())(mod).script()
+    assert operators(relax_blas.Offload(cuda_target())(mod)).count("call_tir") == 1
     assert_as_accurate_as_torch(compile_module(mod, target)(x)[0], model, (x,))
 
 
@@ -164,6 +164,6 @@ def test_channels_are_moved(target, dtype):
     shapes = [(2, 24, 5, 8), (5, 16, 3, 3), (2, 3, 8, 8), (2, 70, 9, 9)]
     images = tuple(torch.randn(shape).to(dtype) for shape in shapes)
     mod = relax_blas.from_torch(Function(steps), images)
-    assert relax_blas.Offload(cuda_target())(mod)["main"].script().count("move_channels") >= 6
+    assert set(operators(relax_blas.Offload(cuda_target())(mod))) == {"call_tir"}
     for actual, expected in zip(compile_module(mod, target)(*images), steps(*images), strict=True):
         assert torch.equal(actual, expected)

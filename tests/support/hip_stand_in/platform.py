@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import cache, partial
+from unittest import mock
 
 import numpy as np
 import tvm
@@ -12,6 +13,7 @@ from tvm.relax.backend.rocm import hipblas  # noqa: F401  It registers its patte
 
 from relax_blas import ops
 from relax_blas.descriptions.dtypes import FP8
+from relax_blas.transform import passes
 from support.graphs import as_list
 from support.platforms import Platform
 from support.values import assert_close
@@ -64,6 +66,15 @@ class StandInPlatform(Platform):
         super().__init__("hipblas", rocm_target(architecture), tvm.cpu())
         self.stand_in, self.architecture = stand_in, architecture
         stand_in["architecture"] = int(architecture.removeprefix("gfx"), 16)
+
+    def offload(self, mod, **options):
+        """The CPU runs what is not offloaded. tests/fusion emulates ROCm's fusions."""
+        with mock.patch.object(passes, "fuse", lambda mod, *_, **__: (mod, [])):
+            return super().offload(mod, **options)
+
+    def explain(self, mod, **options):
+        with mock.patch.object(passes, "fusions_of", lambda *_: []):
+            return super().explain(mod, **options)
 
     def _call(self, function, *arguments):
         with self.stand_in.on_device(arguments) as labelled:

@@ -11,15 +11,15 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import op
-from tvm.support import nvcc
 
 from relax_blas import Offload, ops
 from relax_blas.host.processor import cpu_target
 from relax_blas.target_libs import stock_pipeline
+from relax_blas.transform.lowering import lower
 from support.hip_stand_in.platform import rocm_target
 from support.index_errors import raises_index_error
 from support.operators import Operators
-from support.platforms import cuda_target
+from support.platforms import compiles, cuda_target
 
 NAN, INF = math.nan, math.inf
 LLVM = tvm.target.Target("llvm")
@@ -323,8 +323,8 @@ def test_functions_on_the_cpu_are_precise(target, dtype):
 
 def test_activations_on_the_cpu_run_in_vectors():
     g = Operators()
-    x = g.input(np.zeros(4096, "float32"))
-    for function in (op.exp, op.log, op.tanh, op.sigmoid, op.nn.gelu, op.sin):
+    for i, function in enumerate((op.exp, op.log, op.tanh, op.sigmoid, op.nn.gelu, op.sin)):
+        x = g.input(np.zeros(4096 + 64 * i, "float32"))  # Equal sizes would share a kernel.
         g.expect(function.__name__, function(x), None)
     source = g.compile(LLVM).mod.imports[0].inspect_source("ll")
     assert len(re.findall(r"^define .*_compute_", source, re.MULTILINE)) == 6
@@ -342,8 +342,7 @@ def test_values_after_a_bare_offload(case):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", EVERY_CASE)
 def test_every_case_compiles_for_cuda(case):
-    cubin = nvcc.compile_cuda(cuda_source(EVERY_CASE[case]()), "cubin", "sm_90a")
-    assert cubin.startswith(b"\x7fELF")
+    assert compiles(cuda_source(EVERY_CASE[case]()))
 
 
 def cuda_source(g):
@@ -402,7 +401,7 @@ def test_the_check_of_an_index_compiles_for_each_gpu():
     g.expect("rows", op.take(g.input(TABLE), g.input(np.zeros(5, int)), 0), None)
     source = cuda_source(g)
     assert "__assertfail" in source
-    assert nvcc.compile_cuda(source, "cubin", "sm_90a").startswith(b"\x7fELF")
+    assert compiles(source)
     assert "llvm.trap" in Offload(rocm_target("gfx942"))(g.module()).script()
 
 
@@ -438,12 +437,12 @@ def test_mended_operators_fuse_and_are_mended_once(target):
 
 
 @pytest.mark.parametrize("target", [LLVM, cuda_target()], ids=["llvm", "cuda"])
-def test_a_module_with_nothing_to_mend_is_unchanged(target):
+def test_an_operator_with_nothing_to_mend_is_not_lowered(target):
     g = Operators()
     x, y = g.input(TABLE), g.input(TABLE)
     g.expect("sum", op.sum(op.astype(op.astype((x - y) * x + y, "float16"), "float32"), 1), None)
     mod = g.module()
-    assert tvm_ffi.structural_equal(Offload(target)(mod), mod)
+    assert tvm_ffi.structural_equal(lower(mod, target), mod)
 
 
 def test_a_constant_that_is_not_folded_still_suits_a_gpu():
@@ -459,3 +458,14 @@ def test_constants_are_still_folded_for_cuda():
     g = Operators()
     g.expect("scaled", g.input(TABLE) * op.rsqrt(op.exp(relax.const(TABLE))), None)
     assert "sqrt" not in cuda_source(g).split('extern "C"')[-1]
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_a_gpu_encodes_fp8_as_the_table_does(target, dtype):
+    g, halves = Operators(), np.arange(1 << 16, dtype="uint32") << 16
+    a = np.concatenate([halves, halves + 1]).view("float32")
+    limit = float(ml_dtypes.finfo(dtype).max)
+    g.expect("codes", ops.encode_fp8(g.input(a), dtype), np.clip(a, -limit, limit))
+    assert "cvt.rn.satfinite" in cuda_source(g)
+    assert "satfinite" not in Offload(cuda_target("sm_80"))(g.module()).script()
+    g.check(target)

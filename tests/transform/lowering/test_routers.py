@@ -67,7 +67,7 @@ def on_one_thread(mod):
 def emulated(mod):
     fuse, cpu = lowering.fuse_routers, tvm.target.Target("llvm")
     with (
-        mock.patch.object(lowering.primitives.checks, "ERROR_ATTRIBUTE", "as on a GPU"),
+        mock.patch.object(lowering.routers.callees, "raising", lambda kernel, *_: kernel),
         mock.patch.object(kernel, "_MOST_THREADS", 1),
         mock.patch.object(tir, "shared", tir.local),
         mock.patch.object(lowering, "fuse_routers", lambda mod, _: fuse(mod, cuda_target())),

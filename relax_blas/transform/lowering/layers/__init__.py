@@ -1,6 +1,7 @@
 """Softmax, norms, pooling, upsampling, and the convolutions and matmuls that were declined."""
 
-from . import images, norms, pooling, products, resizing, softmax, transposes
+# Importing a module registers its rules.
+from . import norms, pooling, precision, products, resizing, softmax  # noqa: F401
 from .kernels import LAYERS
 
-__all__ = ["LAYERS", "images", "norms", "pooling", "products", "resizing", "softmax", "transposes"]
+__all__ = ["LAYERS"]

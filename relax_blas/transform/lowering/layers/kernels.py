@@ -13,10 +13,10 @@ from ....ir.queries import compute_dtype, dtype_of, is_empty, op_name, shape_of
 from ....ir.shapes import inverse_order
 from ...patterns import is_real
 from ...rules import Rewrite, Rules
+from ..primitives.kernels import device_kind
+from ..primitives.reductions import accumulator_dtype
 
 LAYERS = Rules()
-# A GPU spreads a row over 256 threads, so up to this length no thread adds more than 256 terms.
-_LONG_ROW = 2**16
 
 
 def has_rows(*tensors: relax.Expr) -> bool:
@@ -33,11 +33,9 @@ def row_kernel(
     rewrite: Rewrite, name: str, expression: Expr[Any], rank: int = 1, *, precise: bool = True
 ) -> relax.Expr:
     """The kernel of an expression over the last `rank` axes of its first operand."""
-    x, kind = expression.operands[0], rewrite.target.kind.name
-    count, wide = math.prod(shape_of(x)[-rank:]), compute_dtype(dtype_of(x))
-    is_short = count <= _LONG_ROW if isinstance(count, int) else rank == 1
-    # A CPU adds one term after another, so its float32 sums would drift.
-    summed = wide if is_short and kind != "llvm" else "float64"
+    x, kind = expression.operands[0], device_kind(rewrite)
+    wide = compute_dtype(dtype_of(x))
+    summed = accumulator_dtype(wide, math.prod(shape_of(x)[-rank:]), kind)
     scalars, shape = tir.Scalars(kind, precise), shape_of(x)
     call = tir.call_expression(
         rewrite.blocks, name, expression, shape, scalars, rank=rank, dtype=wide, sum_dtype=summed
@@ -48,7 +46,7 @@ def row_kernel(
 def along_last_axes(
     rewrite: Rewrite, x: relax.Expr, axes: Sequence[int], apply: Callable[[relax.Expr], relax.Expr]
 ) -> relax.Expr:
-    """Applies a function of rows to `axes`. TVM's GPU scheduler wants the reduced axes last."""
+    """Applies a function of rows to `axes`. A fusion inlines the permutes."""
     axes = [int(axis) % x.ty.ndim for axis in axes]
     order = [*(axis for axis in range(x.ty.ndim) if axis not in axes), *axes]
     result = apply(rewrite.permute(x, order))

@@ -1,6 +1,5 @@
 """Pooling. TVM's maximum drops NaN and -inf, and its average sums in the data's dtype."""
 
-import itertools
 import math
 from functools import partial, reduce
 from typing import Any
@@ -9,14 +8,11 @@ from tvm import relax
 
 from .... import tir
 from ....ir.queries import as_index, compute_dtype, dtype_of, op_name, shape_of
-from ....tir import Scalars, cpu_math, ordering
+from ....tir import cpu_math
 from ...patterns import before_upcast
 from ...rules import Rewrite
 from .kernels import LAYERS, has_rows
 
-_UNROLLED_WINDOW = 9
-# Where a maximum is a select, it repeats its operands, and TVM takes minutes to simplify nine.
-_UNROLLED_SELECTS = 4
 _UNROLLED_ON_CPU = 32
 # One thread adds up a window, so its error grows with the window's size.
 _LARGE_WINDOW = 256
@@ -70,41 +66,20 @@ def _maximum_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _maximum(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if (axes := _spatial_axes(call)) is None:
         return None
-    attrs, window, wide = call.attrs, call.attrs.pool_size, compute_dtype(dtype_of(call))
-    scalars = Scalars(rewrite.target.kind.name)
-    is_one_call = scalars.kind == "cuda" and wide == "float32"
-
-    def largest(values: list[Any]) -> Any:
-        if len(values) == 1:
-            return values[0]
-        return scalars.extreme("maximum", largest(values[::2]), largest(values[1::2]))
+    attrs, wide = call.attrs, compute_dtype(dtype_of(call))
 
     def kernel(x: tir.Tensor, shape: list[Any]) -> tir.Tensor:
-        def read(index: Any, tap: Any) -> tuple[Any, Any]:
-            """Whether a tap of a window is inside the data, and the value there."""
+        def term(index: Any, *tap: Any) -> Any:
             source = list(index)
             for i, axis in enumerate(axes):
                 start = index[axis] * attrs.strides[i] - attrs.padding[i]
                 source[axis] = start + tap[i] * attrs.dilation[i]
             inside = tir.in_bounds([source[a] for a in axes], [x.shape[a] for a in axes])
-            return inside, x(*source).astype(wide)
+            return tir.if_then_else(inside, x(*source).astype(wide), -math.inf)
 
-        def unrolled(*index: Any) -> Any:
-            taps, padding = itertools.product(*map(range, window)), tir.const(-math.inf, wide)
-            return largest([tir.if_then_else(*read(index, tap), padding) for tap in taps])
-
-        def highest_key(*index: Any) -> Any:
-            def key(*tap: Any) -> Any:
-                inside, value = read(index, tap)
-                return tir.if_then_else(inside, ordering.key_of(value), ordering.lowest_key(wide))
-
-            return tir.reduce("max", window, key)
-
-        # On a GPU, TVM gives each reduction 256 threads, and takes only its own reducers.
-        if math.prod(window) <= (_UNROLLED_WINDOW if is_one_call else _UNROLLED_SELECTS):
-            return tir.compute("max_pool", shape, unrolled)
-        keys = tir.compute("keys", shape, highest_key)
-        return tir.compute("max_pool", shape, lambda *i: ordering.float_of(keys(*i)))
+        return tir.compute(
+            "max_pool", shape, lambda *i: tir.reduce("maximum", attrs.pool_size, partial(term, i))
+        )
 
     x, shape = before_upcast(rewrite, call.args[0]), [as_index(size) for size in shape_of(call)]
     result = rewrite.kernel("max_pool", kernel, x, shape)

@@ -1,4 +1,4 @@
-"""Casts: each one rounds or wraps, whatever TVM fuses it with."""
+"""Casts: each one rounds or wraps as in torch."""
 
 from typing import Any
 
@@ -9,15 +9,13 @@ from ....descriptions.dtypes import E8M0, FLOAT, FP8, HALF, itemsize
 from ....ir.queries import compute_dtype, dtype_of, is_integer
 from ....tir import Scalars, like
 from ...rules import Rewrite
-from .kernels import device_kind, mapped, origin, rule, scalars_for
+from .kernels import device_kind, mapped, rule, scalars_for
 
 
 @rule("astype")
-def _fp8_on_llvm(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+def _fp8(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     (x,), dtype = call.args, dtype_of(call)
-    if device_kind(rewrite) != "llvm" or dtype == dtype_of(x):
-        return None
-    if dtype_of(x) not in (*FP8, E8M0) and dtype not in FP8:
+    if dtype == dtype_of(x) or (dtype_of(x) not in (*FP8, E8M0) and dtype not in FP8):
         return None
     if dtype in FP8:
         return rewrite.cast(x, dtype)
@@ -40,8 +38,6 @@ def _mended_cast(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> relax.Exp
 
     def element(value: Any) -> Any:
         value = value.astype(compute_dtype(source))
-        if scalars.kind == "llvm" and "bfloat16" in (source, dtype):
-            value = scalars.rounded(value.astype("float32"), "bfloat16")
         return _scalar_cast(scalars, value, compute_dtype(dtype)).astype(dtype)
 
     return mapped(rewrite, call, element, [x])
@@ -52,9 +48,7 @@ def _is_faulty(rewrite: Rewrite, call: relax.Call, x: relax.Expr) -> bool:
     if source in FLOAT and (dtype == "bool" or (is_integer(dtype) and itemsize(dtype) < 4)):
         return True
     if kind == "llvm":
-        # Inside a fused kernel, TVM keeps bfloat16 values in float32 and never rounds them.
-        computed = isinstance(origin(rewrite, x), relax.Call)
-        return dtype == "bfloat16" or (source == "bfloat16" and computed)
+        return False
     if is_integer(source) and is_integer(dtype):
         # The simplifier assumes that the cast keeps the value.
         return not np.can_cast(source, dtype)

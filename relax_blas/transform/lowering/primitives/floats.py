@@ -1,9 +1,8 @@
 """Elementwise operators on floats: NaN and infinity are kept, and float32 is precise."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 from tvm import relax
@@ -12,11 +11,10 @@ from .... import tir
 from ....descriptions.dtypes import FLOAT, HALF
 from ....ir.queries import compute_dtype, dtype_of, is_tensor, op_name
 from ....tir import Scalars, cpu_math, like
-from ....tir.scalars import FROM_LIBM, RELATIONS
+from ....tir.scalars import FROM_LIBM
 from ...rules import Rewrite
-from .kernels import copied, device_kind, mapped, origin, rule, scalar_value, scalars_for
+from .kernels import copied, device_kind, mapped, rule, scalar_value, scalars_for
 
-_NARROW = (*HALF, "float32")
 # Whether TVM's own lowering of a call would be wrong.
 Fault = Callable[[Rewrite, relax.Call], bool]
 
@@ -81,33 +79,9 @@ def _is_too_coarse(rewrite: Rewrite, call: relax.Call) -> bool:
     return _has_fast_math(rewrite, call) and scalars_for(rewrite).precise
 
 
-def _repeats_operand(rewrite: Rewrite, call: relax.Call) -> bool:
-    a, b = (origin(rewrite, x) for x in call.args)
-    return bool(a.same_as(b))
-
-
-def _may_cancel(rewrite: Rewrite, call: relax.Call) -> bool:
-    computed = any(isinstance(origin(rewrite, x), relax.Call) for x in call.args)
-    return computed and _on_gpu(rewrite, call)
-
-
-def _may_flush(rewrite: Rewrite, call: relax.Call) -> bool:
-    """Whether an operand, such as an exponential or a reciprocal, has kept its denormals."""
-    return _is_too_coarse(rewrite, call) and any(map(rewrite.graph.was_replaced, call.args))
-
-
 def _has_literal_zero(rewrite: Rewrite, call: relax.Call) -> bool:
-    """Whether the simplifier may find that an operand is 0, and with it the result."""
-
-    def is_zero(x: relax.Expr) -> bool:
-        source = origin(rewrite, x)
-        while op_name(source) in ("astype", "broadcast_to", "expand_dims", "reshape", "squeeze"):
-            source = origin(rewrite, source.args[0])
-        if op_name(source) in ("full", "full_like"):
-            source = source.args[1]
-        return op_name(source) in ("zeros", "zeros_like") or scalar_value(rewrite, source) == 0
-
-    return any(map(is_zero, call.args))
+    """TVM writes a constant into its kernel, and then takes a product with 0 for 0."""
+    return any(scalar_value(rewrite, x) == 0 for x in call.args)
 
 
 def _function(name: str) -> Callable[..., Any]:
@@ -160,38 +134,32 @@ def _against_infinity(relation: str, scalars: Scalars, x: Any) -> Any:
     return scalars.compare(relation, tir.intrinsic("abs", x), like(x, math.inf))
 
 
+_POWERS: dict[float, Callable[[Scalars, Any], Any]] = {
+    2: lambda _, x: x * x,
+    3: lambda _, x: x * x * x,
+    4: lambda _, x: x * x * x * x,
+    0.5: _function("sqrt"),
+    -0.5: _function("rsqrt"),
+    -1: lambda s, x: s.divide(like(x, 1), x),
+}
+
+
 @rule("power")
-def _small_power(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """A precise `pow` is slow, and a few products are as good."""
-    exponent = scalar_value(rewrite, call.args[1])
-    if exponent not in (2, 3, 4):
-        return None
-    return _in_floats(
-        rewrite, call, lambda _, x: reduce(operator.mul, [x] * int(exponent)), call.args[:1]
-    )
+def _simple_power(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """A precise `pow` is slow."""
+    function = _POWERS.get(scalar_value(rewrite, call.args[1]))
+    return function and _in_floats(rewrite, call, function, call.args[:1])
 
 
 @rule("sin", "cos")
 def _sin_or_cos_on_cpu(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """Also in float64 between two casts, as the importers spell it for a GPU's sake."""
-    (x,), dtype = call.args, dtype_of(call)
-    if dtype == "float64":
-        before, after = rewrite.graph.call(x, "astype"), rewrite.graph.consumer(rewrite.var)
-        if before is None or op_name(after) != "astype" or dtype_of(after) not in _NARROW:
-            return None
-        x = before.args[0]
-    if not _has_no_vectors(rewrite, call) or dtype_of(x) not in _NARROW:
+    if not _has_no_vectors(rewrite, call) or dtype_of(call) == "float64":
         return None
-
-    def element(x: Any) -> Any:
-        value = cpu_math.sin_or_cos(str(op_name(call)), x)
-        return value.astype(compute_dtype(dtype)).astype(dtype)
-
-    return mapped(rewrite, call, element, [copied(rewrite, x, "float32")])
+    name = str(op_name(call))
+    return _in_floats(rewrite, call, lambda _, x: cpu_math.sin_or_cos(name, x).astype("float32"))
 
 
-_mend("subtract", Scalars.subtract, _repeats_operand, _may_cancel)
-_mend("multiply", Scalars.multiply, _has_literal_zero, _may_flush)
+_mend("multiply", Scalars.multiply, _has_literal_zero)
 _mend("divide", Scalars.divide, _has_literal_zero, _has_fast_math)
 _mend("floor_divide", _floor_divide)
 _mend("floor_mod", _floor_mod)
@@ -201,7 +169,7 @@ _mend("atan2", _function("atan2"), _is_half, _has_fast_math)
 _mend("log_add_exp", _log_add_exp)
 _mend("negative", Scalars.negative, _is_too_coarse)
 _mend("sign", _sign, _has_fast_math)
-_mend("abs", _function("abs"), _is_too_coarse)
+_mend("abs", _function("abs"), _has_fast_math)
 _mend("exp", Scalars.exp, _is_half, _is_too_coarse, _has_no_vectors)
 _mend("tanh", _function("tanh"), _is_half, _is_too_coarse, _on_llvm)
 _mend("log", _function("log"), _is_half, _has_fast_math, _has_no_vectors)
@@ -222,9 +190,7 @@ _mend("nn.relu", Scalars.relu)
 for _name in ("maximum", "minimum"):
     _mend(_name, lambda s, a, b, name=_name: s.extreme(name, a, b))
 
-for _name in RELATIONS:
-    _faults = () if _name == "not_equal" else (_repeats_operand, _on_gpu)
-    _mend(_name, lambda s, a, b, name=_name: s.compare(name, a, b), *_faults)
+_mend("not_equal", lambda s, a, b: s.compare("not_equal", a, b))
 _mend("isnan", lambda _, x: tir.intrinsic("isnan", x), _is_half)
 _mend("isinf", partial(_against_infinity, "equal"), _is_half, _on_gpu)
 _mend("isfinite", partial(_against_infinity, "less"))

@@ -5,17 +5,16 @@ from typing import Any
 from tvm import relax
 
 from ....ir.gathering import Locate, gather
-from ....ir.queries import dtype_of, has_shape, is_integer, is_tensor, shape_of
+from ....ir.queries import has_shape, is_tensor, shape_of
 from ....tir import read_broadcast
 from ...rules import Rewrite
-from .checks import checked
 from .kernels import rule
 
 
-def _checked(
+def _gathered(
     rewrite: Rewrite, call: relax.Call, x: relax.Expr, indices: Any, locate: Locate
 ) -> relax.Expr | None:
-    return checked(rewrite, gather(rewrite, x, indices, shape_of(call), locate, wrap=True))
+    return gather(rewrite, x, indices, shape_of(call), locate, wrap=True)
 
 
 @rule("take")
@@ -27,7 +26,7 @@ def _take(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     ids = ids if is_tensor(ids) else rewrite.tensor(getattr(ids, "value", ids), "int64")
     first = int(call.attrs.axis or 0) % x.ty.ndim
     last = first + ids.ty.ndim
-    return _checked(
+    return _gathered(
         rewrite, call, x, ids, lambda i, ids: [*i[:first], ids(*i[first:last]), *i[last:]]
     )
 
@@ -36,7 +35,7 @@ def _take(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 def _gather_elements(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     x, ids = call.args
     axis = int(call.attrs.axis) % x.ty.ndim
-    return _checked(rewrite, call, x, ids, lambda i, ids: [*i[:axis], ids(*i), *i[axis + 1 :]])
+    return _gathered(rewrite, call, x, ids, lambda i, ids: [*i[:axis], ids(*i), *i[axis + 1 :]])
 
 
 @rule("gather_nd")
@@ -47,7 +46,7 @@ def _gather_nd(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     def locate(i: list[Any], ids: Any) -> list[Any]:
         return [*i[:batch], *(ids(*i[:rank], k) for k in range(depth)), *i[rank:]]
 
-    return _checked(rewrite, call, x, ids, locate)
+    return _gathered(rewrite, call, x, ids, locate)
 
 
 @rule("index_tensor")
@@ -62,17 +61,4 @@ def _index_tensor(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     def locate(i: list[Any], indices: list[Any]) -> list[Any]:
         return [*(read_broadcast(ids, i[:rank]) for ids in indices), *i[rank:]]
 
-    return _checked(rewrite, call, x, indices, locate)
-
-
-@rule("arange")
-def _arange(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """TVM's fusion crashes on a start that is a symbol of its own."""
-    start, _, step = call.args
-    if not is_integer(dtype_of(call)) or all(hasattr(x, "value") for x in (start, step)):
-        return None
-
-    def element(index: list[Any], start: Any, step: Any) -> Any:
-        return (start + index[0] * step).astype(dtype_of(call))
-
-    return rewrite.compute("arange", shape_of(call), element, start, step)
+    return _gathered(rewrite, call, x, indices, locate)

@@ -1,5 +1,6 @@
 """Elementwise operators on integers: they wrap around, and no operand stops the process."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,17 +8,29 @@ from tvm import relax
 
 from .... import tir
 from ....descriptions.dtypes import itemsize
-from ....ir.queries import dtype_of, is_integer, op_name
+from ....ir.queries import dtype_of, is_integer, is_tensor, op_name
+from ....matching.effects import RESHAPES
 from ....tir import Scalars, like
 from ...rules import Rewrite
-from .checks import checked
 from .kernels import device_kind, mapped, rule, scalar_value
+
+
+def _is_small(rewrite: Rewrite, x: relax.Expr, depth: int = 6) -> bool:
+    """Whether it is an index that was computed from numbers alone, and is far from wrapping."""
+    call: Any = rewrite.graph.value_of(x) if depth else None
+    if op_name(call) == "arange":
+        return all(tir.is_static(y) and abs(int(y)) < 2**24 for y in call.args)
+    if op_name(call) in ("add", "subtract", "abs", "negative", "mod", "floor_mod", *RESHAPES):
+        return all(_is_small(rewrite, y, depth - 1) for y in call.args if is_tensor(y))
+    return abs(math.inf if (number := scalar_value(rewrite, x)) is None else number) < 2**24
 
 
 def _mend(name: str, function: Callable[..., Any]) -> None:
     @rule(name)
     def replace(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-        if not is_integer(dtype_of(call)):
+        # Left plain, index arithmetic stays visible to a fusion.
+        is_index = dtype_of(call) == "int64" and all(_is_small(rewrite, x) for x in call.args)
+        if is_index or not is_integer(dtype_of(call)):
             return None
         scalars = Scalars(device_kind(rewrite))
         return mapped(rewrite, call, lambda *values: function(scalars, *values))
@@ -109,4 +122,4 @@ def _division(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     # As in torch, a GPU does not stop for it.
     error = "ValueError: an integer is divided by zero"
     is_cpu = rewrite.target.kind.name == "llvm"
-    return checked(rewrite, mapped(rewrite, call, divided, error=error if is_cpu else None))
+    return mapped(rewrite, call, divided, error=error if is_cpu else None)

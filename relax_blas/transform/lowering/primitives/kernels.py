@@ -8,7 +8,7 @@ from tvm import relax
 from ....ir.queries import dtype_of, has_shape, is_constant, is_tensor, op_name, shape_of
 from ....tir import Scalars, read_broadcast
 from ...rules import Rewrite, Rule, Rules
-from .usage import usage_in
+from ..usage import usage_in
 
 PRIMITIVES = Rules()
 

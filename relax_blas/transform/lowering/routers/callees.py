@@ -11,8 +11,10 @@ import tvm
 from tvm import relax
 
 from .... import tir
-from ....ir.queries import has_shape, is_tensor, op_name, shape_of
+from ....ir.queries import is_tensor, op_name, shape_of
 from ....ir.shapes import Dimension, same_size, simplify
+from ...legalizing import legalized
+from ..checks import raising
 from ..sorts import is_sortable, top_by_ranks
 
 # The most elements of a tensor in one row, and the most steps that a loop may take for a row.
@@ -97,14 +99,13 @@ class Callee:
         return True
 
 
-def callee_of(mod: tvm.IRModule, call: relax.Expr) -> Callee | None:
+def callee_of(mod: tvm.IRModule, call: relax.Expr, target_kind: str) -> Callee | None:
     """None unless the call is a kernel of plain loops."""
-    if op_name(call) not in ("call_tir", "call_tir_inplace"):
-        if (legalized := _legalized(call)) is None:
-            return None
-        mod, call = legalized
-    loops = [nest.as_parallel() for nest in tir.nests_of(mod[call.args[0]]) or ()]
-    if not loops or not all(loops) or not (bound := tir.bind_call(mod[call.args[0]], call)):
+    if not (found := legalized(mod, call, _legalize_topk if is_short_top(call) else None)):
+        return None
+    kernel = raising(*found, target_kind)
+    loops = [nest.as_parallel() for nest in tir.nests_of(kernel) or ()]
+    if not loops or not all(loops) or not (bound := tir.bind_call(kernel, found[1])):
         return None
     arguments = {own: x for own, x in bound.arguments.items() if is_tensor(x)}
     return Callee(list(filter(None, loops)), arguments, list(bound.results), bound.sizes)
@@ -112,16 +113,3 @@ def callee_of(mod: tvm.IRModule, call: relax.Expr) -> Callee | None:
 
 def _legalize_topk(blocks: relax.BlockBuilder, call: relax.Call) -> relax.Call:
     return tir.call(blocks, "topk", top_by_ranks, call.args[0], call.attrs)
-
-
-def _legalized(call: relax.Expr) -> tuple[tvm.IRModule, relax.Call] | None:
-    """The kernel that TVM would make of an operator, or ours for a `topk`, if that is one call."""
-    legalize: Any = op_name(call) and call.op.get_attr("FLegalize")
-    if op_name(call) == "topk":
-        legalize = is_short_top(call) and _legalize_topk
-    if not legalize or not all(has_shape(x) for x in call.args if is_tensor(x)):
-        return None
-    blocks = relax.BlockBuilder()
-    blocks._begin_binding_block()
-    result, emitted = blocks.normalize(legalize(blocks, call)), blocks._end_block().bindings
-    return (blocks.get(), result) if op_name(result) == "call_tir" and not emitted else None

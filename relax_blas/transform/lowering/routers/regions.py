@@ -28,7 +28,10 @@ def fuse_routers(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     for name, function in open_functions(mod).items():
         if any(is_short_top(x.value) for x in bindings_of(function)):
             users = users_in(function)
-            fused = (type(x)(_Block(mod, x, users).fused(blocks)) for x in function.body.blocks)
+            fused = (
+                type(x)(_Block(mod, x, users, target.kind.name).fused(blocks))
+                for x in function.body.blocks
+            )
             blocks.update_func(name, with_blocks(function, fused))
             changed = True
     return blocks.get() if changed else mod
@@ -36,9 +39,13 @@ def fuse_routers(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
 
 class _Block:
     def __init__(
-        self, mod: tvm.IRModule, block: relax.BindingBlock, users: dict[relax.Var, list[Any]]
+        self,
+        mod: tvm.IRModule,
+        block: relax.BindingBlock,
+        users: dict[relax.Var, list[Any]],
+        target_kind: str,
     ) -> None:
-        self._mod, self._block, self.users = mod, block, users
+        self._mod, self._block, self.users, self._kind = mod, block, users, target_kind
         self.values = {x.var: x.value for x in block.bindings if isinstance(x, relax.VarBinding)}
         self.position: dict[Any, float] = {x.var: i for i, x in enumerate(block.bindings)}
         # Nothing is moved across these.
@@ -49,7 +56,7 @@ class _Block:
 
     def callee(self, var: relax.Var) -> Callee | None:
         if var not in self._callees:
-            self._callees[var] = callee_of(self._mod, self.values[var])
+            self._callees[var] = callee_of(self._mod, self.values[var], self._kind)
         return self._callees[var]
 
     def fused(self, blocks: relax.BlockBuilder) -> list[relax.Binding]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tvm import relax
 
-from ....descriptions.dtypes import FP8, HALF
-from ....ir.queries import (
+from ...descriptions.dtypes import FP8, HALF
+from ...ir.queries import (
     bindings_of,
     dtype_of,
     has_shape,
@@ -16,7 +16,7 @@ from ....ir.queries import (
     op_name,
     shape_of,
 )
-from ....matching.graph import Graph
+from ...matching.graph import Graph
 
 # These do not magnify an error in the last bits of an operand much.
 _STABLE = {

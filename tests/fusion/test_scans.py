@@ -2,13 +2,13 @@
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import op
 
 from relax_blas import Offload
 from relax_blas.target_libs import stock_pipeline
 from relax_blas.transform.external_allocator import compile_with_external_allocator
+from support.gpu_schedules import gpu_schedules
 from support.operators import Operators
 from support.platforms import cuda_target, modules_of_kind
 
@@ -51,19 +51,9 @@ def test_what_follows_the_scan_of_a_constant_is_precise(target):
     g.check(target)
 
 
-def test_a_gpus_kernels_give_those_values_one_thread_at_a_time(monkeypatch):
-    def serial(loop):
-        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
-
-    g = scans(300_000)
-    mod = Offload(cuda_target(), ["cublas"])(g.module())
-    assert "R.cum" not in mod["main"].script()
-    for name, function in mod.functions_items():
-        if isinstance(function, tirx.PrimFunc):
-            body = tvm_ffi.structural_map(function.body, (tirx.For, serial))
-            mod[name] = function.with_body(body)
-    monkeypatch.setattr(g, "compile", lambda target, _: tvm.compile(mod, target))
-    g.check(tvm.target.Target("llvm"))
+def test_a_gpus_kernels_give_those_values_one_thread_at_a_time():
+    with gpu_schedules():
+        scans(300_000).check(tvm.target.Target("llvm"))
 
 
 def test_no_threads_scalar_is_left_in_global_memory():
