@@ -53,8 +53,16 @@ class AttentionComposite(Composite):
     def body(self, builder: Builder, label: str, *arguments: relax.Expr) -> relax.Expr:
         return self.stages(builder, label, *arguments)[-1]
 
+    def stock_body(self, builder: Builder, *arguments: relax.Expr) -> relax.Expr:
+        return self.stages(builder, self.name, *arguments, is_for_stock_tvm=True)[-1]
+
     def stages(
-        self, builder: Builder, label: str, *arguments: relax.Expr, softmax_dtype: str | None = None
+        self,
+        builder: Builder,
+        label: str,
+        *arguments: relax.Expr,
+        softmax_dtype: str | None = None,
+        is_for_stock_tvm: bool = False,
     ) -> list[relax.Expr]:
         """The scores when scaled, capped and masked, then the probabilities and the result."""
         query, key, value = arguments[:3]
@@ -70,6 +78,10 @@ class AttentionComposite(Composite):
         masked = capped
         for mask in (*self.masks(arguments), *self._band(builder, *shape_of(scaled)[2:])):
             if dtype_of(mask) == "bool":
+                if is_for_stock_tvm:
+                    # On CUDA, TVM misreads a tensor of bools in a matmul's epilogue. The
+                    # view keeps it from fusing the mask there.
+                    masked = builder.emit(op.memory.view(masked, masked.ty.shape))
                 masked = builder.emit(
                     op.where(mask, masked, relax.const(-math.inf, compute_dtype(dtype)))
                 )

@@ -39,6 +39,10 @@ class Composite(ABC):
     def body(self, builder: Builder, label: str, *arguments: relax.Expr) -> relax.Expr:
         """Emits it in plain Relax. The names of variables that reports show start with `label`."""
 
+    def stock_body(self, builder: Builder, *arguments: relax.Expr) -> relax.Expr:
+        """The function's own body. Only stock TVM compiles that, so it may avoid TVM's faults."""
+        return self.body(builder, self.name, *arguments)
+
     @staticmethod
     def of(holder: relax.Function | relax.Call) -> Any:
         """The composite that a function is, or that a tagged call calls."""
@@ -57,7 +61,7 @@ class Composite(ABC):
         blocks.begin_scope(parameters)
         blocks._begin_dataflow_block()
         try:
-            result = blocks.emit_output(self.body(builder, self.name, *parameters))
+            result = blocks.emit_output(self.stock_body(builder, *parameters))
         finally:
             block = blocks._end_block()
             blocks.end_scope()

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 import tvm
 from scipy import special
 from tvm import relax
@@ -13,7 +15,8 @@ from relax_blas.ir.attention import AttentionComposite
 from relax_blas.ir.builder import Builder
 from relax_blas.ir.composites import is_composite
 from support.functions import assert_near, candidates, exactly, normal, run, without_libs
-from support.platforms import cuda_target
+from support.models import Function
+from support.platforms import cuda_target, modules_of_kind
 
 CPU = tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})
 ARRAYS = normal("float32", x=(2, 4, 9, 8), k=(2, 2, 7, 8), bias=(7,))
@@ -116,3 +119,13 @@ def test_tvm_can_inline_it_for_a_pass_that_takes_only_main():
     mod = transform.InlinePrivateFunctions()(PASSES["BindSymbolicVars"](model()))
     mod = transform.FuseOpsByPattern(MATMULS)(mod)
     assert transform.MergeCompositeFunctions()(mod).script().count('"Codegen": "other"') == 2
+
+
+def test_stock_tvm_reads_no_mask_in_a_matmuls_epilogue():
+    """It would load two bools as two halves."""
+    q, k = (torch.zeros(1, 2, length, 64).half() for length in (24, 8))
+    model = Function(lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True))
+    target = cuda_target(max_shared_memory_per_block=49152)
+    compiled = tvm.compile(relax_blas.from_torch(model, (q, k)), target)
+    source = modules_of_kind("cuda", compiled.mod)[0].inspect_source("cuda")
+    assert "bool* __restrict__" in source and "*(ushort2*)" not in source
