@@ -12,7 +12,6 @@
 from .assertions import asserting_guards, assertion, host_assertion
 from .cuda_math import to_fp8
 from .kernels import (
-    OPAQUE,
     BoundCall,
     Kernel,
     bind_call,

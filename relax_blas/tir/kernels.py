@@ -17,9 +17,9 @@ from .values import Value, Variable, alike, dtype_of, is_static, is_symbol, like
 
 Kernel = Any
 # The attributes of a kernel that TVM fuses with nothing: 8 is `OpPatternKind.kOpaque`.
-OPAQUE = {"op_pattern": 8}
+_OPAQUE = {"op_pattern": 8}
 _IS_SCHEDULED = "tirx.is_scheduled"
-SCHEDULED = {**OPAQUE, _IS_SCHEDULED: True}
+_SCHEDULED = {**_OPAQUE, _IS_SCHEDULED: True}
 
 
 def is_kernel(function: Any) -> bool:
@@ -62,7 +62,7 @@ def call_scheduled(
         return te.extern(shapes, tensors, statement, name, dtypes)
 
     shapes = [[alike(size)[0] for size in shape] for shape, _ in outputs]
-    return call(blocks, name, definition, list(inputs), shapes, *sizes, attrs=SCHEDULED)
+    return call(blocks, name, definition, list(inputs), shapes, *sizes, attrs=_SCHEDULED)
 
 
 def scheduled_kernel(
@@ -86,7 +86,7 @@ def scheduled_kernel(
     symbols = list(tirx.analysis.undefined_vars(statement, [*leading, *buffers]))
     kernel = tirx.PrimFunc([*leading, *buffers[:inputs], *symbols, *buffers[inputs:]], statement)
     kernel = substitute(kernel, {x: symbol(x.name, dtype_of(x)) for x in symbols})
-    return kernel.with_attrs({**SCHEDULED, "tirx.noalias": True, "s_tir": True}), symbols
+    return kernel.with_attrs({**_SCHEDULED, "tirx.noalias": True, "s_tir": True}), symbols
 
 
 def call_scatter(
@@ -129,7 +129,7 @@ def call_scatter(
     carrier, arguments, _ = relax.utils.gen_call_tir_inputs(definition, shape, targets, *args)
     body = tvm_ffi.structural_map(carrier.body, (s_tir.SBlock, with_stores))
     kernel = tirx.PrimFunc(carrier.params[:-1], body, attrs=carrier.attrs)
-    added = blocks.add_func(kernel.without_attr("tirx.noalias").with_attrs(OPAQUE | attrs), name)
+    added = blocks.add_func(kernel.without_attr("tirx.noalias").with_attrs(_OPAQUE | attrs), name)
     places, types = list(range(len(targets))), [x.ty for x in targets]
     return relax.op.call_tir_inplace(added, relax.Tuple(arguments), places, types)
 

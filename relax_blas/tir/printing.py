@@ -22,7 +22,6 @@ from ..descriptions.activations import ACTIVATIONS
 from ..descriptions.dtypes import HALF
 from ..descriptions.expressions import FUNCTIONS, Expr
 from .kernels import call
-from .ordering import float_of, key_of
 from .scalars import Scalars
 from .tensors import Tensor, compute, read_broadcast, reduce
 from .values import (
@@ -102,8 +101,7 @@ class _Printer:
         if op == "row_sum":
             return _cast(self._rows(op, "sum", args[0]), self.dtype)
         if op == "row_max":
-            highest = self._rows(op, "max", lambda *i: key_of(args[0](*i)))
-            return lambda *i: float_of(highest(*i))
+            return self._rows(op, "maximum", args[0])
         if op in ("layer_norm", "rms_norm"):
             return self._norm(node, args[0])
         if op.endswith("softmax"):
@@ -143,12 +141,7 @@ class _Printer:
         rows, columns = self.shape[: -self.rank], self.shape[-self.rank :]
         term = _cast(x, self.sum_dtype) if reducer == "sum" else x
 
-        def element(*row: Value) -> Value:
-            if is_one(self._columns):  # On CUDA, TVM runs what follows such a reduction twice.
-                return term(*row, *[0] * self.rank)
-            return reduce(reducer, columns, partial(term, *row))
-
-        reduced = compute(name, rows, element)
+        reduced = compute(name, rows, lambda *row: reduce(reducer, columns, partial(term, *row)))
         return lambda *i: reduced(*i[: len(rows)])
 
     @property

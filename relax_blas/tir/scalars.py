@@ -1,8 +1,8 @@
 """Arithmetic on one element, which gives what IEEE 754 and two's complement say.
 
 TVM's simplifier treats floats as real numbers, and integers as if they never overflowed: it
-rewrites `x - x` to 0, `(a + b) - b` to `a`, and `not a < b` to `b <= a`. On a GPU it sees all the
-operators of a fused kernel as one expression; on the CPU it sees one operator at a time.
+rewrites `x - x` to 0, `(a + b) - b` to `a`, and `not a < b` to `b <= a`. In a fusion it sees
+one operator at a time.
 """
 
 import math

@@ -24,7 +24,7 @@ def _extreme(name: str, identity: float) -> Any:
     return te.comm_reducer(lambda a, b: keeping_nan(name, a, b), lambda x: const(identity, x))
 
 
-# "max" drops NaN and starts from the lowest finite number, but TVM's GPU scheduler knows it.
+# "max" drops NaN and starts from the lowest finite number, which suits a softmax.
 # "maximum" and "minimum" keep NaN and the infinities.
 _REDUCERS = {
     "sum": te.sum,

@@ -58,7 +58,7 @@ class CostModel:
     ) -> Cost:
         """The cost of `region`, if each of the `chosen` matches is one launch.
 
-        The `rivals` take what they can of the rest, and TVM fuses each chain that is left. A part
+        The `rivals` take what they can of the rest, and each chain that is left is a fusion. A part
         of a rival that is cut off from the others is a launch of its own.
         """
         graph, matches = self._graph, [*chosen, *rivals]

@@ -207,7 +207,7 @@ class _Walk:
             finally:
                 emitted = list(blocks._end_block().bindings)
             if result is not None:
-                # TVM fuses nothing across an alias.
+                # A later rule would have to look through an alias.
                 own = (b.value for b in emitted if result.same_as(b.var) and _is_pure_call(b))
                 return [*emitted, relax.VarBinding(var, next(own, result))]
         return []
