@@ -108,5 +108,5 @@ def test_every_operator(target):
 
 
 def test_every_operator_compiles_for_cuda():
-    executable = tvm.compile(module("cuda", together=False), cuda_target())
+    executable = tvm.compile(module("cuda", together=False), cuda_target(libs=["cublas"]))
     assert modules_of_kind("cuda", executable.mod)
