@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(relax_blas LANGUAGES CXX)
 
 # A backend that is ON and cannot be built stops the build.
-option(RELAX_BLAS_CBLAS "Build the OpenBLAS backend" ON)
+option(RELAX_BLAS_CBLAS "Build the CPU backend" ON)
 option(RELAX_BLAS_CUDA "Build the cuBLASLt and CUTLASS backends" ON)
 option(RELAX_BLAS_CUDNN "Build the cuDNN backend, if RELAX_BLAS_CUDA is on" ON)
 set(RELAX_BLAS_ROCM AUTO CACHE STRING "Build the hipBLASLt backend: ON, OFF, or AUTO if ROCm is found")
@@ -22,7 +22,7 @@ set(RELAX_BLAS_GPU_SOURCES
   src/gpu/scratch.cc)
 
 if(RELAX_BLAS_CBLAS)
-  include(cmake/OpenBLAS.cmake)
+  include(cmake/CPU.cmake)
 endif()
 if(RELAX_BLAS_CUDA)
   include(cmake/CUDA.cmake)

@@ -140,6 +140,8 @@ class Backend(ABC):
     remedy: ClassVar[str]
     # Whether `lower` waits for a compiler.
     compiles: ClassVar[bool] = False
+    # Whether it takes constant weights in the layout of descriptions/panels.py.
+    reads_panels: ClassVar[bool] = False
     # By `Description.kind`.
     implementations: ClassVar[Mapping[str, Implementation[Any]]]
 

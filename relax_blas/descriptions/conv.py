@@ -36,7 +36,11 @@ class Axis:
 
 @dataclass(frozen=True)
 class Conv(Description):
-    """`m` counts the images, and `batch` is empty. It accumulates in float32 or wider."""
+    """`m` counts the images, and `batch` is empty. It accumulates in float32 or wider.
+
+    Of int8 or uint8, it convolves their differences from their zero points in int32. The source has
+    at most one zero point, and the weight one for each filter.
+    """
 
     kind = "conv"
 
@@ -50,6 +54,10 @@ class Conv(Description):
     epilogue: Expr[Operand]
     transposed: bool = False
     tf32: bool = False
+    source_zero: Operand | int = 0
+    weight_zero: Operand | int = 0
+    # Whether the weight is in the layout of panels.py, so that its strides mean nothing.
+    packed: bool = False
 
     @property
     def source_shape(self) -> tuple[Size, ...]:
@@ -76,10 +84,13 @@ class Conv(Description):
         yield self.source, "the images"
         yield self.weight, "the weight"
         yield self.output, "the output"
+        zeros = self.source_zero, self.weight_zero
+        yield from ((x, "a zero point") for x in zeros if isinstance(x, Operand))
         yield from ((operand, "a bias or residual") for operand in self.epilogue.operands)
 
     def features(self) -> set[str]:
-        return {SHORT_NAMES.get(self.source.dtype, self.source.dtype)}
+        dtype = self.source.dtype.removeprefix("u")
+        return {SHORT_NAMES.get(dtype, dtype)}
 
     def with_precision(self, precision: Precision) -> Conv:
         return replace(self, tf32=precision.tf32 and self.source.dtype == "float32")

@@ -14,8 +14,9 @@ E8M0 = "float8_e8m0fnu"
 E2M1 = "float4_e2m1fn"
 # Two of these share a byte, the first in its low half.
 NIBBLES = ("uint4", "int4", E2M1)
+BYTES = ("int8", "uint8")
 # The dtypes of weight-only quantized weights.
-CODES = (*NIBBLES, "int8", "uint8", *FP8)
+CODES = (*NIBBLES, *BYTES, *FP8)
 READABLE = (*FLOAT, *FP8, E8M0, "int8")
 # The names of dtypes in a backend's `Support`.
 SHORT_NAMES = {

@@ -6,7 +6,8 @@ float64 where the operation is; only `cast` and `store` round.
 
 It is generic in its operands: tensors of the graph while a finder builds it, and `Operand`s in a
 description. tuning/evaluation.py evaluates it with numpy, backends/generated/printing.py prints it
-as CUDA and tir/printing.py as TIR, and src/cblas/interpreter.h interprets it.
+as CUDA and tir/printing.py as TIR. On the CPU, src/cblas/epilogue.h runs it in the micro-kernel's
+registers, and src/cblas/interpreter.h a row at a time.
 """
 
 from __future__ import annotations
@@ -47,6 +48,7 @@ OPERATORS = {
     **dict.fromkeys(NORMS, "f>f"),
     **dict.fromkeys(("row_sum", "row_max"), "f>f"),  # The same in every column.
     "log_softmax": "f>f",
+    "round": "f>f",  # To a whole number, and ties to the even one.
     "load_index": ">i",  # An `operand` of integers.
     "gather": "i>f",  # `operand`, in the column that its argument gives.
     "partner": "f>f",  # Its argument in the other column of a `pairing`, times this column's sign.

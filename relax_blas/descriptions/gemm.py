@@ -19,11 +19,14 @@ from .sizes import ONE, Size
 _SCALING_FEATURES = {"block": "block scales", "mx": "MXFP8", "other": "other block scales"}
 WEIGHT_ONLY_FEATURES = ("4-bit weights", "8-bit weights")
 ROUTED_FEATURE = "experts"
+# Integer operands that are unsigned or have zero points, and an epilogue that rounds to integers.
+INTEGER_FEATURES = ZERO_POINTS, REQUANTIZATION = "zero points", "requantization"
 FEATURES = (
     *SHORT_NAMES.values(),
     *_SCALING_FEATURES.values(),
     *WEIGHT_ONLY_FEATURES,
     ROUTED_FEATURE,
+    *INTEGER_FEATURES,
 )
 
 
@@ -46,7 +49,10 @@ class Matrix:
     """A matmul operand whose columns run along K: `a` is M x K and `b` is N x K.
 
     Its values are `(operand - origin - zero) * scale + shift`. A weight-only quantized `b` may be
-    dequantized to the dtype of `a`, which rounds them.
+    dequantized to the dtype of `a`, which rounds them. In an integer GEMM, the origin or the zero
+    point is within the operand's dtype, and is the same along K.
+
+    If `packed`, the operand is in the layout of panels.py, and its strides mean nothing.
     """
 
     operand: Operand
@@ -54,6 +60,7 @@ class Matrix:
     zero: BlockScale | None = None
     origin: float = 0
     shift: BlockScale | None = None
+    packed: bool = False
 
     @property
     def blocks(self) -> tuple[BlockScale, ...]:
@@ -187,7 +194,13 @@ class Gemm(Description):
         if self.is_weight_only:
             widths = {WEIGHT_ONLY_FEATURES[p.b.dtype not in NIBBLES] for p in self.products}
             return needed | widths | {SHORT_NAMES[self.a.dtype]}
-        needed |= {SHORT_NAMES.get(matrix.dtype, matrix.dtype) for matrix in self.matrices}
+        if self.accumulator == "int32":
+            if any(x.dtype == "uint8" or x.zero or x.origin for x in self.matrices):
+                needed.add(ZERO_POINTS)
+            if any(product.epilogue.find("round") for product in self.products):
+                needed.add(REQUANTIZATION)
+        dtypes = (matrix.dtype.removeprefix("u") for matrix in self.matrices)
+        needed |= {SHORT_NAMES.get(dtype, dtype) for dtype in dtypes}
         return needed | {_SCALING_FEATURES[self.scaling]} if self.scaling else needed
 
     def with_precision(self, precision: Precision) -> Gemm:

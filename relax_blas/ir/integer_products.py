@@ -1,4 +1,4 @@
-"""Products of int8 and uint8 matrices with zero points, as the int8 matmul that libraries have."""
+"""Products of int8 and uint8 tensors with zero points, in int32."""
 
 from tvm import relax
 from tvm.relax import op
@@ -7,19 +7,30 @@ from .builder import Builder
 from .queries import dtype_of, is_constant, shape_of
 
 
-def integer_product(
+def centered(builder: Builder, codes: relax.Expr, zero: relax.Expr | None) -> relax.Expr:
+    """`codes - zero` in int32: an operand of an integer matmul or convolution."""
+    values = builder.cast(codes, "int32")
+    if zero is None or (is_constant(zero) and not zero.value.numpy().any()):
+        return values
+    return builder.emit(values - builder.cast(zero, "int32"))
+
+
+def int8_product(
     builder: Builder,
     a: relax.Expr,
     b: relax.Expr,
     a_zero: relax.Expr | None = None,
     b_zero: relax.Expr | None = None,
 ) -> relax.Expr:
-    """`(a - a_zero) @ (b - b_zero)` in int32. Zero points broadcast, and are the same along K."""
+    """`(a - a_zero) @ (b - b_zero)` as the plain int8 matmul that a GPU's library has.
+
+    Zero points broadcast, and are the same along K.
+    """
     if a.ty.ndim == 1 or b.ty.ndim == 1:
         matrices = [
             op.expand_dims(x, axis) if x.ty.ndim == 1 else x for x, axis in ((a, 0), (b, 1))
         ]
-        product = integer_product(builder, *map(builder.emit, matrices), a_zero, b_zero)  # type: ignore[call-arg]
+        product = int8_product(builder, *map(builder.emit, matrices), a_zero, b_zero)  # type: ignore[call-arg]
         *batch, rows, columns = shape_of(product)
         kept = [size for size, x in ((rows, a), (columns, b)) if x.ty.ndim > 1]
         return builder.reshape(product, [*batch, *kept])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from tvm import relax
 
 from ..descriptions.conv import Axis, Conv
-from ..descriptions.dtypes import FLOAT, itemsize
+from ..descriptions.dtypes import FLOAT, FP8, itemsize
 from ..descriptions.expressions import Expr, composed
 from ..descriptions.gemm import label
 from ..descriptions.operands import Operand
@@ -18,6 +18,7 @@ from ..ir.convolution import CONVOLUTIONS, logical_axes
 from ..ir.queries import compute_dtype, dtype_of, op_name
 from .gemm.consumers import Link, bindings_in, follow, prefixes
 from .gemm.reader import Readings
+from .gemm.weights import read_codes
 from .match import Finder, Match, Part
 from .producers import Term, trace
 from .signatures import Numbering
@@ -44,7 +45,10 @@ class ConvFinder(Finder):
         shapes = [graph.shape(x) for x in (*call.args, var)]
         if not all(shapes) or (orders := logical_axes(call)) is None:
             return "its shapes are unknown, or its layouts are tiled"
-        if any(dtype_of(x) not in FLOAT for x in (*call.args, var)):
+        if dtype_of(var) == "int32" and not str(op_name(call)).endswith("transpose"):
+            if not all(map(self._codes, call.args, orders, (0, 1))):
+                return "it is not of bytes with one zero point, or with one for each filter"
+        elif any(dtype_of(x) not in FLOAT for x in (*call.args, var)):
             return "it is not of floats"
         assert shapes[0] and shapes[1]
         if not all(size.static for size in (*shapes[1], shapes[0][orders[0][1]])):
@@ -61,11 +65,15 @@ class ConvFinder(Finder):
 
     def _readings(self, site: _Site, orders: list[list[int]]) -> Iterator[list[Match]]:
         graph, call = self.graph, self.graph.values[site.var]
-        accumulator = compute_dtype(dtype_of(site.var))
+        is_integer = dtype_of(site.var) == "int32"
+        accumulator = "int32" if is_integer else compute_dtype(dtype_of(site.var))
         chain = [*site.stem, *follow(graph, site.stem[-1].end, site.frame, accumulator)[1:]]
-        chains = [x for x in prefixes(graph, chain, len(site.stem)) if dtype_of(x[-1].end) in FLOAT]
-        readings = (self._terms(x, order) for x, order in zip(call.args, orders, strict=False))
-        pairs = [(x, w) for x, w in product(*readings) if x.dtype == w.dtype]
+        chains = [
+            x for x in prefixes(graph, chain, len(site.stem)) if dtype_of(x[-1].end) not in FP8
+        ]
+        read = map(self._codes, call.args, orders, (0, 1))
+        readings = read if is_integer else map(self._terms, call.args, orders)
+        pairs = [(x, w) for x, w in product(*readings) if is_integer or x.dtype == w.dtype]
         # Prefer operands before an upcast, and then those whose channels are contiguous.
         pairs.sort(key=lambda pair: (itemsize(pair[0].dtype), sum(map(_is_scattered, pair))))
         if not pairs:
@@ -78,6 +86,15 @@ class ConvFinder(Finder):
         moved = (term.viewed(lambda view: view.permute(order)) for term in plain if term.is_aligned)
         return [term for term in moved if term and term.view.strides()]
 
+    def _codes(self, expr: relax.Expr, order: list[int], varying: int) -> list[Term]:
+        """Bytes whose zero point may vary along so many of the first axes."""
+        codes = read_codes(self.graph, expr)
+        term = codes and codes.viewed(lambda view: view.permute(order))
+        if not term or not term.view.strides():
+            return []
+        by_axis = term.zero.view.strides() if term.zero else ()
+        return [term] if by_axis is not None and set(by_axis[varying:]) <= {ZERO} else []
+
     def _match(
         self, site: _Site, source: Term, weight: Term, chain: Sequence[Link]
     ) -> Match | None:
@@ -86,9 +103,9 @@ class ConvFinder(Finder):
         epilogue = composed(link.function for link in chain).with_operands(
             lambda readings: _operand(readings, site.order, output)
         )
-        terms = [source, weight, *epilogue.operands]
-        if any(term.dtype not in FLOAT for term in terms):
+        if any(term.dtype not in FLOAT for term in epilogue.operands):
             return None
+        terms = [source, weight, *source.parameters, *weight.parameters, *epilogue.operands]
         computed = bindings_in(chain)
         bindings = frozenset(computed).union(
             *(link.shared for link in chain), *(term.bindings for term in terms)
@@ -141,8 +158,10 @@ class ConvFinder(Finder):
         described = epilogue.with_operands(operand)
         sizes = channels.factor, filters.factor, int(attrs.groups)
         is_transposed = str(op_name(call)).endswith("transpose")
+        zeros = [operand(x.zero) if x.zero else int(x.origin) for x in (source, weight)]
         signature = numbering.signature([output.source])
-        return Conv(signature, (), images, *sizes, axes, *operands, described, is_transposed)
+        conv = Conv(signature, (), images, *sizes, axes, *operands, described, is_transposed)
+        return replace(conv, source_zero=zeros[0], weight_zero=zeros[1])
 
 
 def _is_scattered(term: Term) -> bool:

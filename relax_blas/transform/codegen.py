@@ -15,12 +15,15 @@ from tvm import relax
 from ..backends import BACKENDS
 from ..backends.base import Backend, Job
 from ..backends.modules import create_module
+from ..descriptions.panels import with_packed
 from ..descriptions.signature import Precision
 from ..host.devices import Device, cuda_device, device_of
 from ..matching.functions import recover
 
 # What a function's body cannot say.
 _OPTIONS = "relax_blas.options"
+# The positions of the arguments that its calls will pass as panels.
+PACKED = "relax_blas.packed"
 _BACKGROUND: ContextVar[Callable[[Any], None] | None] = ContextVar("background", default=None)
 
 
@@ -92,6 +95,8 @@ def compiling_in_background() -> Iterator[Callable[[tvm.runtime.Module], None]]:
 def read_job(backend: Backend, function: relax.Function) -> tuple[Job[Any], list[relax.Expr]]:
     """The job of a BYOC function, and the constants bound in it."""
     description, constants = recover(function)
+    if PACKED in function.attrs:
+        description = with_packed(description, list(map(int, function.attrs[PACKED])))
     if _OPTIONS in function.attrs:
         options = json.loads(str(function.attrs[_OPTIONS]))
         names = tuple(options["architectures"])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tvm
 from tvm import relax
 
 from .. import backends as registry
 from ..autoload import codegen_name
-from ..descriptions.signature import Precision
+from ..descriptions.signature import Description, Precision
 from ..host.devices import device_of
 from ..ir.composites import is_composite
 from ..target_libs import OFFLOADED
@@ -23,12 +23,19 @@ from .fusing import fuse, fusions_of
 from .legalized import holds_legalized_matmuls, raise_legalized
 from .lowering import lower
 from .lowering.checks import with_checks
+from .packing import mark_packed, pass_packed
 from .planning import Planner
 from .repacking import keep_packed, repack_constants
 from .report import Report
 from .rewriting import Rewriter
 
 _CONSTANTS = "const_name_to_constant"
+
+
+class _Partitioned(NamedTuple):
+    mod: tvm.IRModule
+    report: Report
+    packable: dict[str, Description]
 
 
 class _Options:
@@ -71,7 +78,7 @@ class _Options:
             raise ValueError("no target: pass one, or run inside `with target:`")
         return target
 
-    def partition(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
+    def partition(self, mod: tvm.IRModule) -> _Partitioned:
         if not isinstance(mod, tvm.IRModule):
             raise TypeError(f"expected an IRModule, but got {type(mod).__name__}")
         target = self.current_target()
@@ -89,13 +96,15 @@ class _Options:
             mod = raise_legalized(mod, target)
         mod = FOLDS.apply(canonicalize(mod, target), target)
         mod, codes = repack_constants(EXPANSIONS.apply(mod, target))
-        mod, report = Rewriter(planner).rewrite(mod)
-        return keep_packed(mod, codes), report
+        rewriter = Rewriter(planner)
+        mod, report = rewriter.rewrite(mod)
+        return _Partitioned(keep_packed(mod, codes), report, rewriter.packable)
 
     def offload(self, mod: tvm.IRModule, has_runtime: bool = False) -> tuple[tvm.IRModule, Report]:
         """`has_runtime` says that our runtime will be loaded, even if nothing is offloaded."""
-        (partitioned, report), target = self.partition(mod), self.current_target()
-        lowered = hoist_frozen(lower(_run_codegen(with_cpu_check(partitioned, target)), target))
+        (partitioned, report, packable), target = self.partition(mod), self.current_target()
+        marked, layouts = mark_packed(with_cpu_check(partitioned, target), packable)
+        lowered = hoist_frozen(lower(pass_packed(_run_codegen(marked), layouts), target))
         modules = lowered.attrs.get("external_mods") or ()
         has_threads = has_runtime or any(each.kind == "relax_blas" for each in modules)
         fused, fusions = fuse(lowered, target, has_threads=has_threads)
@@ -112,7 +121,7 @@ class Partition(_Options):
     """Moves each operation that a backend accepts, with what it fuses, into a BYOC function."""
 
     def transform_module(self, mod: tvm.IRModule, _context: object) -> tvm.IRModule:
-        return self.partition(mod)[0]
+        return self.partition(mod).mod
 
 
 @tvm.transform.module_pass(opt_level=0, name="relax_blas.Offload")
@@ -157,6 +166,6 @@ def explain(
 ) -> Report:
     """What `Offload` with the same arguments does with each matmul and other operation."""
     chosen = _Options(target, backends, tune, **options)
-    (partitioned, report), current = chosen.partition(mod), chosen.current_target()
+    (partitioned, report, _), current = chosen.partition(mod), chosen.current_target()
     report.operations.extend(fusions_of(lower(partitioned, current), current))
     return report

@@ -10,6 +10,7 @@ from tvm import relax
 
 from ..autoload import codegen_name
 from ..backends.base import Job
+from ..descriptions.signature import Description
 from ..ir.queries import is_tagged
 from ..matching.effects import Aliases, has_in_place_calls
 from ..matching.finders import FINDERS
@@ -30,6 +31,8 @@ class Rewriter:
         self._planner, self._reporter = planner, Reporter()
         # Identical layers share one function.
         self._functions: dict[tuple[str, Job, int], relax.GlobalVar] = {}
+        # What the functions of backends that read packed weights compute, by their names.
+        self.packable: dict[str, Description] = {}
 
     def rewrite(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
         functions = {
@@ -134,6 +137,8 @@ class Rewriter:
             precision = precision_of(graph, match, self._planner.precision)
             function = with_job(function.with_attrs(attributes), job, precision)
             self._functions[key] = self._builder.add_func(function, symbol)
+            if launch.backend.reads_panels:
+                self.packable[symbol] = match.description
         return self._functions[key]
 
 

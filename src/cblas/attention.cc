@@ -1,45 +1,43 @@
-// Attention on OpenBLAS, one tile of the scores at a time, so memory does not grow with the
-// lengths.
+// Attention one tile of the scores at a time, so memory does not grow with the lengths.
 //
-// As in FlashAttention, a task takes a block of one head's queries through the blocks of keys with
-// an online softmax: it keeps row_max and row_sum, and rescales the accumulators as row_max grows.
+// As in FlashAttention, a task takes a block of queries through the blocks of keys with an online
+// softmax: it keeps row_max and row_sum, and rescales the accumulators as row_max grows. The query
+// heads that share their keys are rows of one block, so those are read once.
 #include "core/attention.h"
 
-#include <cblas.h>
-
-#include "cblas/convert.h"
 #include "cblas/interpreter.h"
 #include "cblas/kernels.h"
+#include "cblas/multiply.h"
 #include "cblas/threads.h"
-#include "cblas/vectors.h"
 
 namespace relax_blas {
 namespace {
 
-constexpr int64_t kQueryBlock = 128, kKeyBlock = 512;
+constexpr int64_t kBlockRows = 96, kKeyBlock = 512;
 
-struct AttentionBuffers {
-  std::vector<float> queries, panel, scores, accumulators, row_max, row_sum;
-  std::vector<uint8_t> attended;
-};
-
+// Its rows run over `heads`, and within each over `queries`.
 class QueryBlock {
  public:
-  QueryBlock(const Attention& attention, const BoundCall& call, int64_t sequence, int64_t head,
-             int64_t first, AttentionBuffers& buffers)
+  QueryBlock(const Attention& attention, const BoundCall& call, int64_t sequence, Range heads,
+             Range queries)
       : attention_(attention),
         call_(call),
         sequence_(sequence),
-        head_(head),
-        first_(first),
-        rows_(std::min(kQueryBlock, call(attention.queries) - first)),
-        buffers_(buffers) {}
+        heads_(heads),
+        queries_(queries),
+        rows_(heads.count * queries.count),
+        // An odd number of cache lines, so that the rows of a tile do not evict each other.
+        score_pitch_(Padded(std::min(kKeyBlock, call(attention.keys))) + 16),
+        pitch_(Padded(attention.value_head_dim)) {}
 
   void Run() {
-    LoadRows(attention_.query, head_, first_, rows_, attention_.head_dim, buffers_.queries);
-    buffers_.accumulators.assign(rows_ * attention_.value_head_dim, 0);
-    buffers_.row_max.assign(rows_, -INFINITY);
-    buffers_.row_sum.assign(rows_, 0);
+    const int64_t head_dim = attention_.head_dim;
+    for (int64_t head = 0; head < heads_.count; ++head) {
+      LoadMatrix(MatrixOf(attention_.query, heads_.start + head, queries_.start), queries_.count,
+                 head_dim, scaled_ + head * queries_.count * head_dim, head_dim);
+    }
+    const float scale = attention_.scale;
+    Simd().apply(Op::kMultiply, scaled_, rows_ * head_dim, &scale, false);
     const auto [begin, end] = KeyRange();
     for (int64_t start = begin; start < end; start += kKeyBlock) {
       int64_t from = start, count = std::min(kKeyBlock, end - start);
@@ -49,6 +47,9 @@ class QueryBlock {
   }
 
  private:
+  int64_t HeadOf(int64_t row) const { return heads_.start + row / queries_.count; }
+  int64_t QueryOf(int64_t row) const { return queries_.start + row % queries_.count; }
+
   template <typename T>
   void Read(const Operand& operand, int64_t head, int64_t row, int64_t column, int64_t count,
             T* values) const {
@@ -61,12 +62,10 @@ class QueryBlock {
            row * call_(operand.row_stride()) + column * call_(operand.column_stride());
   }
 
-  void LoadRows(const Operand& operand, int64_t head, int64_t first, int64_t rows, int64_t columns,
-                std::vector<float>& values) const {
-    values.resize(rows * columns);
-    for (int64_t row = 0; row < rows; ++row) {
-      Read(operand, head, first + row, 0, columns, &values[row * columns]);
-    }
+  Strided MatrixOf(const Operand& operand, int64_t head, int64_t first_row) const {
+    const Strided whole{operand.dtype, operand.Start(call_), call_(operand.row_stride()),
+                        call_(operand.column_stride())};
+    return whole.From(Offset(operand, head, first_row, 0));
   }
 
   // The keys that the causal and sliding-window bounds leave to this block of queries.
@@ -75,22 +74,24 @@ class QueryBlock {
     int64_t begin = 0, end = call_(attention_.keys);
     if (mask.fill) return {begin, end};  // With a finite fill, masked-out keys still count.
     for (const Bound& bound : mask.first) {
-      if (bound.is_diagonal()) begin = std::max(begin, first_ + bound.Offset(call_));
+      if (bound.is_diagonal()) begin = std::max(begin, queries_.start + bound.Offset(call_));
     }
     for (const Bound& bound : mask.last) {
-      if (bound.is_diagonal()) end = std::min(end, first_ + rows_ + bound.Offset(call_));
+      if (bound.is_diagonal()) end = std::min(end, queries_.end() + bound.Offset(call_));
     }
     return {begin, end};
   }
 
   void ApplyBound(const Bound& bound, bool is_last, int64_t start, int64_t count) {
     int64_t positions[kKeyBlock];
-    if (bound.key_positions) Read(*bound.key_positions, head_, 0, start, count, positions);
-    for (int64_t row = 0; row < rows_; ++row) {
-      int64_t limit = first_ + row;
-      if (bound.positions) Read(*bound.positions, head_, first_ + row, 0, 1, &limit);
+    for (int64_t row = 0; row < mask_rows_; ++row) {
+      if (bound.key_positions && row % queries_.count == 0) {
+        Read(*bound.key_positions, HeadOf(row), 0, start, count, positions);
+      }
+      int64_t limit = QueryOf(row);
+      if (bound.positions) Read(*bound.positions, HeadOf(row), QueryOf(row), 0, 1, &limit);
       limit += bound.Offset(call_);
-      uint8_t* attended = &buffers_.attended[row * kKeyBlock];
+      uint8_t* attended = attended_ + row * score_pitch_;
       if (!bound.key_positions) {
         const int64_t edge = std::clamp(limit, start - 1, start + count) - start + is_last;
         const int64_t split = std::clamp<int64_t>(edge, 0, count);
@@ -104,23 +105,37 @@ class QueryBlock {
     }
   }
 
+  // One head's mask serves the others, unless it reads something of each.
+  int64_t MaskRows() const {
+    const Mask& mask = attention_.mask;
+    bool by_head = false;
+    auto note = [&](const std::optional<Operand>& x) { by_head |= x && call_(x->strides[1]); };
+    for (const auto* bounds : {&mask.first, &mask.last}) {
+      for (const Bound& bound : *bounds) note(bound.positions), note(bound.key_positions);
+    }
+    for (const Flag& flag : mask.flags) by_head |= call_(flag.operand.strides[1]) != 0;
+    return by_head ? rows_ : queries_.count;
+  }
+
   // Computes the tile's mask, and trims fully masked keys off both ends. False if none is left.
   bool MaskTile(int64_t& start, int64_t& count) {
     const Mask& mask = attention_.mask;
     skipped_ = 0;
     masked_ = !mask.first.empty() || !mask.last.empty() || !mask.flags.empty();
     if (!masked_) return true;
-    buffers_.attended.assign(rows_ * kKeyBlock, 1);
+    std::fill_n(attended_, mask_rows_ * score_pitch_, 1);
     for (const Bound& bound : mask.first) ApplyBound(bound, false, start, count);
     for (const Bound& bound : mask.last) ApplyBound(bound, true, start, count);
     uint8_t set[kKeyBlock], any[kKeyBlock] = {};
-    for (int64_t row = 0; row < rows_; ++row) {
-      uint8_t* attended = &buffers_.attended[row * kKeyBlock];
+    const int64_t keys = count;  // The compiler must assume that storing a byte changes `count`.
+    for (int64_t row = 0; row < mask_rows_; ++row) {
+      uint8_t* attended = attended_ + row * score_pitch_;
       for (const Flag& flag : mask.flags) {
-        Read(flag.operand, head_, first_ + row, start, count, set);
-        for (int64_t i = 0; i < count; ++i) attended[i] &= (set[i] != 0) != flag.hides;
+        const bool hides = flag.hides;
+        Read(flag.operand, HeadOf(row), QueryOf(row), start, keys, set);
+        for (int64_t i = 0; i < keys; ++i) attended[i] &= (set[i] != 0) != hides;
       }
-      for (int64_t i = 0; i < count; ++i) any[i] |= attended[i];
+      for (int64_t i = 0; i < keys; ++i) any[i] |= attended[i];
     }
     if (mask.fill) return true;
     while (count && !any[count - 1]) --count;
@@ -133,28 +148,28 @@ class QueryBlock {
   // Calls `visit(done, length, offset)` for each run of keys that lie a constant stride apart in an
   // operand of a bias, with the count of the keys before it and the offset of its first element.
   template <typename Visit>
-  void ForEachRun(const Operand& operand, int64_t query, int64_t start, int64_t count,
+  void ForEachRun(const Operand& operand, int64_t row, int64_t start, int64_t count,
                   Visit visit) const {
     auto offset = [&](int axis, int64_t index) {
       const int64_t split = attention_.splits[axis], inner = call_(operand.strides[axis]);
       if (!split) return index * inner;
       return index / split * call_(operand.strides[4 + axis]) + index % split * inner;
     };
-    const int64_t row = offset(0, sequence_) + offset(1, head_) + offset(2, query);
+    const int64_t first = offset(0, sequence_) + offset(1, HeadOf(row)) + offset(2, QueryOf(row));
     const int64_t split = attention_.splits[3];
     for (int64_t done = 0, length; done < count; done += length) {
       length = std::min(count - done, split ? split - (start + done) % split : count);
-      visit(done, length, row + offset(3, start + done));
+      visit(done, length, first + offset(3, start + done));
     }
   }
 
-  void ComputeBias(const Expression& bias, int64_t query, int64_t start, int64_t count,
+  void ComputeBias(const Expression& bias, int64_t row, int64_t start, int64_t count,
                    float* result) const {
     // For a gather, `values` holds its indices at first.
     auto read = [&](const Node& node, float* values, auto&&...) {
       const Operand& operand = *node.operand;
       const int64_t step = call_(operand.strides[3]);
-      ForEachRun(operand, query, start, count, [&](int64_t done, int64_t length, int64_t offset) {
+      ForEachRun(operand, row, start, count, [&](int64_t done, int64_t length, int64_t offset) {
         float* run = values + done;
         if (node.op != Op::kGather) {
           return Load(operand.dtype, operand.Start(call_), offset, step, length, run);
@@ -176,66 +191,81 @@ class QueryBlock {
   }
 
   void ModifyScores(int64_t row, int64_t start, int64_t count, float* scores) const {
+    const simd::FloatKernels& kernels = Simd();
     if (attention_.cap) {
       const float cap = *attention_.cap;
-      for (int64_t i = 0; i < count; ++i) scores[i] = cap * std::tanh(scores[i] / cap);
+      kernels.apply(Op::kDivide, scores, count, &cap, false);
+      kernels.apply(Op::kTanh, scores, count, &cap, false);
+      kernels.apply(Op::kMultiply, scores, count, &cap, false);
     }
-    float buffer[kKeyBlock];
+    alignas(64) float buffer[kKeyBlock];
     for (const Expression& bias : attention_.biases) {
-      ComputeBias(bias, first_ + row, start, count, buffer);
-      for (int64_t i = 0; i < count; ++i) scores[i] += buffer[i];
+      ComputeBias(bias, row, start, count, buffer);
+      kernels.apply(Op::kAdd, scores, count, buffer, true);
     }
     if (masked_) {
-      const uint8_t* attended = &buffers_.attended[row * kKeyBlock + skipped_];
-      const float fill = attention_.mask.fill.value_or(-INFINITY);
-      if (attention_.mask.fill && !attention_.mask.replaces) {
-        for (int64_t i = 0; i < count; ++i) scores[i] += attended[i] ? 0 : fill;
-      } else {
-        for (int64_t i = 0; i < count; ++i) scores[i] = attended[i] ? scores[i] : fill;
-      }
+      const Mask& mask = attention_.mask;
+      kernels.mask(scores, count, attended_ + row % mask_rows_ * score_pitch_ + skipped_,
+                   mask.fill.value_or(-INFINITY), mask.fill && !mask.replaces);
     }
-    if (attention_.rounding) {
-      uint16_t rounded[kKeyBlock];
-      Store(*attention_.rounding, rounded, 0, count, scores);
-      Load(*attention_.rounding, rounded, 0, 1, count, scores);
-    }
+    if (attention_.rounding) RoundRow(*attention_.rounding, scores, count);
   }
 
-  RELAX_BLAS_FOR_EACH_CPU void OnlineSoftmax(int64_t row, int64_t start, int64_t count,
-                                             float* scores) {
-    ModifyScores(row, start, count, scores);
-    const float base = UpdateRowMax(row, MaxOf(scores, count, -INFINITY));
-    for (int64_t i = 0; i < count; ++i) scores[i] = DecayingExp(scores[i] - base);
-    buffers_.row_sum[row] += Fold(scores, count, 0.0f, std::plus(), [](float x) { return x; });
+  // output = x @ b.T, or with `adds` output += x @ b.T. The output's rows are padded to whole
+  // tiles.
+  void Multiply(const float* x, int64_t x_pitch, const Weights& b, float* output, int64_t pitch,
+                bool adds) const {
+    Scratch scratch;
+    if (FewRows::Suits(b, rows_)) {
+      float* product = adds ? scratch.Take<float>(rows_ * pitch) : output;
+      auto read = [&](float* values, int64_t step) {
+        for (int64_t row = 0; row < rows_; ++row) {
+          std::copy_n(x + row * x_pitch, b.channels, values + row * step);
+        }
+      };
+      FewRows(rows_, b.channels, scratch).Multiply(b, rows_, read, {0, b.n}, product, pitch);
+      if (adds) Simd().apply(Op::kAdd, output, rows_ * pitch, product, true);
+      return;
+    }
+    const int64_t only_tap = 0, *offsets = scratch.Multiples(rows_, pitch);
+    const Left left{reinterpret_cast<const char*>(x), scratch.Multiples(rows_, 4 * x_pitch),
+                    &only_tap};
+    Multiplier(b, false, rows_, {0, b.n}, Cut::Evenly(b.channels, b.channels))
+        .Run([&](Range) { return left; },
+             [&](simd::TileJob& job, simd::TileKernel kernel, Range columns) {
+               job.output = {output + columns.start, offsets};
+               if (adds) job.initial = job.output;
+               kernel(job);
+             });
   }
 
   void Accumulate(int64_t start, int64_t count) {
-    const int head_dim = attention_.head_dim, width = attention_.value_head_dim;
-    const int64_t kv_head = head_ / attention_.group;
-    buffers_.scores.resize(rows_ * count);
-    LoadRows(attention_.key, kv_head, start, count, head_dim, buffers_.panel);
-    scipy_cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, rows_, count, head_dim,
-                      attention_.scale, buffers_.queries.data(), head_dim, buffers_.panel.data(),
-                      head_dim, 0, buffers_.scores.data(), count);
+    const int64_t head_dim = attention_.head_dim, kv_head = heads_.start / attention_.group;
+    const Weights keys{{MatrixOf(attention_.key, kv_head, start)}, count, head_dim};
+    Multiply(scaled_, head_dim, keys, scores_, score_pitch_, false);
     for (int64_t row = 0; row < rows_; ++row) {
-      OnlineSoftmax(row, start, count, &buffers_.scores[row * count]);
+      float* scores = scores_ + row * score_pitch_;
+      ModifyScores(row, start, count, scores);
+      const float base = UpdateRowMax(row, Simd().row_max(scores, count));
+      row_sum_[row] += Simd().exp_and_sum(scores, count, base);
     }
-    LoadRows(attention_.value, kv_head, start, count, width, buffers_.panel);
-    scipy_cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, rows_, width, count, 1,
-                      buffers_.scores.data(), count, buffers_.panel.data(), width, 1,
-                      buffers_.accumulators.data(), width);
+    const Strided values = MatrixOf(attention_.value, kv_head, start).Transposed();
+    Multiply(scores_, score_pitch_, {{values}, attention_.value_head_dim, count}, accumulators_,
+             pitch_, true);
   }
 
   // Raises row_max to `candidate` if that is larger. Returns what to subtract from the scores.
   float UpdateRowMax(int64_t row, float candidate) {
-    if (candidate > buffers_.row_max[row]) {
-      const float factor = DecayingExp(buffers_.row_max[row] - candidate);
-      const int64_t width = attention_.value_head_dim;
-      for (int64_t i = 0; i < width; ++i) buffers_.accumulators[row * width + i] *= factor;
-      buffers_.row_sum[row] *= factor;
-      buffers_.row_max[row] = candidate;
+    if (candidate > row_max_[row]) {
+      // Before the first score that counts, all is zero or NaN, and stays so.
+      if (row_max_[row] != -INFINITY) {
+        const float factor = std::exp(row_max_[row] - candidate);
+        Simd().apply(Op::kMultiply, accumulators_ + row * pitch_, pitch_, &factor, false);
+        row_sum_[row] *= factor;
+      }
+      row_max_[row] = candidate;
     }
-    return buffers_.row_max[row] == -INFINITY ? 0 : buffers_.row_max[row];
+    return row_max_[row] == -INFINITY ? 0 : row_max_[row];
   }
 
   void Finish() {
@@ -244,26 +274,36 @@ class QueryBlock {
     for (int64_t row = 0; row < rows_; ++row) {
       if (attention_.sinks) {
         float sink = 0;
-        Read(*attention_.sinks, head_, first_ + row, 0, 1, &sink);
+        Read(*attention_.sinks, HeadOf(row), QueryOf(row), 0, 1, &sink);
         const float base = UpdateRowMax(row, sink);
-        buffers_.row_sum[row] += DecayingExp(sink - base);
+        row_sum_[row] += std::exp(sink - base);
       }
-      const float row_sum = buffers_.row_sum[row];
+      const float row_sum = row_sum_[row];
       const bool is_zero = call_(attention_.keys) == 0 ||
                            (attention_.zeroes_empty_rows && row_sum == 0) ||
                            (attention_.zeroes_nan_rows && std::isnan(row_sum));
-      float* out = &buffers_.accumulators[row * width];
-      for (int64_t i = 0; i < width; ++i) out[i] = is_zero ? 0 : out[i] / row_sum;
-      Store(output.dtype, output.Start(call_), Offset(output, head_, first_ + row, 0), width, out);
+      float* out = accumulators_ + row * pitch_;
+      Simd().apply(Op::kDivide, out, width, &row_sum, false);
+      if (is_zero) std::fill_n(out, width, 0.f);
+      Store(output.dtype, output.Start(call_), Offset(output, HeadOf(row), QueryOf(row), 0), width,
+            out);
     }
   }
 
   const Attention& attention_;
   const BoundCall& call_;
-  const int64_t sequence_, head_, first_, rows_;
+  const int64_t sequence_;
+  const Range heads_, queries_;
+  const int64_t rows_, score_pitch_, pitch_, mask_rows_ = MaskRows();
   bool masked_ = false;
   int64_t skipped_ = 0;
-  AttentionBuffers& buffers_;
+  Scratch scratch_;
+  float* const scaled_ = scratch_.Take<float>(rows_ * attention_.head_dim);
+  float* const scores_ = scratch_.Take<float>(rows_ * score_pitch_);
+  float* const accumulators_ = scratch_.Filled(rows_ * pitch_, 0.f);
+  float* const row_max_ = scratch_.Filled(rows_, -INFINITY);
+  float* const row_sum_ = scratch_.Filled(rows_, 0.f);
+  uint8_t* const attended_ = scratch_.Take<uint8_t>(mask_rows_ * score_pitch_);
 };
 
 class CblasAttention final : public Kernel {
@@ -271,20 +311,24 @@ class CblasAttention final : public Kernel {
   explicit CblasAttention(const Function& function) : attention_{{function.operation}} {}
 
   void Run(BoundCall& call) final {
-    const int64_t heads = call(attention_.heads), all_heads = call(attention_.sequences) * heads;
-    const int64_t queries = call(attention_.queries);
-    const int64_t blocks = (queries + kQueryBlock - 1) / kQueryBlock;
-    auto run = [&](int64_t task) {
+    const int64_t group = attention_.group, kv_heads = call(attention_.heads) / group;
+    const int64_t groups = call(attention_.sequences) * kv_heads, count = call(attention_.queries);
+    const int threads = ThreadsFor(double(groups) * (group * count + 4) * call(attention_.keys) *
+                                   (attention_.head_dim + 16) / 8);
+    // A decoding step has few groups, and cuts them so that each thread gets as many heads.
+    const bool is_uneven = count * group <= kBlockRows && groups < 2 * threads && groups % threads;
+    const int64_t pieces = is_uneven ? threads / std::gcd<int64_t>(groups, threads) : 1;
+    const Cut heads = Cut::Evenly(group, std::min(kBlockRows, CeilDiv(group, pieces)));
+    const Cut queries = Cut::Evenly(count, kBlockRows / heads.length, 2);
+    ParallelFor(groups * heads.count() * queries.count(), threads, [&](int64_t task) {
       // Under a causal mask the last blocks take longest, so they start first.
-      const int64_t head = task % all_heads, block = blocks - 1 - task / all_heads;
-      static thread_local AttentionBuffers
-          buffers;  // Keeps its capacity, so a warm call allocates nothing.
-      QueryBlock(attention_, call, head / heads, head % heads, block * kQueryBlock, buffers).Run();
-    };
-    // Waking a thread costs about as much as a million multiplications.
-    const double work =
-        2.0 * all_heads * (queries + 8) * call(attention_.keys) * attention_.head_dim;
-    ParallelFor(all_heads * blocks, work < 2e6 ? 1 : AllowedThreads(), std::cref(run));
+      const Range own_queries = queries[queries.count() - 1 - task % queries.count()];
+      task /= queries.count();
+      const Range own = heads[task / groups];
+      task %= groups;
+      const Range own_heads{task % kv_heads * group + own.start, own.count};
+      QueryBlock(attention_, call, task / kv_heads, own_heads, own_queries).Run();
+    });
   }
 
  private:

@@ -2,22 +2,13 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <limits>
 #include <type_traits>
 
+#include "cblas/instruction_sets.h"
 #include "core/dtype.h"
-
-// Compiles a function, and all that it calls, for each width of vectors. The loader picks one.
-#if defined(__x86_64__) && __GNUC__ >= 12
-#define RELAX_BLAS_FOR_EACH_CPU \
-  __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default"), flatten))
-#else
-#define RELAX_BLAS_FOR_EACH_CPU
-#endif
 
 namespace relax_blas {
 
@@ -117,76 +108,39 @@ void WithElements(DType dtype, void* data, Visit visit) {
   }
 }
 
-// A lookup table from a byte to its two 4-bit values.
-template <typename T>
-struct NibblePairs {
-  explicit NibblePairs(DType dtype) {
-    constexpr float kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    const int sign = dtype == DType::kInt4 ? 8 : 0;
-    for (int i = 0; i < 512; ++i) {
-      const int code = i / 2 >> i % 2 * 4 & 15;
-      of[i / 2][i % 2] = static_cast<T>(dtype == DType::kE2M1 ? kE2M1[code] : (code ^ sign) - sign);
-    }
-  }
-
-  T of[256][2];
-};
-
-template <typename T>
-void LoadNibbles(DType dtype, const uint8_t* bytes, int64_t count, T* values) {
-  static const NibblePairs<T> kTables[] = {
-      NibblePairs<T>(DType::kUInt4), NibblePairs<T>(DType::kInt4), NibblePairs<T>(DType::kE2M1)};
-  const auto& pairs = kTables[static_cast<int>(dtype) - static_cast<int>(DType::kUInt4)].of;
-  for (int64_t i = 0; i < count / 2; ++i)
-    std::memcpy(values + 2 * i, pairs[bytes[i]], 2 * sizeof(T));
-  if (count % 2) values[count - 1] = pairs[bytes[count / 2]][0];
+inline float NibbleAt(DType dtype, const void* data, int64_t index) {
+  constexpr float kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const int code = static_cast<const uint8_t*>(data)[index / 2] >> index % 2 * 4 & 15;
+  return dtype == DType::kE2M1 ? kE2M1[code] : dtype == DType::kInt4 ? (code ^ 8) - 8 : code;
 }
 
-// The value of each code of an 8-bit float, which is quicker to look up than to compute.
-template <typename Element>
-const std::array<float, 256>& ValuesOf() {
-  static const auto values = [] {
-    std::array<float, 256> each;
-    for (int code = 0; code < 256; ++code)
-      each[code] = BitCast<Element>(static_cast<uint8_t>(code));
-    return each;
-  }();
-  return values;
-}
-
-template <typename From, typename To>
-RELAX_BLAS_FOR_EACH_CPU void Convert(const From* from, int64_t count, To* to) {
-  for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
-}
-
-// The conversions that are hot enough to compile for each width of vectors.
-template <typename T, typename Element>
-constexpr bool kIsCommon =
-    std::is_same_v<T, float> && sizeof(Element) <= 4 && !std::is_same_v<Element, int32_t>;
-
-// Converts `count` strided elements to T. 4-bit ones must start at a whole byte, with stride 1.
+// Converts `count` strided elements to T. 4-bit ones must start at a whole byte.
 template <typename T>
 [[gnu::noinline]] void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count,
                             T* values) {
-  if (IsNibble(dtype)) {
-    return LoadNibbles(dtype, static_cast<uint8_t*>(data) + offset / 2, count, values);
+  if constexpr (std::is_same_v<T, float>) {
+    if (stride == 1 && Simd().load(dtype, data, &offset, 1, count, values, 0)) return;
+  }
+  if constexpr (std::is_same_v<T, uint8_t>) {
+    if (stride == 1 && dtype == DType::kBool) {
+      std::memcpy(values, static_cast<T*>(data) + offset, count);
+      return;
+    }
+  }
+  for (int64_t i = 0; IsNibble(dtype) && i < count; ++i) {
+    values[i] = static_cast<T>(NibbleAt(dtype, data, offset + i * stride));
   }
   WithElements(dtype, data, [&](auto* elements) {
-    using Element = std::remove_pointer_t<decltype(elements)>;
-    if constexpr (sizeof(Element) == 1 && std::is_class_v<Element>) {
-      const auto& table = ValuesOf<Element>();
-      for (int64_t i = 0; i < count; ++i) values[i] = table[elements[offset + i * stride].bits];
-    } else if (kIsCommon<T, Element> && stride == 1) {
-      if constexpr (kIsCommon<T, Element>) Convert(elements + offset, count, values);
-    } else {
-      for (int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(elements[offset + i * stride]);
-    }
+    for (int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(elements[offset + i * stride]);
   });
 }
 
 template <typename T>
 [[gnu::noinline]] void Store(DType dtype, void* data, int64_t offset, int64_t count,
                              const T* values, int64_t stride = 1) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (stride == 1 && Simd().store(dtype, data, &offset, 1, count, values, 0)) return;
+  }
   WithElements(dtype, data, [&](auto* elements) {
     using Element = std::remove_pointer_t<decltype(elements)>;
     elements += offset;
@@ -195,12 +149,20 @@ template <typename T>
         elements[i * stride] = static_cast<Element>(static_cast<int64_t>(values[i]));
       }
     } else if constexpr (!std::is_same_v<Element, PowerOfTwo>) {
-      if constexpr (kIsCommon<T, Element> && sizeof(Element) > 1) {
-        if (stride == 1) return Convert(values, count, elements);
-      }
       for (int64_t i = 0; i < count; ++i) elements[i * stride] = static_cast<Element>(values[i]);
     }
   });
+}
+
+// Rounds `x` to f16 or bf16, and leaves it as T.
+template <typename T>
+void RoundRow(DType dtype, T* x, int64_t count) {
+  constexpr int64_t kChunk = 1024;
+  uint16_t halves[kChunk];
+  for (int64_t i = 0; i < count; i += kChunk) {
+    Store(dtype, halves, 0, std::min(kChunk, count - i), x + i);
+    Load(dtype, halves, 0, 1, std::min(kChunk, count - i), x + i);
+  }
 }
 
 // `WithElements` for the floats of 16 and 32 bits.

@@ -1,246 +1,284 @@
-// GEMMs of any dtype and scaling on OpenBLAS, by dequantizing each panel to float or double.
+// GEMMs of any dtype and scaling, which relax_blas/descriptions/gemm.py documents.
 #include "core/gemm.h"
 
-#include <climits>
-#include <functional>
-
-#include "cblas/convert.h"
-#include "cblas/groups.h"
-#include "cblas/interpreter.h"
+#include "cblas/gemm_tasks.h"
 #include "cblas/kernels.h"
-#include "cblas/panels.h"
 
 namespace relax_blas {
 namespace {
 
-// A panel's side: large enough to amortize the conversion, and small enough to bound the memory.
-constexpr int64_t kPanel = 1024;
-// The step along K where A has few rows.
-constexpr int64_t kLongestRow = 4096;
-// OpenBLAS takes sizes as ints.
-constexpr int64_t kLongestSide = 1 << 30;
+// Rows of up to so many elements are staged whole, and then serve all of a thread's tasks on them.
+constexpr int64_t kLongestKept = 4096;
 
-// A stride known at compile time lets the compiler vectorize.
-using UnitStride = std::integral_constant<int64_t, 1>;
+Arithmetic ArithmeticOf(const Gemm& gemm) {
+  if (gemm.accumulator == DType::kFloat32) return Arithmetic::kFloat;
+  auto holds_codes = [](const Matrix& x) {
+    return IsByte(x.operand.dtype) && !x.scale && !x.shift;
+  };
+  auto is_double = [](const Operand& x) { return x.dtype == DType::kFloat64; };
+  bool suits = gemm.accumulator == DType::kInt32 && holds_codes(gemm.a);
+  for (const Product& product : gemm.products) {
+    const bool is_int32 = product.output && product.output->dtype == DType::kInt32;
+    suits &= holds_codes(product.b) && !(is_int32 && !product.epilogue.is_identity()) &&
+             !product.epilogue.AnyOperand(is_double) &&
+             !(product.output && is_double(*product.output));
+  }
+  // int32 accumulation is exact in double too.
+  return suits ? Arithmetic::kInteger : Arithmetic::kDouble;
+}
 
-// T is the type that OpenBLAS computes in.
-template <typename T>
-class GemmRunner {
+// One thread's part in a call. It keeps what it has made of a block of rows for its next task.
+class GemmWorker {
  public:
-  GemmRunner(const Gemm& gemm, const BoundCall& call)
-      : gemm_(gemm), call_(call), loop_(gemm, call, /*stride_longest_axis=*/false) {}
+  GemmWorker(const Gemm& gemm, const std::vector<EpilogueProgram>& programs, Arithmetic arithmetic,
+             const BoundCall& call, const BatchLoop& loop, const GemmTasks& tasks)
+      : gemm_(gemm),
+        programs_(programs),
+        arithmetic_(arithmetic),
+        call_(call),
+        loop_(loop),
+        tasks_(tasks),
+        k_(call(gemm.k)),
+        held_pitch_(tasks.most_columns()),
+        epilogues_(scratch_.Take<std::optional<BoundEpilogue>>(2 * programs.size())) {
+    std::uninitialized_default_construct_n(epilogues_, 2 * programs.size());
+  }
 
-  void Run() {
-    const int64_t m = call_(gemm_.m);
-    const std::optional<ExpertGroups> groups =
-        gemm_.routing ? std::optional(ExpertGroups(gemm_, call_)) : std::nullopt;
-    order_ = groups ? groups->order() : nullptr;
-    const Product* held = nullptr;
-    for (const Product& product : gemm_.products) {
-      if (const int64_t n = product.output ? call_(product.n) : 0) {
-        const bool in_place =
-            !held && IsNative(gemm_.a) && IsNative(product.b) && AccumulatesInOutput(product);
-        auto fill = [&](const auto& tiling) {
-          auto compute = [&](int64_t index) {
-            GemmRunner(*this).Fill(tiling[index], product, held, in_place);
-          };
-          ParallelFor(tiling.count(), tiling.threads(), std::cref(compute));
-        };
-        const int64_t k = call_(gemm_.k);
-        groups ? fill(GroupTiling(*groups, n, k, kPanel))
-               : fill(Tiling(loop_.count(), m, n, k, in_place ? kLongestSide : kPanel));
+  void Run(const GemmTasks::Task& task) {
+    if (task.block != index_) MoveTo(task.block);
+    const bool is_gated = task.product > 0 && !gemm_.products[task.product - 1].output;
+    if (arithmetic_ == Arithmetic::kDouble) return RunInDouble(task, is_gated);
+    Access held{};
+    if (is_gated) {
+      if (!held_) {
+        held_ = scratch_.Take<float>(tasks_.most_rows() * held_pitch_);
+        held_offsets_ = scratch_.Multiples(tasks_.most_rows(), held_pitch_);
       }
-      held = product.output ? nullptr : &product;
+      held = {DType::kFloat32, reinterpret_cast<char*>(held_ - task.columns.start), 1,
+              held_offsets_};
+      Compute(task.product - 1, task.columns, held);
     }
+    Compute(task.product, task.columns, held);
   }
 
  private:
-  static constexpr DType kDType = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
+  struct BoundEpilogue {
+    Epilogue epilogue;
+    int64_t block = -1;
+  };
 
-  enum Slot { kA, kB, kResult, kHeld, kOperand };
-
-  bool IsRouted(const Matrix& matrix) const { return order_ && &matrix == &gemm_.a; }
-
-  // With experts, a tile's rows count in sorted order. These map them to the output's and to A's.
-  int64_t Row(int64_t sorted_row) const { return order_ ? order_[sorted_row] : sorted_row; }
-  int64_t RowOf(const Matrix& matrix, int64_t sorted_row) const {
-    return IsRouted(matrix) ? order_[sorted_row] / gemm_.routing->repeats : sorted_row;
+  void MoveTo(int64_t index) {
+    index_ = index, block_ = tasks_.Block(index), staged_ = {0, -1};
+    a_ = Bind(gemm_.a);
+    if (few_rows_) few_rows_->Forget();
   }
 
-  // Whether OpenBLAS can read the matrix where it lies.
-  bool IsNative(const Matrix& matrix) const {
-    const Operand& operand = matrix.operand;
-    return operand.dtype == kDType && !matrix.scale && !IsRouted(matrix) &&
-           call_(operand.row_stride()) < INT_MAX && call_(operand.column_stride()) < INT_MAX;
+  BoundMatrix Bind(const Matrix& matrix) const {
+    return BindMatrix(matrix, call_,
+                      [&](const Operand& x) { return loop_.Address(x, block_.batch); });
   }
 
-  // Whether the output can hold the accumulators until the epilogue is applied to them.
-  bool AccumulatesInOutput(const Product& product) const {
-    const Operand& output = *product.output;
-    auto reads_output = [&](const Operand& x) { return x.argument == output.argument; };
-    const int64_t n = call_(product.n);
-    return output.dtype == kDType && n < INT_MAX && call_(output.row_stride()) == n &&
-           !product.epilogue.AnyOperand(reads_output);
+  Weights WeightsOf(const Product& product) const {
+    return {Bind(product.b), call_(product.n), k_, product.b.packed};
   }
 
-  void Fill(const Tile& tile, const Product& product, const Product* held, bool in_place) {
-    const Range rows = tile.rows, columns = tile.columns;
-    batch_ = tile.batch;
-    const int64_t leading = call_(product.output->row_stride()), area = rows.count * columns.count;
-    char* output = loop_.Address(*product.output, batch_);
-    T* gate = held ? Scratch<T>(kHeld, area) : nullptr;
-    if (held) Compute(*held, rows, columns, gate, columns.count, nullptr);
-    T* result = in_place ? reinterpret_cast<T*>(output) + rows.start * leading + columns.start
-                         : Scratch<T>(kResult, area);
-    Compute(product, rows, columns, result, in_place ? leading : columns.count, gate);
-    for (int64_t row = 0; !in_place && row < rows.count; ++row) {
-      Store(product.output->dtype, output, Row(rows.start + row) * leading + columns.start,
-            columns.count, result + row * columns.count);
+  // For a row of the block: that of the output, and that of A.
+  int64_t OutputRow(int64_t row) const {
+    return tasks_.order() ? tasks_.order()[block_.rows.start + row] : block_.rows.start + row;
+  }
+  int64_t RowOfA(int64_t row) const {
+    return gemm_.routing ? OutputRow(row) / gemm_.routing->repeats : OutputRow(row);
+  }
+
+  auto Locator() const {
+    return [this](const Operand& operand, int64_t* offsets) {
+      const int64_t stride = call_(operand.row_stride());
+      for (int64_t row = 0; row < block_.rows.count; ++row) offsets[row] = OutputRow(row) * stride;
+      return Access{operand.dtype, loop_.Address(operand, block_.batch),
+                    call_(operand.column_stride()), offsets};
+    };
+  }
+
+  template <typename T>
+  void ReadRows(Range inner, T* values, int64_t pitch) const {
+    if (!gemm_.routing) return a_.Read(block_.rows, inner, values, pitch);
+    for (int64_t row = 0; row < block_.rows.count; ++row) {
+      a_.Read({RowOfA(row), 1}, inner, values + row * pitch, pitch);
     }
   }
 
-  void Compute(const Product& product, Range rows, Range columns, T* result, int64_t leading,
-               const T* gate) {
-    const int64_t k = call_(gemm_.k);
-    const int64_t step = IsNative(gemm_.a) && IsNative(product.b) ? INT_MAX : kPanel;
-    const bool has_few_rows = sizeof(T) == 4 && rows.count <= kFewRows && gemm_.a.k_major();
-    for (int64_t row = 0; (k == 0 || has_few_rows) && row < rows.count; ++row) {
-      std::fill_n(result + row * leading, columns.count, T(0));
+  // A wide epilogue takes all of a task's columns at once, and the other one a tile's.
+  Epilogue& EpilogueOf(size_t product, bool is_wide, const Access& held) {
+    std::optional<BoundEpilogue>& own = epilogues_[2 * product + is_wide];
+    if (!own) {
+      const int64_t rows =
+          is_wide ? std::min(tasks_.most_rows(), kMostFewRows) : tasks_.most_rows();
+      const int64_t columns = is_wide ? tasks_.most_columns() : Simd().tile_columns;
+      own.emplace(BoundEpilogue{{programs_[product], rows, columns, scratch_}});
     }
-    const int64_t depth = has_few_rows ? kLongestRow : step;
-    for (int64_t start = 0; start < k; start += depth) {
-      const Range inner{start, std::min(depth, k - start)};
-      const Panel<T> a = LoadPanel(gemm_.a, rows, inner, kA);
-      if (has_few_rows) {
-        if constexpr (sizeof(T) == 4)
-          AddWithoutPacking(a, rows.count, product.b, columns, inner, result, leading);
-      } else {
-        Multiply(a, LoadPanel(product.b, columns, inner, kB), rows.count, columns.count,
-                 inner.count, start > 0, result, leading);
+    const std::optional<Operand>& output = gemm_.products[product].output;
+    if (std::exchange(own->block, index_) != index_) {
+      own->epilogue.Bind(block_.rows.count, output ? &*output : nullptr, Locator());
+    }
+    if (held.data) output ? own->epilogue.ReadHeldFrom(held) : own->epilogue.StoreTo(held);
+    return own->epilogue;
+  }
+
+  void Compute(size_t product, Range columns, const Access& held) {
+    const Weights b = WeightsOf(gemm_.products[product]);
+    const bool is_integer = arithmetic_ == Arithmetic::kInteger;
+    if (!is_integer && FewRows::Suits(b, block_.all_rows) && ByFewRows(product, b, columns, held)) {
+      return;
+    }
+    Epilogue& epilogue = EpilogueOf(product, false, held);
+    const Cut blocks = ChannelBlocks(b, is_integer, block_.all_rows);
+    MakeRoomForRows();
+    Multiplier(b, is_integer, block_.rows.count, columns, blocks)
+        .Run([&](Range inner) { return Stage(inner); },
+             [&](simd::TileJob& job, simd::TileKernel kernel, Range own) {
+               epilogue.Run(job, kernel, own);
+             });
+  }
+
+  bool ByFewRows(size_t product, const Weights& b, Range columns, const Access& held) {
+    const int64_t most_rows = std::min(tasks_.most_rows(), kMostFewRows);
+    if (!few_rows_) {
+      few_rows_.emplace(most_rows, k_, scratch_);
+      sums_ = {scratch_.Take<float>(most_rows * held_pitch_),
+               scratch_.Multiples(most_rows, held_pitch_)};
+    }
+    auto read = [&](float* values, int64_t pitch) { ReadRows({0, k_}, values, pitch); };
+    if (!few_rows_->Multiply(b, block_.rows.count, read, columns, sums_.data, held_pitch_)) {
+      return false;
+    }
+    simd::TileJob job{};
+    job.rows = block_.rows.count, job.initial = sums_;
+    EpilogueOf(product, true, held).Run(job, Simd().finish, columns);
+    return true;
+  }
+
+  // The bytes of an element of the rows, as the kernel reads them.
+  int64_t StagedBytes() const {
+    return arithmetic_ == Arithmetic::kFloat ? 4 : IntegerSimd().upcasts ? 2 : 1;
+  }
+
+  bool ReadsInPlace() const {
+    return a_.dtype == DType::kFloat32 && a_.is_plain() && a_.column_stride == 1;
+  }
+
+  void MakeRoomForRows() {
+    if (offsets_) return;
+    const int64_t rows = tasks_.most_rows();
+    // An odd number of cache lines, so that the rows of a tile do not evict each other.
+    pitch_ = (CeilDiv(std::min(k_, kLongestKept) * StagedBytes(), 64) | 1) * 64;
+    offsets_ = scratch_.Multiples(rows, pitch_);
+    rows_ = scratch_.Take<char>(ReadsInPlace() ? 0 : rows * pitch_);
+    zeros_ = scratch_.Take<int32_t>(rows);
+  }
+
+  Left Stage(Range inner) {
+    static constexpr int64_t kOnlyTap = 0;
+    const bool is_staged = inner.start >= staged_.start && inner.end() <= staged_.end();
+    if (ReadsInPlace()) {
+      for (int64_t row = 0; !is_staged && row < block_.rows.count; ++row) {
+        offsets_[row] = 4 * RowOfA(row) * a_.row_stride;
       }
+      staged_ = {0, k_};
+      return {a_.data + 4 * inner.start, offsets_, &kOnlyTap};
     }
-    for (int64_t row = 0; row < rows.count; ++row) {
-      auto load = [&](int position, T* values) {
-        const Operand& operand = *product.epilogue.nodes[position].operand;
-        const int64_t stride = call_(operand.column_stride());
-        Load(operand.dtype, loop_.Address(operand, batch_),
-             Row(rows.start + row) * call_(operand.row_stride()) + columns.start * stride, stride,
-             stride ? columns.count : 1, values);
-        return stride == 0;
-      };
-      ApplyEpilogue(product.epilogue, columns.count, result + row * leading,
-                    gate ? gate + row * columns.count : nullptr, load);
+    if (!is_staged) {
+      staged_ = k_ <= kLongestKept ? Range{0, k_} : inner;
+      arithmetic_ == Arithmetic::kFloat
+          ? ReadRows(staged_, reinterpret_cast<float*>(rows_), pitch_ / 4)
+          : StageCodes();
     }
+    return {rows_ + (inner.start - staged_.start) * StagedBytes(), offsets_, &kOnlyTap, zeros_};
   }
 
-  // A float B is read in sorted_row. A quantized one is dequantized a few rows at a time, in the
-  // cache.
-  void AddWithoutPacking(Panel<T> a, int64_t m, const Matrix& b, Range columns, Range inner,
-                         T* result, int64_t leading) {
-    const Operand& operand = b.operand;
-    if (!b.scale && !b.zero && !b.shift && b.origin == 0 && operand.dtype <= DType::kFloat32) {
-      const int64_t by_row = call_(operand.row_stride()), by_k = call_(operand.column_stride());
-      return WithFloats(operand.dtype, loop_.Address(operand, batch_), [&](const auto* elements) {
-        using Element = std::decay_t<decltype(*elements)>;
-        const Panel<Element> panel{elements + columns.start * by_row + inner.start * by_k,
-                                   b.k_major() ? by_row : by_k, b.k_major()};
-        AddFewRows(a, panel, m, columns.count, inner.count, result, leading);
-      });
-    }
-    const int64_t height = b.k_major() ? 4 : 64;
-    for (int64_t i = 0; i < columns.count; i += height) {
-      const Range few{columns.start + i, std::min(height, columns.count - i)};
-      AddFewRows(a, LoadPanel(b, few, inner, kB), m, few.count, inner.count, result + i, leading);
-    }
-  }
-
-  // A panel of the matrix as T: the matrix itself if it is native, else a dequantized copy.
-  Panel<T> LoadPanel(const Matrix& matrix, Range rows, Range inner, Slot slot) {
-    const Operand& operand = matrix.operand;
-    const int64_t row_stride = call_(operand.row_stride()),
-                  k_stride = call_(operand.column_stride());
-    const int64_t first = rows.start * row_stride + inner.start * k_stride;
-    char* source = loop_.Address(operand, batch_);
-    const bool k_major = matrix.k_major();
-    const int64_t leading = k_major ? row_stride : k_stride;
-    if (IsNative(matrix)) return {reinterpret_cast<T*>(source) + first, leading, k_major};
-
-    const int64_t lines = k_major ? rows.count : inner.count;
-    const int64_t length = k_major ? inner.count : rows.count;
-    T* panel = Scratch<T>(slot, lines * length);
-    for (int64_t line = 0; line < lines; ++line) {
-      const int64_t start = k_major ? RowOf(matrix, rows.start + line) * leading + inner.start
-                                    : first + line * leading;
-      Load(operand.dtype, source, start, 1, length, panel + line * length);
-      // At once, while the row is in the nearest cache.
-      if (k_major)
-        Dequantize(matrix, rows.start + line, inner, panel + line * length, UnitStride());
-    }
-    for (int64_t row = 0; !k_major && row < rows.count; ++row) {
-      Dequantize(matrix, rows.start + row, inner, panel + row, length);
-    }
-    return {panel, length, k_major};
-  }
-
-  template <typename Stride>
-  void Dequantize(const Matrix& matrix, int64_t sorted_row, Range inner, T* values, Stride stride) {
-    const T origin = matrix.origin;
-    const int64_t row = RowOf(matrix, sorted_row);
-    for (int64_t i = 0; origin != 0 && i < inner.count; ++i) values[i * stride] -= origin;
-    if (matrix.zero) ByBlock(*matrix.zero, row, inner, values, stride, std::minus<T>());
-    if (matrix.scale) ByBlock(*matrix.scale, row, inner, values, stride, std::multiplies<T>());
-    if (matrix.shift) ByBlock(*matrix.shift, row, inner, values, stride, std::plus<T>());
-  }
-
-  // Applies the scale, zero point or shift of each block to the values of one row.
-  template <typename Stride, typename Combine>
-  RELAX_BLAS_FOR_EACH_CPU void ByBlock(const BlockScale& scale, int64_t row, Range inner, T* values,
-                                       Stride stride, Combine combine) {
-    const int64_t row_stride = call_(scale.operand.row_stride());
-    const int64_t k_stride = call_(scale.operand.column_stride());
-    char* source = loop_.Address(scale.operand, batch_);
-    const int64_t first = inner.start / scale.columns;
-    const int64_t count = (inner.start + inner.count - 1) / scale.columns + 1 - first;
-    T* factors = Scratch<T>(kOperand, count);
-    if (scale.swizzled) {
-      for (int64_t block = first; block < first + count; ++block) {
-        const int64_t offset = row / 128 * row_stride + block / 4 * k_stride + row % 32 * 16 +
-                               row % 128 / 32 * 4 + block % 4;
-        Load(scale.operand.dtype, source, offset, 0, 1, factors + block - first);
+  void StageCodes() {
+    Scratch scratch;
+    const int64_t count = staged_.count, padded = RoundUp(count, 4);
+    const int32_t* zeros = a_.ReadZeros<int32_t>(block_.rows, {0, 1}, 1, scratch);
+    uint8_t* gathered = scratch.Take<uint8_t>(padded);
+    for (int64_t row = 0; row < block_.rows.count; ++row) {
+      const int32_t zero = zeros ? zeros[row] : 0;
+      const auto* codes = reinterpret_cast<uint8_t*>(a_.From(RowOfA(row), staged_.start).data);
+      if (a_.column_stride != 1 || count != padded) {
+        for (int64_t i = 0; i < count; ++i) gathered[i] = codes[i * a_.column_stride];
+        std::fill(gathered + count, gathered + padded, zero);
+        codes = gathered;
       }
-    } else {
-      Load(scale.operand.dtype, source, row / scale.rows * row_stride + first * k_stride, k_stride,
-           count, factors);
+      IntegerSimd().stage(codes, padded, a_.dtype == DType::kUInt8, zero, rows_ + row * pitch_);
+      zeros_[row] = StagedZero(a_.dtype, zero);
     }
-    for (int64_t block = 0, i = 0; block < count; ++block) {
-      const int64_t end = std::min(inner.count, (first + block + 1) * scale.columns - inner.start);
-      const T factor = factors[block];
-      for (; i < end; ++i) values[i * stride] = combine(values[i * stride], factor);
+  }
+
+  void RunInDouble(const GemmTasks::Task& task, bool is_gated) const {
+    Scratch scratch;
+    const int64_t rows = block_.rows.count;
+    auto left = [&](int64_t, Range inner, double* buffer) {
+      if (!gemm_.routing) return AsDoubles(a_, block_.rows, inner, buffer);
+      ReadRows(inner, buffer, inner.count);
+      return Strided{DType::kFloat64, reinterpret_cast<char*>(buffer), inner.count, 1};
+    };
+    double* held = nullptr;
+    for (size_t i = task.product - is_gated; i <= task.product; ++i) {
+      const Product& product = gemm_.products[i];
+      double* values = scratch.Take<double>(rows * task.columns.count);
+      MultiplyInDouble(WeightsOf(product), rows, task.columns, left, values);
+      FinishInDouble(product.epilogue, rows, task.columns, values, held,
+                     product.output ? &*product.output : nullptr, Locator());
+      held = values;
     }
   }
 
   const Gemm& gemm_;
+  const std::vector<EpilogueProgram>& programs_;
+  const Arithmetic arithmetic_;
   const BoundCall& call_;
-  const BatchLoop loop_;
-  const int64_t* order_ = nullptr;
-  int64_t batch_ = 0;
+  const BatchLoop& loop_;
+  const GemmTasks& tasks_;
+  const int64_t k_, held_pitch_;
+  Scratch scratch_;
+  std::optional<BoundEpilogue>* const epilogues_;
+  float* held_ = nullptr;
+  int64_t* held_offsets_ = nullptr;
+
+  // The current block of rows.
+  int64_t index_ = -1;
+  RowBlock block_{};
+  BoundMatrix a_{};
+
+  // Its rows for the micro-kernel, and the range of K that they hold.
+  char* rows_ = nullptr;
+  int64_t *offsets_ = nullptr, pitch_ = 0;
+  int32_t* zeros_ = nullptr;
+  Range staged_{};
+
+  std::optional<FewRows> few_rows_;
+  simd::Rows sums_{};
 };
 
 class CblasGemm final : public Kernel {
  public:
-  explicit CblasGemm(const Function& function) : gemm_(ParseGemm(function)) {}
+  explicit CblasGemm(const Function& function)
+      : gemm_(ParseGemm(function)), arithmetic_(ArithmeticOf(gemm_)) {
+    for (const Product& product : gemm_.products) programs_.emplace_back(product.epilogue);
+  }
 
   void Run(BoundCall& call) final {
-    // int32 accumulation is exact in double.
-    if (gemm_.accumulator == DType::kFloat32) {
-      GemmRunner<float>(gemm_, call).Run();
-    } else {
-      GemmRunner<double>(gemm_, call).Run();
-    }
+    const BatchLoop loop(gemm_, call, /*stride_longest_axis=*/false);
+    const GemmTasks tasks(gemm_, call, arithmetic_, loop.count());
+    ShareTasks(tasks.count(), tasks.threads(), [&](Tasks& own) {
+      GemmWorker worker(gemm_, programs_, arithmetic_, call, loop, tasks);
+      for (int64_t index; (index = own.Next()) >= 0;) worker.Run(tasks[index]);
+    });
   }
 
  private:
   const Gemm gemm_;
+  const Arithmetic arithmetic_;
+  std::vector<EpilogueProgram> programs_;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Interprets an expression a row at a time, so that each node is one vectorized loop.
 #pragma once
 
-#include "cblas/panels.h"
-#include "cblas/vectors.h"
+#include "cblas/convert.h"
+#include "cblas/scratch.h"
 #include "core/expression.h"
 
 namespace relax_blas {
@@ -12,9 +12,48 @@ template <typename T>
 struct RowValues {
   T* data;
   bool is_uniform;
+
+  T operator[](int64_t column) const { return data[is_uniform ? 0 : column]; }
 };
 
-// `x` holds input 0 and receives the result, unless it is null. `held` is input 1.
+// A bool is 0 or 1.
+inline double ApplyInDouble(Op op, double x, double y) {
+  if (op == Op::kAbs) return std::fabs(x);
+  if (op == Op::kRound) return std::nearbyint(x);
+  if (op == Op::kExp) return std::exp(x);
+  if (op == Op::kLog) return std::log(x);
+  if (op == Op::kLog1p) return std::log1p(x);
+  if (op == Op::kTanh) return std::tanh(x);
+  if (op == Op::kErf) return std::erf(x);
+  if (op == Op::kSigmoid) return 1 / (1 + std::exp(-x));
+  if (op == Op::kSqrt) return std::sqrt(x);
+  if (op == Op::kRsqrt) return 1 / std::sqrt(x);
+  if (op == Op::kLess) return x < y;
+  if (op == Op::kEqual) return x == y;
+  if (op == Op::kAnd) return x * y;
+  if (op == Op::kOr) return std::max(x, y);
+  if (op == Op::kNot) return 1 - x;
+  return ApplyElementwise(op, x, y);
+}
+
+inline void ApplyToRow(Op op, float* x, int64_t count, RowValues<float> y) {
+  Simd().apply(op, x, count, y.data, !y.is_uniform);
+}
+
+inline void ApplyToRow(Op op, double* x, int64_t count, RowValues<double> y) {
+  for (int64_t i = 0; i < count; ++i) x[i] = ApplyInDouble(op, x[i], y[i]);
+}
+
+inline void SelectInRow(float* x, int64_t count, RowValues<float> yes, RowValues<float> no) {
+  Simd().select(x, count, yes.data, !yes.is_uniform, no.data, !no.is_uniform);
+}
+
+inline void SelectInRow(double* x, int64_t count, RowValues<double> yes, RowValues<double> no) {
+  for (int64_t i = 0; i < count; ++i) x[i] = x[i] != 0 ? yes[i] : no[i];
+}
+
+// `x` holds input 0 and receives the result, unless it is null. `held` is input 1. Rows of floats
+// must be padded to whole vectors.
 //
 // `load(position, row)` reads the load at that position among the nodes, and returns whether it is
 // uniform. `other(node, row)` computes what is not elementwise: `row` holds the node's first
@@ -23,13 +62,14 @@ template <typename T, typename Load, typename Other>
 void Interpret(const Expression& expression, int64_t columns, T* x, const T* held, Load load,
                Other other) {
   if (expression.is_identity()) return;
-  const int64_t pitch = std::max<int64_t>(columns, 1);
-  T* scratch = Scratch<T>(kInterpreterSlot, expression.buffers * pitch);
-  char* uniform = Scratch<char>(kInterpreterSlot, expression.buffers);
+  Scratch scratch;
+  const int64_t pitch = Padded(std::max<int64_t>(columns, 1));
+  T* rows = scratch.Take<T>(expression.buffers * pitch);
+  bool* uniform = scratch.Filled(expression.buffers, false);
   auto values = [&](int position) {
     const int buffer = expression.nodes[position].buffer;
-    T* data = buffer == 0 && x ? x : buffer == 1 ? const_cast<T*>(held) : scratch + buffer * pitch;
-    return RowValues<T>{data, bool(uniform[buffer])};
+    T* data = buffer == 0 && x ? x : buffer == 1 ? const_cast<T*>(held) : rows + buffer * pitch;
+    return RowValues<T>{data, uniform[buffer]};
   };
   auto spread = [&](RowValues<T> from, T* row) {
     if (from.is_uniform) {
@@ -46,10 +86,9 @@ void Interpret(const Expression& expression, int64_t columns, T* x, const T* hel
     if (!node.args.empty()) spread(values(node.args[0]), row);
     if (IsElementwise(node.op)) {
       const RowValues<T> y = node.args.size() > 1 ? values(node.args[1]) : RowValues<T>{row, true};
-      ApplyToRow<T>(node.op, row, columns, y.is_uniform ? nullptr : y.data, *y.data);
+      ApplyToRow(node.op, row, columns, y);
     } else if (node.op == Op::kSelect) {
-      const RowValues<T> yes = values(node.args[1]), no = values(node.args[2]);
-      SelectInRow<T>(row, columns, yes.data, !yes.is_uniform, no.data, !no.is_uniform);
+      SelectInRow(row, columns, values(node.args[1]), values(node.args[2]));
     } else if (node.op == Op::kCast) {
       RoundRow(node.dtype, row, columns);
     } else if (node.op == Op::kLoad) {
@@ -62,11 +101,6 @@ void Interpret(const Expression& expression, int64_t columns, T* x, const T* hel
     uniform[node.buffer] = is_uniform;
   }
   if (x) spread(values(count - 1), x);
-}
-
-template <typename T, typename Load>
-void ApplyEpilogue(const Expression& epilogue, int64_t columns, T* x, const T* held, Load load) {
-  Interpret(epilogue, columns, x, held, load, [](auto&&...) {});
 }
 
 }  // namespace relax_blas

@@ -1,6 +1,5 @@
 // Interprets a `Rows`, which relax_blas/descriptions/rows.py documents. Each row is upcast to
 // float32, and its sums are taken in float64.
-#include <functional>
 #include <utility>
 
 #include "cblas/convert.h"
@@ -12,33 +11,24 @@ namespace relax_blas {
 namespace rows {
 namespace {
 
-// Fewer elements are not worth waking a thread for.
-constexpr int64_t kElementsPerTask = 1 << 15;
+// Fewer elements are not worth another thread.
+constexpr int64_t kElementsPerTask = 1 << 12;
 
 struct Branch : JsonRecord {
   std::vector<Size> rows = json.List<Size>("rows");
   Expression expression{json.List<Node>("expression")};
 };
 
-RELAX_BLAS_FOR_EACH_CPU void Normalize(float* x, int64_t count, bool center, double epsilon) {
-  auto mean_of = [&](auto term) { return Fold(x, count, 0.0, std::plus(), term) / count; };
-  const double mean = center ? mean_of([](double value) { return value; }) : 0;
-  const double variance = mean_of([&](double value) { return (value - mean) * (value - mean); });
-  const double factor = 1 / std::sqrt(variance + epsilon);
-  for (int64_t i = 0; i < count; ++i) x[i] = (x[i] - mean) * factor;
-}
-
-RELAX_BLAS_FOR_EACH_CPU void Softmax(float* x, int64_t count, bool is_safe) {
+void Softmax(float* x, int64_t count, bool is_safe) {
   if (is_safe && std::all_of(x, x + count, [](float value) { return value == -INFINITY; })) {
     return std::fill(x, x + count, 0);
   }
-  const float row_max = MaxOf(x, count, -INFINITY);  // A NaN still propagates, through the sum.
-  for (int64_t i = 0; i < count; ++i) x[i] = DecayingExp(x[i] - row_max);
-  const float factor = 1 / Fold(x, count, 0.0, std::plus(), [](double value) { return value; });
-  for (int64_t i = 0; i < count; ++i) x[i] *= factor;
+  // A NaN is not the maximum, but still propagates through the sum.
+  const float factor = 1 / Simd().exp_and_sum(x, count, Simd().row_max(x, count));
+  Simd().apply(Op::kMultiply, x, count, &factor, false);
 }
 
-RELAX_BLAS_FOR_EACH_CPU void SwapPartners(float* x, const Pairing& pairing) {
+void SwapPartners(float* x, const Pairing& pairing) {
   const float first_sign = pairing.signs[0], second_sign = pairing.signs[1];
   const int64_t half = pairing.width / 2;
   auto swap = [&](float& a, float& b) { b = second_sign * std::exchange(a, first_sign * b); };
@@ -50,12 +40,12 @@ RELAX_BLAS_FOR_EACH_CPU void SwapPartners(float* x, const Pairing& pairing) {
 class RowInterpreter {
  public:
   RowInterpreter(const BoundCall& call, const Branch& branch, int64_t outer, int64_t inner)
-      : call_(call), branch_(branch), outer_(outer), inner_(inner), index_(branch.rows.size()) {}
+      : call_(call), branch_(branch), outer_(outer), inner_(inner) {}
 
   void Run(int64_t row) {
-    for (size_t axis = index_.size(); axis--;) {
-      index_[axis] = row % call_(branch_.rows[axis]);
-      row /= call_(branch_.rows[axis]);
+    for (size_t axis = branch_.rows.size(); axis--;) {
+      const int64_t size = call_(branch_.rows[axis]);
+      index_[axis] = row % size, row /= size;
     }
     Interpret<float>(
         branch_.expression, outer_ * inner_, nullptr, nullptr,
@@ -78,7 +68,7 @@ class RowInterpreter {
         return std::fill(std::fill_n(x, node.pairing->width, 1), x + count, 0);
       case Op::kLayerNorm:
       case Op::kRmsNorm:
-        return Normalize(x, count, node.op == Op::kLayerNorm, node.value);
+        return Simd().normalize(x, count, node.op == Op::kLayerNorm, node.value);
       default:
         return Softmax(x, count, node.op == Op::kSafeSoftmax);
     }
@@ -86,7 +76,7 @@ class RowInterpreter {
 
   int64_t RowOffset(const Operand& operand) const {
     int64_t offset = 0;
-    for (size_t axis = 0; axis < index_.size(); ++axis) {
+    for (size_t axis = 0; axis < branch_.rows.size(); ++axis) {
       offset += index_[axis] * call_(operand.strides[axis]);
     }
     return offset;
@@ -120,7 +110,8 @@ class RowInterpreter {
   const BoundCall& call_;
   const Branch& branch_;
   const int64_t outer_, inner_;
-  std::vector<int64_t> index_;
+  Scratch scratch_;
+  int64_t* const index_ = scratch_.Take<int64_t>(branch_.rows.size());
 };
 
 class RowsKernel final : public Kernel {
@@ -139,7 +130,7 @@ class RowsKernel final : public Kernel {
         const int64_t end = std::min(rows, (index + 1) * per_task);
         for (int64_t row = index * per_task; row < end; ++row) interpreter.Run(row);
       };
-      ParallelFor((rows + per_task - 1) / per_task, AllowedThreads(), std::cref(task));
+      ParallelFor(CeilDiv(rows, per_task), AllowedThreads(), task);
     }
   }
 

@@ -11,6 +11,18 @@ struct ConvAxis : JsonRecord {
   int64_t dilation = json.Get<int64_t>("dilation"), padding = json.Get<int64_t>("padding");
 };
 
+// A tensor, or else a number.
+struct ZeroPoint {
+  std::optional<Operand> operand;
+  int32_t value = 0;
+};
+
+template <>
+inline ZeroPoint FromJson(const ffi::Any& value) {
+  if (auto number = value.as<int64_t>()) return {std::nullopt, static_cast<int32_t>(*number)};
+  return {FromJson<Operand>(value)};
+}
+
 struct Conv : JsonRecord {
   Size images = json.Get<Size>("m");
   int64_t channels = json.Get<int64_t>("channels"), filters = json.Get<int64_t>("filters");
@@ -20,6 +32,9 @@ struct Conv : JsonRecord {
   Operand output = json.Get<Operand>("output");
   Expression epilogue{json.List<Node>("epilogue")};
   bool transposed = json.Get("transposed", false), tf32 = json.Get("tf32", false);
+  ZeroPoint source_zero = json.Get("source_zero", ZeroPoint());
+  ZeroPoint weight_zero = json.Get("weight_zero", ZeroPoint());
+  bool packed = json.Get("packed", false);
 };
 
 // Prepends spatial axes of size one, until there are at least `min_rank`.

@@ -12,6 +12,7 @@
   X(Max, "max")                   \
   X(Min, "min")                   \
   X(Abs, "abs")                   \
+  X(Round, "round")               \
   X(Exp, "exp")                   \
   X(Log, "log")                   \
   X(Log1p, "log1p")               \

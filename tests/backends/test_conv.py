@@ -194,7 +194,7 @@ def test_the_report_names_what_is_left_to_tvm():
     arrays = {"x": np.ones((1, 2, 5, 5), "int32"), "w": np.ones((2, 2, 3, 3), "int32")}
     report = relax_blas.explain(function_of(lambda x, w: {"y": op.nn.conv2d(x, w)}, arrays), "llvm")
     assert "0 of 1 convolutions offloaded" in str(report)
-    assert "Left to TVM: main.y (conv): it is not of floats" in str(report)
+    assert "Left to TVM: main.y (conv): it is not of bytes" in str(report)
 
 
 @pytest.mark.parametrize("name", ["residual", "grouped", "transposed", "transposed, with holes"])

@@ -11,7 +11,7 @@ from relax_blas.backends import BACKENDS
 from relax_blas.backends.base import Job
 from relax_blas.backends.generated import compiler
 from relax_blas.descriptions.dtypes import FNUZ_FP8
-from relax_blas.descriptions.gemm import FEATURES
+from relax_blas.descriptions.gemm import FEATURES, INTEGER_FEATURES
 from relax_blas.host.devices import device_of
 from support.cases.fp8 import FP8_CASES, mx, scaled
 from support.cases.weight_only import draw_routes, routed, weight
@@ -100,7 +100,7 @@ def test_the_page_is_current():
     assert generator["updated"](page.replace("| sm_75 |", "| sm_74 |")) == page
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("feature", [x for x in FEATURES if x not in INTEGER_FEATURES])
 def test_a_named_backend_has_what_it_lists_and_says_what_it_lacks(feature):
     mod = module_of(EXAMPLES[feature])
     for name, backend in BACKENDS.items():

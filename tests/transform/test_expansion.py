@@ -176,7 +176,12 @@ def test_convolutions(target, dtype, symbols):
         }
 
     mod = function_of(lambda **x: results(convolution_in_relax, x), arrays, symbols)
-    assert [name.split("_")[0] for name in offloaded(mod, target)] == [f"c{i}" for i in range(7)]
+    # The CPU makes matmuls only of those that need no im2col, and convolves the others directly.
+    matmuls = (0, 1, 5) if target.kind.name == "llvm" else range(7)
+    assert [name.split("_")[0] for name in offloaded(mod, target)] == [f"c{i}" for i in matmuls]
+    if target.kind.name == "llvm":
+        found = candidates(relax_blas.explain(mod, target))
+        assert [x.backend for x in found] == ["cblas"] * len(CONVOLUTIONS)
     assert_near(run(mod, target, arrays), results(convolution_in_numpy, exactly(arrays)), 2)
 
 
@@ -207,7 +212,8 @@ def test_one_launch_and_no_copy(build, x, w):
 def test_a_patch_convolution_fuses_its_bias_and_activation():
     arrays = normal("float32", x=(2, 3, 8, 8), w=(16, 3, 4, 4), bias=(16, 1, 1))
     mod = function_of(lambda x, w, bias: {"y": op.nn.relu(op.nn.conv2d(x, w, 4) + bias)}, arrays)
-    assert [entry.fused for entry in relax_blas.explain(mod, CPU).entries] == [("bias", "relu")]
+    for target in (CPU, cuda_target()):
+        assert [x.fused for x in candidates(relax_blas.explain(mod, target))] == [("bias", "relu")]
     x, w, bias = exactly(arrays).values()
     expected = np.maximum(convolution_in_numpy(x, w, (4, 4), "NCHW", "OIHW") + bias, 0)
     assert_near(run(mod, CPU, arrays), {"y": expected})

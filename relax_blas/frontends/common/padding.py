@@ -1,14 +1,16 @@
-"""Padding with symbolic or negative widths, which Relax's `pad` does not take."""
+"""Padding, also with the symbolic or negative widths that Relax's `pad` does not take."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from tvm import relax
 
 from ... import tir
+from ...descriptions.dtypes import FLOAT
 from ...ir.builder import Builder
-from ...ir.queries import as_index, dtype_of, is_empty, shape_of
-from ...ir.shapes import Dimension, equals, simplify
+from ...ir.queries import as_index, dtype_of, is_constant, is_empty, shape_of
+from ...ir.shapes import Dimension, equals, is_single, is_static, simplify
 
 # The widths before and after each axis.
 Pads = Sequence[tuple[Dimension, Dimension]]
@@ -32,6 +34,10 @@ def padded(
     axes = [axis for axis, pair in enumerate(pads) if not all(equals(n, 0) for n in pair)]
     if not axes:
         return x
+    widths, value = [n for pair in pads for n in pair], _number(fill)
+    is_plain = is_static(widths) and min(widths) >= 0 and not is_empty(shape_of(x))
+    if is_plain and mode == "constant" and value == 0 and dtype_of(x) in FLOAT and not shape:
+        return builder.emit(relax.op.nn.pad(x, widths))  # A convolution can absorb this one.
     shape = shape or [simplify(n + sum(pair)) for n, pair in zip(shape_of(x), pads, strict=True)]
     fill = builder.reshape(builder.tensor(fill, dtype_of(x)), [])
     if is_empty(shape_of(x)):
@@ -54,6 +60,15 @@ def padded(
     if mode == "constant":
         return builder.compute("pad", shape, filled, x, fill, befores)
     return builder.compute("pad", shape, repeated, x, befores, afters)
+
+
+def _number(fill: Any) -> float | None:
+    """None for -0 too."""
+    if isinstance(fill, relax.Expr):
+        fill = (
+            fill.value.numpy().item() if is_constant(fill) and is_single(shape_of(fill)) else None
+        )
+    return fill if isinstance(fill, int | float) and math.copysign(1, fill) > 0 else None
 
 
 def _source_index(mode: str, at: Any, length: Any) -> Any:

@@ -6,18 +6,20 @@ any link, and a backend takes as many as it can.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from tvm import relax
 
-from ...descriptions.dtypes import FLOAT, FP8, is_exact_upcast
+from ...descriptions.dtypes import BYTES, FLOAT, FP8, HALF, is_exact_upcast
 from ...descriptions.expressions import INPUT, Expr
 from ...descriptions.sizes import ZERO, volume
 from ...ir import fp8_codes
 from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
+from ..integers import limits_of
 from ..view import Shape, View
 from ..view_operators import view_change
 from .activations import as_activation
@@ -50,7 +52,11 @@ def follow(graph: Graph, matmul: relax.Var, frame: Shape, accumulator: str) -> l
     """The matmul and every consumer that can be absorbed. `frame` is (*batch, M, N)."""
     chain = [Link(matmul, (matmul,))]
     while sum(bool(link.function.args) for link in chain) < _MAX_STEPS:
-        link = _next(graph, chain[-1].end, frame, accumulator)
+        is_exact = accumulator == "int32" and all(
+            dtype_of(x) not in HALF for x in bindings_in(chain)
+        )
+        link = _requantizing(graph, chain[-1].end) if is_exact else None
+        link = link or _next(graph, chain[-1].end, frame, accumulator)
         if link is None or not graph.claimed.isdisjoint(link.bindings):
             break
         chain.append(link)
@@ -72,6 +78,7 @@ def keeps_casts(graph: Graph, bindings: Iterable[relax.Var], end: relax.Var) -> 
     casts = (graph.values[var] for var in bindings if op_name(graph.values[var]) == "astype")
     return all(
         any(is_exact_upcast(dtype_of(x), dtype_of(cast)) for x in (cast.args[0], end))
+        or (dtype_of(cast) == "float32" and dtype_of(end) in BYTES)
         for cast in casts
         if dtype_of(cast) in FLOAT
     )
@@ -89,6 +96,38 @@ def _with_activations(chain: list[Link]) -> Iterator[Link]:
                 break
         yield link
         done += count
+
+
+def _requantizing(graph: Graph, start: relax.Var) -> Link | None:
+    """A rounding to whole numbers, or a cast of those to bytes or back.
+
+    It follows only exact sums, since an error in a last bit could move a result by a whole step.
+    """
+    user = graph.sole_user(start)
+    name = op_name(graph.values.get(user))
+    if user is None or not graph.is_internal(start):
+        return None
+    if name == "round" and dtype_of(start) == "float32":
+        return Link(user, (user,), INPUT.then("round"))
+    is_stored = dtype_of(user) in BYTES and _holds_codes(graph, start, dtype_of(user))
+    is_read = dtype_of(start) in BYTES and dtype_of(user) == "float32"
+    return Link(user, (user,)) if name == "astype" and (is_stored or is_read) else None
+
+
+def _holds_codes(graph: Graph, x: relax.Expr, dtype: str) -> bool:
+    """Whether it is `clip(round(...) + zero)`, with whole numbers that are within `dtype`."""
+    if (clip := graph.call(x, "clip")) is None:
+        return False
+    bounds = [getattr(bound, "value", math.nan) for bound in clip.args[1:]]
+    least, most = limits_of(dtype)
+    if not all(least <= bound <= most and bound % 1 == 0 for bound in bounds):
+        return False
+    if (shifted := graph.call(clip.args[0], "add")) is None:
+        return graph.call(clip.args[0], "round") is not None
+    zero = graph.scalar(shifted.args[1])
+    return (
+        graph.call(shifted.args[0], "round") is not None and zero is not None and zero[0] % 1 == 0
+    )
 
 
 def _next(graph: Graph, start: relax.Var, frame: Shape, accumulator: str) -> Link | None:

@@ -141,7 +141,7 @@ class _RowAxes:
     def __init__(self, branches: Sequence[FusedMatmul]) -> None:
         site, a = branches[0].site, branches[0].a
         sizes = site.frame[:-1]
-        by_row = [_strides(a.term.view)[:-1]] + ([a.blocks.strides[:-1]] if a.blocks else [])
+        by_row = [_strides(a.term.view)[:-1]] + [each.strides[:-1] for each in a.all_blocks]
         for branch in branches:
             by_row += [_strides(term.view)[:-1] for term in branch.epilogue.operands]
             blocks = [each.strides for each in branch.b.all_blocks]
@@ -171,7 +171,7 @@ class _RowAxes:
         weights += [each.strides for branch in branches for each in branch.b.all_blocks]
         return (
             all(weight[axis] == ZERO for weight in weights)
-            and not (a.blocks and (a.blocks.swizzled or a.blocks.rows > 1))
+            and not any(each.swizzled or each.rows > 1 for each in a.all_blocks)
             and matrix_strides((strides[stride_axis], strides[-1]), m, k) is not None
         )
 

@@ -232,5 +232,6 @@ def _bindings(branches: Sequence[FusedMatmul]) -> set[relax.Var]:
 
 def _identity(a: Side, b: Side) -> object:
     """Equal for matmuls that may share a launch."""
-    terms = [a.term, *([a.blocks.term] if a.blocks else [])]
-    return [(hash(term.source), term.dtype, term.view) for term in terms], a.repeats, b.term.routes
+    terms = [a.term, *(each.term for each in a.all_blocks)]
+    read = [(hash(term.source), term.dtype, term.view, term.origin) for term in terms]
+    return read, a.repeats, b.term.routes

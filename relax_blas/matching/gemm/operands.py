@@ -17,7 +17,7 @@ from ..producers import Term, trace
 from ..view import Run, Shape, View
 from .reader import Readings
 from .routing import is_routed_whole, without_repeats
-from .weights import read_weight
+from .weights import read_codes, read_weight
 
 _SWIZZLED_ROWS = (Run(Size(4), Size(4)), Run(Size(32), Size(16)))
 _TILE_BYTES = Size(512)
@@ -90,6 +90,8 @@ def read_matmul(graph: Graph, var: relax.Var) -> Matmul | str:
     b = _sides(graph, rhs, frame, k, is_left=False)
     if accumulator == "int32":
         a, b = ([side for side in sides if side.term.dtype == "int8"] for sides in (a, b))
+        a = a or _integer_sides(graph, lhs, frame, k, is_left=True)
+        b = b or _integer_sides(graph, rhs, frame, k, is_left=False)
     quantized = _quantized_sides(graph, rhs, frame, k)
     a, b, quantized = (
         [s for s in sides if graph.can_gather([*s.term.bindings, var], var)]
@@ -157,6 +159,16 @@ def as_matrix(term: Term, frame: Shape, k: Size, is_left: bool) -> Term | None:
 def _sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size, is_left: bool) -> list[Side]:
     terms = (as_matrix(x, frame, k, is_left) for x in trace(graph, expr) if x.dtype in READABLE)
     return [side for term in terms if term and (side := _side(graph, term, frame, is_left))]
+
+
+def _integer_sides(
+    graph: Graph, expr: relax.Expr, frame: Shape, k: Size, is_left: bool
+) -> list[Side]:
+    """Unsigned bytes, or bytes with a zero point that is the same along K."""
+    codes = read_codes(graph, expr)
+    term = codes and as_matrix(codes, frame, k, is_left)
+    side = term and _side(graph, term, frame, is_left)
+    return [side] if side and not (side.zero and side.zero.strides[-1] != ZERO) else []
 
 
 def _quantized_sides(graph: Graph, expr: relax.Expr, frame: Shape, k: Size) -> list[Side]:

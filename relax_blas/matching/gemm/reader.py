@@ -9,7 +9,7 @@ from typing import TypeVar
 from tvm import relax
 
 from ...descriptions.dtypes import FLOAT, HALF, is_exact_upcast, largest
-from ...descriptions.expressions import FUNCTIONS, INPUT, Expr, constant, load
+from ...descriptions.expressions import FUNCTIONS, INPUT, Expr, constant, load, node
 from ...descriptions.sizes import volume
 from ...ir.formulas import log1p
 from ...ir.queries import dtype_of, is_tensor, op_name
@@ -90,6 +90,10 @@ class LinkReader:
         if name == "where" and (found := graph.unify(var, log1p(hole), hole)):
             if self._is_inside(found[0]) and self._suits_float32("log1p", found[0]):
                 return self._value(found[0], shape).then("log1p")
+        if name in ("multiply", "divide") and op_name(graph.consumer(var)) == "round":
+            # As it is written, since a reciprocal or another order could move a tie.
+            if self._accumulator == "int32" and dtype_of(var) == "float32":
+                return node(name, *(self._value(x, shape) for x in call.args))
         if name in OPERATORS:
             return self._computed(call, shape)
         source = call if name is None else call.args[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tvm import relax
 
-from ...descriptions.dtypes import CODES, E2M1, E8M0, FLOAT, FP8, is_exact_upcast
+from ...descriptions.dtypes import BYTES, CODES, E2M1, E8M0, FLOAT, FP8, is_exact_upcast
 from ...ir.queries import dtype_of, is_constant, is_integer, op_name
 from ...ops.quantized import fp4_values
 from ..graph import Graph
@@ -37,6 +37,18 @@ def read_weight(
     )
 
 
+def read_codes(graph: Graph, expr: relax.Expr) -> Term | None:
+    """Integers as int8 or uint8, perhaps less a zero point that is within their dtype."""
+    term = _Reader(graph, "", packed=False, is_stored=True).read(expr, _MAX_DEPTH)
+    if not term or term.dtype not in BYTES or term.routes or not is_integer(dtype_of(expr)):
+        return None
+    if term.factors or term.shift or term.constant != 1 or term.origin % 1:
+        return None
+    if term.zero:
+        return term if term.zero.dtype == term.dtype and not term.origin else None
+    return term if is_within((int(term.origin),) * 2, limits_of(term.dtype)) else None
+
+
 @dataclass
 class _Reader:
     graph: Graph
@@ -45,6 +57,8 @@ class _Reader:
     into_experts: bool = True
     # A plain reader looks through view operators and exact casts, but not through arithmetic.
     is_plain: bool = False
+    # Whether integers keep the dtype in which they are stored, whatever their range.
+    is_stored: bool = False
 
     def read(self, expr: relax.Expr, depth: int) -> Term | None:
         """The term that absorbs the most producers of `expr`."""
@@ -60,7 +74,7 @@ class _Reader:
         ):
             return term.through(expr)
         dtype = dtype_of(expr)
-        if not self.packed and is_integer(dtype):
+        if not self.packed and not self.is_stored and is_integer(dtype):
             held = range_of(self.graph, expr)
             kinds = ("uint4", "int4", "uint8", "int8")
             dtype = next((kind for kind in kinds if is_within(held, limits_of(kind))), dtype)
@@ -129,7 +143,9 @@ class _Reader:
             return constant
         term = _Reader(self.graph, "").read(expr, _MAX_DEPTH // 2)
         if not term or term.dtype not in (*FP8, E8M0) or term.is_shifted:
-            term = _Reader(self.graph, "", self.packed, is_plain=True).read(expr, _MAX_DEPTH // 2)
+            term = replace(self, rounded_to="", into_experts=True, is_plain=True).read(
+                expr, _MAX_DEPTH // 2
+            )
         return term and term.viewed(lambda view: view.broadcast(shape))
 
 

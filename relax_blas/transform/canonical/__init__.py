@@ -2,14 +2,14 @@
 
 The forms are `nn.softmax`, `nn.layer_norm` and `nn.rms_norm`, in float32 between casts if the data
 is half precision, tagged calls of the attention composite, rows that name their experts, `clip`,
-pooling whose window fits its image, and on a GPU the int8 matmul of two dequantized operands.
+pooling whose window fits its image, convolutions that pad for themselves, and products of bytes.
 No operator reads a tensor through an alias afterwards.
 """
 
 import tvm
 
 from ..routing import route_rows
-from . import attention, batch_norm, clipping, integers, normalization, pooling
+from . import attention, batch_norm, clipping, integers, normalization, padding, pooling
 from .aliases import without_aliases
 from .table import CANONICAL
 
@@ -20,6 +20,7 @@ __all__ = [
     "clipping",
     "integers",
     "normalization",
+    "padding",
     "pooling",
 ]
 

@@ -1,4 +1,4 @@
-"""Gives convolutions the channels-last layout that is fast on NVIDIA GPUs.
+"""Gives convolutions the channels-last layout that is fast on NVIDIA GPUs and on the CPU.
 
 A convolution is put between two permutes. The one after it is then sunk through the operators that
 follow, until it cancels with the one before the next convolution.
@@ -10,10 +10,24 @@ from ...descriptions.dtypes import HALF
 from ...ir.convolution import CONVOLUTIONS, convolved, logical_axes
 from ...ir.queries import dtype_of, is_empty, op_name, shape_of
 from ...ir.shapes import inverse_order
-from ..patterns import is_real
+from ..patterns import is_known, is_real
 from ..rules import Rewrite
 from .convolution import operands_before_upcast
 from .table import EXPANSIONS
+
+
+@EXPANSIONS.on(*CONVOLUTIONS)
+def _with_result_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """The CPU's kernel copies its source and packs its weight, and so reads them in any layout."""
+    if rewrite.target.kind.name != "llvm" or not is_known(call, *call.args):
+        return None
+    if (orders := logical_axes(call)) is None or any(is_empty(shape_of(x)) for x in call.args):
+        return None
+    stored = [orders[2][0], *orders[2][2:], orders[2][1]]
+    if stored == sorted(stored):
+        return None
+    result = rewrite.blocks.emit(call, rewrite.var.name)
+    return _moved(rewrite, _moved(rewrite, result, stored), inverse_order(stored))
 
 
 @EXPANSIONS.on(*CONVOLUTIONS)

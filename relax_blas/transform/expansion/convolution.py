@@ -1,7 +1,7 @@
 """Expands a convolution into im2col and a matmul, where im2col is cheap.
 
-That is where the windows do not overlap. For a 1D convolution on a GPU, as in the stem of a speech
-model, it pays even where they do.
+On the CPU that is only where it copies nothing. On a GPU it is where the windows do not overlap,
+and for a 1D convolution, as in the stem of a speech model, even where they do.
 """
 
 import math
@@ -96,9 +96,11 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         isinstance(size, int) and (size == 1 or (size == stride and dilation == 1))
         for size, stride, dilation in zip(window, strides, attrs.dilation, strict=True)
     )
-    # `cblas` does im2col of floats one panel at a time, which is faster than storing it whole.
-    may_copy = integers or rewrite.target.kind.name != "llvm"
-    if not is_tiled and not (may_copy and _is_worth_copying(attrs, window, sizes["O"])):
+    if rewrite.target.kind.name == "llvm":
+        # `cblas` convolves directly, which is faster than any copy of the windows.
+        if not is_tiled or set(strides) != {1}:
+            return None
+    elif not is_tiled and not _is_worth_copying(attrs, window, sizes["O"]):
         return None
     if not same_size(sizes["I"], shape_of(x)[attrs.data_layout.index("C")]):
         return None

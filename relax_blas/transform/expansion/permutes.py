@@ -18,7 +18,7 @@ from .table import EXPANSIONS
 _STEPS = (
     *("astype", "clip", "add", "subtract", "multiply", "divide", "maximum", "minimum", "where"),
     *("sigmoid", "tanh", "erf", "exp", "negative", "greater", "less", "nn.leakyrelu"),
-    *("abs", "log", "sqrt", "rsqrt", "power", "equal", "isnan", "nn.softplus"),
+    *("abs", "log", "sqrt", "rsqrt", "power", "equal", "isnan", "round", "nn.softplus"),
     *("logical_and", "logical_or", "logical_not"),
     *(f"nn.{name}" for name in ACTIVATIONS),
 )
@@ -45,12 +45,12 @@ def images_before(rewrite: Rewrite, x: relax.Expr) -> relax.Expr | None:
 
 
 def _trailing_permute(rewrite: Rewrite, x: relax.Expr) -> relax.Call | None:
-    """On a GPU, also a model's own from images whose channels are last."""
+    """Also a model's own from images whose channels are last, where convolutions have those."""
     if (permute := rewrite.graph.call(x, "permute_dims")) is None:
         return None
     rank = permute.args[0].ty.ndim
     is_from_last = rank > 3 and permutation(permute) == _from_last(rank)
-    is_own = is_from_last and rewrite.target.kind.name == "cuda"
+    is_own = is_from_last and rewrite.target.kind.name in ("cuda", "llvm")
     return permute if is_own or rewrite.graph.was_replaced(x) else None
 
 

@@ -63,10 +63,11 @@ class RepackingPlan:
         if not loose or not a or a[0].dtype not in FLOAT:
             return
         term = read_weight(graph, rhs)
-        # The CPU reads bytes in either order, and only the GPU's kernels need half precision.
+        # The CPU reads bytes in either order, more quickly than a call could repack them. Only the
+        # GPU's kernels need half precision.
         is_stored = term and (self._is_inline or term.source not in graph.values)
         is_read = term and term.dtype == loose.dtype and is_stored
-        if term and is_read and is_laid_out(term, any_order=a[0].dtype not in HALF):
+        if term and is_read and is_laid_out(term, self._is_inline and a[0].dtype not in HALF):
             self.constant_codes |= {term.source} if is_constant(term.source) else set()
         elif layout := SourceLayout.of(loose, graph):
             codes = self._prepare(loose, loose.source, layout, layout.pack, layout.unpack)

@@ -107,13 +107,13 @@ def test_integer_products(target, dtype):
     x, weights, exact = integer_operands(dtype)
     node = helper.make_node("MatMulInteger", ["x", "w", "x_zero", "w_zero"], ["y"])
     model = model_of([node], x, weights)
-    assert entry_of(model, target).dtypes.startswith("i8")
+    assert entry_of(model, target).dtypes.startswith(("i8", "u8"))
     np.testing.assert_array_equal(build(model, target)(x)[0], exact)
 
     weights |= {"y_scale": np.float32(64), "y_zero": np.uint8(100)}
     names = [f"{name}{part}" for name in "xwy" for part in ("", "_scale", "_zero")]
     model = model_of([helper.make_node("QLinearMatMul", names[:6] + names[7:], ["y"])], x, weights)
-    assert entry_of(model, target).dtypes.startswith("i8")
+    assert entry_of(model, target).dtypes.startswith(("i8", "u8"))
     levels = np.round(exact * 0.25 * weights["w_scale"] / 64) + 100
     np.testing.assert_array_equal(build(model, target)(x)[0], np.clip(levels, 0, 255))
 
@@ -132,5 +132,5 @@ def test_both_operands_dequantized(target, is_transposed):
     ]
     model = model_of(nodes, x, weights)
     assert entry_of(model, cuda_target()).dtypes.startswith("i8")
-    assert "dequantize" in entry_of(model, "llvm").fused
+    assert entry_of(model, "llvm").dtypes == "u8, i8 -> f32"
     np.testing.assert_array_equal(build(model, target)(x)[0], exact * 0.25 * weights["w_scale"])

@@ -9,7 +9,7 @@ from tvm.relax import op
 
 from .... import tir
 from ....ir.builder import Builder
-from ....ir.integer_products import integer_product
+from ....ir.integer_products import centered
 from ....ir.queries import shape_of
 from ....ir.shapes import Dimension, is_single, is_static, simplify
 from ...common.padding import Pads, padded
@@ -139,25 +139,16 @@ def _integer_convolution(
     x, rank = _with_channels(node, channels * groups), weight.ty.ndim
     x_zero = None if x_zero is None else node.sizes.reshaped(x_zero, [])
     weight_zero = _per_filter(node, weight_zero, filters, "w_zero_point")
+    if weight_zero is not None:
+        weight_zero = node.sizes.reshaped(weight_zero, [*shape_of(weight_zero), *[1] * (rank - 1)])
     window = _Geometry(node, kernel)
-    pads = [(0, 0), (0, 0), *_pads(node, window)]
-    x = padded(builder, x, pads, fill=0 if x_zero is None else x_zero)
-    rows = _im2col(builder, x, window)
-    *windows, length = shape_of(rows)
-    if groups == 1:
-        columns = builder.transpose(builder.reshape(weight, [filters, length]))
-        result = integer_product(builder, rows, columns, x_zero, weight_zero)
-    else:  # One GEMM for each group would be too small, so this is a plain reduction.
-        rows, weight = (builder.cast(each, "int32") for each in (rows, weight))
-        if x_zero is not None:
-            rows = builder.emit(rows - builder.cast(x_zero, "int32"))
-        if weight_zero is not None:
-            column = builder.reshape(weight_zero, [*shape_of(weight_zero), *[1] * (rank - 1)])
-            weight = builder.emit(weight - builder.cast(column, "int32"))
-        rows = builder.reshape(rows, [*windows, groups, 1, length // groups])
-        weight = builder.reshape(weight, [groups, filters // groups, length // groups])
-        result = builder.reshape(builder.emit(op.sum(rows * weight, -1)), [*windows, filters])
-    return builder.permute(result, [0, -1, *range(1, rank - 1)])
+    pads = _pads(node, window)
+    if not is_static(_flat(pads)):
+        x = padded(builder, x, [(0, 0), (0, 0), *pads], fill=0 if x_zero is None else x_zero)
+        pads = [(0, 0)] * len(pads)
+    operands = centered(builder, x, x_zero), centered(builder, weight, weight_zero)
+    convolve = getattr(op.nn, f"conv{len(pads)}d")
+    return builder.emit(convolve(*operands, window.strides, _flat(pads), window.dilations, groups))
 
 
 def _per_filter(node: OnnxNode, x: Any, filters: Dimension, name: str) -> relax.Expr | None:
@@ -167,21 +158,6 @@ def _per_filter(node: OnnxNode, x: Any, filters: Dimension, name: str) -> relax.
     if is_single(shape_of(x)):
         return node.sizes.reshaped(x, [1])
     return node.fitted(x, [filters], name)
-
-
-def _im2col(builder: Builder, x: relax.Expr, window: _Geometry) -> relax.Expr:
-    """From [batch, channels, *pixels] to [batch, *windows, channels * kernel elements]."""
-    (batch, channels, *sizes), rank = shape_of(x), len(window.kernel)
-    axes = zip(sizes, window.extents, window.strides, strict=True)
-    grid = [simplify((size - extent) // stride + 1) for size, extent, stride in axes]
-
-    def element(index: list[Any], x: Any) -> Any:
-        starts, channel, taps = index[1 : 1 + rank], index[1 + rank], index[2 + rank :]
-        axes = zip(starts, window.strides, taps, window.dilations, strict=True)
-        return x(index[0], channel, *(at * stride + tap * d for at, stride, tap, d in axes))
-
-    patches = builder.compute("im2col", [batch, *grid, channels, *window.kernel], element, x)
-    return builder.reshape(patches, [batch, *grid, channels * math.prod(window.kernel)])
 
 
 @converts("ConvInteger")

@@ -6,7 +6,7 @@ from tvm import relax
 
 from ....descriptions.dtypes import E2M1
 from ....ir.gathering import gather
-from ....ir.integer_products import integer_product
+from ....ir.integer_products import centered
 from ....ir.queries import dtype_of, is_float, shape_of
 from ....ir.shapes import ceil_div, is_single
 from ....ops.quantized import decode_fp4, dequantize_weight, unpack_nibbles
@@ -79,7 +79,8 @@ def _integer_matmul(node: OnnxNode, *operands: relax.Expr | None) -> relax.Expr:
     a, b, a_zero, b_zero = operands
     require_8_bits(a, b)
     zeros = _per_axis(node, a_zero, True), _per_axis(node, b_zero, False)
-    return integer_product(node.builder, a, b, *zeros)
+    left, right = (centered(node.builder, *pair) for pair in zip((a, b), zeros, strict=True))
+    return node.builder.emit(relax.op.matmul(left, right, "int32"))
 
 
 @converts("MatMulInteger")

@@ -7,7 +7,7 @@ from tvm import relax
 
 from .... import ops
 from ....descriptions.dtypes import E8M0
-from ....ir.integer_products import integer_product
+from ....ir.integer_products import int8_product
 from ....ir.queries import dtype_of, shape_of
 from ....ir.shapes import is_single
 from ...errors import ModelError
@@ -23,7 +23,7 @@ def _matmul(site: Site, a: relax.Expr, b: relax.Expr, _out_dtype: Any = None) ->
 
 @lowers("_int_mm")
 def _integer_matmul(site: Site, a: relax.Expr, b: relax.Expr) -> relax.Expr:
-    return integer_product(site, a, b)
+    return int8_product(site, a, b)
 
 
 @lowers("linear")

@@ -1,11 +1,11 @@
-// Sorts the rows of a routed GEMM by expert, and cuts each expert's product into tiles.
+// Sorts the rows of a routed GEMM by expert.
 #pragma once
 
 #include <numeric>
 #include <vector>
 
 #include "cblas/convert.h"
-#include "cblas/tiling.h"
+#include "cblas/ranges.h"
 #include "core/gemm.h"
 
 namespace relax_blas {
@@ -31,28 +31,6 @@ class ExpertGroups {
 
  private:
   std::vector<int64_t> order_, starts_;
-};
-
-class GroupTiling {
- public:
-  GroupTiling(const ExpertGroups& groups, int64_t n, int64_t k, int64_t longest) {
-    for (int64_t expert = 0; expert < groups.experts(); ++expert) {
-      const Range rows = groups.rows(expert);
-      if (rows.count == 0) continue;
-      const Tiling own(1, rows.count, n, k, longest);
-      for (int64_t index = 0; index < own.count(); ++index) {
-        Tile& tile = tiles_.emplace_back(own[index]);
-        tile.batch = expert, tile.rows.start += rows.start;
-      }
-    }
-  }
-
-  int threads() const { return std::min<int64_t>(count(), AllowedThreads()); }
-  int64_t count() const { return tiles_.size(); }
-  Tile operator[](int64_t index) const { return tiles_[index]; }
-
- private:
-  std::vector<Tile> tiles_;
 };
 
 }  // namespace relax_blas
