@@ -1,5 +1,6 @@
 """Runs during `import tvm`. It must be quick, so the compiler is imported on first use."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -28,6 +29,8 @@ def autoload() -> None:
     cpu_target = _lazy("host.processor", "cpu_target")
     detection = import_module("tvm.target.detect_target")
     detection.register_device_target_detector("cpu", lambda _device: cpu_target())
+    if os.environ.get("RELAX_BLAS_RUN_AS"):
+        _lazy("host.run_as", "redirect_tvm")()
     tvm.relax.register_pipeline("blas")(_lazy("transform.pipeline", "blas_pipeline"))
     import_module(f"{__package__}.target_libs").install(
         BACKEND_NAMES,

@@ -5,7 +5,7 @@ import pytest
 import tvm
 
 from relax_blas.host import libraries
-from relax_blas.host.devices import best_target
+from relax_blas.host.devices import best_target, device_info
 from support.index_errors import run_alone
 from support.platforms import platform_for
 from support.processes import shared_folder
@@ -31,6 +31,8 @@ def pytest_runtest_setup(item):
         vendor = marker.args[0] if marker.args else "NVIDIA"
         if not (tvm.rocm() if vendor == "AMD" else tvm.cuda()).exist:
             pytest.skip(f"needs an {vendor} GPU")
+    if item.get_closest_marker("hopper") and device_info().arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,10 +44,9 @@ def pytest_pyfunc_call(pyfuncitem):
 def _platform(backend):
     if backend == "cblas" and not libraries.own_library("_cblas"):
         pytest.skip("built without OpenBLAS")
-    platform = platform_for(backend)
-    if backend == "cutlass" and not platform.target.attrs["arch"].startswith("sm_90"):
-        pytest.skip("needs a Hopper GPU")
-    return platform
+    if backend in ("cutlass", "cudnn") and device_info().capability < (8, 0):
+        pytest.skip("needs sm_80 or later")
+    return platform_for(backend)
 
 
 @pytest.fixture

@@ -11,22 +11,24 @@ class Architecture(NamedTuple):
     # The earliest CUDA release for each suffix; the first suffix is the default. "a" code runs on
     # exactly this architecture, "f" code on its family.
     since: dict[str, Version]
+    # The most shared memory that a block may opt in to.
+    shared_kib: int
     # The number that it had before CUDA 13.
     former: int | None = None
 
 
 ARCHITECTURES = {
-    75: Architecture({"": (10, 0)}),
-    80: Architecture({"": (11, 0)}),
-    86: Architecture({"": (11, 1)}),
-    87: Architecture({"": (11, 4)}),
-    89: Architecture({"": (11, 8)}),
-    90: Architecture({"a": (12, 0)}),
-    100: Architecture({"a": (12, 8), "f": (12, 9)}),
-    103: Architecture({"a": (12, 9), "f": (12, 9)}),
-    110: Architecture({"a": (12, 8), "f": (12, 9)}, former=101),
-    120: Architecture({"a": (12, 8), "f": (12, 9)}),
-    121: Architecture({"a": (12, 9), "f": (12, 9)}),
+    75: Architecture({"": (10, 0)}, 64),
+    80: Architecture({"": (11, 0)}, 163),
+    86: Architecture({"": (11, 1)}, 99),
+    87: Architecture({"": (11, 4)}, 163),
+    89: Architecture({"": (11, 8)}, 99),
+    90: Architecture({"a": (12, 0)}, 227),
+    100: Architecture({"a": (12, 8), "f": (12, 9)}, 227),
+    103: Architecture({"a": (12, 9), "f": (12, 9)}, 227),
+    110: Architecture({"a": (12, 8), "f": (12, 9)}, 227, former=101),
+    120: Architecture({"a": (12, 8), "f": (12, 9)}, 99),
+    121: Architecture({"a": (12, 9), "f": (12, 9)}, 99),
 }
 
 
@@ -38,6 +40,11 @@ def parse(name: str | int) -> tuple[int, str]:
     number = int(found[1] + found[2])
     renamed = (now for now, entry in ARCHITECTURES.items() if entry.former == number)
     return next(renamed, number), found[3]
+
+
+def shared_memory_bytes(name: str | int) -> int:
+    """The most that one block may have. An SM has 1 KiB more, as CUDA takes 1 for each block."""
+    return ARCHITECTURES[parse(name)[0]].shared_kib << 10
 
 
 def split(names: str | int | Iterable[str | int]) -> list[str]:
@@ -58,7 +65,7 @@ def gencode_flags(
         if number not in ARCHITECTURES:
             known = ", ".join(f"sm_{number}" for number in ARCHITECTURES)
             raise ValueError(f"{name} is not supported; the known architectures are {known}")
-        since, former = ARCHITECTURES[number]
+        since, _, former = ARCHITECTURES[number]
         suffix = suffix or next(iter(since))
         if suffix not in since:
             raise ValueError(f'sm_{number} has no "{suffix}" variant')

@@ -7,14 +7,14 @@ import re
 import subprocess
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import tvm
 from cuda.bindings import driver
 
-from . import arch
+from . import arch, run_as
 from .libraries import CUDA_EXTRA
 
 ARCH_VARIABLE = "RELAX_BLAS_CUDA_ARCH"
@@ -97,7 +97,24 @@ def device_count() -> int:
 
 def device_info(index: int = 0) -> DeviceInfo:
     """GPU `index`, as CUDA numbers them. Where a query fails, it warns once and uses a default."""
-    return _query_device(index)
+    info, number = _query_device(index), run_as.requested()
+    if not (number and info.arch) or info.arch == f"sm_{number}":
+        return info
+    if arch.parse(info.arch)[0] < number:
+        raise ValueError(f"{run_as.VARIABLE} is sm_{number}, which an {info.arch} GPU cannot run")
+    return replace(
+        info,
+        name=f"{info.name} as sm_{number}",
+        capability=divmod(number, 10),
+        shared_memory_bytes=min(info.shared_memory_bytes, arch.shared_memory_bytes(number)),
+    )
+
+
+def assembled_for(architecture: str) -> str:
+    """The architecture of the machine code that is built for this one. See `run_as`."""
+    if run_as.requested() != arch.parse(architecture)[0] or not device_count():
+        return architecture
+    return _query_device(_current_index()).arch or architecture
 
 
 @cache

@@ -7,7 +7,7 @@ import pytest
 import tvm
 
 from relax_blas import DeviceInfo, device_info, explain
-from relax_blas.host import devices
+from relax_blas.host import devices, run_as
 from support.graphs import Graph
 from support.platforms import cuda_target
 from support.values import E4M3
@@ -83,6 +83,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "driver", machine)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv(devices.ARCH_VARIABLE, raising=False)
+    monkeypatch.delenv(run_as.VARIABLE, raising=False)
     devices._query_device.cache_clear()
     yield machine
     devices._query_device.cache_clear()
@@ -127,6 +128,24 @@ def test_bad_override_is_quoted(machine, monkeypatch):
     monkeypatch.setenv("RELAX_BLAS_CUDA_ARCH", "hopper")
     with pytest.raises(ValueError, match='"hopper" is not a CUDA architecture'):
         detected()
+
+
+def test_a_gpu_runs_as_an_older_one(machine, monkeypatch):
+    machine.driver = Driver(H100)
+    monkeypatch.setenv("RELAX_BLAS_RUN_AS", "sm_89")
+    assert device_info() == DeviceInfo("NVIDIA H100 as sm_89", (8, 9), 132, 50 << 20, 99 << 10)
+    assert detected() == ("sm_89",)
+    assert [devices.assembled_for(name) for name in ("sm_89", "sm_80")] == ["sm_90", "sm_80"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("sm_89", "an sm_86 GPU cannot run"), ("sm_120", "must be one of sm_75")]
+)
+def test_a_gpu_cannot_run_as_a_later_one(machine, monkeypatch, name, words):
+    machine.driver = Driver(A10)
+    monkeypatch.setenv("RELAX_BLAS_RUN_AS", name)
+    with pytest.raises(ValueError, match=words):
+        device_info()
 
 
 NAMES = {

@@ -249,9 +249,9 @@ def test_kernel_for_another_architecture(cutlass):
     graph = Graph(m=5)
     module, _ = cutlass.function(graph, biased(graph))
     description = json.loads(module.inspect_source())
-    description["plan"]["architectures"][0]["capability"] = 120
+    description["plan"]["architectures"][0]["capability"] = 50
     other = tvm.get_global_func("relax_blas.create_module")([json.dumps(description).encode(), b""])
-    with pytest.raises(RuntimeError, match="has kernels for sm_120, but this GPU is sm_90"):
+    with pytest.raises(RuntimeError, match=r"has kernels for sm_50, but this GPU is sm_\d+"):
         other[description["symbol"]](
             *cutlass.tensors([*graph.inputs, np.zeros((5, 24), "float16")])
         )
@@ -267,6 +267,7 @@ def test_tf32_only_on_request(cublas):
     cublas.check(graph, y, tf32=True)
 
 
+@pytest.mark.hopper
 def test_fast_accumulation_only_on_request(gpu):
     graph = Graph()
     # The tensor cores' 14 bits hold a sum of 128 such products, but not of 8192.

@@ -72,6 +72,7 @@ def test_library_with_a_generated_kernel_opens(library):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_library_with_a_generated_kernel_computes_what_it_did(cutlass, library):
     vm = tvm.relax.VirtualMachine(library, cutlass.device)
     for m in (1, 200):

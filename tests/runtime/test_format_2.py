@@ -67,6 +67,7 @@ def test_cpu_library_computes_what_it_did(cpu, stored, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("name", ON_HOPPER)
 def test_hopper_library_computes_what_it_did(cutlass, stored, name):
     assert_computes(cutlass, stored / "hopper/operations.so", name)
@@ -77,6 +78,7 @@ def test_cpu_model_generates_what_it_did(cpu, stored):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_hopper_model_generates_what_it_did(cutlass, stored):
     assert_generates(stored / "hopper/model")
 

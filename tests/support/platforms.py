@@ -1,9 +1,11 @@
 """Offloads, runs and checks a graph on one backend. cuBLAS, hipBLAS and the rest share it."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
+import pytest
 import tvm
 from tvm import relax
 from tvm.support import nvcc
@@ -16,6 +18,8 @@ from relax_blas.host.devices import device_of
 from relax_blas.matching.functions import recover
 from support.graphs import as_list, module_of
 from support.values import assert_close
+
+_HOPPER_TACTICS = ("pingpong", "cooperative", "streaming", "transposed", "prefill")
 
 
 @dataclass
@@ -97,10 +101,27 @@ def platform_for(backend):
     return Platform(backend, tvm.target.Target.from_device(device), device)
 
 
+@contextmanager
 def with_tactic(name, kind="gemm"):
-    """Within this context the cutlass backend's untuned choice is `name`."""
-    generator = BACKENDS["cutlass"].implementations[kind]
-    return mock.patch.object(generator, "tactics", lambda *_: [name])
+    """Within this context the cutlass backend's untuned choice is `name`.
+
+    The test skips where that is one of Hopper's own tactics, and the GPU is another.
+    """
+    lacking = []
+
+    def tactics(_description, architecture, *_):
+        if architecture != "sm_90" and name.startswith(_HOPPER_TACTICS):
+            lacking.append(architecture)
+            raise ValueError(f"{architecture} has no {name}")
+        return [name]
+
+    try:
+        with mock.patch.object(BACKENDS["cutlass"].implementations[kind], "tactics", tactics):
+            yield
+    except ValueError:  # A skip could not pass through TVM's C++.
+        if lacking:
+            pytest.skip("needs a Hopper GPU")
+        raise
 
 
 def cuda_target(arch="sm_90a", **attributes):

@@ -9,7 +9,7 @@ from ...descriptions.attention import Attention
 from ...descriptions.conv import Conv
 from ...descriptions.gemm import Gemm
 from ...descriptions.rows import Rows
-from ...host import libraries
+from ...host import libraries, run_as
 from ..base import Backend, Job, Lowered
 from . import compiler
 from .attention.generator import AttentionGenerator
@@ -43,4 +43,8 @@ class Cutlass(Backend):
         return None
 
     def version(self) -> str | None:
-        return None if self.missing_tool() else compiler.find_toolchain().version
+        if self.missing_tool():
+            return None
+        # The version keys cached libraries and tuning records, which a real such GPU must not get.
+        suffix = f", run as sm_{number}" if (number := run_as.requested()) else ""
+        return compiler.find_toolchain().version + suffix

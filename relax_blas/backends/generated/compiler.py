@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 from tqdm import tqdm
 
-from ...host import libraries
-from ...host.arch import gencode_flags
+from ...host import arch, libraries
 from ...host.cache import entry_lock, entry_path, publish, read_sealed, sealed, trim
+from ...host.devices import assembled_for
 
 _FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
 _LINK_FLAGS = ("-shared", "-cudart=none", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=-s")
@@ -94,6 +94,18 @@ def fingerprint_of(folder: Path) -> str:
     return hashlib.sha256(repr(listing).encode()).hexdigest()
 
 
+def _architecture_flags(name: str) -> list[str]:
+    """The macros are for src/kernels/abi/launch.h."""
+    (gencode,) = arch.gencode_flags(name)
+    if (machine := assembled_for(name)) != name:
+        gencode = f"{gencode.partition(',')[0]},code={machine}"
+    return [
+        gencode,
+        f"-DRELAX_BLAS_CAPABILITY={arch.parse(name)[0]}",
+        f"-DRELAX_BLAS_SHARED_BYTES={arch.shared_memory_bytes(name)}",
+    ]
+
+
 def run_nvcc(source: Source, *flags: str, cubin: bytes = b"") -> bytes:
     """The compiler's output for `source`; `flags` say of what kind."""
     tools = find_toolchain()
@@ -104,7 +116,7 @@ def run_nvcc(source: Source, *flags: str, cubin: bytes = b"") -> bytes:
         Path(folder, "libcudart.so").symlink_to(tools.cudart)
         for index, include in enumerate(tools.includes):
             Path(folder, f"include{index}").symlink_to(include)
-        command = [str(tools.nvcc), *_FLAGS, *gencode_flags(source.architecture), *flags]
+        command = [str(tools.nvcc), *_FLAGS, *_architecture_flags(source.architecture), *flags]
         command += [f"-Iinclude{index}" for index in range(len(tools.includes))]
         done = subprocess.run(
             [*command, "kernel.cu", "-L.", "-lcudart", "-o", "output"],
@@ -135,7 +147,7 @@ def build(sources: Sequence[Source]) -> list[bytes]:
 
 def _entry_path(source: Source) -> Path:
     tools = find_toolchain()
-    flags = [*_FLAGS, *_LINK_FLAGS, *gencode_flags(source.architecture)]
+    flags = [*_FLAGS, *_LINK_FLAGS, *_architecture_flags(source.architecture)]
     return entry_path("kernels", [source.text, flags, tools.version, tools.fingerprint])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...descriptions.sizes import volume
 from ...host import arch
-from ...host.devices import Device
+from ...host.devices import Device, assembled_for
 from ..base import Implementation, Job, Kind, Lowered, Tactics, m_buckets
 from . import compiler
 from .arguments import Fields, plan_of
@@ -47,7 +47,8 @@ class Generator(Implementation[Kind]):
             for max_m, tactic in self._chosen(job, name):
                 index = indices.setdefault(self.source(job.description, name, tactic), len(indices))
                 binaries.append({"max_m": max_m, "choice": index, "tactic": tactic})
-            architectures.append({"capability": arch.parse(name)[0], "binaries": binaries})
+            capability = arch.parse(assembled_for(name))[0]
+            architectures.append({"capability": capability, "binaries": binaries})
         passed = plan_of(self.arguments(job.description))
         return {"architectures": architectures, **passed}, list(indices)
 

@@ -2,6 +2,9 @@
 //
 // From sm_90 on it may start while the stream's previous kernel ends, so it must call
 // `AwaitPreviousKernel` of kernels/sm80/overlap.cuh before it touches global memory.
+//
+// The compiler's flags give the architecture and its shared memory. Those decide rather than the
+// GPU, which may be a later one that runs an earlier one's code.
 #pragma once
 
 #include "kernels/abi/arguments.h"
@@ -19,8 +22,9 @@ struct Grid {
 // Returns null, or what went wrong. The kernel's one parameter is `params`.
 template <typename Params>
 const char* Enqueue(const Call& call, const char* name, const Grid& grid, Params& params) {
-  int major = 0;
-  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, call.device);
+  constexpr bool kHasAttributes = RELAX_BLAS_CAPABILITY >= 90;
+  if (grid.shared_bytes > RELAX_BLAS_SHARED_BYTES) return "it needs too much shared memory";
+  if (grid.cluster > 1 && !kHasAttributes) return "clusters need sm_90";
   cudaLaunchAttribute attributes[2];
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -31,7 +35,7 @@ const char* Enqueue(const Call& call, const char* name, const Grid& grid, Params
                                   static_cast<size_t>(grid.shared_bytes),
                                   static_cast<cudaStream_t>(call.stream),
                                   attributes,
-                                  major < 9          ? 0u
+                                  !kHasAttributes    ? 0u
                                   : grid.cluster > 1 ? 2u
                                                      : 1u};
   cudaKernel_t kernel;

@@ -359,6 +359,7 @@ def source_on_hopper(gemm, architecture, tactic):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES["FP8"])
 @pytest.mark.parametrize("tactic", ["128x128x128", "256x128x128"])

@@ -109,6 +109,7 @@ class Emulator:
 
     def _compile(self, *arguments):
         flags = ["-std=c++17", "-fPIC", "-w", "-fno-strict-aliasing", *self._includes]
+        flags += ["-DRELAX_BLAS_CAPABILITY=90", f"-DRELAX_BLAS_SHARED_BYTES={227 << 10}"]
         subprocess.run(["g++", *flags, *arguments], cwd=self._folder, check=True)
 
     def _library(self, text):

@@ -173,10 +173,6 @@ const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorLaunchTimeout ? "a barrier never completes" : "an invalid grid";
 }
 
-cudaError_t cudaDeviceGetAttribute(int* major, cudaDeviceAttr, int) {
-  *major = 9;
-  return cudaSuccess;
-}
 cudaError_t cudaLibraryLoadData(cudaLibrary_t*, const void*, cudaJitOption*, void**, unsigned,
                                 cudaLibraryOption*, void**, unsigned) {
   return cudaSuccess;
