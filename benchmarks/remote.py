@@ -5,11 +5,10 @@ import traceback
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 
-# Children are forked from a process that has done the slow imports, and never touches CUDA.
+# Children are forked from a process that has done the slow imports, and never touches CUDA. That
+# rules out the models of transformers, which import torchao, which asks for the GPU's properties.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._inductor.compile_fx", "transformers.modeling_utils", "tvm"]
-)
+_CONTEXT.set_forkserver_preload(["torch._inductor.compile_fx", "tvm"])
 
 
 class Failure(Exception):
