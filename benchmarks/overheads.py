@@ -4,6 +4,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 
 import numpy as np
@@ -63,6 +64,27 @@ def _autoload_seconds() -> float:
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
+def load_rows() -> Iterator[dict]:
+    """A call of a tiny model: through the VM with TVM's tensors, and through `load`."""
+    mod, (x, w) = plain(8, 8, 8, "float32").module(), np.ones((2, 8, 8), "float32")
+    with tempfile.TemporaryDirectory() as folder:
+        tvm.compile(mod, "llvm", relax_pipeline="blas").export_library(f"{folder}/model.so")
+        model = relax_blas.load(f"{folder}/model.so")
+    main = relax.VirtualMachine(model.library, tvm.cpu())["main"]
+    tensors = tvm.runtime.tensor(x), tvm.runtime.tensor(w)
+    in_torch = torch.tensor(x), torch.tensor(w)
+    named = {each.name: value for each, value in zip(model.inputs, (x, w), strict=True)}
+    np.testing.assert_array_equal(model(**named)["output0"], x @ w.T)
+    contenders = {
+        "the VM with its own tensors": lambda: main(*tensors),
+        "the VM from and to numpy": lambda: main(*map(tvm.runtime.tensor, (x, w))).numpy(),
+        "`load` with numpy by name": lambda: model(**named),
+        "`load` with torch's tensors": lambda: model(*in_torch),
+    }
+    for name, wall in wall_microseconds(contenders, 2000).items():
+        yield measure_row(f"A warm 8³ f32 call on the CPU, {name}", wall, "µs")
+
+
 def cpu_rows() -> Iterator[dict]:
     x, w = np.random.default_rng(0).standard_normal((2, 1024, 1024), "float32")
     mod = plain(1024, 1024, 1024, "float32").module()
@@ -73,6 +95,7 @@ def cpu_rows() -> Iterator[dict]:
     # Each OpenBLAS's threads spin for a while after a call, and would slow the other's.
     for name, wall in wall_microseconds(contenders, 20, pause=0.3).items():
         yield measure_row(f"f32 1024³ on the CPU, {name}", wall / 1000, "ms")
+    yield from load_rows()
     for matmuls in (200, 2000):
         _, seconds = timed(relax_blas.Partition(_HOPPER), _chain(matmuls))
         yield measure_row(f"Partitioning {matmuls} matmuls", seconds, "s")

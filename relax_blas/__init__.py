@@ -19,6 +19,7 @@ _MODULE_OF = {
     "from_torch": "frontends.torch.importer",
     "gencode_flags": "host.arch",
     "kernel_sources": "transform.sources",
+    "load": "loading",
     "load_weights": "weights",
 }
 __all__ = [*_MODULE_OF, "ops"]

@@ -10,19 +10,21 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import relax
 from tvm.target import Target
 
 from ..backends import BACKENDS
 from ..host.devices import best_target, cuda_obstacle, device_count, device_info
 from ..host.progress import stage
+from ..loading import load
+from ..loading.library import target_kind_of, write_library
+from ..loading.model import Model
+from ..loading.model_files import import_model
 from ..transform.passes import explain
 from .accuracy import compare
 from .block import transformer_block
 from .inputs import random_inputs
-from .library import backends_in, load_library, parameter_types, target_kind_of, write_library
-from .models import import_model, load_example
+from .models import load_example
 
 _PACKAGES = ("relax-blas", "apache-tvm", "apache-tvm-ffi", "torch", "onnx", "onnxruntime")
 _SAMPLES, _SAMPLE_MILLISECONDS = 9, 20
@@ -58,28 +60,12 @@ def _described(tensors: list[np.ndarray]) -> str:
     return ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors)
 
 
-def _flattened(result: Any) -> list[np.ndarray]:
-    if isinstance(result, tvm_ffi.Array):
-        return [tensor for each in result for tensor in _flattened(each)]
-    return [result.numpy() if isinstance(result, tvm.runtime.Tensor) else np.array(result)]
-
-
-class _Runner:
-    """A compiled model on its device, with the inputs that it is checked and timed on."""
-
-    def __init__(self, compiled: Any, device: tvm.runtime.Device, inputs: list[np.ndarray]) -> None:
-        self._vm, self._device = relax.VirtualMachine(compiled, device), device
-        self._arguments = [tvm.runtime.tensor(x, device) for x in inputs]
-
-    def outputs(self) -> list[np.ndarray]:
-        return _flattened(self._vm["main"](*self._arguments))
-
-    def milliseconds(self) -> float:
-        """The median of several samples, each of enough calls for the clock to resolve."""
-        timer = self._vm.time_evaluator(
-            "main", self._device, number=1, repeat=_SAMPLES, min_repeat_ms=_SAMPLE_MILLISECONDS
-        )
-        return 1e3 * timer(*self._arguments).median
+def _milliseconds(compiled: Any, device: tvm.runtime.Device, inputs: list[np.ndarray]) -> float:
+    """The median of several samples, each of enough calls for the clock to resolve."""
+    timer = relax.VirtualMachine(compiled, device).time_evaluator(
+        "main", device, number=1, repeat=_SAMPLES, min_repeat_ms=_SAMPLE_MILLISECONDS
+    )
+    return 1e3 * timer(*(tvm.runtime.tensor(x, device) for x in inputs)).median
 
 
 def run(options: argparse.Namespace) -> None:
@@ -100,21 +86,22 @@ def run(options: argparse.Namespace) -> None:
 
     executable = _build(example.mod, target, options.tune)
     with stage("Checking"):
-        model = _Runner(executable, device, example.inputs)
-        verdict = compare(model.outputs(), example)
+        # Copies, since a model may write to its inputs.
+        results = Model(executable.jit())(*map(np.copy, example.inputs))
+        verdict = compare(list(results.values()), example)
     print(f"\n{verdict}")
-    ours = _report_time(model)
+    ours = _report_time(executable, device, example.inputs)
     if not options.no_stock:
         with stage("Compiling and timing stock TVM"):
             # With `libs` left in, the default pipeline would offload too.
             plain = Target({key: value for key, value in target.export().items() if key != "libs"})
-            stock = _Runner(tvm.compile(example.mod, plain), device, example.inputs).milliseconds()
+            stock = _milliseconds(tvm.compile(example.mod, plain), device, example.inputs)
         print(f"stock TVM  {stock:10.3f} ms  ({stock / ours:.1f}x as long)")
 
 
-def _report_time(model: _Runner) -> float:
+def _report_time(compiled: Any, device: tvm.runtime.Device, inputs: list[np.ndarray]) -> float:
     with stage("Timing"):
-        milliseconds = model.milliseconds()
+        milliseconds = _milliseconds(compiled, device, inputs)
     print(f"Time of one call, the median of {_SAMPLES} samples:")
     print(f"relax_blas {milliseconds:10.3f} ms", flush=True)
     return milliseconds
@@ -124,22 +111,21 @@ def _run_library(options: argparse.Namespace) -> None:
     if options.tune:
         raise ValueError("a library is already compiled; give --tune to `compile`")
     with stage("Loading the library"):
-        library = load_library(options.model)
-        kind = target_kind_of(library)
+        model = load(options.model)
+        library, device, kind = model.library, model.device, target_kind_of(model.library)
         if options.target is not None and parse_target(options.target).kind.name != kind:
             raise ValueError(f"{options.model} was compiled for {kind}, not {options.target}")
-        device = _device(kind)
-        inputs = random_inputs(parameter_types(library), dict(options.size))
-    offloaded = ", ".join(f"{n} on {name}" for name, n in Counter(backends_in(library)).items())
+        inputs = random_inputs(model.inputs, dict(options.size))
+    offloaded = ", ".join(f"{n} on {name}" for name, n in Counter(model.backends).items())
     print(f"Model:  {options.model.name}")
     print(f"Inputs: {_described(inputs)}")
     print(f"Target: {kind}\n")
     print(f"Offloaded functions: {offloaded or 'none'}")
     with stage("Running"):
-        model = _Runner(library, device, inputs)
-        outputs = model.outputs()
+        outputs = list(model(*inputs).values())
+    del model  # On a GPU, each VM has its own copy of the weights.
     print(f"Outputs, not checked since a library holds no reference: {_described(outputs)}")
-    _report_time(model)
+    _report_time(library, device, inputs)
 
 
 def compile(options: argparse.Namespace) -> None:

@@ -1,10 +1,8 @@
-"""Reads model files, and runs them in their own frameworks for reference."""
+"""Imports model files, and runs them in their own frameworks for reference."""
 
-import logging
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import tvm
@@ -12,6 +10,8 @@ import tvm
 from ..frontends.errors import ModelError, as_model_error, require
 from ..frontends.onnx.importer import from_onnx
 from ..frontends.torch.importer import from_torch
+from ..loading.model_files import is_torch, load_program
+from ..transform.interfaces import interfaces_of
 from .inputs import random_inputs
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
@@ -32,47 +32,12 @@ class Example:
     output_steps: list[float] | None = None
 
 
-def _is_torch(path: Path, sizes: dict[str, int]) -> bool:
-    suffix = path.suffix.lower()
-    if suffix not in (".onnx", ".pt2"):
-        raise ModelError(f"{path} is neither an .onnx file nor a .pt2 file of torch.export.save")
-    if suffix == ".pt2" and sizes:
-        raise ModelError("--size needs an ONNX model; a .pt2 file gets its sizes when exported")
-    return suffix == ".pt2"
-
-
-def import_model(path: Path, sizes: dict[str, int]) -> tvm.IRModule:
-    return from_torch(_load_program(path)) if _is_torch(path, sizes) else from_onnx(path, sizes)
-
-
 def load_example(path: Path, sizes: dict[str, int]) -> Example:
-    return _torch_example(path) if _is_torch(path, sizes) else _onnx_example(path, sizes)
-
-
-def open_model(path: Path) -> BinaryIO:
-    try:
-        if path.is_file() and not path.stat().st_size:
-            raise ModelError(f"{path} is empty")
-        return path.open("rb")
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
-
-
-def _load_program(path: Path) -> Any:
-    torch = require("torch", "torch")
-    failure = f"{path} is not a file of torch.export.save"
-    with open_model(path) as file:
-        if not zipfile.is_zipfile(file):
-            raise ModelError(f"{failure}, or is truncated")
-        file.seek(0)
-        # torch logs a traceback for each format that it tries.
-        logging.getLogger("torch.export").setLevel(logging.ERROR)
-        with as_model_error(f"{failure} that torch {torch.__version__} can load"):
-            return torch.export.load(file)
+    return _torch_example(path) if is_torch(path, sizes) else _onnx_example(path, sizes)
 
 
 def _torch_example(path: Path) -> Example:
-    program = _load_program(path)
+    program = load_program(path)
     import torch
     from torch.utils._pytree import tree_leaves
 
@@ -95,7 +60,7 @@ def _onnx_example(path: Path, sizes: dict[str, int]) -> Example:
     model = load_model(path)
     mod = from_onnx(model, sizes)
     onnxruntime = require("onnxruntime", "onnx")
-    inputs = random_inputs([parameter.ty for parameter in mod["main"].params], {})
+    inputs = random_inputs(interfaces_of(mod)["main"].inputs, {})
     settings = onnxruntime.SessionOptions()
     # onnxruntime would log an error as well as raise it.
     settings.log_severity_level = 4

@@ -34,14 +34,29 @@ def load_core() -> None:
     ctypes.CDLL(str(path))
 
 
-def load_binary(binary: bytes) -> Any:
-    """Loads a TVM library from a fresh path, as dlopen returns the old one for a known path."""
-    import tvm
+def import_tvm_without_torch() -> None:
+    """Hides torch from tvm-ffi, which would spend seconds importing it if it is installed."""
+    if sys.modules.keys() & {"torch", "tvm_ffi"}:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import_module("tvm")
+    finally:
+        sys.modules.pop("torch", None)
+
+
+def load_binary(binary: bytes, keep_loaded: bool = True) -> Any:
+    """Loads a TVM library from a fresh path, as dlopen returns the old one for a known path.
+
+    Without `keep_loaded` it is unloaded, with its constants, once nothing refers to it.
+    """
+    import tvm  # noqa: F401  (registers the loaders of its modules, and of ours)
+    import tvm_ffi
 
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
         file.write(binary)
         file.flush()
-        return tvm.runtime.load_module(file.name)
+        return tvm_ffi.load_module(file.name, keep_loaded)
 
 
 def load_cuda_library(name: str) -> ctypes.CDLL:

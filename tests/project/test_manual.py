@@ -11,14 +11,13 @@ from support.processes import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_readme_example(capsys):
+def test_readme_example(monkeypatch, tmp_path):
     pytest.importorskip("torch")
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.S)
     scope = {}
+    monkeypatch.chdir(tmp_path)
     exec(code, scope)
-    printed = capsys.readouterr().out
-    assert "1 of 1 matmuls offloaded" in printed
-    assert "bias, gelu" in printed
+    assert len(scope["compiled"].backends) == 1
     exact = scope["model"].double()(scope["x"].double()).detach().numpy()
     np.testing.assert_allclose(scope["y"], exact, rtol=2**-10, atol=1e-5)
 

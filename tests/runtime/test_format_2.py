@@ -66,6 +66,17 @@ def test_cpu_library_computes_what_it_did(cpu, stored, name):
     assert_computes(cpu, stored / "cpu/operations.so", name)
 
 
+@pytest.mark.parametrize("name", ["bias_residual_relu", "fp8_output", "windowed_attention"])
+def test_load_calls_a_stored_library_by_position(cpu, stored, name):
+    model = relax_blas.load(stored / "cpu/operations.so", function=name)
+    for sizes in SIZES:
+        graph = Graph(**sizes)
+        expected = as_list(GRAPHS[name](graph))
+        assert [each.dtype for each in model.inputs] == [x.dtype.name for x in graph.inputs]
+        for result, value in zip(model(*graph.inputs).values(), expected, strict=True):
+            assert_close(result, value)
+
+
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", ON_HOPPER)

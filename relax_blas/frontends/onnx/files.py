@@ -14,8 +14,7 @@ from onnx import external_data_helper
 from ..errors import ModelError, first_line
 
 
-def load_model(path: Path, left_in_file: Callable[[Any], bool] = lambda _: False) -> Any:
-    """Reads a model with its external data, except for the initializers that are `left_in_file`."""
+def _parsed(path: Path) -> Any:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
@@ -26,6 +25,12 @@ def load_model(path: Path, left_in_file: Callable[[Any], bool] = lambda _: False
         raise ModelError(f"{path} is empty")
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{path} is not an ONNX model, or is truncated")
+    return model
+
+
+def load_model(path: Path, left_in_file: Callable[[Any], bool] = lambda _: False) -> Any:
+    """Reads a model with its external data, except for the initializers that are `left_in_file`."""
+    model = _parsed(path)
     left = {tensor.name for tensor in model.graph.initializer if left_in_file(tensor)}
     with _reading_weights(path):
         for tensor in external_tensors(model):
@@ -47,6 +52,12 @@ def _reading_weights(path: Path) -> Iterator[None]:
 def external_tensors(model: Any) -> list[Any]:
     tensors = external_data_helper._get_all_tensors(model)
     return list(filter(external_data_helper.uses_external_data, tensors))
+
+
+def external_files(path: Path) -> list[Path]:
+    tensors = external_tensors(_parsed(path))
+    with _reading_weights(path):
+        return list(dict.fromkeys(_file_of(tensor, path) for tensor in tensors))
 
 
 def mapped_tensor(tensor: Any, model_path: Path) -> np.ndarray:

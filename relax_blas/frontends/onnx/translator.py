@@ -1,6 +1,5 @@
 """Walks an ONNX graph, with the branches of each `If`, and builds the Relax function for it."""
 
-import re
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +9,11 @@ import tvm
 from tvm import relax
 
 from ... import tir
+from ...interface import size_text
 from ...ir.builder import Builder, closed_on_error
 from ...ir.queries import dtype_of, has_shape
 from ...ir.shapes import same_size, simplify
+from ...transform.interfaces import with_output_names
 from ..common.entry_points import Held
 from ..errors import ModelError, first_line
 from .control_flow import as_call, with_size_checks
@@ -57,7 +58,8 @@ def translate(
     mod = with_caches_in_place(blocks.get(), walk.nodes.writes, writable)
     mod = relax.transform.DeadCodeElimination()(mod)
     checks = walk.nodes.sizes.scope.checks.values()
-    return with_size_checks(mod, checks, _sizes_in(parameters), has_branches)
+    mod = with_size_checks(mod, checks, _sizes_in(parameters), has_branches)
+    return with_output_names(mod, _outputs_of(graph))
 
 
 class _EndOfBranch(NamedTuple):
@@ -157,7 +159,7 @@ class _GraphConverter:
         (holds,) = forks
         required = simplify(condition if holds else tir.logical_not(condition))
         sizes.node, sizes.scope.assumed[key_of(condition)] = label_of(node), holds
-        sizes.require(required, re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(required)))
+        sizes.require(required, size_text(str(required)))
         pending.extendleft(reversed(inlined[not holds]))
         return None
 

@@ -4,11 +4,13 @@ import contextlib
 import copy
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tvm
 
+from ...interface import output_name
+from ...transform.interfaces import with_output_names
 from ..common.entry_points import (
     in_order_of_import,
     takes_weights,
@@ -171,11 +173,17 @@ def _translate(
         if bounds.upper < 2**62:
             translator.add_condition(size <= bounds.upper)
 
-    outputs, updates = [], {}
+    outputs, updates, output_names = list[Any](), {}, []
+    paths = _leaf_paths(program.call_spec.out_spec)
     returned = program.graph.output_node().args[0]
     for each, spec in zip(returned, program.graph_signature.output_specs, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
-            outputs += [] if each is None else [each]
+            path = next(paths)
+            if each is not None:
+                is_named = any(isinstance(key, str) for key in path)
+                name = ".".join(map(str, path)) if is_named else output_name(len(outputs))
+                outputs.append(each)
+                output_names.append(name)
         elif (key := (spec.kind == OutputKind.USER_INPUT_MUTATION, spec.target)) in by_target:
             updates[by_target[key]] = each
         else:
@@ -185,4 +193,19 @@ def _translate(
         raise ModelError("the model must return one tensor or more, and no numbers")
     written = set(map(owner, updates.values()))
     views = [position for position, node in enumerate(outputs) if owner(node) in written]
-    return translator.translate(outputs, None, updates, views), list(taken)
+    mod = translator.translate(outputs, None, updates, views)
+    return with_output_names(mod, output_names), list(taken)
+
+
+def _leaf_paths(spec: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The keys, field names and positions that lead to each leaf of a pytree's spec."""
+    if spec.is_leaf():
+        yield path
+        return
+    keys = getattr(spec.context, "_fields", spec.context)  # A named tuple's context is its type.
+    if isinstance(keys, list) and keys and isinstance(keys[0], list):
+        keys = keys[0]  # A dataclass's context also lists the fields that are None.
+    if not isinstance(keys, list | tuple) or len(keys) != spec.num_children:
+        keys = range(spec.num_children)
+    for key, child in zip(keys, spec.children(), strict=True):
+        yield from _leaf_paths(child, (*path, key))

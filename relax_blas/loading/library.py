@@ -1,25 +1,19 @@
-"""Writes and loads a compiled library, and finds out what it takes and where it runs."""
+"""Writes and loads a compiled library, and finds out where it runs."""
 
-import contextlib
 import json
 import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import tvm
 import tvm_ffi
-from tvm import relax
-from tvm.runtime.vm import VMInstrumentReturnKind
 
-from .. import tir
-from ..backends import BACKENDS
-from ..frontends.common.size_formulas import parse_size
 from ..frontends.errors import ModelError, first_line
 from ..host.checksums import file_checksum
+from ..host.libraries import load_binary
 from ..host.staging import replacing_file
-from .models import open_model
 
 # The fields of a 64-bit little-endian ELF file that say where its sections and segments end.
 _ELF_MAGIC = b"\x7fELF\x02\x01"
@@ -28,8 +22,20 @@ _ELF_SEGMENT = struct.Struct("<8xQ16xQ")
 # `compile` appends this and the checksum of all before it, in hex. The loader ignores them.
 _TRAILER_MAGIC = b"RELAXBLS.XXH3:"
 _TRAILER_BYTES = len(_TRAILER_MAGIC) + 16
+# The target kind of each module kind and backend that is not the CPU's.
+_GPU_KINDS = {
+    **dict.fromkeys(("cuda", "cublas", "cudnn", "cutlass"), "cuda"),
+    **dict.fromkeys(("rocm", "hip", "hipblas"), "rocm"),
+}
 
-_PARAMETER = re.compile(r'annotation=R\.Tensor\(\((.*)\), dtype="(\w+)"')
+
+def open_model(path: Path) -> BinaryIO:
+    try:
+        if path.is_file() and not path.stat().st_size:
+            raise ModelError(f"{path} is empty")
+        return path.open("rb")
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
 
 
 def write_library(executable: tvm.runtime.Executable, path: Path) -> None:
@@ -70,9 +76,15 @@ def _check_intact(path: Path) -> None:
 
 
 def load_library(path: Path) -> tvm_ffi.Module:
+    """Loads a private copy, so that the file may be replaced while the model runs."""
     _check_intact(path)
+    return library_from_bytes(path.read_bytes(), path)
+
+
+def library_from_bytes(binary: bytes, path: Path) -> tvm_ffi.Module:
+    """`path` is what an error calls it."""
     try:
-        library = tvm.runtime.load_module(str(path))
+        library = load_binary(binary, keep_loaded=False)
     except (RuntimeError, ValueError) as error:
         if absent := re.search(r"load_from_bytes\.(cuda|rocm)\b", str(error)):
             raise ModelError(f"{path} needs a {absent[1]} device, and there is none") from error
@@ -95,46 +107,10 @@ def backends_in(library: tvm_ffi.Module) -> list[str]:
 
 
 def target_kind_of(library: tvm_ffi.Module) -> str:
-    kinds = {module.kind for module in _modules(library)}
-    kinds.update(BACKENDS[name].target_kind for name in backends_in(library))
-    return "cuda" if "cuda" in kinds else "rocm" if kinds & {"rocm", "hip"} else "llvm"
+    names = [*(module.kind for module in _modules(library)), *backends_in(library)]
+    return next((_GPU_KINDS[name] for name in names if name in _GPU_KINDS), "llvm")
 
 
-def parameter_types(library: tvm_ffi.Module) -> list[relax.TensorType]:
-    """The types of `main`'s parameters, which a library keeps only in its checks' error messages.
-
-    So this calls `main` with those checks intercepted, and stops it before it does anything else.
-    """
-    vm, messages = relax.VirtualMachine(library, tvm.cpu()), []
-
-    def intercept(_function: Any, name: str, _before: bool, _result: Any, *arguments: Any) -> int:
-        if name == "vm.builtin.check_tensor_info":
-            messages.append(str(arguments[-1]))
-        elif name != "vm.builtin.alloc_shape_heap":
-            raise RuntimeError("the checks have ended")
-        return VMInstrumentReturnKind.SKIP_RUN
-
-    if not vm.module.implements_function("main"):
-        raise ModelError("the library has no function named main")
-    count = vm.module["get_function_arity"]("main")
-    vm.set_instrument(intercept)
-    with contextlib.suppress(RuntimeError):
-        vm["main"](*[None] * count)
-
-    types, axes = [], dict[str, Any]()
-    for position in range(count):
-        own = (text for text in messages if f"loc=param[{position}]," in text)
-        if not (declared := _PARAMETER.search(next(own, ""))):
-            raise ModelError(f"argument {position} of main is not a tensor of a declared shape")
-        types.append(relax.TensorType(_shape(declared[1], axes), declared[2]))
-    return types
-
-
-def _shape(text: str, axes: dict[str, Any]) -> list[Any]:
-    text = re.sub(r"T\.int64\((-?\d+)\)", r"\1", text)
-    for name in re.findall(r"[^\W\d]\w*", text):
-        axes.setdefault(name, tir.symbol(name))
-    shape = [parse_size(size, axes) for size in text.split(",") if size.strip()]
-    if any(size is None for size in shape):
-        raise ModelError(f"cannot make an input of the shape ({text})")
-    return shape
+def has_size_classes(library: tvm_ffi.Module) -> bool:
+    """Whether it rounds up its dynamic allocations: see `transform/size_classes.py`."""
+    return "relax_blas.size_class" in library["stats"]()
