@@ -3,7 +3,7 @@
 Kernels index without bounds checks, so a size that the model rules out must stop before them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tvm
@@ -26,6 +26,11 @@ def impure_binding(name: str, args: Sequence[relax.Expr], ty: Any) -> relax.Bind
     """Calls a function by its name, so that TVM cannot take the call for pure and remove it."""
     call = relax.Call(relax.ExternFunc(name), args, ty_args=[ty])
     return relax.VarBinding(relax.Var("_", ty), call)
+
+
+def fence() -> relax.Binding:
+    """Ends a dataflow block: this call does nothing, but it is not known to be pure."""
+    return impure_binding("ffi.Shape", [], relax.ShapeType([]))
 
 
 def with_blocks(function: relax.Function, blocks: Sequence[relax.BindingBlock]) -> relax.Function:
@@ -57,3 +62,33 @@ def with_checks(
     checked = with_blocks(main, [relax.BindingBlock(bindings), *main.body.blocks])
     blocks.update_func(mod.get_global_var("main"), blocks.normalize(checked))
     return blocks.get()
+
+
+def is_decided_by(check: tuple[Any, str], defined: Collection[tir.Variable]) -> bool:
+    return set(defined).issuperset(tir.symbols_in(check[0]))
+
+
+def checked_bindings(
+    blocks: relax.BlockBuilder,
+    body: relax.SeqExpr,
+    checks: Sequence[tuple[Any, str]],
+    given: Collection[tir.Variable],
+) -> list[relax.Binding]:
+    """The body's bindings, with each check at the first place where its sizes are defined.
+
+    A check is dropped if the binding that defined one of its sizes was dead code.
+    """
+    defined, waiting, result = set(given), list(checks), list[relax.Binding]()
+
+    def add_decided() -> None:
+        for check in (x for x in waiting if is_decided_by(x, defined)):
+            result.append(check_binding(blocks, blocks.get_unique_name("check_inner_size"), *check))
+        waiting[:] = [x for x in waiting if not is_decided_by(x, defined)]
+
+    add_decided()
+    for binding in (each for block in body.blocks for each in block.bindings):
+        result.append(binding)
+        if isinstance(binding, relax.MatchCast):
+            defined.update(relax.analysis.tir_vars_in_type(binding.ty))
+            add_decided()
+    return result

@@ -15,8 +15,9 @@ from .sizes import constant
 
 TVM_CONVERTERS = onnx_frontend._get_convert_map()
 TVM_CONVERTERS["com.microsoft.MatMulInteger16"] = TVM_CONVERTERS["MatMulInteger16"]
+CONTROL_FLOW = ("If", "Loop", "Scan")
 # TVM's `MeanVarianceNormalization` gives NaN for an input whose elements are all equal.
-_SUPPORTED = {*TVM_CONVERTERS, *CONVERTERS, "If"} - {"MeanVarianceNormalization"}
+_SUPPORTED = {*TVM_CONVERTERS, *CONVERTERS, *CONTROL_FLOW} - {"MeanVarianceNormalization"}
 # The outputs that we do not compute, by the suffix of an operator's name. The first match counts.
 _MISSING_OUTPUTS = {
     "EmbedLayerNormalization": slice(0),

@@ -32,12 +32,14 @@ class SizeCheck(NamedTuple):
 
 @dataclass
 class BranchScope:
-    """What applies only within one branch of an `If`, or within the main graph."""
+    """What applies only within one branch of an `If`, one loop's body, or the main graph."""
 
     # The run-time checks, by `key_of` their conditions, so that none is made twice.
     checks: dict[Any, SizeCheck] = field(default_factory=dict)
     # The value that each condition of an enclosing `If` has here, by its `key_of`.
     assumed: dict[Any, bool] = field(default_factory=dict)
+    # The sizes that have been defined so far, here or outside, other than by the model's inputs.
+    symbols: list[tir.Variable] = field(default_factory=list)
 
 
 def constant(x: Any) -> np.ndarray | None:
@@ -101,7 +103,8 @@ class SizeTracker:
     def variable(self) -> tir.Variable:
         """A new symbol, for a size that depends on a tensor's values."""
         self._defined += 1
-        return tir.symbol(f"size{self._defined}")
+        self.scope.symbols.append(tir.symbol(f"size{self._defined}"))
+        return self.scope.symbols[-1]
 
     def read(self, x: relax.Expr) -> list[Dimension]:
         """The elements of an int64 vector as symbolic sizes. On a GPU the call waits for them."""

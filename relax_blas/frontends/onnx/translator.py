@@ -1,7 +1,8 @@
-"""Walks an ONNX graph, with the branches of each `If`, and builds the Relax function for it."""
+"""Walks an ONNX graph, with its branches and loops, and builds the Relax function for it."""
 
+import contextlib
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -15,10 +16,12 @@ from ...ir.queries import dtype_of, has_shape
 from ...ir.shapes import same_size, simplify
 from ...transform.interfaces import with_output_names
 from ..common.entry_points import Held
+from ..common.outlining import outlined, recorded
 from ..errors import ModelError, first_line
-from .control_flow import as_call, with_size_checks
+from .control_flow import with_size_checks
 from .inputs import input_types
-from .limits import check_graph, refusal
+from .limits import CONTROL_FLOW, check_graph, refusal
+from .loops import LoopConverter
 from .nodes import NodeConverter
 from .ownership import ResultCopier, with_caches_in_place
 from .protos import STANDARD_DOMAINS, attributes_of, label_of, operator_of
@@ -44,7 +47,7 @@ def translate(
     parameters = [*inputs.values(), *held.values()]
     values = inputs | {name: held[each.name] for name, each in weights.items()}
     walk = _GraphConverter(Builder(blocks), opset, values, parameters)
-    has_branches = any(operator_of(node) == "If" for node in graph.node)
+    has_branches = any(operator_of(node) in CONTROL_FLOW for node in graph.node)
 
     with closed_on_error(blocks), blocks.function("main", parameters, {"num_input": len(inputs)}):
         if has_branches:
@@ -87,6 +90,7 @@ class _GraphConverter:
     ) -> None:
         self.nodes, self._results = NodeConverter(builder, opset), ResultCopier(builder, parameters)
         self._blocks, self._values, self._forks = builder.blocks, values, 0
+        self._builder, self._opset, self._is_in_loop = builder, opset, False
 
     def run(self, steps: Iterable[Any], outputs: Sequence[str]) -> relax.Expr:
         """The value of the one output, or a tuple of several."""
@@ -98,11 +102,15 @@ class _GraphConverter:
             elif isinstance(step, _EndOfBranch):
                 given = map(self._output, step.results)
                 self._values = step.outer | dict(zip(step.outputs, given, strict=False))
+            elif operator_of(step) in ("Loop", "Scan"):
+                self._bind(step, self._loop(step))
             elif operator_of(step) != "If":
                 self._bind(step, self.nodes.convert(step, self._inputs_of(step)))
             elif (result := self._if(step, pending, outputs)) is not None:
                 return result
-        results = self._results.owned([self._output(name) for name in outputs])
+        results = [self._output(name) for name in outputs]
+        # A loop copies its last states itself.
+        results = results if self._is_in_loop else self._results.owned(results)
         return results[0] if len(outputs) == 1 else relax.Tuple(results)
 
     def _inputs_of(self, node: Any) -> list[Any]:
@@ -195,25 +203,64 @@ class _GraphConverter:
         self, steps: Iterable[Any], outputs: Sequence[str], condition: Any, holds: bool
     ) -> _Branch:
         """Converts steps in a scope of their own, in which the condition has the value `holds`."""
-        nodes, blocks = self.nodes, self._blocks
-        outer = self._values, nodes.emitted, nodes.sizes.scope
         assumed = {} if condition is None else {key_of(condition): holds}
-        scope = BranchScope(assumed=nodes.sizes.scope.assumed | assumed)
-        self._values, nodes.emitted, nodes.sizes.scope = dict(outer[0]), dict(outer[1]), scope
-        blocks.begin_scope()
-        blocks._begin_binding_block()
+        with self._inner_scope(assumed) as scope:
+            block, result = recorded(
+                self._blocks, lambda: self._blocks.normalize(self.run(steps, outputs))
+            )
+        body = self._blocks.normalize(relax.SeqExpr([block], result))
+        return _Branch(body, [*scope.checks.values()])
+
+    @contextlib.contextmanager
+    def _inner_scope(self, assumed: dict[Any, bool]) -> Iterator[BranchScope]:
+        nodes = self.nodes
+        values, emitted, outer = self._values, nodes.emitted, nodes.sizes.scope
+        scope = BranchScope(assumed=outer.assumed | assumed, symbols=list(outer.symbols))
+        self._values, nodes.emitted, nodes.sizes.scope = dict(values), dict(emitted), scope
         try:
-            result = blocks.normalize(self.run(steps, outputs))
+            yield scope
         finally:
-            block = blocks._end_block()
-            blocks.end_scope()
-            self._values, nodes.emitted, nodes.sizes.scope = outer
-        return _Branch(blocks.normalize(relax.SeqExpr([block], result)), [*scope.checks.values()])
+            self._values, nodes.emitted, nodes.sizes.scope = values, emitted, outer
+
+    def _defined_sizes(self) -> dict[tir.Variable, None]:
+        values = (x for x in self._values.values() if isinstance(x, relax.Expr))
+        return _sizes_in(values) | dict.fromkeys(self.nodes.sizes.scope.symbols)
 
     def _emit_if(self, test: relax.Expr, branches: Sequence[_Branch]) -> relax.Expr:
-        outer = _sizes_in(x for x in self._values.values() if isinstance(x, relax.Expr))
-        calls = (as_call(self._blocks, *branch, outer) for branch in branches)
+        outer = self._defined_sizes()
+        calls = (outlined(self._blocks, "branch", *branch, outer) for branch in branches)
         return self._blocks.emit(relax.If(test, *(relax.SeqExpr([], call) for call in calls)))
+
+    def _loop(self, node: Any) -> list[relax.Expr]:
+        sizes, inputs = self.nodes.sizes, self._inputs_of(node)
+        if node.op_type == "Scan" and self._opset < 9:
+            raise refusal(node, "it is supported from opset 9 on, and the model has opset 8")
+        converter = LoopConverter(self._builder, sizes, self._loop_body, self._defined_sizes())
+        sizes.node = label_of(node)
+        try:
+            convert = converter.loop if node.op_type == "Loop" else converter.scan
+            return convert(inputs, attributes_of(node))
+        except ModelError as error:
+            raise refusal(node, str(error)) from error
+        except Exception as error:
+            raise refusal(node, "it is malformed, or its body cannot be compiled") from error
+
+    def _loop_body(
+        self, graph: Any, index: tir.Variable, inputs: Callable[[], list[Any]]
+    ) -> tuple[list[Any], list[SizeCheck]]:
+        was_in_loop, self._is_in_loop = self._is_in_loop, True
+        try:
+            with self._inner_scope({}) as scope:
+                scope.symbols.append(index)
+                self._values.update(zip((x.name for x in graph.input), inputs(), strict=True))
+                result = self.run(_steps_of(graph), _outputs_of(graph))
+        finally:
+            self._is_in_loop = was_in_loop
+        if len(graph.output) == 1:
+            return [result], [*scope.checks.values()]
+        is_literal = isinstance(result, relax.Tuple)
+        items = (self._blocks.emit(result[i]) for i in range(len(graph.output)))
+        return list(result.fields if is_literal else items), [*scope.checks.values()]
 
     def _with_sizes(self, x: relax.Expr, first: Any, second: Any) -> relax.Expr:
         """The result of an `If`, with a new symbol for each size on which its branches differ."""

@@ -32,6 +32,7 @@ from .constants import fix_floats, release_floats
 from .fallback import warn, with_fallback
 from .frozen import is_weight, weight_positions
 from .partitions import partitioned
+from .recurrent_calls import keep_recurrence
 from .resizing_calls import keep_resizing
 from .strides import keep_eager_strides
 from .tf32 import follow_switches
@@ -91,6 +92,7 @@ def _compile(
     keep_eager_strides(graph)
     prepare_attention(graph)
     keep_resizing(graph)
+    keep_recurrence(graph)
     weights = weight_positions(graph) if settings.freezes else None
     with contextlib.ExitStack() as scope:
 

@@ -55,6 +55,7 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
 
     from .aten import decompositions
     from .pooling_calls import KeepLengthsDynamic
+    from .recurrent_calls import KeepRecurrence
 
     with torch.no_grad(), contextlib.ExitStack() as stack:
         stack.enter_context(as_model_error("torch cannot export the model"))
@@ -66,7 +67,11 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
         if method != "main" and inspect.ismethod(getattr(model, method, None)):
             model = copy.copy(model)
             model.forward = getattr(model, method)
-        with KeepLengthsDynamic() if dynamic_shapes else contextlib.nullcontext():
+        with contextlib.ExitStack() as modes:
+            if dynamic_shapes:
+                modes.enter_context(KeepLengthsDynamic())
+            if any(isinstance(each, torch.nn.RNNBase) for each in model.modules()):
+                modes.enter_context(KeepRecurrence())
             program = torch.export.export(
                 model,
                 args,

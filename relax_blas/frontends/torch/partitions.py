@@ -21,7 +21,7 @@ from .fallback import warn, with_fallback
 from .views import is_view
 
 # A partition with none of these would be no faster than torch.
-_WORTH_COMPILING = ("mm", "attention", "convolution", "norm", "softmax", "mean")
+_WORTH_COMPILING = ("mm", "attention", "convolution", "norm", "softmax", "mean", "recurrent")
 
 
 def partitioned(

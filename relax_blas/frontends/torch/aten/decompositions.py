@@ -8,6 +8,7 @@ from torch._decomp import get_decompositions
 from torch._decomp.decompositions import grid_sampler_2d
 
 from .fused_layers import encoder_layer, multi_head_attention
+from .recurrent import recurrent_decompositions
 from .registry import LOWERINGS
 from .resizing import resizing_decompositions
 
@@ -43,4 +44,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten._native_multi_head_attention.default] = multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = encoder_layer
     table = {op: rule for op, rule in table.items() if str(op) not in LOWERINGS}
-    return table | resizing_decompositions()
+    return table | resizing_decompositions() | recurrent_decompositions()
