@@ -11,6 +11,7 @@
 
 from .assertions import asserting_guards, assertion, host_assertion
 from .cuda_math import to_fp8
+from .entropy import host_entropy
 from .kernels import (
     BoundCall,
     Kernel,

@@ -10,7 +10,7 @@ from tvm import relax
 from .. import tir
 from ..interface import INTERFACES, Interface, TensorInfo, output_name, size_text, to_json
 from ..ir.queries import bindings_of, op_name
-from ..matching.effects import Aliases, has_in_place_calls
+from ..matching.effects import IN_PLACE, Aliases, has_in_place_calls
 from .rules import open_functions
 
 _OUTPUT_NAMES = "relax_blas.output_names"
@@ -29,7 +29,8 @@ def interfaces_of(mod: tvm.IRModule) -> dict[str, Interface]:
         inputs, outputs = [(x.name, x.ty) for x in function.params], list(_outputs(function))
         if "global_symbol" in function.attrs and all(_is_known(ty) for _, ty in inputs + outputs):
             written = _written(function) if has_writes else ()
-            found[var.name_hint] = Interface(_infos(inputs), _infos(outputs), written)
+            given = {size for _, ty in inputs for size in relax.analysis.tir_vars_in_type(ty)}
+            found[var.name_hint] = Interface(_infos(inputs, given), _infos(outputs, given), written)
     return found
 
 
@@ -49,7 +50,7 @@ def _outputs(function: relax.Function) -> Iterator[tuple[str, Any]]:
         for position, field in enumerate(getattr(ty, "fields", ())):
             yield from leaves(f"{name}.{position}", field)
 
-    names, result = function.attrs.get(_OUTPUT_NAMES), function.ret_ty
+    names, result = function.attrs.get(_OUTPUT_NAMES), function.body.body.ty
     if names is None:
         return ((output_name(i), ty) for i, (_, ty) in enumerate(leaves("", result)))
     types = [result] if len(names) == 1 else result.fields
@@ -60,8 +61,12 @@ def _is_known(ty: Any) -> bool:
     return isinstance(ty, relax.TensorType) and ty.ndim >= 0 and ty.dtype is not None
 
 
-def _infos(tensors: Sequence[tuple[str, Any]]) -> tuple[TensorInfo, ...]:
-    def spelled(size: Any) -> int | str:
+def _infos(tensors: Sequence[tuple[str, Any]], given: set[tir.Variable]) -> tuple[TensorInfo, ...]:
+    """`given` are the sizes of the inputs. Any other is known only during a call."""
+
+    def spelled(size: Any) -> int | str | None:
+        if not given.issuperset(tir.symbols_in(size)):
+            return None
         if isinstance(size := tir.as_size(size), int):
             return size
         return str(size.name) if tir.is_symbol(size) else size_text(str(size))
@@ -80,6 +85,8 @@ def _written(function: relax.Function) -> tuple[int, ...]:
     aliases, bindings = Aliases(), bindings_of(function)
     for binding in bindings:
         aliases.add(binding)
+    if _OUTPUT_NAMES in function.attrs:  # An importer's loops and branches write to no input.
+        bindings = [x for x in bindings if op_name(x.value) in IN_PLACE]
     groups = {group for binding in bindings for group in aliases.overwritten_by(binding.value)}
     return tuple(i for i, x in enumerate(function.params) if aliases.group(x) in groups)
 

@@ -40,6 +40,8 @@ class BranchScope:
     assumed: dict[Any, bool] = field(default_factory=dict)
     # The sizes that have been defined so far, here or outside, other than by the model's inputs.
     symbols: list[tir.Variable] = field(default_factory=list)
+    # The step's number in each enclosing loop.
+    steps: tuple[tir.Variable, ...] = ()
 
 
 def constant(x: Any) -> np.ndarray | None:

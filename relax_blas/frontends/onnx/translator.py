@@ -215,7 +215,7 @@ class _GraphConverter:
     def _inner_scope(self, assumed: dict[Any, bool]) -> Iterator[BranchScope]:
         nodes = self.nodes
         values, emitted, outer = self._values, nodes.emitted, nodes.sizes.scope
-        scope = BranchScope(assumed=outer.assumed | assumed, symbols=list(outer.symbols))
+        scope = BranchScope({}, outer.assumed | assumed, list(outer.symbols), outer.steps)
         self._values, nodes.emitted, nodes.sizes.scope = dict(values), dict(emitted), scope
         try:
             yield scope
@@ -252,6 +252,7 @@ class _GraphConverter:
         try:
             with self._inner_scope({}) as scope:
                 scope.symbols.append(index)
+                scope.steps += (index,)
                 self._values.update(zip((x.name for x in graph.input), inputs(), strict=True))
                 result = self.run(_steps_of(graph), _outputs_of(graph))
         finally:

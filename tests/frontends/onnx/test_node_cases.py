@@ -39,6 +39,9 @@ def is_imported(case, feeds, target):
     except ModelError:
         return False
     actual = main(*inputs)
+    if case.name.startswith("test_bernoulli"):  # The result on record is one random draw.
+        assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
+        return True
     try:
         assert_same(actual, expected, case.rtol, case.atol, case.name)
     except AssertionError:

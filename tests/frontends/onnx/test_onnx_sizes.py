@@ -138,3 +138,43 @@ def test_a_refusal_names_the_node_and_is_in_onnx_terms():
         ModelError, match=r"cannot import Concat join: it is not valid ONNX: .*rank"
     ):
         from_onnx(model)
+
+
+def test_pads_and_sizes_that_depend_on_values(target, capfd):
+    text = """
+        padded = Pad(x, pads)
+        mirrored = Pad <mode = "reflect"> (x, pads)
+        reshaped = Reshape(x, shape)
+        expanded = Expand(x, larger)
+        left, right = Split <axis = 1> (x, lengths)
+        top, places = TopK(x, k)
+        hot = OneHot(places, k, off_on)
+        sliced = Slice(x, k, end, one)
+        scattered = ScatterElements <axis = 1> (x, places, top)
+    """
+
+    def inputs(rows=4, **changed):
+        given = {"pads": [1, -2, 0, 3], "shape": [0, -1, 2], "larger": [3, 1, 6]}
+        given |= {"lengths": [2, 4], "k": [3], "end": [-1]} | changed
+        x = np.random.default_rng(rows).standard_normal((rows, 6), "float32")
+        return {"x": x} | {name: np.int64(values) for name, values in given.items()}
+
+    weights = {"off_on": np.float32([0, 1]), "one": [1]}
+    model = model_of(text, inputs(), weights, shapes={"x": ["rows", 6]})
+    other = {"pads": [-1, 2, 0, -1], "shape": [-1, 1, 3], "larger": [1, 5, 1], "lengths": [6, 0]}
+    main = assert_as_onnxruntime(
+        model, target, inputs(), inputs(5, **other, k=[1], end=[2**63 - 1])
+    )
+    assert capfd.readouterr().err == ""
+    wrong = {
+        "for Pad": {"pads": [-9, 0, 0, 0]},
+        "as many elements .* for Reshape": {"shape": [5, 1, 5]},
+        "for Expand": {"larger": [1, 2, 6]},
+        "for Split": {"lengths": [2, 5]},
+        "for TopK": {"k": [7]},
+    }
+    if target.kind.name == "llvm":  # On a GPU this is a device-side assertion.
+        wrong["a size is negative"] = {"shape": [-1, -1, 2]}
+    for message, changed in wrong.items():
+        with pytest.raises(ValueError, match=message):
+            main(*inputs(**changed).values())

@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     microsoft_attention,
     microsoft_layers,
     quantized,
+    random,
     recurrent,
     reductions,
     resize,

@@ -100,18 +100,17 @@ def _unpool(node: OnnxNode) -> relax.Expr:
 
 @converts("OneHot")
 def _one_hot(node: OnnxNode) -> relax.Expr:
-    builder, (ids, given, values) = node.builder, node.inputs
-    if (depth := constant(given)) is None:
-        raise ModelError("its depth must be a constant")
-    size, axis = int(depth.item()), node.axis(-1, ids.ty.ndim + 1)
+    builder, (ids, _, values), (depth,) = node.builder, node.inputs, node.extents(1)
+    size = int(depth) if isinstance(depth, float) else depth
+    axis = node.axis(-1, ids.ty.ndim + 1)
 
-    def element(i: list[Any], ids: Any, values: Any) -> Any:
+    def element(i: list[Any], ids: Any, values: Any, size: Any) -> Any:
         position = ids(*i[:axis], *i[axis + 1 :])
         is_on = tir.any_of(tir.equal(position, i[axis]), tir.equal(position, i[axis] - size))
         return tir.select(is_on, values(1), values(0))
 
     shape = [*shape_of(ids)[:axis], size, *shape_of(ids)[axis:]]
-    return builder.compute("one_hot", shape, element, builder.cast(ids, "int64"), values)
+    return builder.compute("one_hot", shape, element, builder.cast(ids, "int64"), values, size)
 
 
 @converts("Compress")

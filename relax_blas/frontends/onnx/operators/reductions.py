@@ -9,8 +9,8 @@ from tvm.relax import op
 
 from .... import tir
 from ....ir.queries import as_index, compute_dtype, dtype_of, is_float, shape_of
-from ....ir.shapes import is_static
-from ...common.slicing import replaced
+from ....ir.shapes import equals
+from ...common.slicing import replaced, window
 from ...errors import ModelError
 from .registry import OnnxNode, checked_axis, converts, in_float32
 
@@ -77,15 +77,13 @@ def _top_k(node: OnnxNode) -> relax.Expr:
     """TVM sorts only signed types of 32 and 64 bits, and one NaN spoils the order of the rest."""
     if node.dtype == "uint64":
         raise ModelError("uint64 is not supported")
-    builder, axis, counts = node.builder, node.axis(-1), node.known(1, "k")
-    if counts is None or not is_static(counts):
-        raise ModelError("its k must be a constant")
-    (count,), size = counts, shape_of(node.x)[axis]
+    builder, axis, (count,) = node.builder, node.axis(-1), node.extents(1, "k")
+    size = shape_of(node.x)[axis]
     fits = tir.all_of(as_index(count) >= 0, as_index(count) <= size)
     node.sizes.require(fits, f"0 <= {count} <= {size}")
     is_largest = bool(node.attrs.get("largest", 1))
     node.attrs.get("sorted")  # The result is always sorted, which sorted=0 also allows.
-    if count == 0:  # To Relax, k = 0 means the whole axis.
+    if equals(count, 0):  # To Relax, k = 0 means the whole axis.
         shape = replaced(shape_of(node.x), axis, 0)
         return relax.Tuple([builder.empty(shape, dtype) for dtype in (node.dtype, "int64")])
     if is_float(node.dtype):
@@ -93,8 +91,12 @@ def _top_k(node: OnnxNode) -> relax.Expr:
         keys = builder.emit(op.where(op.isnan(keys), relax.const(math.inf, dtype_of(keys)), keys))
     else:
         keys = builder.cast(node.x, str(np.promote_types(node.dtype, "int32")))
-    sorted_keys = builder.emit(op.topk(keys, count, axis, "both", is_largest, "int64"))
-    positions = builder.emit(sorted_keys[1])
+    # Relax's k is a constant. For any other, the whole axis is sorted.
+    kept = count if isinstance(count, int) else 0
+    positions = builder.emit(
+        builder.emit(op.topk(keys, kept, axis, "both", is_largest, "int64"))[1]
+    )
+    positions = positions if kept else window(builder, positions, axis, 0, count, 1)
     return relax.Tuple([op.gather_elements(node.x, positions, axis), positions])
 
 

@@ -1,5 +1,6 @@
 """What a converter is given, and the table of converters."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from ....descriptions.dtypes import HALF
 from ....ir.builder import Builder
 from ....ir.gathering import INDEX_ERROR
 from ....ir.queries import as_index, dtype_of, is_empty, is_tensor, shape_of
-from ....ir.shapes import Dimension, differ
+from ....ir.shapes import Dimension, differ, is_static
 from ...common.writes import WriteLog
 from ...errors import ModelError
 from ..sizes import SizeTracker, constant
@@ -86,6 +87,34 @@ class OnnxNode:
             value = np.empty(0) if is_empty(shape_of(x)) else self.sizes.value(x)
         return None if value is None else value.reshape(-1).tolist()
 
+    def integers(self, position: int, attribute: str = "", default: Any = None) -> list[Dimension]:
+        """`known`, or else sizes that each call reads from the tensor, which may be negative."""
+        if (known := self.known(position, attribute, default)) is not None:
+            return known
+        x = self.vector(position)
+        (count,) = shape_of(x)
+
+        # A symbolic size is assumed to lie in [0, 2**31), so each integer is a difference of two.
+        def part(index: list[Any], x: Any) -> Any:
+            value = tir.clamp(x(index[0] % count), 1 - 2**31, 2**31 - 1)
+            return tir.maximum(tir.select(index[0] < count, value, -value), 0)
+
+        parts = self.sizes.read(self.builder.compute("signed_parts", [2 * count], part, x))
+        return [a - b for a, b in zip(parts, parts[count:], strict=False)]
+
+    def extents(self, position: int, attribute: str = "", default: Any = None) -> list[Dimension]:
+        """`known`, or else sizes that each call reads from the tensor, and checks."""
+        if (known := self.known(position, attribute, default)) is not None:
+            return known
+        return self.sizes.read(as_sizes(self, self.vector(position)))
+
+    def vector(self, position: int) -> relax.Expr:
+        """An input that has one entry for each of some axes, as an int64 vector."""
+        if not is_static(shape := shape_of(self.inputs[position])):
+            raise ModelError(f"the length of its input {position} must be static")
+        x = self.builder.cast(self.inputs[position], "int64")
+        return self.builder.reshape(x, [math.prod(shape)])
+
     def fitted(self, x: relax.Expr, shape: list[Dimension], name: str) -> relax.Expr:
         """`x`, which must have this shape. Symbolic sizes are checked when the model is called."""
         own = shape_of(x)
@@ -129,6 +158,11 @@ def validated(
         return tir.if_then_else(holds, value, tir.const(0, x.dtype))
 
     return builder.compute("validated", shape_of(x), element, x, *args, error=error)
+
+
+def as_sizes(node: OnnxNode, x: relax.Expr) -> relax.Expr:
+    """The integers `x`, which are about to be read as sizes and so must not be negative."""
+    return validated(node.builder, x, lambda size: size >= 0, "ValueError: a size is negative")
 
 
 def in_range(builder: Builder, x: relax.Expr, low: Dimension, end: Dimension) -> relax.Expr:

@@ -17,9 +17,8 @@ from ...common.slicing import replaced, window
 from ...errors import ModelError
 from ..sizes import constant
 from .casts import saturating_cast
-from .registry import OnnxNode, checked_axis, converts
+from .registry import OnnxNode, as_sizes, checked_axis, converts
 from .sampling import CROP, ResizedAxis, ResizeOptions, Sampler
-from .shapes import as_sizes
 
 # The coordinate transformations that Relax's `resize2d` has too.
 _COMMON_TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from ...common.slicing import arange, tile
 from ...errors import ModelError
 from ..protos import dtype_named
 from ..sizes import LARGEST_SHAPE, as_array
-from .registry import OnnxNode, checked_axis, converts, in_range, validated
+from .registry import OnnxNode, as_sizes, checked_axis, converts, in_range
 
 
 @converts("Shape")
@@ -72,15 +73,31 @@ def _flatten(node: OnnxNode) -> relax.Expr:
     return node.sizes.reshaped(node.x, matrix)
 
 
-def _target_shape(node: OnnxNode) -> list[Dimension]:
-    if (shape := node.known(1)) is None:
-        raise ModelError("its shape depends on a tensor's values")
-    return shape
+def _shape_from_values(node: OnnxNode) -> list[Dimension]:
+    """The result's shape for a `Reshape`. A kernel resolves 0 and -1, and each call reads that."""
+    own, wanted = [*map(as_index, shape_of(node.x))], node.vector(1)
+    copies, (rank,) = not node.attrs.get("allowzero"), shape_of(wanted)
+
+    def resolved(index: list[Any], wanted: Any, own: list[Any]) -> Any:
+        sizes = [wanted(axis) for axis in range(rank)]
+        for axis, size in enumerate(own[:rank] if copies else ()):
+            sizes[axis] = tir.select(tir.equal(sizes[axis], 0), size, sizes[axis])
+        # With one -1 among the sizes, their product is minus that of the others.
+        inferred = math.prod(own, start=as_index(1)) // tir.maximum(-math.prod(sizes), 1)
+        size = sizes[0]
+        for axis in range(1, rank):
+            size = tir.select(tir.equal(index[0], axis), sizes[axis], size)
+        return tir.select(tir.all_of(tir.equal(size, -1), math.prod(sizes) < 0), inferred, size)
+
+    shape = node.builder.compute("resolved_shape", [rank], resolved, wanted, own)
+    return node.sizes.read(as_sizes(node, shape))
 
 
 @converts("Reshape")
 def _reshape(node: OnnxNode) -> relax.Expr:
-    own, shape = shape_of(node.x), _target_shape(node)
+    own, shape = shape_of(node.x), node.known(1)
+    if shape is None:
+        return node.sizes.reshaped(node.x, _shape_from_values(node))
     is_inferred = any(equals(size, -1) for size in shape)
     if not node.attrs.get("allowzero"):
         shape = [own[i] if equals(size, 0) else size for i, size in enumerate(shape)]
@@ -123,12 +140,12 @@ def _quotient(
 
 @converts("Expand")
 def _expand(node: OnnxNode) -> relax.Expr:
-    shapes = shape_of(node.x), _target_shape(node)
+    shapes, is_read = (shape_of(node.x), node.extents(1)), node.known(1) is None
     own, wanted = ([1] * (max(map(len, shapes)) - len(each)) + each for each in shapes)
     for axis, (size, other) in enumerate(zip(own, wanted, strict=True)):
         if equals(other, 1) or same_size(size, other):
             wanted[axis] = size
-        elif isinstance(size, int) and size != 1:
+        elif (is_read or isinstance(size, int)) and not equals(size, 1):
             fits = tir.any_of(*(tir.equal(other, n) for n in (1, size)))
             node.sizes.require(fits, f"{other} to be 1 or {size}")
             wanted[axis] = size
@@ -140,20 +157,13 @@ def _expand(node: OnnxNode) -> relax.Expr:
 
 @converts("Tile")
 def _tile(node: OnnxNode) -> relax.Expr:
-    own, counts = shape_of(node.x), node.known(1)
-    if counts is None:
-        counts = node.sizes.read(as_sizes(node, node.inputs[1]))
+    own, counts = shape_of(node.x), node.extents(1)
     if len(counts) != len(own):
         raise ModelError(f"it has {len(counts)} repeats for an input of rank {len(own)}")
     if all(equals(count, 1) for count in counts):
         return node.x
     shape = [simplify(size * count) for size, count in zip(own, counts, strict=True)]
     return tile(node.builder, node.x, _not_negative(node, shape))
-
-
-def as_sizes(node: OnnxNode, x: relax.Expr) -> relax.Expr:
-    """The integers `x`, which are about to be read as sizes and so must not be negative."""
-    return validated(node.builder, x, lambda size: size >= 0, "ValueError: a size is negative")
 
 
 def _not_negative(node: OnnxNode, shape: list[Dimension]) -> list[Dimension]:
@@ -164,9 +174,7 @@ def _not_negative(node: OnnxNode, shape: list[Dimension]) -> list[Dimension]:
 
 @converts("ConstantOfShape")
 def _constant_of_shape(node: OnnxNode) -> relax.Expr:
-    shape = node.known(0)
-    shape = node.sizes.read(as_sizes(node, node.x)) if shape is None else _not_negative(node, shape)
-    attrs = node.attrs
+    shape, attrs = _not_negative(node, node.extents(0)), node.attrs
     fill = onnx.numpy_helper.to_array(attrs["value"]) if "value" in attrs else np.float32(0)
     if is_static(shape) and math.prod(shape) <= LARGEST_SHAPE:
         return relax.const(np.full(shape, fill.reshape(())), str(fill.dtype))

@@ -36,11 +36,12 @@ def _concat(node: OnnxNode) -> relax.Expr:
 @converts("Slice")
 def _slice(node: OnnxNode) -> relax.Expr:
     x, rank = node.x, node.x.ty.ndim
-    starts, ends = node.known(1, "starts"), node.known(2, "ends")
+    starts = node.known(1, "starts")
     count = len(starts) if starts is not None else shape_of(node.inputs[1])[0]
     axes, steps = node.known(3, "axes", list(range(count))), node.known(4, "", [1] * count)
-    if any(each is None for each in (starts, ends, axes, steps)) or not is_static([*axes, *steps]):
+    if axes is None or steps is None or not is_static([*axes, *steps]):
         return _slice_by_tensors(node, axes, steps)
+    starts, ends = node.integers(1, "starts"), node.integers(2, "ends")
     if 0 in steps:
         raise ModelError("a step is 0")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -77,7 +78,12 @@ def _slice_axis(
     if value is not None and is_static([first, length]):
         picked = value.take(np.arange(length) * step + first, axis)
         return node.sizes.tensor(picked, dtype_of(x))
-    if not isinstance(end, int) and equals(start, 0) and step == 1 and not same_size(length, end):
+    is_prefix = equals(start, 0) and step == 1
+    if (
+        is_prefix
+        and not any(isinstance(n, int) for n in (end, length))
+        and not same_size(length, end)
+    ):
         # A position table `table[:n]` is next added to a tensor of length n. So the slice gets the
         # length n, which Relax can match, and not min(n, len(table)).
         if equals(simplify(end >= 0), 1):
@@ -88,10 +94,8 @@ def _slice_axis(
 
 @converts("Split")
 def _split(node: OnnxNode) -> relax.Expr:
-    lengths, count = node.known(1, "split", []), node.output_count
+    lengths, count = node.extents(1, "split", []), node.output_count
     size = shape_of(node.x)[node.axis(0)]
-    if lengths is None:
-        raise ModelError("its lengths depend on a tensor's values")
     if not lengths:
         if node.opset < 18:  # From then on, the last part may be shorter.
             node.sizes.require_multiple(size, count)
@@ -122,9 +126,9 @@ def split(node: OnnxNode, lengths: Sequence[Dimension]) -> relax.Expr:
 @converts("Pad")
 def _pad(node: OnnxNode) -> relax.Expr:
     rank, mode = node.x.ty.ndim, node.choice("mode", "constant", "edge", "reflect", "wrap")
-    pads, axes = node.known(1, "pads"), node.known(3, "", list(range(rank)))
-    if pads is None or axes is None:
-        raise ModelError("its pads or axes depend on a tensor's values")
+    pads, axes = node.integers(1, "pads"), node.known(3, "", list(range(rank)))
+    if axes is None:
+        raise ModelError("its axes depend on a tensor's values")
     if len(pads) != 2 * len(axes):
         raise ModelError(f"it has {len(pads)} pads for {len(axes)} axes")
     shape, pairs = shape_of(node.x), [(0, 0)] * rank

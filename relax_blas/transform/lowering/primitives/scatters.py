@@ -32,9 +32,23 @@ def _scatter_add(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
     if any(is_empty(shape_of(x)) for x in call.args):
         return call.args[0]
-    body = partial(_by_term if rewrite.target.kind.name == "llvm" else _by_element, axis)
+    is_cpu = rewrite.target.kind.name == "llvm"
+    body = partial(_in_order, axis, adds=True) if is_cpu else partial(_by_element, axis)
     x, _, values = call.args
     return rewrite.launch("added", body, [x, _valid(rewrite, call), values], [(shape_of(x), dtype)])
+
+
+@rule("scatter_elements", "scatter_nd")
+def _overwrite(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """For the CPU, where compiling TVM's own kernel prints a warning."""
+    (x, _, values), dtype = call.args, dtype_of(call)
+    if call.attrs.reduction != "update" or rewrite.target.kind.name != "llvm":
+        return None
+    if dtype.startswith(("bfloat", "float8")) or any(is_empty(shape_of(x)) for x in call.args):
+        return None
+    axis = None if op_name(call) == "scatter_nd" else int(call.attrs.axis) % call.ty.ndim
+    arguments = [x, _valid(rewrite, call), values]
+    return rewrite.launch("scatter", partial(_in_order, axis), arguments, [(shape_of(x), dtype)])
 
 
 @rule("scatter_elements", "scatter_nd")
@@ -45,14 +59,22 @@ def _scatter(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return relax.Call(call.op, [x, valid, values], call.attrs)
 
 
-def _by_term(axis: int, x: Buffer, ids: Buffer, values: Buffer, result: Buffer) -> None:
+def _in_order(
+    axis: int | None, x: Buffer, ids: Buffer, values: Buffer, result: Buffer, adds: bool = False
+) -> None:
+    """Without an `axis`, the last axis of `ids` has an index for each of the first axes of `x`."""
     with tir.serial(1):
         with tir.serial(math.prod(x.shape)) as number:
             index = tir.unflatten(number, x.shape)
             result[index] = x[index]
-        with tir.serial(math.prod(ids.shape)) as number:
-            at = tir.unflatten(number, ids.shape)
-            result[[*at[:axis], ids[at], *at[axis + 1 :]]] += values[at]
+        with tir.serial(math.prod(values.shape if axis is None else ids.shape)) as number:
+            at = tir.unflatten(number, values.shape if axis is None else ids.shape)
+            if axis is None:
+                rank, depth = len(ids.shape) - 1, int(ids.shape[-1])
+                place = [*(ids[[*at[:rank], k]] for k in range(depth)), *at[rank:]]
+            else:
+                place = [*at[:axis], ids[at], *at[axis + 1 :]]
+            result[place] = result[place] + values[at] if adds else values[at]
 
 
 def _by_element(axis: int, x: Buffer, ids: Buffer, values: Buffer, result: Buffer) -> None:
