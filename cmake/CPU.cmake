@@ -14,7 +14,7 @@ target_link_libraries(relax_blas PRIVATE Threads::Threads)
 relax_blas_add_library(relax_blas_cblas
   src/cblas/attention.cc src/cblas/conv.cc src/cblas/entry.cc src/cblas/epilogue.cc
   src/cblas/gemm.cc src/cblas/instruction_sets.cc src/cblas/multiply.cc src/cblas/packing.cc
-  src/cblas/rows.cc)
+  src/cblas/paged_attention.cc src/cblas/rows.cc)
 target_include_directories(relax_blas_cblas SYSTEM PRIVATE "${openblas_lib}/../include")
 target_link_libraries(relax_blas_cblas PRIVATE "${OPENBLAS_LIBRARY}" Threads::Threads)
 set_property(TARGET relax_blas_cblas APPEND PROPERTY

@@ -89,7 +89,7 @@ class AttentionComposite(Composite):
                 masked = builder.emit(op.add(masked, builder.cast(mask, compute_dtype(dtype))))
         logits = builder.cast(masked, softmax_dtype or compute_dtype(dtype))
         if self.has_sinks:
-            weights = _softmax_with_sinks(builder, logits, arguments[-1], label)
+            weights = softmax_with_sinks(builder, logits, arguments[-1], label)
         else:
             weights = safe_softmax(builder, logits, -1, label)
         result = _grouped_matmul(builder, builder.cast(weights, dtype), value, f"{label}_values")
@@ -118,7 +118,7 @@ def _grouped_matmul(builder: Builder, a: relax.Expr, b: relax.Expr, name: str) -
     return builder.reshape(product, [batch, heads, rows, columns])
 
 
-def _softmax_with_sinks(
+def softmax_with_sinks(
     builder: Builder, scores: relax.Expr, sinks: relax.Expr, name: str
 ) -> relax.Expr:
     *rows, keys = shape_of(scores)

@@ -69,6 +69,10 @@ class Tuner:
 
     def choose(self, graph: Graph, plans: list[Plan]) -> Plan:
         description = _widest(plans).match.description
+        if (
+            description.kind not in trials.REFERENCES
+        ):  # Its time depends on its data, not its sizes.
+            return plans[0]
         written = (description.signature.passed[index] for index in description.signature.written)
         if any(volume(tensor.shape).factor == 0 for tensor in written):
             return plans[0]

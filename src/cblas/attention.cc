@@ -1,43 +1,34 @@
 // Attention one tile of the scores at a time, so memory does not grow with the lengths.
 //
-// As in FlashAttention, a task takes a block of queries through the blocks of keys with an online
-// softmax: it keeps row_max and row_sum, and rescales the accumulators as row_max grows. The query
-// heads that share their keys are rows of one block, so those are read once.
+// A task takes a block of queries through the tiles of keys. The query heads that share their keys
+// are rows of one block, so those are read once.
 #include "core/attention.h"
 
-#include "cblas/interpreter.h"
+#include "cblas/attention_rows.h"
 #include "cblas/kernels.h"
-#include "cblas/multiply.h"
 #include "cblas/threads.h"
 
 namespace relax_blas {
 namespace {
 
-constexpr int64_t kBlockRows = 96, kKeyBlock = 512;
-
 // Its rows run over `heads`, and within each over `queries`.
-class QueryBlock {
+class QueryBlock : AttentionRows {
  public:
   QueryBlock(const Attention& attention, const BoundCall& call, int64_t sequence, Range heads,
              Range queries)
-      : attention_(attention),
+      : AttentionRows(heads.count * queries.count, attention.head_dim, attention.value_head_dim,
+                      call(attention.keys)),
+        attention_(attention),
         call_(call),
         sequence_(sequence),
         heads_(heads),
-        queries_(queries),
-        rows_(heads.count * queries.count),
-        // An odd number of cache lines, so that the rows of a tile do not evict each other.
-        score_pitch_(Padded(std::min(kKeyBlock, call(attention.keys))) + 16),
-        pitch_(Padded(attention.value_head_dim)) {}
+        queries_(queries) {}
 
   void Run() {
-    const int64_t head_dim = attention_.head_dim;
     for (int64_t head = 0; head < heads_.count; ++head) {
-      LoadMatrix(MatrixOf(attention_.query, heads_.start + head, queries_.start), queries_.count,
-                 head_dim, scaled_ + head * queries_.count * head_dim, head_dim);
+      LoadQueries(MatrixOf(attention_.query, heads_.start + head, queries_.start),
+                  {head * queries_.count, queries_.count}, attention_.scale);
     }
-    const float scale = attention_.scale;
-    Simd().apply(Op::kMultiply, scaled_, rows_ * head_dim, &scale, false);
     const auto [begin, end] = KeyRange();
     for (int64_t start = begin; start < end; start += kKeyBlock) {
       int64_t from = start, count = std::min(kKeyBlock, end - start);
@@ -192,12 +183,7 @@ class QueryBlock {
 
   void ModifyScores(int64_t row, int64_t start, int64_t count, float* scores) const {
     const simd::FloatKernels& kernels = Simd();
-    if (attention_.cap) {
-      const float cap = *attention_.cap;
-      kernels.apply(Op::kDivide, scores, count, &cap, false);
-      kernels.apply(Op::kTanh, scores, count, &cap, false);
-      kernels.apply(Op::kMultiply, scores, count, &cap, false);
-    }
+    if (attention_.cap) Cap(scores, count, *attention_.cap);
     alignas(64) float buffer[kKeyBlock];
     for (const Expression& bias : attention_.biases) {
       ComputeBias(bias, row, start, count, buffer);
@@ -211,82 +197,29 @@ class QueryBlock {
     if (attention_.rounding) RoundRow(*attention_.rounding, scores, count);
   }
 
-  // output = x @ b.T, or with `adds` output += x @ b.T. The output's rows are padded to whole
-  // tiles.
-  void Multiply(const float* x, int64_t x_pitch, const Weights& b, float* output, int64_t pitch,
-                bool adds) const {
-    Scratch scratch;
-    if (FewRows::Suits(b, rows_)) {
-      float* product = adds ? scratch.Take<float>(rows_ * pitch) : output;
-      auto read = [&](float* values, int64_t step) {
-        for (int64_t row = 0; row < rows_; ++row) {
-          std::copy_n(x + row * x_pitch, b.channels, values + row * step);
-        }
-      };
-      FewRows(rows_, b.channels, scratch).Multiply(b, rows_, read, {0, b.n}, product, pitch);
-      if (adds) Simd().apply(Op::kAdd, output, rows_ * pitch, product, true);
-      return;
-    }
-    const int64_t only_tap = 0, *offsets = scratch.Multiples(rows_, pitch);
-    const Left left{reinterpret_cast<const char*>(x), scratch.Multiples(rows_, 4 * x_pitch),
-                    &only_tap};
-    Multiplier(b, false, rows_, {0, b.n}, Cut::Evenly(b.channels, b.channels))
-        .Run([&](Range) { return left; },
-             [&](simd::TileJob& job, simd::TileKernel kernel, Range columns) {
-               job.output = {output + columns.start, offsets};
-               if (adds) job.initial = job.output;
-               kernel(job);
-             });
-  }
-
   void Accumulate(int64_t start, int64_t count) {
-    const int64_t head_dim = attention_.head_dim, kv_head = heads_.start / attention_.group;
-    const Weights keys{{MatrixOf(attention_.key, kv_head, start)}, count, head_dim};
-    Multiply(scaled_, head_dim, keys, scores_, score_pitch_, false);
+    const int64_t kv_head = heads_.start / attention_.group;
+    MultiplyKeys(MatrixOf(attention_.key, kv_head, start), {0, count});
     for (int64_t row = 0; row < rows_; ++row) {
-      float* scores = scores_ + row * score_pitch_;
-      ModifyScores(row, start, count, scores);
-      const float base = UpdateRowMax(row, Simd().row_max(scores, count));
-      row_sum_[row] += Simd().exp_and_sum(scores, count, base);
+      ModifyScores(row, start, count, ScoresOf(row));
+      Exponentiate(row, count);
     }
-    const Strided values = MatrixOf(attention_.value, kv_head, start).Transposed();
-    Multiply(scores_, score_pitch_, {{values}, attention_.value_head_dim, count}, accumulators_,
-             pitch_, true);
-  }
-
-  // Raises row_max to `candidate` if that is larger. Returns what to subtract from the scores.
-  float UpdateRowMax(int64_t row, float candidate) {
-    if (candidate > row_max_[row]) {
-      // Before the first score that counts, all is zero or NaN, and stays so.
-      if (row_max_[row] != -INFINITY) {
-        const float factor = std::exp(row_max_[row] - candidate);
-        Simd().apply(Op::kMultiply, accumulators_ + row * pitch_, pitch_, &factor, false);
-        row_sum_[row] *= factor;
-      }
-      row_max_[row] = candidate;
-    }
-    return row_max_[row] == -INFINITY ? 0 : row_max_[row];
+    MultiplyValues(MatrixOf(attention_.value, kv_head, start), {0, count});
   }
 
   void Finish() {
     const Operand& output = attention_.output;
-    const int64_t width = attention_.value_head_dim;
     for (int64_t row = 0; row < rows_; ++row) {
       if (attention_.sinks) {
         float sink = 0;
         Read(*attention_.sinks, HeadOf(row), QueryOf(row), 0, 1, &sink);
-        const float base = UpdateRowMax(row, sink);
-        row_sum_[row] += std::exp(sink - base);
+        AddSink(row, sink);
       }
-      const float row_sum = row_sum_[row];
       const bool is_zero = call_(attention_.keys) == 0 ||
-                           (attention_.zeroes_empty_rows && row_sum == 0) ||
-                           (attention_.zeroes_nan_rows && std::isnan(row_sum));
-      float* out = accumulators_ + row * pitch_;
-      Simd().apply(Op::kDivide, out, width, &row_sum, false);
-      if (is_zero) std::fill_n(out, width, 0.f);
-      Store(output.dtype, output.Start(call_), Offset(output, HeadOf(row), QueryOf(row), 0), width,
-            out);
+                           (attention_.zeroes_empty_rows && row_sum_[row] == 0) ||
+                           (attention_.zeroes_nan_rows && std::isnan(row_sum_[row]));
+      StoreRow(row, is_zero, output.dtype, output.Start(call_),
+               Offset(output, HeadOf(row), QueryOf(row), 0));
     }
   }
 
@@ -294,15 +227,9 @@ class QueryBlock {
   const BoundCall& call_;
   const int64_t sequence_;
   const Range heads_, queries_;
-  const int64_t rows_, score_pitch_, pitch_, mask_rows_ = MaskRows();
+  const int64_t mask_rows_ = MaskRows();
   bool masked_ = false;
   int64_t skipped_ = 0;
-  Scratch scratch_;
-  float* const scaled_ = scratch_.Take<float>(rows_ * attention_.head_dim);
-  float* const scores_ = scratch_.Take<float>(rows_ * score_pitch_);
-  float* const accumulators_ = scratch_.Filled(rows_ * pitch_, 0.f);
-  float* const row_max_ = scratch_.Filled(rows_, -INFINITY);
-  float* const row_sum_ = scratch_.Filled(rows_, 0.f);
   uint8_t* const attended_ = scratch_.Take<uint8_t>(mask_rows_ * score_pitch_);
 };
 
@@ -311,6 +238,7 @@ class CblasAttention final : public Kernel {
   explicit CblasAttention(const Function& function) : attention_{{function.operation}} {}
 
   void Run(BoundCall& call) final {
+    constexpr int64_t kBlockRows = AttentionRows::kBlockRows;
     const int64_t group = attention_.group, kv_heads = call(attention_.heads) / group;
     const int64_t groups = call(attention_.sequences) * kv_heads, count = call(attention_.queries);
     const int threads = ThreadsFor(double(groups) * (group * count + 4) * call(attention_.keys) *

@@ -13,6 +13,7 @@ relax_blas::Kernel* RelaxBlasCreateKernel(const relax_blas::Function& function) 
   relax_blas::ChosenInstructionSet();  // A bad setting is reported here, and not inside a kernel.
   if (function.kind == "attention") return relax_blas::CreateCblasAttention(function);
   if (function.kind == "conv") return relax_blas::CreateCblasConv(function);
+  if (function.kind == "paged_attention") return relax_blas::CreateCblasPagedAttention(function);
   if (function.kind == "rows") return relax_blas::CreateCblasRows(function);
   return relax_blas::CreateCblasGemm(function);
 }

@@ -65,7 +65,7 @@ class RowsFinder(Finder):
 
     def alone(self, var: relax.Var) -> Iterator[list[Match]] | str:
         if var in self._rotations:
-            drafts = self._rotary_drafts(var)
+            drafts = self.rotary_drafts(var)
         elif isinstance(found := read_reduction(self.graph, var), str):
             return found
         else:
@@ -102,12 +102,14 @@ class RowsFinder(Finder):
 
     def _head_drafts(self, var: relax.Var) -> list[Draft]:
         if var in self._rotations:
-            return self._rotary_drafts(var)
+            return self.rotary_drafts(var)
         found = read_reduction(self.graph, var)
         return [] if isinstance(found, str) or not is_head_norm(found[0]) else found[:1]
 
-    def _rotary_drafts(self, var: relax.Var) -> list[Draft]:
-        rotary = self._rotations[var]
+    def rotary_drafts(self, var: relax.Var) -> list[Draft]:
+        """The rotary embedding that ends in `var`, if any: with its norm, then without."""
+        if (rotary := self._rotations.get(var)) is None:
+            return []
         normed = with_norm(self.graph, rotary, self._head_norms)
         is_free = normed and self.graph.claimed.isdisjoint(normed.computed)
         return [normed, rotary] if normed and is_free else [rotary]

@@ -1,4 +1,4 @@
-"""Brings `nn.attention` to the attention composite, and tags the calls of that composite.
+"""Brings `nn.attention` to the attention composite, and tags the calls of every composite.
 
 KV heads that the graph repeats are passed as they were before. If the composite is inlined, its
 matmuls then need no repeated copy.
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tvm import relax
 
 from ...ir.attention import HEADS_FIRST, AttentionComposite
-from ...ir.composites import is_composite
+from ...ir.composites import Composite, is_composite
 from ...ir.queries import dtype_of, has_shape, is_empty, permutation, shape_of
 from ...ir.shapes import same_shape, same_size
 from ..patterns import is_real, operand
@@ -59,7 +59,9 @@ def _imported(rewrite: Rewrite, call: relax.Expr) -> relax.Expr | None:
     function = rewrite.blocks.get()[call.op]
     if not is_composite(function):
         return None
-    return _tagged_call(rewrite, AttentionComposite.of(function), list(call.args))
+    if isinstance(composite := Composite.of(function), AttentionComposite):
+        return _tagged_call(rewrite, composite, list(call.args))
+    return composite.call(rewrite, list(call.args), tagged=True)
 
 
 @CANONICAL.on("nn.attention", "nn.attention_bias")

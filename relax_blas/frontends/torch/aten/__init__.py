@@ -15,6 +15,7 @@ from . import (
     linear,
     normalization,
     ordering,
+    paged_attention,
     quantized,
     reduction,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "memory_order",
     "normalization",
     "ordering",
+    "paged_attention",
     "quantized",
     "reduction",
     "to_numpy",
