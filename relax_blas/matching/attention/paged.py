@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm import relax
 
@@ -120,7 +120,8 @@ class PagedAttentionFinder(Finder):
             replace(x, updated=composite.writes and index in written)
             for index, x in enumerate(signature.arguments)
         )
-        options = {x: getattr(composite, x) for x in ("scale", "causal", "window", "chunk", "cap")}
+        options = ("scale", "causal", "window", "chunk", "cap")
+        named: dict[str, Any] = {x: getattr(composite, x) for x in options} | operands
         return PagedAttention(
             replace(signature, arguments=arguments),
             (heads,),
@@ -135,7 +136,7 @@ class PagedAttentionFinder(Finder):
             output=output,
             query_rotation=functions.get("query"),
             key_rotation=functions.get("key"),
-            **options | operands,
+            **named,
         )
 
 
