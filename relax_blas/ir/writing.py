@@ -23,6 +23,8 @@ from .queries import (
 )
 from .shapes import Dimension, inverse_order, same_size
 
+_COPY = "fresh_copy"
+
 
 class Reindexing(NamedTuple):
     """`apply(index, sizes)` is an index into another tensor. A kernel renames the `sizes`."""
@@ -117,6 +119,7 @@ def write_in_place(
     writes: Sequence[Write],
     definition: Definitions = lambda _: None,
     after: Sequence[relax.Expr] = (),
+    name: str = "write",
 ) -> list[relax.Expr]:
     """One kernel for writes whose values have one shape. It returns the targets as they then are.
 
@@ -138,7 +141,7 @@ def write_in_place(
 
     call = tir.call_scatter(
         builder.blocks,
-        "write",
+        name,
         stores,
         [as_index(size) for size in shape],
         targets,
@@ -159,7 +162,12 @@ def copy_of(builder: Builder, x: relax.Expr) -> relax.Expr:
     shape = shape_of(x)
     sizes = relax.ShapeExpr([as_index(size) for size in shape])
     fresh = builder.emit(relax.op.builtin.alloc_tensor(sizes, dtype_of(x), 0))
-    return write_in_place(builder, [Write(fresh, x, shape)])[0]
+    return write_in_place(builder, [Write(fresh, x, shape)], name=_COPY)[0]
+
+
+def is_copy(call: Any) -> bool:
+    """Whether it calls a kernel that `copy_of` has emitted, or what that has been lowered to."""
+    return str(op_name(call)).startswith("call_tir") and call.args[0].name_hint.startswith(_COPY)
 
 
 def same_volume(a: relax.Expr, b: relax.Expr) -> bool:

@@ -23,6 +23,7 @@ from ..ir.queries import (
     op_name,
     values_read,
 )
+from ..ir.writing import is_copy
 from ..matching.effects import MAY_ONLY_RESHAPE, RESHAPES
 from .rules import typed_as
 from .templates import Template, Templates, is_number, tensor_like
@@ -89,6 +90,7 @@ class Staging:
             isinstance(var, relax.DataflowVar)
             and op_name(call) in MAY_ONLY_RESHAPE
             and template.is_copy
+            and not is_copy(call)
         ):
             self._view(var, given[0], call)
         elif not is_folded:

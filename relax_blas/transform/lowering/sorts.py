@@ -18,7 +18,9 @@ from ...ir.queries import (
     op_name,
     shape_of,
 )
+from ..patterns import before_upcast
 from ..rules import Rewrite, Rules
+from .gpu_sorts import sort_key, sorted_on_gpu
 
 SORTS = Rules()
 
@@ -36,27 +38,20 @@ def _sorted(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     shape, axis = shape_of(x), int(attrs.axis) % x.ty.ndim
     count = int(attrs.k) if is_top and attrs.k > 0 else shape[axis]
     descends = bool(attrs.largest if is_top else attrs.descending)
-    rows = rewrite.reshape(x, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])])
+    lines = [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
+    options = count, descends, str(attrs.dtype)
     if rewrite.target.kind.name in ("cuda", "rocm"):
-        both = _on_gpu(rewrite, rows, count, descends, str(attrs.dtype))
+        narrow = before_upcast(rewrite, x)
+        narrow = narrow if dtype_of(narrow) in FLOAT else x
+        values, places = sorted_on_gpu(rewrite, rewrite.reshape(narrow, lines), *options)
+        both = [rewrite.cast(values, dtype_of(x)), places]
     elif dtype_of(x) in FLOAT:
-        both = _on_cpu(rewrite, rows, count, descends, str(attrs.dtype))
+        both = _on_cpu(rewrite, rewrite.reshape(x, lines), *options)
     else:
         return None
     values, places = (rewrite.reshape(y, [*shape[:axis], count, *shape[axis + 1 :]]) for y in both)
     results = {"both": relax.Tuple([values, places]), "values": values, "indices": places}
     return results[str(attrs.ret_type) if is_top else "indices"]
-
-
-def _key(x: Any) -> Any:
-    """An integer that orders as the float does. All NaNs are one, and so are both zeros."""
-    if is_integer(dtype_of(x)):
-        return x
-    x = x if dtype_of(x) == "float64" else x.astype("float32")
-    bits = tir.bits_of(x)
-    infinity = tir.like(bits, 0x7FF << 52 if dtype_of(x) == "float64" else 0xFF << 23)
-    size = bits & tir.limit(dtype_of(bits), highest=True)
-    return tir.select(size > infinity, infinity + 1, tir.select(bits < 0, 0 - size, size))
 
 
 def _count_before(theirs: Any, own: Any, is_earlier: Any, descends: bool) -> Any:
@@ -85,7 +80,7 @@ def top_by_ranks(x: tir.Tensor, attrs: Any) -> list[tir.Tensor]:
         is_here = tir.equal(at(ranks, i, place), i[axis].astype("int32"))
         return is_here.astype("int32") * place.astype("int32")
 
-    keys = tir.compute("keys", x.shape, lambda *i: _key(x(*i)))
+    keys = tir.compute("keys", x.shape, lambda *i: sort_key(x(*i)))
     ranks = summed("ranks", x.shape, is_before)
     places = summed("places", shape, place_if_ranked)
     values = tir.compute("values", shape, lambda *i: at(x, i, places(*i).astype("int64")))
@@ -95,7 +90,7 @@ def top_by_ranks(x: tir.Tensor, attrs: Any) -> list[tir.Tensor]:
 
 
 def _on_cpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: str) -> list[Any]:
-    keys = rewrite.compute("tir_key", shape_of(x), lambda index, x: _key(x(*index)), x)
+    keys = rewrite.compute("tir_key", shape_of(x), lambda index, x: sort_key(x(*index)), x)
     if isinstance(count, int):
         order = rewrite.emit(relax.op.topk(keys, count, 1, "indices", descends, dtype))
     else:
@@ -104,27 +99,3 @@ def _on_cpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: 
         rewrite, x, order, shape_of(order), lambda i, at: [i[0], at(*i), i[2]], wrap=False
     )
     return [values, order]
-
-
-def _on_gpu(rewrite: Rewrite, x: relax.Expr, count: Any, descends: bool, dtype: str) -> list[Any]:
-    """A rank sort, for short rows: each thread counts the elements that sort before its own."""
-
-    def body(source: tir.Buffer, values: tir.Buffer, places: tir.Buffer) -> None:
-        outers, length, inners = source.shape
-        with tir.each_thread(outers * length * inners) as number:
-            line, inner = number // inners, number % inners
-            outer, own = line // length, line % length
-            mine = _key(source[outer, own, inner])
-            key, rank = tir.local([1], dtype_of(mine)), tir.local([1], "int32")
-            key[0], rank[0] = mine, 0
-            with tir.serial(length) as other:
-                theirs = _key(source[outer, other, inner])
-                rank[0] += _count_before(theirs, key[0], other < own, descends)
-            at = [outer, rank[0].astype("int64"), inner]
-            with tir.when(at[1] < values.shape[1]):
-                values[at], places[at] = source[outer, own, inner], own.astype(dtype)
-
-    outers, _, inners = shape_of(x)
-    outputs = [([outers, count, inners], each) for each in (dtype_of(x), dtype)]
-    both = rewrite.launch("rank", body, [x], outputs)
-    return [rewrite.blocks.emit(relax.TupleGetItem(both, index)) for index in (0, 1)]

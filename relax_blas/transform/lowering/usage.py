@@ -54,6 +54,10 @@ def usage_in(function: relax.Function) -> Usage:
     return Usage(coarse, folded)
 
 
+def is_folded(function: relax.Function, x: relax.Expr) -> bool:
+    return is_constant(x) or x in usage_in(function).folded
+
+
 def _folds(value: relax.Expr, folded: set[relax.Var]) -> bool:
     name = op_name(value)
     if name is None or name in ("memory.view", *_DISPATCHED) or not has_shape(value):
