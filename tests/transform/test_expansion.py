@@ -302,3 +302,51 @@ def test_random_einsums(seed):
     assert offloaded(mod, CPU)
     for actual, (names, text) in zip(run(mod, CPU, arrays), cases.values(), strict=True):
         np.testing.assert_array_equal(actual, np.einsum(text, *map(arrays.get, names)), text)
+
+
+@pytest.mark.parametrize(("window", "stride", "padding"), [(3, 2, 1), (4, 4, 0)])
+def test_a_stem_of_few_channels_is_a_matmul_on_a_gpu(target, window, stride, padding):
+    arrays = normal("float16", x=(2, 12, 16, 3), w=(24, 3, window, window))
+
+    def build(x, w):
+        images = op.permute_dims(x, [0, 3, 1, 2])
+        return {"y": op.nn.relu(op.nn.conv2d(images, w, stride, padding))}
+
+    mod = function_of(build, arrays)
+    (entry,) = relax_blas.explain(mod, cuda_target()).entries
+    assert entry.backend and "relu" in entry.fused and int(entry.shape.split()[-1]) % 8 == 0
+    x, w = exactly(arrays).values()
+    padded = np.pad(x, [(0, 0), (padding,) * 2, (padding,) * 2, (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (window, window), (1, 2))
+    y = np.einsum("byxcij,ocij->boyx", windows[:, ::stride, ::stride], w)
+    assert_near(run(mod, target, arrays), {"y": np.maximum(y, 0)}, 2)
+
+
+def test_tokens_of_a_convolution_need_no_transposition(target):
+    arrays = normal("float32", x=(2, 5, 6, 8), w=(8, 1, 3, 3))
+
+    def build(x, w):
+        y = op.nn.conv2d(op.permute_dims(x, [0, 3, 1, 2]), w, padding=1, groups=8)
+        return {"y": op.nn.relu(op.permute_dims(op.reshape(y, [2, 8, 30]), [0, 2, 1]))}
+
+    mod = function_of(build, arrays)
+    (conv,) = candidates(relax_blas.explain(mod, target))
+    assert conv.backend and "relu" in conv.fused
+    x, w = exactly(arrays).values()
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    y = np.einsum("byxcij,cij->byxc", windows, w[:, 0]).reshape(2, 30, 8)
+    assert_near(run(mod, target, arrays), {"y": np.maximum(y, 0)})
+
+
+def test_a_matmul_by_a_tiny_matrix_is_one_fusion_on_a_gpu(target):
+    arrays = normal("float16", x=(2, 4, 300, 250), w=(4, 3))
+
+    def build(x, w):
+        mixed = op.matmul(op.permute_dims(x, [0, 2, 3, 1]), w)
+        return {"y": op.permute_dims(mixed, [0, 3, 1, 2])}
+
+    mod = function_of(build, arrays)
+    assert [x.kind for x in relax_blas.explain(mod, cuda_target()).operations] == ["fusion"]
+    expected = np.einsum("bhqk,hn->bnqk", *exactly(arrays).values())
+    assert_near(run(mod, target, arrays), {"y": expected}, 2)

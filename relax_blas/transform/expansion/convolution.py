@@ -1,7 +1,7 @@
 """Expands a convolution into im2col and a matmul, where im2col is cheap.
 
 On the CPU that is only where it copies nothing. On a GPU it is where the windows do not overlap,
-and for a 1D convolution, as in the stem of a speech model, even where they do.
+and even where they do in a stem: a 1D convolution, as of a speech model, or one of few channels.
 """
 
 import math
@@ -12,13 +12,15 @@ from tvm import relax
 from ... import tir
 from ...ir.convolution import im2col_matmul
 from ...ir.queries import compute_dtype, dtype_of, is_empty, permutation, shape_of
-from ...ir.shapes import Dimension, same_shape, same_size
+from ...ir.shapes import Dimension, is_static, same_shape, same_size
 from ..patterns import all_before_upcast, is_known, is_real
 from ..rules import Rewrite
 from .table import EXPANSIONS
 
 # The most times that im2col may repeat the input, and the fewest output channels that repay it.
 _MAX_COPIES, _MIN_FEATURES = 8, 32
+# cuDNN has only slow kernels for fewer channels.
+_ALIGNMENT = 8
 
 
 def _arranged(rewrite: Rewrite, x: relax.Expr, layout: str, wanted: str) -> relax.Expr:
@@ -40,11 +42,20 @@ def operands_before_upcast(rewrite: Rewrite, x: relax.Expr, weight: relax.Expr) 
     return all_before_upcast(rewrite, x, weight)
 
 
-def _is_worth_copying(attrs: Any, window: list[Dimension], features: Dimension) -> bool:
+def _is_worth_copying(attrs: Any, window: list[Dimension], sizes: dict[str, Dimension]) -> bool:
     """Whether im2col pays for windows that overlap, or are padded or dilated."""
-    if len(window) > 1 or not all(isinstance(size, int) for size in (*window, features)):
+    if not is_static(list(sizes.values())):
         return False
-    return window[0] <= _MAX_COPIES * attrs.strides[0] and features >= _MIN_FEATURES
+    if len(window) == 1:
+        return window[0] <= _MAX_COPIES * attrs.strides[0] and sizes["O"] >= _MIN_FEATURES
+    return sizes["I"] < _ALIGNMENT and sizes["I"] * math.prod(window) <= 2 * sizes["O"]
+
+
+def _aligned(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
+    """With zeros after each row, up to the length that the tensor cores' loads need."""
+    if not isinstance(length := shape_of(x)[-1], int) or length % _ALIGNMENT == 0:
+        return x
+    return rewrite.emit(relax.op.nn.pad(x, [0] * (2 * x.ty.ndim - 1) + [-length % _ALIGNMENT]))
 
 
 def _patches(
@@ -100,7 +111,7 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         # `cblas` convolves directly, which is faster than any copy of the windows.
         if not is_tiled or set(strides) != {1}:
             return None
-    elif not is_tiled and not _is_worth_copying(attrs, window, sizes["O"]):
+    elif not is_tiled and not _is_worth_copying(attrs, window, sizes):
         return None
     if not same_size(sizes["I"], shape_of(x)[attrs.data_layout.index("C")]):
         return None
@@ -110,7 +121,8 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     pointwise = is_tiled and set(window) == {1}
     is_moved_last = attrs.data_layout == first and _is_stored_as(rewrite, x, first, last)
     is_on_gpu = rewrite.target.kind.name == "cuda" and not integers
-    if is_on_gpu and is_moved_last and len(window) > 1 and not pointwise:
+    is_wide = not isinstance(sizes["I"], int) or sizes["I"] >= _ALIGNMENT
+    if is_on_gpu and is_moved_last and is_wide and len(window) > 1 and not pointwise:
         return None  # cuDNN reads such windows in place.
     batch, features, *grid = (shape_of(call)[attrs.out_layout.index(name)] for name in first)
     # K is laid out in the weight's own order, so that the weight is not copied.
@@ -136,6 +148,8 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             x = _patches(rewrite, x, grid, window, attrs)
             x = _arranged(rewrite, x, tiled, "N" + spatial.lower() + summed)
         rows = rewrite.reshape(x, [batch, *grid, inner])
+        if is_on_gpu and not pointwise:  # The rows are a copy anyway.
+            rows, weight = _aligned(rewrite, rows), _aligned(rewrite, weight)
         result = _product(rewrite, rows, rewrite.transpose(weight), dtype)
         layout = last
     return _arranged(rewrite, rewrite.cast(result, dtype), layout, attrs.out_layout)

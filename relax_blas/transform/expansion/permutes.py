@@ -4,6 +4,7 @@ It then no longer separates a matmul or a convolution from its epilogue, and may
 inverse.
 """
 
+import math
 from operator import attrgetter
 
 from tvm import relax
@@ -59,6 +60,26 @@ def _merge(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if _trailing_permute(rewrite, call.args[0]) is None:
         return None
     return rewrite.permute(call.args[0], permutation(call))
+
+
+@EXPANSIONS.on("permute_dims")
+def _cancel_across_a_reshape(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """As where `flatten(2).transpose(1, 2)` makes tokens of images whose channels are last."""
+    flat = rewrite.graph.call(call.args[0], "reshape")
+    permute = None if flat is None else _trailing_permute(rewrite, flat.args[0])
+    if permute is None or not has_shape(permute) or not has_shape(call):
+        return None
+    # The axes of the source that each axis of the reshape joins.
+    left, joined = list(zip(permutation(permute), shape_of(permute), strict=True)), []
+    for size in shape_of(call.args[0]):
+        products = (math.prod(n for _, n in left[:count]) for count in range(len(left) + 1))
+        count = next((i for i, product in enumerate(products) if same_size(product, size)), None)
+        if count is None:
+            return None
+        joined.append([axis for axis, n in left[:count] if not same_size(n, 1)])
+        del left[:count]
+    order = [axis for own in permutation(call) for axis in joined[own]]
+    return rewrite.reshape(permute.args[0], shape_of(call)) if order == sorted(order) else None
 
 
 def _source(rewrite: Rewrite, x: relax.Expr, order: list[int]) -> relax.Expr | None:
