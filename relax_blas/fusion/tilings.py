@@ -157,7 +157,7 @@ def _along_rows(fusion: Fusion, rows: int, length: int) -> Tiling:
     # In a scan, threads that shared a row would exchange their totals at every step.
     most_threads = 1 if fusion.find("scan") else _power_of_two(length / 8, 1, 64)
     stride = max(1, fusion.largest.stride(fusion.rows[-1]))
-    widest = _power_of_two(_vector(fusion, fusion.rows) / stride, 1, 8)
+    widest = _power_of_two(_vector(fusion, fusion.rows[-1:]) / stride, 1, 8)
     vector = _power_of_two(rows * most_threads / _RESIDENT_THREADS, 1, widest)
     threads = _power_of_two(_RESIDENT_THREADS * vector / rows, 1, most_threads)
     if len(fusion.passes) > 1 and not fusion.find("scan"):

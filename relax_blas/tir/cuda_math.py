@@ -57,6 +57,17 @@ def _near_identity(name: str) -> str:
     return f"return fabsf(a) < 1e-20f ? a : __nv_{name}f(a);"
 
 
+def _unless_tiny(name: str, least: str) -> str:
+    """Where an operand or the result `x` may be denormal, it goes through float64."""
+    return (
+        f"float x = __nv_{name}f(a, b);"
+        f"if (fminf(fabsf(b), __float_as_uint(a) << 1 ? {least} : 1) >= 1e-30f) return x;"
+        'double c; asm("cvt.f64.f32 %0, %1;" : "=d"(c) : "f"(a));'
+        'double d; asm("cvt.f64.f32 %0, %1;" : "=d"(d) : "f"(b));'
+        f'asm("cvt.rn.f32.f64 %0, %1;" : "=f"(x) : "d"({name}(c, d))); return x;'
+    )
+
+
 def holds(relation: str) -> str:
     """Statements that set `holds` to a PTX relation, such as "lt", of the floats `a` and `b`."""
     return f'int holds; asm("set.{relation}.s32.f32 %0, %1, %2;" : "=r"(holds) : "f"(a), "f"(b));'
@@ -123,15 +134,9 @@ FLOAT32 = {
     ),
     **{name: f"return __nv_{name}f(a);" for name in ("cos", "cosh", "acos", "acosh")},
     **{name: _near_identity(name) for name in _NEAR_IDENTITY},
-    # A denormal operand or result takes the slow way, through float64.
-    "pow": (
-        "float x = __nv_powf(a, b);"
-        "float least = __float_as_uint(a) << 1 ? fminf(fabsf(a), fabsf(x)) : 1;"
-        "if (fminf(fabsf(b), least) >= 1e-30f) return x;"
-        'double c; asm("cvt.f64.f32 %0, %1;" : "=d"(c) : "f"(a));'
-        'double d; asm("cvt.f64.f32 %0, %1;" : "=d"(d) : "f"(b));'
-        'asm("cvt.rn.f32.f64 %0, %1;" : "=f"(x) : "d"(pow(c, d))); return x;'
-    ),
+    "exp2": _instruction("ex2.approx.f32"),
+    "pow": _unless_tiny("pow", "fminf(fabsf(a), fabsf(x))"),
+    "fmod": _unless_tiny("fmod", "fabsf(a)"),
 }
 UPCAST = 'double wide; asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(a)); return wide;'
 DOWNCAST = 'float narrow; asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(a)); return narrow;'

@@ -7,6 +7,7 @@ from ....descriptions.dtypes import HALF, OCP_FP8
 from ....host import arch
 from ....ir import formulas, fp8_codes
 from ....ir.queries import dtype_of, has_shape, shape_of
+from ....tir.scalars import FROM_LIBM
 from ...rules import Rewrite
 from ..primitives.kernels import device_kind, scalar_value, scalars_for
 from .kernels import LAYERS
@@ -17,7 +18,7 @@ _NARROW = (*HALF, "float32")
 @LAYERS.on("astype")
 def _in_float32(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """Functions in float64, out of reach of fast math. Ours are precise in float32, and faster."""
-    inner = rewrite.graph.call(call.args[0], "sin", "cos", "tanh", "power")
+    inner = rewrite.graph.call(call.args[0], "sin", "cos", "tanh", "power", *FROM_LIBM)
     if inner is None or dtype_of(inner) != "float64" or dtype_of(call) not in _NARROW:
         return None
     operands = []

@@ -147,6 +147,8 @@ _POWERS: dict[float, Callable[[Scalars, Any], Any]] = {
 @rule("power")
 def _simple_power(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     """A precise `pow` is slow."""
+    if scalar_value(rewrite, call.args[0]) == 2 and _has_fast_math(rewrite, call):
+        return _in_floats(rewrite, call, _function("exp2"), call.args[1:])
     function = _POWERS.get(scalar_value(rewrite, call.args[1]))
     return function and _in_floats(rewrite, call, function, call.args[:1])
 
