@@ -30,6 +30,13 @@ FUNCTIONS = ("abs", "exp", "log", "log1p", "tanh", "erf", "sqrt", "rsqrt", "sigm
 # "safe_softmax" gives zeros for a row that is -inf throughout.
 NORMS = ("layer_norm", "rms_norm", "softmax", "safe_softmax")
 
+# Exact arithmetic on an int8 GEMM's accumulators, before they become floats: a zero point's term,
+# or a bias. It wraps around as int32 does.
+INTEGER_ARITHMETIC = {
+    **dict.fromkeys(("add_integers", "subtract_integers"), "fi>f"),
+    "multiply_integers": "ii>i",
+}
+
 # For each operator, the types of its arguments and of its result: float, bool or index.
 ELEMENTWISE = {
     **dict.fromkeys(ARITHMETIC, "ff>f"),  # "max" and "min" keep NaN.
@@ -46,7 +53,9 @@ ELEMENTWISE = {
 OPERATORS = {
     **ELEMENTWISE,
     **dict.fromkeys(NORMS, "f>f"),
-    **dict.fromkeys(("row_sum", "row_max"), "f>f"),  # The same in every column.
+    **INTEGER_ARITHMETIC,
+    # The same in every column or, with a `value`, in each block of so many columns.
+    **dict.fromkeys(("row_sum", "row_max"), "f>f"),
     "log_softmax": "f>f",
     "round": "f>f",  # To a whole number, and ties to the even one.
     "load_index": ">i",  # An `operand` of integers.
@@ -150,7 +159,8 @@ class Expr(Generic[T]):
         found: list[Expr[T] | None] = []
         for last, x in pairwise(x for x in self.nodes if id(x) in passed[id(self)]):
             has_leaves = not any(y.args or y is last for y in x.args[1:])
-            if x.args[0] is last and has_leaves and OPERATORS[x.op] in ("f>f", "ff>f"):
+            is_step = has_leaves and OPERATORS[x.op] in ("f>f", "ff>f")
+            if x.args[0] is last and (is_step or x.op in INTEGER_ARITHMETIC):
                 found.append(x)
             elif found[-1:] != [None]:
                 found.append(None)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from .dtypes import CODES, E8M0, FLOAT, FP8, NIBBLES, SHORT_NAMES
-from .expressions import HELD, Expr
+from .expressions import HELD, INTEGER_ARITHMETIC, Expr
 from .operands import Operand
 from .signature import Description, Precision
 from .sizes import ONE, Size
@@ -89,6 +89,8 @@ def label(x: Expr[Operand] | None) -> str:
     operand = x.other.operand
     if x.op == "add" and operand and operand.varies_by_column:
         return "residual" if operand.varies_by_row or operand.varies_by_batch else "bias"
+    if x.op in INTEGER_ARITHMETIC:
+        return "bias" if x.op == "add_integers" else "zero_point"
     if x.op in ("max", "min"):
         return "clip"
     return "scale" if is_scale(x) else "gate" if x.other == HELD else x.op
@@ -186,7 +188,8 @@ class Gemm(Description):
             yield self.routing.routes, "the routes"
         yield from ((product.output, "the output") for product in self.products if product.output)
         for x in self.epilogue_operators():
-            role = "a bias or residual" if x.op == "add" else "a scale"
+            is_added = x.op == "add" or x.op in INTEGER_ARITHMETIC
+            role = "a bias or residual" if is_added else "a scale"
             yield from ((argument.operand, role) for argument in x.args if argument.operand)
 
     def features(self) -> set[str]:

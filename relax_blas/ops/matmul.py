@@ -1,4 +1,4 @@
-"""Scaled FP8 matmuls: `a` is [M, K] and `b` is [N, K], with a leading B in the batched forms."""
+"""Scaled 8-bit matmuls: `a` is [M, K] and `b` is [N, K], with a leading B in the batched forms."""
 
 from tvm import relax
 from tvm.relax import Expr
@@ -40,6 +40,18 @@ def bmm_fp8(
     return _scaled_product(a, b, a_scale, b_scale, out_dtype, out_scale, rank=3)
 
 
+def mm_int8(a: Expr, b: Expr, a_scale: Expr, b_scale: Expr, out_dtype: str = "bfloat16") -> Expr:
+    """`mm_fp8` for int8 operands, which are summed exactly. It has no scales for blocks."""
+    left, right = _shapes(a, b, 2, ("int8",))
+    result = relax.op.astype(relax.op.matmul(a, relax.op.permute_dims(b), "int32"), "float32")
+    for name, scale, shape in ("a_scale", a_scale, left), ("b_scale", b_scale, right):
+        if (form := _scale_form(scale, shape, name, 1)) is None:
+            raise ValueError(f"{name} must be one value, or one for each of {shape[0]} rows")
+        form = form if name == "a_scale" else form[::-1]
+        result = relax.op.multiply(result, relax.op.reshape(as_float32(scale, name), form))
+    return _stored(result, out_dtype)
+
+
 def mm_mxfp8(a: Expr, b: Expr, a_scale: Expr, b_scale: Expr, out_dtype: str = "bfloat16") -> Expr:
     """`a @ b.T` with a UE8M0 scale for each 32 along K, given flat in the 128x4 layout."""
     return _mx_product(a, b, a_scale, b_scale, out_dtype, rank=2)
@@ -50,12 +62,14 @@ def bmm_mxfp8(a: Expr, b: Expr, a_scale: Expr, b_scale: Expr, out_dtype: str = "
     return _mx_product(a, b, a_scale, b_scale, out_dtype, rank=3)
 
 
-def _shapes(a: Expr, b: Expr, rank: int) -> tuple[list[Dimension], list[Dimension]]:
+def _shapes(
+    a: Expr, b: Expr, rank: int, dtypes: tuple[str, ...] = FP8
+) -> tuple[list[Dimension], list[Dimension]]:
     shapes = []
     for name, operand, rows in (("a", a, "M"), ("b", b, "N")):
         dtype, shape = type_of(operand, name)
-        if dtype not in FP8:
-            raise TypeError(f"{name} must be FP8, but is {dtype}")
+        if dtype not in dtypes:
+            raise TypeError(f"{name} must be {'FP8' if dtypes == FP8 else 'int8'}, but is {dtype}")
         if len(shape) != rank:
             raise ValueError(f"{name} must have shape [{'B, ' * (rank - 2)}{rows}, K], not {shape}")
         shapes.append(shape)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..descriptions.activations import ACTIVATIONS
 from ..descriptions.dtypes import FP8, epsilon, largest
-from ..descriptions.expressions import NORMS, Expr, Pairing
+from ..descriptions.expressions import INTEGER_ARITHMETIC, NORMS, Expr, Pairing
 
 # Allows for a kernel's order of summation, and for the GPU's fast functions.
 ARITHMETIC_ERROR = 64 * epsilon("float32")
@@ -39,10 +39,10 @@ class Bounded(NamedTuple):
         value, error = self
         if dtype in FP8:
             value, floor = np.clip(value, -largest(dtype), largest(dtype)), 2**-6
-        if dtype != "int32":
+        if "int" not in dtype:
             error = error + (np.abs(value) + floor) * epsilon(dtype)
         # Random inputs may overflow a formula or leave its domain, which tells nothing of a kernel.
-        limit = math.inf if dtype in ("int32", *FP8) else largest(dtype)
+        limit = math.inf if "int" in dtype or dtype in FP8 else largest(dtype)
         is_defined = np.abs(value) + error < limit
         is_close = np.abs(stored.astype(float) - value) <= error
         return bool(np.all(is_close | ~is_defined))
@@ -114,6 +114,13 @@ def _computed(node: Expr[Any], *arguments: Bounded) -> Bounded:
         return Bounded(np.logical_not(x) if op == "not" else np.abs(x), error)
     if op in ("max", "min"):
         return Bounded(getattr(np, f"{op}imum")(x, y), np.maximum(error, other_error))
+    if op in INTEGER_ARITHMETIC:
+        return Bounded(getattr(np, op.removesuffix("_integers"))(x, y), error)
+    if op == "round":
+        return Bounded(np.rint(x), np.rint(x + error) - np.rint(x - error))
+    if op == "row_max" and (block := int(node.value or 0)):
+        blocks = (y.reshape(*y.shape[:-1], -1, block) for y in (x, error))
+        return Bounded(*(y.max(-1).repeat(block, -1) for y in blocks))
     if op == "row_max":
         return Bounded(x.max(-1, keepdims=True), error.max(-1, keepdims=True))
     if op == "row_sum":

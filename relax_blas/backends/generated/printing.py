@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...descriptions.activations import ACTIVATIONS
-from ...descriptions.expressions import ELEMENTWISE, Expr, unsupported
+from ...descriptions.dtypes import itemsize
+from ...descriptions.expressions import ELEMENTWISE, INTEGER_ARITHMETIC, Expr, unsupported
 from ...descriptions.operands import Operand
 from .text import ELEMENTS
 
@@ -51,6 +52,11 @@ _FORMS = {
     "not": _Form("!{}"),
     "select": _Form("{} ? {} : {}"),
     "cast": _Form("Round<Element::k{element}>({})", 2),
+    "round": _Form("rintf({})", 4),
+    "add_integers": _Form("int(uint32_t({}) + uint32_t({}))"),
+    "subtract_integers": _Form("int(uint32_t({}) - uint32_t({}))"),
+    "multiply_integers": _Form("int(uint32_t({}) * uint32_t({}))", 0),
+    "store": _Form("stored[{index}] = {}"),
     **{name: _activation(name) for name in ACTIVATIONS},
 }
 _LARGEST_FLOAT32 = 3.4028234663852886e38
@@ -61,41 +67,62 @@ def instruction_count(x: Expr[Operand]) -> int:
     return sum(_FORMS[node.op].instructions for node in x.nodes if node.args)
 
 
-def check(expressions: Iterable[Expr[Operand]]) -> str | None:
-    """Why they cannot be printed, if so."""
+def check(expressions: Iterable[Expr[Operand]], more: Iterable[str] = ()) -> str | None:
+    """Why they cannot be printed, if so. `more` are the kernel's further operators."""
     nodes = [x for each in expressions for x in each.nodes]
     if any(x.op == "constant" and not abs(x.value or 0) <= _LARGEST_FLOAT32 for x in nodes):
         return "a constant is beyond the range of float32"
     if any(x.op == "cast" and x.dtype not in ("float16", "bfloat16") for x in nodes):
         return "it rounds to f16 and bf16 only"
-    return unsupported(nodes, ELEMENTWISE)
+    return unsupported(nodes, (*ELEMENTWISE, *more))
 
 
-def body(x: Expr[Operand], result: str, inputs: Sequence[str] = ("x",), first_load: int = 0) -> str:
+def body(
+    x: Expr[Operand],
+    result: str,
+    inputs: Sequence[str] = ("x",),
+    first_load: int = 0,
+    is_integer: bool = False,
+) -> str:
     """Statements that return `x`. Its loads are `in[first_load]` and those that follow.
 
-    `inputs` name its inputs. `result` is the dtype to which it will be rounded, which decides how
-    precise a function has to be.
+    `inputs` name its inputs, and its stores go to `stored`. `result` is the dtype to which it will
+    be rounded, which decides how precise a function has to be. An int32 travels as the bits of a
+    float: a load of integers, such a result, and the first input if it `is_integer`.
     """
     names: dict[int, str] = {}
+    integers: set[int] = set()
     lines: list[str] = []
+    stores = 0
+
+    def as_float(node: Expr[Operand]) -> str:
+        return f"float({names[id(node)]})" if id(node) in integers else names[id(node)]
+
     for node in x.nodes:
         if node.op == "input":
             name = inputs[int(node.value or 0)]
         elif node.op == "constant":
             name = f"float({node.value!r})"
-        elif node.op == "load":
+        elif node.op in ("load", "load_index"):
             name, first_load = f"in[{first_load}]", first_load + 1
         else:
-            name, arguments = f"v{len(lines)}", [names[id(each)] for each in node.args]
-            lines.append(f"const auto {name} = {_printed(node, arguments, result)};")
+            is_exact = node.op in INTEGER_ARITHMETIC
+            arguments = [names[id(each)] if is_exact else as_float(each) for each in node.args]
+            name = f"v{len(lines)}"
+            lines.append(f"const auto {name} = {_printed(node, arguments, result, stores)};")
+            integers.update([id(node)] * is_exact)
+            stores += node.op == "store"
+        if node.op == "load_index" or (is_integer and node.op == "input" and not node.value):
+            name = f"__float_as_int({name})"
+            integers.add(id(node))
         names[id(node)] = name
-    return "".join(f"    {line}\n" for line in [*lines, f"return {names[id(x)]};"])
+    last = f"__int_as_float({names[id(x)]})" if result == "int32" else as_float(x)
+    return "".join(f"    {line}\n" for line in [*lines, f"return {last};"])
 
 
-def _printed(node: Expr[Operand], arguments: Sequence[str], result: str) -> str:
+def _printed(node: Expr[Operand], arguments: Sequence[str], result: str, stores: int) -> str:
     form = _FORMS[node.op]
     template = form.template if result == "float32" else form.for_half or form.template
-    if node.op == "divide" and node.other.op in ("load", "constant"):
-        template = "{} / {}"  # It may be a quantization's scale, for which every bit counts.
-    return template.format(*arguments, element=ELEMENTS.get(node.dtype))
+    if node.op == "divide" and (node.other.op in ("load", "constant") or itemsize(result) == 1):
+        template = "DivideByScale({}, {})"  # In a quantization every bit counts.
+    return template.format(*arguments, element=ELEMENTS.get(node.dtype), index=stores)

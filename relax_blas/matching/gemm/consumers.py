@@ -56,6 +56,8 @@ def follow(graph: Graph, matmul: relax.Var, frame: Shape, accumulator: str) -> l
             dtype_of(x) not in HALF for x in bindings_in(chain)
         )
         link = _requantizing(graph, chain[-1].end) if is_exact else None
+        if link is None and op_name(graph.values[matmul]) == "matmul":
+            link = _integer_sum(graph, chain[-1].end, frame)
         link = link or _next(graph, chain[-1].end, frame, accumulator)
         if link is None or not graph.claimed.isdisjoint(link.bindings):
             break
@@ -96,6 +98,18 @@ def _with_activations(chain: list[Link]) -> Iterator[Link]:
                 break
         yield link
         done += count
+
+
+def _integer_sum(graph: Graph, start: relax.Var, frame: Shape) -> Link | None:
+    """int32 accumulators plus or minus other integers, such as the term of a zero point."""
+    user, call = graph.sole_user(start), graph.consumer(start)
+    if user is None or call is None or op_name(call) not in ("add", "subtract"):
+        return None
+    if dtype_of(user) != "int32" or graph.shape(user) != graph.shape(start):
+        return None
+    reader = LinkReader(graph, start, [user], frame, "int32")
+    function = reader.read_integer_sum(user)
+    return Link(user, (user,), function, tuple(reader.shared)) if function else None
 
 
 def _requantizing(graph: Graph, start: relax.Var) -> Link | None:

@@ -97,8 +97,8 @@ class GemmFinder(Finder):
         for variant in (branches, uncast):
             terms = [term for branch in variant for term in branch.terms()]
             dtypes = [term.dtype for term in terms]
-            loaded = (term for branch in variant for term in branch.epilogue.operands)
-            if dtypes == seen or not all(term.dtype in READABLE for term in loaded):
+            loads = (x for branch in variant for x in branch.epilogue.nodes if x.op == "load")
+            if dtypes == seen or not all(x.operand and x.operand.dtype in READABLE for x in loads):
                 continue
             seen = dtypes
             sources = list(dict.fromkeys(term.source for term in terms))

@@ -104,7 +104,9 @@ def read_matmul(graph: Graph, var: relax.Var) -> Matmul | str:
         return f"no backend multiplies {dtypes[0]} by {dtypes[1]} into {dtypes[2]}"
     # Scales that the graph itself swizzles can also be read from before that.
     swizzled = (pair for pair in pairs if all(s.blocks and s.blocks.swizzled for s in pair))
-    first, second = next(swizzled, pairs[0])
+    # FP8 kernels take block scales in float32, so an upcast of those is not looked through.
+    in_float32 = (pair for pair in pairs if all(map(_has_float32_blocks, pair)))
+    first, second = next(swizzled, None) or next(in_float32, pairs[0])
     readings = [(_paired(first, second), _paired(second, first))]
     if first.term.dtype in FLOAT or second.term.dtype in FLOAT:
         wide = (x for x in a if x.term.dtype in FLOAT and not x.blocks)
@@ -118,6 +120,10 @@ def read_matmul(graph: Graph, var: relax.Var) -> Matmul | str:
         if [side.term for side in pair] != [side.term for side in readings[-1]]:
             readings.append(pair)
     return Matmul(var, frame, k, accumulator, tuple(readings))
+
+
+def _has_float32_blocks(side: Side) -> bool:
+    return side.term.dtype in FP8 and bool(side.blocks and side.blocks.term.dtype == "float32")
 
 
 def _paired(side: Side, other: Side) -> Side:

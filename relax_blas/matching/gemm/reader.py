@@ -61,6 +61,25 @@ class LinkReader:
     def read(self, end: relax.Var) -> Expr[Readings] | None:
         return self._attempt(lambda: self._value(end, self._frame))
 
+    def read_integer_sum(self, end: relax.Var) -> Expr[Readings] | None:
+        """For `start + x` or `start - x` in int32, where `x` may be a product of two tensors."""
+        call, shape = self._graph.values[end], _required(self._graph.shape(end))
+
+        def integers(expr: relax.Expr) -> Expr[Readings]:
+            terms = tuple(x for x in self._readings(expr, shape) if x.dtype == "int32")
+            return node("load_index", operand=_required(terms or None))
+
+        def read() -> Expr[Readings]:
+            if self._is_inside(other := call.args[1]):
+                raise _UnreadableError
+            if (product := self._graph.producer(other)) is None or op_name(product) != "multiply":
+                return INPUT.then(f"{op_name(call)}_integers", integers(other))
+            self.shared.append(other)
+            term = node("multiply_integers", *map(integers, product.args))
+            return INPUT.then(f"{op_name(call)}_integers", term)
+
+        return self._attempt(read)
+
     def _attempt(self, read: Callable[[], T]) -> T | None:
         """Leaves no trace if it fails."""
         before = dict(self._values), [*self.shared], self._depth
@@ -158,15 +177,17 @@ class LinkReader:
         if self._is_full(expr) and self._is_expanded(expr, _MAX_DEPTH):
             if inlined := self._attempt(lambda: self._inlined(expr, shape)):
                 return inlined
-        terms = [
+        return load(_required(self._readings(expr, shape) or None))
+
+    def _readings(self, expr: relax.Expr, shape: Shape) -> Readings:
+        return tuple(
             framed
             for term in trace(self._graph, expr)
             if term.is_aligned
             and not term.is_scaled
             and (spread := term.viewed(lambda view: view.broadcast(shape)))
             and (framed := self._framed(spread))
-        ]
-        return load(_required(tuple(terms) or None))
+        )
 
     def _is_expanded(self, expr: relax.Expr, depth: int) -> bool:
         """Whether it is a formula of smaller tensors, as `a[:, None] + b` is, and has one user."""
@@ -180,15 +201,15 @@ class LinkReader:
         call = _required(self._graph.producer(expr))
         if op_name(call) not in OPERATORS or self._depth > _MAX_DEPTH:
             raise _UnreadableError
-        if op_name(call) == "astype" and not is_exact_upcast(
-            dtype_of(call.args[0]), dtype_of(call)
-        ):
+        source, dtype = dtype_of(call.args[0]), dtype_of(call)
+        rounds = op_name(call) == "astype" and not is_exact_upcast(source, dtype)
+        if rounds and not (source == "float32" and dtype in HALF):
             raise _UnreadableError
         self.shared.append(expr)
         self._depth += 1
         x = self._computed(call, shape)
         self._depth -= 1
-        return x
+        return x.then("cast", dtype=dtype) if rounds else x
 
     def _framed(self, term: Term) -> Term | None:
         framed = term.viewed(lambda view: view.reshape(self._frame))

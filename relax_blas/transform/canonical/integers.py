@@ -1,8 +1,8 @@
 """Brings products of 8-bit integers to the form that the target's backends take.
 
-That of the importers, a matmul or a convolution of `codes - zero` in int32, is the CPU's. A GPU's
-library has only a plain int8 matmul. Operands that are both dequantized, as in an ONNX file's QDQ
-form, are multiplied as integers too.
+That of the importers, a matmul or a convolution of `codes - zero` in int32, is the CPU's. A GPU
+has a plain int8 matmul, whose epilogue takes the zero points. Operands that are both
+dequantized, as in an ONNX file's QDQ form, are multiplied as integers too.
 """
 
 import math
@@ -68,6 +68,7 @@ def _without_zero_points(rewrite: Rewrite, call: relax.Call) -> relax.Expr | Non
         return None
     a, b = pair
     is_plain = all(x.zero is None and dtype_of(x.codes) == "int8" for x in pair)
+    is_plain &= not is_constant(b.codes)  # That is to be stored K-major.
     if is_plain or a.varies_along(-1) or b.varies_along(-min(2, b.codes.ty.ndim)):
         return None
     return int8_product(rewrite, a.codes, b.codes, a.zero, b.zero)

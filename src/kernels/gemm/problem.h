@@ -7,7 +7,7 @@
 namespace relax_blas::gemm {
 
 constexpr int kMaxProducts = 4;
-constexpr int kMaxInputs = 6;
+constexpr int kMaxInputs = 8;
 // M, N and K stay below this, so that an int can round them up to whole tiles.
 constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
 

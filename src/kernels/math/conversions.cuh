@@ -1,6 +1,7 @@
 // Converts between float32, in which kernels compute, and the bits of stored elements.
 //
 // An upcast is exact. A downcast rounds to the nearest value, keeps NaN, and for FP8 saturates.
+// An int32 is not converted: it travels as the bits of a float.
 #pragma once
 
 #include <cstdint>
@@ -17,10 +18,15 @@ __device__ inline float Upcast(Element element, uint16_t bits) {
 }
 
 __device__ inline float Decode(Element element, uint32_t bits) {
-  return element == Element::kF32 ? __uint_as_float(bits) : Upcast(element, bits);
+  return SizeOf(element) == 4 ? __uint_as_float(bits) : Upcast(element, bits);
 }
 
-// Two neighbours in the low 16 or 32 bits. FP8 saturates.
+// The sum leaves a whole number in its low bits, at a quarter of the cost of `cvt`. NaN becomes 0.
+__device__ inline uint32_t LowByte(float x) {
+  return __float_as_uint((x == x ? x : 0) + 0x1.8p23f) & 255;
+}
+
+// Two neighbours in the low 16 or 32 bits. FP8 saturates, and integers must be in range.
 template <Element kElement>
 __device__ uint32_t Pack(float first, float second) {
   uint32_t wide = 0;
@@ -29,6 +35,8 @@ __device__ uint32_t Pack(float first, float second) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(wide) : "f"(second), "f"(first));
   } else if constexpr (kElement == Element::kBF16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(wide) : "f"(second), "f"(first));
+  } else if constexpr (kElement == Element::kI8 || kElement == Element::kU8) {
+    wide = LowByte(first) | LowByte(second) << 8;
   } else if constexpr (kElement == Element::kE4M3) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(narrow) : "f"(second), "f"(first));
   } else {

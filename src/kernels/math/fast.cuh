@@ -34,6 +34,17 @@ __device__ inline float Divide(float x, float y) {
   return x;
 }
 
+// A quotient that is exact wherever float32 holds it, and otherwise all but always the nearest, so
+// that a quantization keeps its ties. What depends only on `y` is shared by the elements of a row.
+__device__ inline float DivideByScale(float x, float y) {
+  const float factor = fabsf(y) < 0x1p-100f ? 0x1p64f : 1;  // The reciprocal must not overflow.
+  x *= factor, y *= factor;
+  float inverse = y;
+  asm("rcp.approx.f32 %0, %0;" : "+f"(inverse));
+  const float rough = x * inverse, refined = fmaf(fmaf(-rough, y, x), inverse, rough);
+  return fabsf(refined) > 0 ? refined : rough;  // Refining loses infinities and the sign of zero.
+}
+
 __device__ inline float SquareRoot(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -19,8 +19,8 @@ __device__ uint64_t Describe(uint32_t address, int step) {
   return uint64_t{kSwizzleAndStride} << 32 | (start | leading << 16) + step * (kKMajor ? 2 : 128);
 }
 
-template <typename Mma, size_t... kIndex>
-__device__ void Issue(uint64_t a, uint64_t b, float* accumulators, bool add,
+template <typename Mma, typename T, size_t... kIndex>
+__device__ void Issue(uint64_t a, uint64_t b, T* accumulators, bool add,
                       std::index_sequence<kIndex...>) {
   Mma::fma(a, b, accumulators[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(add));
 }

@@ -2,7 +2,10 @@
 
 from functools import partial
 
+from support.cases import int8
 from support.cases.fp8 import scaled
+from support.cases.plain import split
+from support.values import E4M3
 
 BF16 = "bfloat16"
 
@@ -46,8 +49,14 @@ def odd_everything(g):
     return (gate.activate("silu") * up).astype("float32")
 
 
+def gated_blocks(g):
+    gate, up = split(scaled(g, "block", n=768, k=1408), 2)
+    return gate.activate("silu") * up
+
+
 FP8_VECTORS = partial(scaled, mode="vector", batch=(2,), k=528)
-FP8_BLOCKS = partial(scaled, mode="block", n=400, k=640)
+FP8_BLOCKS = partial(scaled, mode="block", n=400, k=2432)
+FP8_INTO_FP8 = partial(scaled, mode="vector", k=272, out=E4M3, out_scale=True)
 TACTICS = {
     bias_gelu_residual: [
         "pingpong 128x128 cluster 2x1",
@@ -79,13 +88,22 @@ TACTICS = {
         "pingpong 64x128",
         "cooperative 256x128 cluster 1x2",
         "cooperative 128x192",
+        "cooperative 128x256 cluster 2x1",
         "streaming 16x64",
     ],
     FP8_BLOCKS: [
         "cooperative 128x128 cluster 2x1",
         "cooperative 256x128",
+        "cooperative 128x256 cluster 2x1",
+        "cooperative 128x192 cluster 1x2",
+        "pingpong 64x128",
         "streaming 64x64 split 4",
     ],
+    gated_blocks: ["cooperative 128x256", "streaming 32x64 split 2"],
+    FP8_INTO_FP8: ["cooperative 128x128"],
+    int8.zero_points: ["pingpong 128x128 cluster 2x1", "streaming 16x64 split 2"],
+    int8.gated: ["cooperative 128x256 cluster 1x2"],
+    int8.exact_sums: ["cooperative 128x128 split 2"],
 }
 
 

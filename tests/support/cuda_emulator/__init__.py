@@ -187,7 +187,7 @@ class Emulator:
             def kernel(*passed, description=description):
                 arrays = [x.numpy() if hasattr(x, "numpy") else tuple(x) for x in passed]
                 for output in arrays[len(description.signature.arguments) :]:
-                    output[...] = np.nan
+                    output[...] = np.nan if "int" not in str(output.dtype) else 85
                 self.call(description, arrays, tactic, **options)
                 for index in description.signature.written:
                     passed[index].copyfrom(arrays[index])

@@ -72,6 +72,8 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float x, float y) { return x / y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __uint_as_float(uint32_t x) { return emulator::Bits<float>(x); }
+inline float __int_as_float(int x) { return emulator::Bits<float>(x); }
+inline int __float_as_int(float x) { return emulator::Bits<int>(x); }
 inline uint32_t __float_as_uint(float x) { return emulator::Bits<uint32_t>(x); }
 inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) << min(shift, 32u) >> 32;
@@ -161,7 +163,17 @@ inline void cvt(const char* text, float& to, uint16_t x) { to = Upcast(text, x);
 inline void cvt(const char* text, uint32_t& to, float high, float low) {
   to = Round(text, high) << 16 | Round(text, low);
 }
-void cvt(const char*, uint16_t& fp8, float high, float low);  // Not emulated.
+// Rounds to the nearest FP8 code, and saturates.
+inline uint32_t RoundToFp8(const char* text, float x) {
+  const int mantissa = Has(text, "e4m3") ? 3 : 2, bias = mantissa == 3 ? 7 : 15;
+  const float size = fminf(fabsf(x), mantissa == 3 ? 448 : 57344);
+  const int exponent = ilogbf(fmaxf(size, ldexpf(1, 1 - bias)));
+  const int steps = rintf(ldexpf(size, mantissa - exponent));
+  return isnan(x) ? 0x7f : (((exponent + bias - 1) << mantissa) + steps) | !!signbit(x) << 7;
+}
+inline void cvt(const char* text, uint16_t& fp8, float high, float low) {
+  fp8 = RoundToFp8(text, high) << 8 | RoundToFp8(text, low);
+}
 
 // On both halves.
 inline void fma(const char* text, uint32_t& a, uint32_t b, uint32_t c) {

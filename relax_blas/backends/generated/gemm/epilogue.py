@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from ....descriptions.dtypes import HALF
-from ....descriptions.expressions import Expr
+from ....descriptions.dtypes import BYTES, HALF, OCP_FP8
+from ....descriptions.expressions import INTEGER_ARITHMETIC, Expr
 from ....descriptions.gemm import Gemm, Product
 from ....descriptions.operands import Operand
 from .. import printing
-from ..text import ELEMENTS
+from ..text import WEIGHT_ELEMENTS as ELEMENTS
 
-_MAX_INPUTS = 6
+# The dtypes that it can store.
+OUTPUTS = (*HALF, "float32", *OCP_FP8, *BYTES, "int32")
+_MAX_INPUTS = 8
 # Beyond these a kernel of its own is faster. The epilogue is unrolled for up to 192 elements of a
 # thread, so it outgrows the instruction cache; and TMA loads only one matrix, in whole lines.
 _MAX_INSTRUCTIONS, _MAX_MATRICES = 64, 2
 _FUNCTION = """\
-  // `x` is an accumulator. In a gated pair, `first` is the other product's.
+  // `x` is an accumulator. In a gated pair, `first` is the other product's. Integers
+  // come as the bits of an int32.
   __device__ static float Apply(float first, float x, const float* in) {{
 {body}  }}
 """
@@ -26,14 +29,25 @@ def check(gemm: Gemm) -> str | None:
         operands = product.epilogue.operands
         if len(operands) > _MAX_INPUTS:
             return f"its epilogue reads at most {_MAX_INPUTS} tensors"
-        if any(operand.dtype not in (*HALF, "float32") for operand in operands):
+        loads = (x.operand for x in product.epilogue.nodes if x.op == "load" and x.operand)
+        if any(operand.dtype not in (*HALF, "float32") for operand in loads):
             return "its epilogue reads f16, bf16 and f32 only"
+        if _mixes_integers_and_floats(product):
+            return "it has no int32 arithmetic after that in floats"
         if (product.b.dtype, product.b.k_major) != (first.b.dtype, first.b.k_major):
             return "weights that share a launch must have one dtype and layout"
         if not gemm.is_gated and _form(product) != _form(first):
             return "outputs that share a launch must have the same epilogue"
     epilogues = [product.epilogue for product in gemm.products]
-    return printing.check(epilogues) or next(filter(None, map(_check_cost, epilogues)), None)
+    reason = printing.check(epilogues, ("round", "load_index", *INTEGER_ARITHMETIC))
+    return reason or next(filter(None, map(_check_cost, epilogues)), None)
+
+
+def _mixes_integers_and_floats(product: Product) -> bool:
+    x = product.epilogue
+    integers = [each.args[0] for each in x.spine if each.op in INTEGER_ARITHMETIC]
+    integers += [x] if product.output and product.output.dtype == "int32" else []
+    return any(each.op not in ("input", *INTEGER_ARITHMETIC) for each in integers)
 
 
 def _check_cost(x: Expr[Operand]) -> str | None:
@@ -50,20 +64,23 @@ def inputs(gemm: Gemm) -> list[Operand]:
 
 
 def constants(gemm: Gemm) -> dict[str, object]:
+    stored = "float32" if _output_dtype(gemm) == "int32" else _output_dtype(gemm)
     return {
         "kProducts": len(gemm.products),
         "kGated": gemm.is_gated,
         "kInputs": len(inputs(gemm)),
         "kGateInputs": len(gemm.products[0].epilogue.operands) if gemm.is_gated else 0,
-        "kOutput": f"Element::k{ELEMENTS[_output_dtype(gemm)]}",
+        "kOutput": f"Element::k{ELEMENTS[stored]}",
     }
 
 
 def function(gemm: Gemm) -> str:
     dtype, (*held, last) = _output_dtype(gemm), (x.epilogue for x in _distinct(gemm))
-    body = printing.body(last, dtype, ("x", "first"), sum(len(x.operands) for x in held))
+    is_integer, first_load = gemm.accumulator == "int32", sum(len(x.operands) for x in held)
+    body = printing.body(last, dtype, ("x", "first"), first_load, is_integer)
     for x in held:
-        body = f"    first = [&] {{\n{printing.body(x, dtype, ['first'])}    }}();\n{body}"
+        own = printing.body(x, dtype, ["first"], 0, is_integer)
+        body = f"    first = [&] {{\n{own}    }}();\n{body}"
     return _FUNCTION.format(body=body)
 
 

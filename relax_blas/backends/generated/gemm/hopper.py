@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ....descriptions.dtypes import HALF, OCP_FP8
-from ....descriptions.gemm import Gemm
+from ....descriptions.gemm import REQUANTIZATION, Gemm
 from ....descriptions.sizes import ZERO
 from ...base import Priority, Support, Verified
 from ..compiler import Source
@@ -20,7 +19,16 @@ from .hopper_tactics import (
 )
 from .transposed import TransposedTactic
 
-_FEATURES = ("f16", "bf16", "e4m3", "e5m2", "block scales", *loading.FEATURES)
+_FEATURES = (
+    "f16",
+    "bf16",
+    "e4m3",
+    "e5m2",
+    "int8",
+    "block scales",
+    REQUANTIZATION,
+    *loading.FEATURES,
+)
 SUPPORT = {"sm_90": Support(_FEATURES, Verified.HARDWARE)}
 TACTIC = re.compile("pingpong|cooperative|streaming|transposed")
 
@@ -30,7 +38,7 @@ _LARGEST_SIZE = 2**31 - 1024
 def check(gemm: Gemm, architecture: str) -> str | None:
     a, first, last = gemm.a, gemm.products[0], gemm.products[-1]
     is_alike = gemm.is_fp8 or gemm.is_weight_only or first.b.dtype == a.dtype
-    if gemm.accumulator != "float32" or not is_alike:
+    if gemm.accumulator != ("int32" if a.dtype == "int8" else "float32") or not is_alike:
         return f"it cannot multiply {a.dtype} by {first.b.dtype} in {gemm.accumulator}"
     if gemm.scaling and not (gemm.is_fp8 or gemm.is_weight_only):
         return "its block scales are for FP8 only"
@@ -41,11 +49,12 @@ def check(gemm: Gemm, architecture: str) -> str | None:
     sizes = (gemm.m, gemm.k, *(product.n for product in gemm.products))
     if any(size.factor > _LARGEST_SIZE for size in sizes):
         return "its M, N and K must be below 2^31"
-    if gemm.is_fp8 and not all(matrix.k_major for matrix in gemm.matrices):
-        return "FP8 operands must be K-major: store the right one as [N, K] and transpose it"
+    has_bytes = gemm.is_fp8 or a.dtype == "int8"
+    if has_bytes and not all(matrix.k_major for matrix in gemm.matrices):
+        return "8-bit operands must be K-major: store the right one as [N, K] and transpose it"
     if gemm.is_weight_only and not a.k_major:
         return "with quantized weights the left operand must be K-major"
-    is_plain = not (gemm.is_fp8 or gemm.is_weight_only or gemm.batch)
+    is_plain = not (has_bytes or gemm.is_weight_only or gemm.batch)
     if may_need_padding(gemm) and not is_plain:
         return "it needs a constant K, and operands whose strides are multiples of 16 bytes"
     if gemm.is_weight_only and not (has_even_rows(gemm) and first.n.static):
@@ -54,7 +63,7 @@ def check(gemm: Gemm, architecture: str) -> str | None:
     if not all(output.offset.multiple_of(16) for output in outputs):
         return "an output must start a multiple of 16 elements into its tensor"
     assert last.output
-    if last.output.dtype not in (*HALF, "float32", *OCP_FP8):
+    if last.output.dtype not in epilogue.OUTPUTS:
         return f"it cannot write {last.output.dtype}"
     return loading.check(gemm) or epilogue.check(gemm)
 

@@ -117,7 +117,11 @@ def beats_library(gemm: Gemm) -> bool:
     # cuBLASLt has only slow kernels for these. Padding pays where the operands are read often.
     if may_need_padding(gemm):
         return (m or 0) >= 256 and weight_bytes >= 1 << 20
-    if not gemm.is_fp8 and not has_aligned_rows(gemm.products[-1]) and weight_bytes >= 1 << 20:
+    if (
+        itemsize(gemm.a.dtype) == 2
+        and not has_aligned_rows(gemm.products[-1])
+        and weight_bytes >= 1 << 20
+    ):
         return True
     if m is not None and m <= (256 if gemm.scaling else 32) and weight_bytes >= 4 << 20:
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ _TACTIC = re.compile(
 )
 _ACCUMULATOR_REGISTERS = 192
 _STREAMING_ROWS = 64
+# The parts of a tile's columns that may lie in different blocks of a weight's scales.
+_MOST_SEGMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ class HopperTactic:
     def output_n(self, gemm: Gemm) -> int:
         return self.tile_n // 2 if gemm.is_gated else self.tile_n
 
+    def mma_n(self, gemm: Gemm) -> int:
+        """A promoted MMA has accumulators of its own, which leave room for only half of 256."""
+        return 128 if is_promoted(gemm) and self.tile_n == 256 else self.tile_n
+
     def constants(self) -> dict[str, object]:
         return {
             "kSchedule": f"Schedule::{_SCHEDULES[self.schedule]}",
@@ -67,9 +74,11 @@ class HopperTactic:
 
     def mma(self, gemm: Gemm) -> str:
         a, b = gemm.a, gemm.products[0].b
+        if a.dtype == "int8":
+            return f"MMA_64x{self.tile_n}x32_S32S8S8_SS_TN"
         types = f"F32{ELEMENTS[a.dtype]}{ELEMENTS[b.dtype if gemm.is_fp8 else a.dtype]}"
         if gemm.is_fp8:
-            return f"MMA_64x{self.tile_n}x32_{types}_SS_TN<>"
+            return f"MMA_64x{self.mma_n(gemm)}x32_{types}_SS_TN<>"
         majors = (f"cute::SM90::GMMA::Major::{'K' if x.k_major else 'MN'}" for x in (a, b))
         return f"MMA_64x{self.tile_n}x16_{types}_SS<{', '.join(majors)}>"
 
@@ -113,11 +122,13 @@ def _fits(gemm: Gemm, tactic: HopperTactic) -> bool:
     output_n = tactic.output_n(gemm)
     row_blocks = ceil_div(tactic.tile_m, 128 if tactic.schedule == "cooperative" else 64)
     k_blocks = ceil_div(gemm.k.factor * itemsize(gemm.a.dtype), 128)
+    columns = row_blocks * tactic.tile_n + is_promoted(gemm) * tactic.mma_n(gemm)
+    segments = tactic.tile_n // math.gcd(output_n, 128)
     return (
-        (row_blocks + is_promoted(gemm)) * tactic.tile_n // 2 <= _ACCUMULATOR_REGISTERS
+        columns // 2 <= _ACCUMULATOR_REGISTERS
         and (gemm.a.k_major or tactic.tile_m % 64 == 0)
         and (gemm.products[0].b.k_major or output_n % 64 == 0)
-        and (not (gemm.is_fp8 and gemm.scaling) or 128 % output_n == 0)
+        and (not (gemm.is_fp8 and gemm.scaling) or segments <= _MOST_SEGMENTS)
         and k_blocks >= tactic.split_k
         and _fits_gather(gemm, tactic)
     )

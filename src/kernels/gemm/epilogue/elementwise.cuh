@@ -1,6 +1,7 @@
 // What every epilogue does to one element: fetch its inputs, apply the generated arithmetic, store.
 //
-// An element is computed in float32, and rounded once.
+// An element is computed in float32, and rounded once. The accumulators of int8 operands arrive as
+// the bits of an int32 in each float.
 #pragma once
 
 #include <type_traits>
@@ -15,7 +16,7 @@ namespace relax_blas::gemm {
 __device__ inline uint32_t Fetch(Element element, const Operand& operand, int batch, int row,
                                  int column) {
   const int64_t offset = Offset(operand, batch, row, column);
-  if (element == Element::kF32) return static_cast<const uint32_t*>(operand.data)[offset];
+  if (SizeOf(element) == 4) return static_cast<const uint32_t*>(operand.data)[offset];
   return static_cast<const uint16_t*>(operand.data)[offset];
 }
 

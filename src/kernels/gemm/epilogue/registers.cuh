@@ -141,9 +141,12 @@ class RegisterEpilogue {
       }
       const int column = tile_.column + (group + Lane() % 4) * 8;
       const int64_t start = Offset(target, tile_.batch, rows_[2 * block + lower], 0);
-      if (row_ + block * 64 + lower * 8 < tile_.end_row && column < output_.n) {
-        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(target.data) + start + column) = {
-            bits[0], bits[1], bits[2], bits[3]};
+      void* first = static_cast<char*>(target.data) + (start + column) * SizeOf(L::kOutput);
+      if (row_ + block * 64 + lower * 8 >= tile_.end_row || column >= output_.n) continue;
+      if constexpr (SizeOf(L::kOutput) == 2) {
+        *static_cast<uint4*>(first) = {bits[0], bits[1], bits[2], bits[3]};
+      } else {
+        *static_cast<uint2*>(first) = {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
       }
     }
   }

@@ -7,6 +7,8 @@
 //   kEvenOutput, kAlignedOutput    Whether the outputs' rows are multiples of 2, and of 8 elements.
 #pragma once
 
+#include <numeric>
+
 #include "kernels/gemm/mainloop/tensor_maps.h"
 
 namespace relax_blas::gemm {
@@ -37,8 +39,9 @@ struct HopperLayout : BaseLayout<C> {
   // With routes a whole warpgroup gathers `a`, and needs more registers.
   static constexpr int kProducerThreads = 128, kProducerRegisters = kIsRouted ? 56 : 40;
   static constexpr int kConsumerRegisters = 252 - kProducerRegisters / 2;
-  // The arrivals that make a stage full: of TMA's thread, and of each thread that uses cp.async.
-  static constexpr int kArrivals = 1 + (kIsRouted ? 128 : kScaleProducers * C::kBlockScaled);
+  // The arrivals that make a stage full: of TMA's thread, and of each thread that gathers rows or
+  // each warp that copies scales.
+  static constexpr int kArrivals = 1 + (kIsRouted ? 128 : kScaleProducers / 32 * C::kBlockScaled);
   static constexpr bool kIsPersistent = !kStreaming && C::kSplitK == 1;
   static constexpr int kBlocksPerSm = 1;
 
@@ -47,15 +50,19 @@ struct HopperLayout : BaseLayout<C> {
   // MMAs of 64 rows for each warpgroup. A streaming tile may be shorter than its MMA.
   static constexpr int kRowBlocks = (C::kTileM / kGroupsPerTile + 63) / 64;
   static constexpr int kAccumulators = C::kTileN / 2;
+  // A promoted MMA has accumulators of its own, which leave room for only half of 256 columns.
+  static constexpr int kMmaN = C::kPromoted && C::kTileN == 256 ? 128 : C::kTileN;
+  static constexpr bool kIsInteger = C::kElement == Element::kI8;
 
   // The rows that one TMA copy moves. The two blocks of a cluster each multicast half.
   static constexpr int kABox = C::kAKMajor ? C::kTileM / C::kClusterN : 64;
   static constexpr int kBBox = !C::kBKMajor ? 64 : C::kGated ? kOutputN : C::kTileN / C::kClusterM;
 
-  // A warp stores its rows in chunks of 16 x kChunkN: by TMA, or if routed in 16-byte vectors.
+  // A warp stores its rows in chunks of 16 x kChunkN: by TMA, or if they are routed or of bytes
+  // in vectors of eight elements.
   static constexpr bool kStoresVectors =
-      C::kAlignedOutput && SizeOf(C::kOutput) == 2 && !kStreaming;
-  static constexpr bool kTmaStore = kStoresVectors && !kIsRouted;
+      C::kAlignedOutput && SizeOf(C::kOutput) <= 2 && !kStreaming;
+  static constexpr bool kTmaStore = kStoresVectors && SizeOf(C::kOutput) == 2 && !kIsRouted;
   // Unaligned rows are staged in shared memory too, so that a warp's stores coalesce.
   static constexpr bool kStoresLines =
       !C::kAlignedOutput && SizeOf(C::kOutput) == 2 && !kStreaming && !kIsRouted;
@@ -68,15 +75,21 @@ struct HopperLayout : BaseLayout<C> {
   // Shared memory, in order. The MMA of a short tile reads on past A, and ignores those rows.
   static constexpr int kABytes = C::kTileM * kLineBytes, kBBytes = C::kTileN * kLineBytes;
   static constexpr int kBufferBytes = 4 * kWarpgroups * kChunkBytes;
-  // A stage's block scales: one for each row, then one for each weight.
+  // A slot has a k-block's scales: one for each row, then one for each segment of the columns,
+  // which lies within one block of one weight. Its length avoids bank conflicts in the copies.
   static constexpr int kScaleRows = kRowBlocks * kGroupsPerTile * 64;
-  static constexpr int kScaleBytes = C::kBlockScaled ? (kScaleRows + 2) * 4 : 0;
+  static constexpr int kSegmentN = std::gcd(kOutputN, 128), kSegments = C::kTileN / kSegmentN;
+  static constexpr int kScaleBytes = C::kBlockScaled ? (kScaleRows + 4) * 4 : 0;
+  // The scales of so many k-blocks are copied at once, as a row's lie in one sector. So their ring
+  // is longer than that of the stages.
+  static constexpr int kScaleGroup = 8, kSpareScaleBytes = (kScaleGroup - 1) * kScaleBytes;
   static constexpr int kColumnBytes =
       kWarpgroups * CountInputs<C>(Access::kPerColumn) * kOutputN * 4;
   static constexpr int kMaxStages = 24, kBarrierBytes = (2 * kMaxStages + 8) * 8;
 
   // Streaming leaves room for a second block, which may be the next launch's.
-  static constexpr int kFreeBytes = (kStreaming ? 112 : 227) * 1024 - kColumnBytes - kBarrierBytes;
+  static constexpr int kFreeBytes =
+      (kStreaming ? 112 : 227) * 1024 - kSpareScaleBytes - kColumnBytes - kBarrierBytes;
   static constexpr int kStageBytes = kABytes + kBBytes + kScaleBytes;
   // An input tile gets the buffers that four stages leave, and arrives in as many rounds as needed.
   static constexpr int kTileBuffers = (kFreeBytes - 4 * kStageBytes) / kBufferBytes;
@@ -86,10 +99,12 @@ struct HopperLayout : BaseLayout<C> {
   static constexpr int kStages =
       std::min(kMaxStages, (kFreeBytes - kBuffers * kBufferBytes) / kStageBytes);
 
+  static constexpr int kScaleSlots = kStages + kScaleGroup - 1;
+
   static constexpr int kBOffset = kStages * kABytes;
   static constexpr int kBufferOffset = kBOffset + kStages * kBBytes;
   static constexpr int kScaleOffset = kBufferOffset + kBuffers * kBufferBytes;
-  static constexpr int kColumnOffset = kScaleOffset + kStages * kScaleBytes;
+  static constexpr int kColumnOffset = kScaleOffset + kScaleSlots * kScaleBytes;
   static constexpr int kBarrierOffset = kColumnOffset + kColumnBytes;
   static constexpr int kSharedBytes = kBarrierOffset + kBarrierBytes;
 
@@ -99,6 +114,7 @@ struct HopperLayout : BaseLayout<C> {
   static_assert(kMulticast <= 2 &&
                 (C::kSplitK == 1 || (kMulticast == 1 && !kPingPong && !kHasTile)));
   static_assert(!kIsRouted || (!kStreaming && C::kTileN % 64 == 0 && kCluster == 1));
+  static_assert(!C::kBlockScaled || kSegments <= 4);
   static_assert(!kHasTile || kTmaStore);
   static_assert(!(kStoresVectors || kStoresLines) || kChunkN >= 32);
 };

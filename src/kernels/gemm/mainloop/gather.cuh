@@ -3,7 +3,7 @@
 // The producers swizzle the lines as TMA would, so the mainloop is that of any other GEMM.
 #pragma once
 
-#include "kernels/gemm/mainloop/tma_pipeline.cuh"
+#include "kernels/gemm/mainloop/block_scales.cuh"
 #include "kernels/sm80/async_copy.cuh"
 
 namespace relax_blas::gemm {
@@ -23,10 +23,9 @@ class RowGather {
   __device__ RowGather(const Params<L>& params, const Tile& tile) : params_(params), tile_(tile) {
 #pragma unroll
     for (int i = 0; i < kLinesPerThread; ++i) {
-      const int64_t offset = RowOfA(Line(i)) * params.a.row_stride;
-      rows_[i] = static_cast<char*>(params.a.data) + offset * kBytes;
+      indices_[i] = RowOfA(Line(i));
+      rows_[i] = static_cast<char*>(params.a.data) + indices_[i] * params.a.row_stride * kBytes;
     }
-    if constexpr (L::kBlockScaled) scaled_row_ = RowOfA(ProducerThread());
   }
 
   __device__ void Copy(int block, const Pipeline<L>& pipeline) const {
@@ -44,11 +43,7 @@ class RowGather {
       }
     }
     if constexpr (L::kBlockScaled) {
-      static_assert(L::kTileM <= 128);
-      if (ProducerThread() < tile_.rows()) {
-        CopyScale(pipeline, ProducerThread(), params_.a_scale, tile_, scaled_row_, block);
-      }
-      CopyWeightScale(params_, tile_, pipeline, ProducerThread(), block);
+      if (ScaleCopier<L>::IsDue(tile_, block)) CopyScales(block, pipeline);
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(
         reinterpret_cast<uint64_t*>(&pipeline.full(pipeline.stage)));
@@ -60,6 +55,17 @@ class RowGather {
 
   static __device__ int Line(int i) { return (i * L::kProducerThreads + ProducerThread()) / 8; }
 
+  __device__ void CopyScales(int block, const Pipeline<L>& pipeline) const {
+    static_assert(L::kScaleGroup == 8);
+    const ScaleCopier<L> copier(params_, tile_, pipeline, block, ProducerThread() % 8);
+    if (!copier.HasBlock()) return;
+    if (Line(0) < L::kSegments) copier.CopySegment(Line(0));
+#pragma unroll
+    for (int i = 0; i < kLinesPerThread; ++i) {
+      if (Line(i) < tile_.rows()) copier.CopyRow(Line(i), indices_[i]);
+    }
+  }
+
   __device__ int RowOfA(int line) const {
     return RowAt<L>(tile_, tile_.row + line) / params_.groups.repeats;
   }
@@ -67,7 +73,7 @@ class RowGather {
   const Params<L>& params_;
   const Tile& tile_;
   const char* rows_[kLinesPerThread];
-  int scaled_row_;
+  int indices_[kLinesPerThread];  // Only block scales need them.
 };
 
 // All `L::kProducerThreads` call this. The first also calls `load_boxes(block)`, for the weights.

@@ -1,7 +1,7 @@
 // The Hopper mainloop: wgmma on both operands in the pipeline's stages.
 //
-// A whole warpgroup calls each function. It returns with the tile's float32 accumulators in
-// registers, no MMA in flight, and every stage that it read released.
+// A whole warpgroup calls each function. It returns with the tile's accumulators in registers,
+// those of int8 as the bits of an int32, no MMA in flight, and every stage that it read released.
 #pragma once
 
 #include "kernels/gemm/mainloop/tma_pipeline.cuh"
@@ -10,8 +10,8 @@
 namespace relax_blas::gemm {
 
 // Issues the MMAs of one k-block for 64 rows.
-template <typename L>
-__device__ void MultiplyStage(const Pipeline<L>& pipeline, int row, float* accumulators, bool add) {
+template <typename L, typename T>
+__device__ void MultiplyStage(const Pipeline<L>& pipeline, int row, T* accumulators, bool add) {
   const uint32_t a = cute::cast_smem_ptr_to_uint(pipeline.a()) + row * kLineBytes;
   const uint32_t b = cute::cast_smem_ptr_to_uint(pipeline.b());
 #pragma unroll
@@ -23,9 +23,9 @@ __device__ void MultiplyStage(const Pipeline<L>& pipeline, int row, float* accum
 }
 
 // Accumulates in the tensor cores, with one k-block in flight. `issued()` follows the last MMA.
-template <typename L, typename Issued>
+template <typename L, typename T, typename Issued>
 __device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipeline,
-                           Accumulators<L>& accumulators, Issued issued) {
+                           T (&accumulators)[L::kRowBlocks][L::kAccumulators], Issued issued) {
   int previous = 0;
 #pragma unroll 1
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
@@ -47,57 +47,108 @@ __device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipelin
   pipeline.Release(previous);
 }
 
-// The products of a stage's block scales, by [row block][half of a gated pair][upper or lower row].
-template <typename L>
-__device__ void ReadFactors(const Pipeline<L>& pipeline, int first_row,
-                            float (&factors)[L::kRowBlocks][2][2]) {
+template <typename L, typename Issued>
+__device__ void AccumulateIntegers(const Tile& tile, int first_row, Pipeline<L>& pipeline,
+                                   Accumulators<L>& accumulators, Issued issued) {
+  uint32_t sums[L::kRowBlocks][L::kAccumulators];
+  Accumulate(tile, first_row, pipeline, sums, issued);
 #pragma unroll
-  for (int each = 0; each < 4 * L::kRowBlocks; ++each) {
-    const int row = first_row + each / 4 * 64 + each % 2 * 8 + ThreadRow();
-    const int weight = L::kScaleRows + L::kGated * (each / 2 % 2);
-    factors[each / 4][each / 2 % 2][each % 2] =
-        L::kBlockScaled ? pipeline.scales()[row] * pipeline.scales()[weight] : 1;
+  for (int each = 0; each < L::kRowBlocks * L::kAccumulators; ++each) {
+    const int i = each / L::kAccumulators, j = each % L::kAccumulators;
+    accumulators[i][j] = __uint_as_float(sums[i][j]);
   }
 }
 
+// The products of a k-block's scales for one MMA, by its segments and the thread's two rows.
+template <typename L>
+using Factors = float[L::kMmaN / L::kSegmentN * 2];
+
+template <typename L>
+__device__ void ReadFactors(const Pipeline<L>& pipeline, int row, int column, Factors<L>& factors) {
+#pragma unroll
+  for (int each = 0; each < L::kMmaN / L::kSegmentN * 2; ++each) {
+    const int segment = column / L::kSegmentN + each / 2;
+    factors[each] = pipeline.scales()[row + each % 2 * 8 + ThreadRow()] *
+                    pipeline.scales()[L::kScaleRows + segment];
+  }
+}
+
+// The descriptor of a K-major operand's stage. It moves along with the pipeline: to derive it from
+// the stage's number takes a chain of slow instructions, for which the tensor cores would wait.
+template <typename L, int kStageBytes>
+class StageDescriptor {
+ public:
+  __device__ explicit StageDescriptor(const char* stage)
+      : low_(Describe<true>(cute::cast_smem_ptr_to_uint(stage), 0)) {}
+
+  __device__ uint64_t At(int line, int step) const {
+    return Describe<true>(0, 0) >> 32 << 32 | low_ + line * kLineBytes / 16 + 2 * step;
+  }
+
+  __device__ void Follow(const Pipeline<L>& advanced) {
+    low_ += (advanced.stage ? 1 : 1 - L::kStages) * (kStageBytes / 16);
+  }
+
+ private:
+  uint32_t low_;
+};
+
 // FP8 tensor cores accumulate with 13 fraction bits, so each k-block is promoted: scaled and added
-// in float32.
+// in float32. Meanwhile they work for the other warpgroup, but only for as long as one MMA of a
+// k-block takes. So all else is done while the warpgroup's own MMAs run.
 template <typename L, typename Issued>
 __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>& pipeline,
                                    Accumulators<L>& accumulators, Issued issued) {
-  static_assert(!L::kBlockScaled || 128 % L::kOutputN == 0, "a tile spans one block of scales");
+  constexpr int kParts = L::kTileN / L::kMmaN, kMmas = L::kRowBlocks * kParts;
 #pragma unroll
   for (int i = 0; i < L::kRowBlocks * L::kAccumulators; ++i) {
     accumulators[i / L::kAccumulators][i % L::kAccumulators] = 0;
   }
+  StageDescriptor<L, L::kABytes> a(pipeline.a() + first_row * kLineBytes);
+  StageDescriptor<L, L::kBBytes> b(pipeline.b());
+  pipeline.AwaitFull();
 #pragma unroll 1
-  for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
-    pipeline.AwaitFull();
-    float factors[L::kRowBlocks][2][2];
-    ReadFactors(pipeline, first_row, factors);
+  for (int left = tile.end_k - tile.first_k; left > 0; --left) {
+    const int stage = pipeline.stage;
 #pragma unroll
-    for (int i = 0; i < L::kRowBlocks; ++i) {
-      float partial[L::kAccumulators];
+    for (int mma = 0; mma < kMmas; ++mma) {
+      const int row = mma / kParts * 64, column = mma % kParts * L::kMmaN;
+      float partial[L::kMmaN / 2];
       Fence(partial);
       cute::warpgroup_arrive();
-      MultiplyStage(pipeline, first_row + 64 * i, partial, false);
-      cute::warpgroup_commit_batch();
-      if (L::kBlockScaled && i == L::kRowBlocks - 1) {
 #pragma unroll
-        for (int weight = 0; weight <= L::kGated; ++weight) Fence(factors[i][weight]);
-        __syncwarp();  // One lane releases the stage for all.
+      for (int step = 0; step < 4; ++step) {
+        Issue<typename L::Mma>(a.At(row, step), b.At(column, step), partial, step > 0,
+                               std::make_index_sequence<L::kMmaN / 2>());
       }
-      if (i == L::kRowBlocks - 1 && block == tile.end_k - 1) issued();
+      cute::warpgroup_commit_batch();
+      Factors<L> factors;
+      if constexpr (L::kBlockScaled) {
+        ReadFactors(pipeline, first_row + row, column, factors);
+        Fence(factors);
+      }
+      if (mma == kMmas - 1) {
+        pipeline.Advance();
+        a.Follow(pipeline), b.Follow(pipeline);
+        left > 1 ? pipeline.AwaitFull() : issued();
+        __syncwarp();  // One lane releases the stage and its scales for all.
+      }
       cute::warpgroup_wait<0>();
       Fence(partial);
-      if (i == L::kRowBlocks - 1) pipeline.Release(pipeline.stage);
+      if (mma == kMmas - 1) pipeline.Release(stage);
 #pragma unroll
-      for (int j = 0; j < L::kAccumulators; ++j) {
-        accumulators[i][j] =
-            fmaf(partial[j], factors[i][j / (L::kOutputN / 2)][j / 2 % 2], accumulators[i][j]);
+      for (int j = 0; j < L::kMmaN / 2; ++j) {
+        const float factor = L::kBlockScaled ? factors[j / (L::kSegmentN / 2) * 2 + j / 2 % 2] : 1;
+        float& sum = accumulators[mma / kParts][column / 2 + j];
+        sum = fmaf(partial[j], factor, sum);
       }
     }
   }
+}
+
+template <typename L>
+__device__ void AddPartial(float& sum, float x) {
+  sum = L::kIsInteger ? __uint_as_float(__float_as_uint(sum) + __float_as_uint(x)) : sum + x;
 }
 
 // Adds the split-K partials into the cluster's first block, in a fixed order. Every thread of the
@@ -126,7 +177,8 @@ __device__ void ReduceSplitK(char* shared, int rank, Accumulators<L>& accumulato
       for (int i = 0; i < L::kRowBlocks * kQuads; ++i) {
         const float4 partial = remote[i * L::kConsumers];
         float* quad = accumulators[i / kQuads] + i % kQuads * 4;
-        quad[0] += partial.x, quad[1] += partial.y, quad[2] += partial.z, quad[3] += partial.w;
+        AddPartial<L>(quad[0], partial.x), AddPartial<L>(quad[1], partial.y);
+        AddPartial<L>(quad[2], partial.z), AddPartial<L>(quad[3], partial.w);
       }
     }
   }

@@ -1,6 +1,6 @@
 // The sm_90 pipeline: a ring of stages in shared memory, and the TMA loads that fill it.
 //
-// A stage holds one k-block of both operands, with their block scales. The producer waits until a
+// A stage holds one k-block of both operands. The producer waits until a
 // stage is `empty` and starts its copies, whose bytes make it `full`. Each consumer warp releases
 // it after its last read. Both sides visit the stages in the same order, and flip their phase at
 // the end of the ring.
@@ -29,6 +29,7 @@ template <typename L>
 struct Pipeline {
   char* shared;
   uint32_t stage = 0, phase = 0;
+  uint32_t slot = 0;  // In the ring of block scales.
 
   __device__ Barrier* barriers() const {
     return reinterpret_cast<Barrier*>(shared + L::kBarrierOffset);
@@ -38,11 +39,15 @@ struct Pipeline {
   __device__ Barrier& tile_loaded(int warp) const { return barriers()[2 * L::kStages + warp]; }
   __device__ char* a() const { return shared + stage * L::kABytes; }
   __device__ char* b() const { return shared + L::kBOffset + stage * L::kBBytes; }
-  __device__ float* scales() const {
-    return reinterpret_cast<float*>(shared + L::kScaleOffset + stage * L::kScaleBytes);
+  // The block scales of the k-block so many `ahead` of this one.
+  __device__ float* scales(uint32_t ahead = 0) const {
+    const uint32_t index =
+        slot + ahead - (ahead && slot + ahead >= L::kScaleSlots) * L::kScaleSlots;
+    return reinterpret_cast<float*>(shared + L::kScaleOffset + index * L::kScaleBytes);
   }
 
   __device__ void Advance() {
+    if constexpr (L::kBlockScaled) slot = slot + 1 == L::kScaleSlots ? 0 : slot + 1;
     if (++stage == L::kStages) {
       stage = 0;
       phase ^= 1;
@@ -57,6 +62,7 @@ struct Pipeline {
   __device__ void Skip(uint32_t count) {
     phase ^= (stage + count) / L::kStages & 1;
     stage = (stage + count) % L::kStages;
+    if constexpr (L::kBlockScaled) slot = (slot + count) % L::kScaleSlots;
   }
 
   // Each consumer warp arrives at every block whose copies land in this stage.
@@ -117,37 +123,18 @@ __device__ void FillStages(const Tile& tile, Pipeline<L>& pipeline, Load load) {
   }
 }
 
+// Starts the weights of the first stages on their way into L2. One thread calls it. L2 is coherent,
+// so this is correct even while the previous kernel writes the weights.
 template <typename L>
-__device__ void CopyScale(const Pipeline<L>& pipeline, int slot, const Operand& scale,
-                          const Tile& tile, int row, int block) {
-  const uint32_t destination = cute::cast_smem_ptr_to_uint(pipeline.scales() + slot);
-  const auto* source = static_cast<float*>(scale.data) + Offset(scale, tile.batch, row, block);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source));
-}
-
-// Thread 0 copies the weight's block scale, and thread 1 that of a gated pair's second weight.
-template <typename L>
-__device__ void CopyWeightScale(const Params<L>& params, const Tile& tile,
-                                const Pipeline<L>& pipeline, int thread, int block) {
-  if (thread > L::kGated) return;
-  CopyScale(pipeline, L::kScaleRows + thread, params.weights[tile.output + thread].quant[kScale],
-            tile, min(tile.column, params.outputs[tile.output].n - 1) / 128, block);
-}
-
-// The producers after the first warp call this. Scales may have strides that TMA cannot follow.
-template <typename L>
-__device__ void LoadBlockScales(const Params<L>& params, const Tile& tile, Pipeline<L>& pipeline) {
-  const int own = threadIdx.x - L::kConsumers - 32, rows = tile.rows();
-  for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
-    pipeline.AwaitEmpty();
+__device__ void PrefetchWeights(const Params<L>& params, const Tile& tile) {
+  for (int block = tile.first_k; block < min(tile.end_k, tile.first_k + L::kStages); ++block) {
 #pragma unroll
-    for (int first = 0; first < L::kTileM; first += L::kScaleProducers) {
-      const int row = first + own;
-      if (row < rows) CopyScale(pipeline, row, params.a_scale, tile, tile.row + row, block);
+    for (int row = 0; row < L::kTileN; row += L::kBBox) {
+      const Map& map = params.b_maps[WeightAt<L>(tile, row)];
+      const int n = tile.column + row % L::kOutputN, k = block * L::kBlockK;
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map.tensor, L::kBKMajor ? k : n, L::kBKMajor ? n : k,
+                                             tile.batch * map.batched);
     }
-    CopyWeightScale(params, tile, pipeline, L::kScaleProducers - 1 - own, block);
-    cutlass::arch::cpasync_barrier_arrive_noinc(
-        reinterpret_cast<uint64_t*>(&pipeline.full(pipeline.stage)));
   }
 }
 

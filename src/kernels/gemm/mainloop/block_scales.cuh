@@ -1,0 +1,74 @@
+// Copies FP8's block scales into their ring in shared memory, with cp.async: they may have strides
+// that TMA cannot follow.
+//
+// Each line that a warp's copy touches takes a cycle of shared memory from the MMAs. So eight
+// threads copy a row's scales for `L::kScaleGroup` k-blocks at once, with the first of those.
+#pragma once
+
+#include "kernels/gemm/mainloop/tma_pipeline.cuh"
+
+namespace relax_blas::gemm {
+
+// One thread's share of a group's copies, which are those for the k-block `ahead` of `block`.
+template <typename L>
+class ScaleCopier {
+ public:
+  __device__ ScaleCopier(const Params<L>& params, const Tile& tile, const Pipeline<L>& pipeline,
+                         int block, int ahead)
+      : params_(params),
+        tile_(tile),
+        block_(block + ahead),
+        slot_(cute::cast_smem_ptr_to_uint(pipeline.scales(ahead))) {}
+
+  static __device__ bool IsDue(const Tile& tile, int block) {
+    return (block - tile.first_k) % uint32_t{L::kScaleGroup} == 0;
+  }
+
+  __device__ bool HasBlock() const { return block_ < tile_.end_k; }
+
+  // For one of the tile's rows, which is `row` in `a`.
+  __device__ void CopyRow(int line, int row) const { Copy(line, params_.a_scale, row); }
+
+  __device__ void CopySegment(int segment) const {
+    const int column = segment * L::kSegmentN;
+    Copy(L::kScaleRows + segment, params_.weights[WeightAt<L>(tile_, column)].quant[kScale],
+         WeightRowAt(params_, tile_, column) / 128);
+  }
+
+ private:
+  __device__ void Copy(int index, const Operand& scale, int row) const {
+    const auto* source = static_cast<float*>(scale.data) + Offset(scale, tile_.batch, row, block_);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(slot_ + 4 * index), "l"(source)
+                 : "memory");
+  }
+
+  const Params<L>& params_;
+  const Tile& tile_;
+  const int block_;
+  const uint32_t slot_;
+};
+
+// The producers after the first warp call this. Each warp arrives once at every stage.
+template <typename L>
+__device__ void LoadBlockScales(const Params<L>& params, const Tile& tile, Pipeline<L>& pipeline) {
+  constexpr int kStep = L::kScaleProducers / L::kScaleGroup;
+  const uint32_t own = threadIdx.x - L::kConsumers - 32;
+  const int first = own / L::kScaleGroup, rows = tile.rows();
+  FillStages(tile, pipeline, [&](int block) {
+    Barrier& full = pipeline.full(pipeline.stage);
+    if (ScaleCopier<L>::IsDue(tile, block)) {
+      const ScaleCopier<L> copier(params, tile, pipeline, block, own % L::kScaleGroup);
+      if (copier.HasBlock()) {
+        if (first < L::kSegments) copier.CopySegment(first);
+#pragma unroll 4
+        for (int line = first; line < rows; line += kStep) copier.CopyRow(line, tile.row + line);
+      }
+      // Keeps the stage from becoming full until these copies have landed.
+      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&full));
+    }
+    __syncwarp();
+    if (own % 32 == 0) full.arrive();
+  });
+}
+
+}  // namespace relax_blas::gemm
