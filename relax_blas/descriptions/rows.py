@@ -1,4 +1,4 @@
-"""The description of one pass over rows: a norm or a softmax, a rotary embedding, or both."""
+"""One pass over rows: a norm or a softmax, a rotary embedding or a quantization, or one of each."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ class Branch:
         yield self.source, "the rows"
         for x in self.expression.nodes:
             if x.op == "store" and x.operand:
-                yield x.operand, "the output" if x is self.expression else "the sum"
+                role = "the scales" if x.find("row_max") else "the sum"
+                yield x.operand, "the output" if x is self.expression else role
             for y in x.args:
                 if y.op == "load" and y.operand:
                     yield y.operand, "a rotary table" if y.pairing else f"an operand of {x.op}"
@@ -70,4 +71,5 @@ class Rows(Description):
         return {SHORT_NAMES.get(operand.dtype, operand.dtype) for operand, _ in self.operands()}
 
     def __str__(self) -> str:
-        return f"{self.norm.op if self.norm else 'rotary'} {self.m}x{self.length}"
+        other = "rotary" if self.branches[0].expression.find("partner") else "quantize"
+        return f"{self.norm.op if self.norm else other} {self.m}x{self.length}"

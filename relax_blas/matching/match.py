@@ -93,6 +93,10 @@ class Finder(ABC):
         """Whether a GPU's fusion would save a pass over memory by taking its neighbor too."""
         return False
 
+    def is_optional(self, var: relax.Var) -> bool:
+        """Whether a fusion serves this anchor about as well, so that a refusal is not reported."""
+        return False
+
     def together(self, var: relax.Var, accepts: Callable[[Description], bool]) -> Match | None:
         """One launch for this operator and later siblings, such as the projections Q, K and V."""
         return None

@@ -59,7 +59,7 @@ class Planner:
                     continue
                 if isinstance(plans := self._plans(finder, var), Declined):
                     declined.add((kind.kind, var))
-                    yield plans
+                    yield from [] if finder.is_optional(var) else [plans]
                     continue
                 if self.device.kind != "llvm" and finder.is_better_in_a_fusion(plans[0][0].match):
                     continue

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .arguments import Fields, entry_source
-from .text import ELEMENTS, constant_members
+from .text import WEIGHT_ELEMENTS as ELEMENTS
+from .text import constant_members
 
 _SOURCE = """\
 #ifdef __CUDACC__

@@ -1,1 +1,1 @@
-"""Finds norms, softmax and rotary embeddings."""
+"""Finds norms, softmax, rotary embeddings and quantizations."""

@@ -89,8 +89,7 @@ def _row_axes(draft: Draft) -> list[_Axis]:
 
 def _column_axes(draft: Draft) -> list[_Axis]:
     frame = draft.source.view.shape
-    loads = (x for x in draft.function.nodes if x.op == "load" and not x.pairing)
-    views = [x.operand.view for x in loads if x.operand]
+    views = [x.operand.view for x in draft.function.nodes if x.operand and not x.pairing]
     axes = _merged(frame, draft.column_axes, [draft.source.view, *views])
     return [_Axis(ONE, None)] * (2 - len(axes)) + axes
 

@@ -1,7 +1,7 @@
 """A match for one tensor of rows, while its operands are still tensors of the Relax graph.
 
-The finder grows it outward from a norm, a softmax or a rotary embedding, and rows/describe.py turns
-it into a `Branch`. The functions here choose how each operand is read.
+The finder grows it outward from a norm, a softmax, a rotary embedding or a quantization, and
+rows/describe.py turns it into a `Branch`. The functions here choose how each operand is read.
 """
 
 from __future__ import annotations
@@ -91,6 +91,12 @@ def best_reading(terms: Sequence[Term], change: Callable[[View], View | None]) -
     strided = [(t, strides) for t in changed if t and (strides := t.view.strides())]
     adjacent = (term for term, strides in strided if strides[-1] in (ZERO, ONE))
     return next(adjacent, strided[0][0] if strided else None)
+
+
+def in_one_piece(frame: Shape, rank: int, view: View) -> View | None:
+    """The view in the shape `frame`, if its last `rank` axes are then contiguous."""
+    framed = view.reshape(frame)
+    return framed if framed and framed.axes[-rank:] == View.contiguous(frame).axes[-rank:] else None
 
 
 def moved_like(graph: Graph, term: Term, model: Term) -> Term | None:

@@ -1,14 +1,15 @@
-"""Offers the ways to offload a norm, a softmax or a rotary embedding, the widest first."""
+"""Offers the ways to offload a norm, a softmax, a rotary embedding or a quantization."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise, product
+from typing import cast
 
 from tvm import relax
 
-from ...descriptions.dtypes import FP8
+from ...descriptions.dtypes import BYTES, FP8
 from ...descriptions.expressions import NORMS, Expr
 from ...descriptions.gemm import label
 from ...descriptions.operands import Operand
@@ -16,10 +17,11 @@ from ...descriptions.rows import Branch, Rows
 from ...descriptions.signature import Description
 from ...descriptions.sizes import ZERO, volume
 from ...ir.gathering import is_gather
-from ...ir.queries import dtype_of, op_name
+from ...ir.queries import dtype_of, is_tagged, op_name
 from ..match import Finder, Match, Part
 from .describe import describe
 from .drafts import Draft
+from .quantization import is_stored, read_quantization
 from .reductions import REDUCTIONS, read_reduction, with_producers
 from .rotary import find_rotations, is_head_norm, with_norm
 
@@ -46,9 +48,24 @@ class RowsFinder(Finder):
 
     @cached_property
     def _head_norms(self) -> dict[relax.Var, Draft]:
+        return {end: draft for end, draft in self._norms.items() if is_head_norm(draft)}
+
+    @cached_property
+    def _norms(self) -> dict[relax.Var, Draft]:
         found = (read_reduction(self.graph, var) for var in self._unclaimed(super().anchors()))
-        drafts = (draft for each in found if not isinstance(each, str) for draft in each)
-        return {draft.end: draft for draft in drafts if is_head_norm(draft)}
+        return {draft.end: draft for each in found if not isinstance(each, str) for draft in each}
+
+    @cached_property
+    def _quantizations(self) -> dict[relax.Var, list[Draft]]:
+        """Only those whose codes are stored anyway: a fusion can keep others in registers."""
+        graph = self.graph
+
+        def norms(end: relax.Expr) -> list[Draft]:
+            return list(with_producers(graph, self._norms[end])) if end in self._norms else []
+
+        casts = self._unclaimed(graph.calls_of("astype", "memory.view"))
+        codes = (x for x in casts if dtype_of(x) in (*FP8, *BYTES) and is_stored(graph, x))
+        return {var: drafts for var in codes if (drafts := [*read_quantization(graph, var, norms)])}
 
     @cached_property
     def _next_alike(self) -> dict[relax.Var, relax.Var]:
@@ -58,14 +75,25 @@ class RowsFinder(Finder):
         return [var for var in variables if var not in self.graph.claimed]
 
     def anchors(self) -> list[relax.Var]:
-        """Rotary embeddings come first, since each absorbs the norm that precedes it."""
-        if self._parameters is not None and self._rotations:
-            return list(self._rotations)
-        return [*self._rotations, *super().anchors()]
+        """Rotary embeddings and quantizations come first, since each absorbs a norm before it.
+
+        But a norm takes FP8 with given scales as one of its own consumers.
+        """
+        found = self._quantizations
+        last = [x for x in found if dtype_of(x) in FP8 and not _is_dynamic(found[x][0])]
+        first = [*self._rotations, *(x for x in found if x not in set(last))]
+        if self._parameters is not None:
+            return first or super().anchors() or last
+        return [*first, *super().anchors(), *last]
+
+    def is_optional(self, var: relax.Var) -> bool:
+        return var in self._quantizations
 
     def alone(self, var: relax.Var) -> Iterator[list[Match]] | str:
         if var in self._rotations:
             drafts = self.rotary_drafts(var)
+        elif var in self._quantizations:
+            drafts = self._quantizations[var]
         elif isinstance(found := read_reduction(self.graph, var), str):
             return found
         else:
@@ -85,9 +113,12 @@ class RowsFinder(Finder):
     def is_better_in_a_fusion(self, match: Match) -> bool:
         """A large norm of gathered rows, as of embeddings, or a softmax that is then scanned.
 
-        A fusion is also faster for very many short rows, since it gives each fewer threads.
+        A fusion is also faster for very many short rows, since it gives each fewer threads. And
+        it takes a quantization along, if it computes what that reads.
         """
         graph, last = self.graph, match.outputs[-1]
+        if last in self._quantizations and not cast(Rows, match.description).norm:
+            return any(self._is_fused(x) for x in match.inputs)
         shape, anchor = graph.shape(last) or (), graph.values[match.parts[0].var]
         if (size := volume(shape).static or 0) < _LARGE:
             return False
@@ -99,6 +130,12 @@ class RowsFinder(Finder):
         is_plain = is_plain and _reduces_last_axis(anchor) and anchor.ty.ndim == len(shape)
         is_short = is_plain and size >= _VERY_LARGE and shape[-1].factor <= _SHORT_ROW
         return is_fed or is_short or op_name(graph.consumer(last)) == "cumsum"
+
+    def _is_fused(self, x: relax.Expr) -> bool:
+        """Whether a fusion will compute it."""
+        name = op_name(call := self.graph.producer(x))
+        is_opaque = name is None or (name.startswith("call_") and name != "call_tir")
+        return not (is_opaque or name in REDUCTIONS or is_tagged(call))
 
     def _head_drafts(self, var: relax.Var) -> list[Draft]:
         if var in self._rotations:
@@ -140,16 +177,20 @@ class RowsFinder(Finder):
         operators = (op_name(self.graph.values[var]) or "" for var in draft.computed)
         reduction = [name.removeprefix("nn.") for name in operators if name in REDUCTIONS]
         names = []
-        partner = branch.expression.find("partner")
-        for x in (partner.args[0] if partner else branch.expression).spine:
+        partner, peak = branch.expression.find("partner"), branch.expression.find("row_max")
+        for x in (partner.args[0] if partner else peak or branch.expression).spine:
             if x.op in NORMS:
                 names += reduction
-            elif x.op not in ("cast", "store"):
+            elif x.op not in ("cast", "store", "round", "row_max") and not (peak and x.op == "abs"):
                 names.append(_label(x, draft.interleaved))
         names += ["rotary"] * bool(partner)
         if branch.output.dtype != branch.source.dtype:
-            names.append("quantize" if branch.output.dtype in FP8 else "cast")
+            names.append("quantize" if branch.output.dtype in (*FP8, *BYTES) else "cast")
         return Part(draft.anchor, (), (branch.source.dtype, dtype_of(draft.end)), tuple(names))
+
+
+def _is_dynamic(quantization: Draft) -> bool:
+    return quantization.function.find("row_max") is not None
 
 
 def _reduces_last_axis(call: relax.Expr) -> bool:

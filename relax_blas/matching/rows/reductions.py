@@ -24,6 +24,7 @@ from .drafts import (
     READ_DTYPES,
     Draft,
     best_reading,
+    in_one_piece,
     is_closed,
     placing,
     read_operand,
@@ -62,7 +63,7 @@ def read_reduction(graph: Graph, var: relax.Var) -> list[Draft] | str:
     if (framed := _frame(call, shape)) is None:
         return "it does not reduce the last axes"
     frame, rank, place, interleaved = framed
-    source = best_reading(readings(graph, call.args[0]), partial(_in_one_piece, frame, rank))
+    source = best_reading(readings(graph, call.args[0]), partial(in_one_piece, frame, rank))
     assert source
     norm, own = REDUCTIONS[op_name(call) or ""], Link(var, (var,))
     if norm == "softmax" and (guarded := _guarded(graph, var)):
@@ -110,11 +111,6 @@ def _frame(call: relax.Call, shape: Shape) -> _Frame | None:
         return (split := view.reshape(own)) and split.broadcast(frame)
 
     return _Frame(frame, len(axes) + interleaved, place, interleaved)
-
-
-def _in_one_piece(frame: Shape, rank: int, view: View) -> View | None:
-    framed = view.reshape(frame)
-    return framed if framed and framed.axes[-rank:] == View.contiguous(frame).axes[-rank:] else None
 
 
 def _with_parameters(
@@ -172,7 +168,7 @@ def with_producers(graph: Graph, draft: Draft) -> Iterator[Draft]:
             function = function.of(INPUT.then("cast", dtype=dtype_of(total)))
         longer = []
         for links, before, start in _walk_back(graph, total, placing(shape, frame)):
-            source = best_reading(readings(graph, start), partial(_in_one_piece, frame, draft.rank))
+            source = best_reading(readings(graph, start), partial(in_one_piece, frame, draft.rank))
             if source and keeps_casts(graph, bindings_in(links), total):
                 computed = (*(link.end for link in links), *draft.computed)
                 shared = (*draft.shared, *path, *(x for link in links for x in link.shared))

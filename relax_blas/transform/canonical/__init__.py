@@ -11,6 +11,7 @@ import tvm
 from ..routing import route_rows
 from . import attention, batch_norm, clipping, integers, normalization, padding, pooling
 from .aliases import without_aliases
+from .quantization import without_repeated_quantizations
 from .table import CANONICAL
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
 
 
 def canonicalize(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    return without_aliases(CANONICAL.apply(route_rows(mod), target), target)
+    mod = without_repeated_quantizations(CANONICAL.apply(route_rows(mod), target), target)
+    return without_aliases(mod, target)

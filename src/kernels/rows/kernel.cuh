@@ -1,5 +1,6 @@
 // The row kernel: elementwise code, a norm or softmax, more elementwise code and a rotary
-// embedding, in float32 and in one pass. layout.h defines chunks, teams, tiles and splits.
+// embedding or a dynamic quantization, in float32 and in one pass. layout.h defines chunks, teams,
+// tiles and splits.
 //
 // A thread issues all the loads of a stage before it uses any. To keep loads free of branches, a
 // chunk past the row's end loads the row's first chunk, and is neither reduced nor stored.
@@ -71,6 +72,7 @@ class Worker {
       if (phase() == Phase::kCluster) ClusterAllReduce(reducer, params_.splits);
     }
     reducer.Finalize(inverse_length, C::kEpsilon);
+    if constexpr (C::kReduction == Reduction::kAbsMax) peak_ = reducer;
     for (Column tile = last;; Read(--tile)) {
       Write([&](float x, int) { return reducer.Apply(x); });
       if (tile == first) break;
@@ -198,7 +200,53 @@ class Worker {
     Update<S::kAfter, S::kTables>(
         [&](float& x, int j, const float* in) { x = C::After(normalize(x, j), in); });
     if constexpr (C::kRotation != Rotation::kNone) Rotate();
+    if constexpr (C::kKeepsUnquantized) StoreFragment<S::kUnquantized>();
+    if constexpr (C::kQuantizes) Quantize();
     StoreFragment<S::kOutput>();
+  }
+
+  // Turns the fragment into codes. The thread with a row's or a block's first chunk stores its
+  // scales.
+  __device__ __forceinline__ void Quantize() {
+    if constexpr (C::kReduction != Reduction::kAbsMax && !C::kScaleBlock) {
+      peak_.Accumulate(fragment_);
+      peak_.AllReduce(team_);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const float amax = C::kScaleBlock ? BlockMaximum(i) : peak_.amax;
+      float scales[C::kScales + 1];
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        float in[S::kCount];
+#pragma unroll
+        for (int index = S::kAfter; index < S::kTables; ++index) in[index] = Input(index, i, j);
+        fragment_.x[i][j] = C::Quantize(fragment_.x[i][j], amax, in, scales);
+      }
+      const Column column = ColumnOf(i);
+      const bool is_first = C::kScaleBlock ? !(column & (C::kScaleBlock - 1)) : !i && !column;
+      if (is_first && fragment_.valid[i]) StoreScales<S::kScales>(column, scales);
+    }
+  }
+
+  __device__ __forceinline__ float BlockMaximum(int chunk) const {
+    float amax = 0;
+#pragma unroll
+    for (float x : fragment_.x[chunk]) amax = Max(amax, fabsf(x));
+#pragma unroll
+    for (int distance = 1; distance < C::kScaleBlock / kWidth; distance *= 2) {
+      amax = Max(amax, __shfl_xor_sync(~0u, amax, distance));
+    }
+    return amax;
+  }
+
+  template <int kIndex>
+  __device__ __forceinline__ void StoreScales(Column column, const float* scales) const {
+    if constexpr (kIndex < S::kOutput) {
+      const float scale[] = {scales[kIndex - S::kScales]};
+      Store<C::GetSlot(kIndex).element>(Address(kIndex, column), scale);
+      StoreScales<kIndex + 1>(column, scales);
+    }
   }
 
   __device__ __forceinline__ void Rotate() {
@@ -239,6 +287,7 @@ class Worker {
   char* starts_[S::kCount];
   Chunk<kWidth> inputs_[S::kKept][kChunks];
   Fragment<kChunks, kWidth> fragment_;
+  Reducer<Reduction::kAbsMax> peak_;  // Of the row, for a dynamic quantization.
 };
 
 template <typename C>

@@ -11,6 +11,10 @@
 // A row of one tile is read once. Only a `kLongRows` kernel takes longer ones, and reads them
 // twice. With `kClusters` the splits of such a row go to the CTAs of a cluster, so that the second
 // read hits L2. Rows too few to fill the GPU get more splits, and two launches: see `Phase`.
+//
+// A `kQuantizes` kernel ends in a dynamic quantization, which needs the largest magnitude of the
+// row, or of each `kScaleBlock` columns. Without a norm that is the reduction, `kAbsMax`. After a
+// norm the row must be one tile, and a block a power of two of chunks within a warp and a team.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +28,7 @@ constexpr int kMaxCluster = 8;
 // The threads of a CTA in group_norm.cuh, and the CTAs on each SM.
 constexpr int kGroupNormThreads = 256, kGroupNormBlocks = 2;
 
-enum class Reduction { kNone, kLayerNorm, kRmsNorm, kSoftmax, kSafeSoftmax };
+enum class Reduction { kNone, kLayerNorm, kRmsNorm, kSoftmax, kSafeSoftmax, kAbsMax };
 // A rotary embedding pairs columns half its width apart, as in GPT-NeoX, or adjacent, as in GPT-J.
 enum class Rotation { kNone, kHalves, kPairs };
 
@@ -42,13 +46,16 @@ struct Slot {
 };
 
 // Indices into `Branch::tensors`: the inputs before the reduction, those after it, the cos and sin
-// tables, the stored input of the reduction (such as a residual sum), and the output.
+// tables, the stored input of the reduction (such as a residual sum), that of a dynamic
+// quantization, its scales, and the output.
 template <typename C>
 struct Slots {
   static constexpr int kAfter = C::kInputsBefore;
   static constexpr int kTables = kAfter + C::kInputsAfter;
   static constexpr int kKept = kTables + (C::kRotation == Rotation::kNone ? 0 : 2);
-  static constexpr int kOutput = kKept + C::kKeeps;
+  static constexpr int kUnquantized = kKept + C::kKeeps;
+  static constexpr int kScales = kUnquantized + C::kKeepsUnquantized;
+  static constexpr int kOutput = kScales + C::kScales;
   static constexpr int kCount = kOutput + 1;
 };
 

@@ -106,6 +106,27 @@ struct Reducer<Reduction::kRmsNorm> {
   __device__ float Apply(float x) const { return x * value; }
 };
 
+// Leaves the elements as they are, for a quantization. NaN counts as the largest magnitude.
+template <>
+struct Reducer<Reduction::kAbsMax> {
+  float amax = 0;
+
+  template <typename Fragment>
+  __device__ void Accumulate(const Fragment& fragment) {
+    amax = fragment.Fold(
+        amax, [](float a, float b) { return Max(a, b); }, [](float x) { return fabsf(x); });
+  }
+
+  __device__ void AllReduce(const Team& team) {
+    float maxima[] = {amax};
+    team.Reduce<2>(maxima, [](float a, float b) { return Max(a, b); });
+    amax = maxima[0];
+  }
+
+  __device__ void Finalize(float, float) {}
+  __device__ float Apply(float x) const { return x; }
+};
+
 // Shifted moments: sums are taken about a pivot near the mean. The mean is pivot + sum / count,
 // which is never formed: as one float32 it would be too coarse for a row whose spread is far below
 // its mean.

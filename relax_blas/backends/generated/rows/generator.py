@@ -37,6 +37,9 @@ _MEMBERS = """
 
   __device__ static float Paired(float x, float partner, const float* in) {{
 {paired}  }}
+
+  __device__ static float Quantize(float x, float amax, const float* in, float* stored) {{
+{codes}  }}
 #endif
 """
 
@@ -44,7 +47,7 @@ _MEMBERS = """
 def _support(capability: int) -> Support:
     fp8 = ("e4m3", "e5m2") if capability >= 89 else ()
     verified = Verified.HARDWARE if capability == 90 else Verified.COMPILED
-    return Support(("f16", "bf16", "f32", *fp8), verified)
+    return Support(("f16", "bf16", "f32", "int8", "uint8", *fp8), verified)
 
 
 class RowsGenerator(Generator[Rows]):
@@ -55,7 +58,8 @@ class RowsGenerator(Generator[Rows]):
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
         first, *others = rows.branches
         stages = stages_of(first)
-        if reason := printing.check(stages.expressions):
+        reason = printing.check(stages.expressions, ("round", "store"))
+        if reason := reason or _check_quantization(rows):
             return reason
         if stages.paired and len(stages.paired.operands) != 2:
             return "it reads two tables with a partner column"
@@ -91,6 +95,7 @@ class RowsGenerator(Generator[Rows]):
             return _is_long(rows, count), held + abs(count - ideal) / 32
 
         usable = (name for name, count in _TACTICS.items() if count % multiple == 0)
+        usable = (name for name in usable if _can_quantize(rows, _TACTICS[name]))
         return sorted(usable, key=lambda name: cost(_TACTICS[name]))
 
     def source(self, rows: Rows, architecture: str, tactic: str) -> Source:
@@ -104,6 +109,9 @@ class RowsGenerator(Generator[Rows]):
             rotation = "Pairs" if stages.pairing.interleaved else "Halves"
             signs = stages.pairing.signs
         norm, epsilon = (rows.norm.op, rows.norm.value or 0.0) if rows.norm else ("none", 0.0)
+        quantization = stages.quantization
+        norm = "abs_max" if quantization and not rows.norm else norm
+        inputs_after = len(stages.operands_of("load")) - len(stages.before.operands)
         inputs_before, dtype = len(stages.before.operands), stages.output.dtype
         constants = {
             "kReduction": f"Reduction::k{printing.camel_case(norm)}",
@@ -114,8 +122,12 @@ class RowsGenerator(Generator[Rows]):
             "kBranches": len(rows.branches),
             "kAxes": _axis_count(rows),
             "kInputsBefore": inputs_before,
-            "kInputsAfter": len(stages.after.operands),
+            "kInputsAfter": inputs_after - 2 * bool(stages.paired),
             "kKeeps": stages.kept is not None,
+            "kQuantizes": quantization is not None,
+            "kKeepsUnquantized": bool(quantization and quantization.kept),
+            "kScales": len(stages.operands_of("store")),
+            "kScaleBlock": quantization.block if quantization else 0,
             "kElements": elements,
             "kWidth": width,
             "kMayBeUnaligned": may_be_unaligned,
@@ -129,6 +141,12 @@ class RowsGenerator(Generator[Rows]):
             before=printing.body(stages.before, "float32"),
             after=printing.body(stages.after, dtype, first_load=inputs_before),
             paired=printing.body(stages.paired or INPUT, dtype, ("x", "partner")),
+            codes=printing.body(
+                quantization.codes if quantization else INPUT,
+                dtype,
+                ("x", "amax"),
+                inputs_before + len(stages.after.operands),
+            ),
         )
         kernel = _GROUP_NORM if group_size else _ROWS
         text = kernel.text(tactic, constants, members, _fields(rows))
@@ -136,6 +154,30 @@ class RowsGenerator(Generator[Rows]):
 
     def arguments(self, rows: Rows) -> Fields:
         return _fields(as_slabs(rows).rows)
+
+
+def _check_quantization(rows: Rows) -> str | None:
+    stages = stages_of(rows.branches[0])
+    if any(x.find("store") for x in (stages.before, stages.after, stages.paired) if x):
+        return "it stores only what a norm or a quantization reads, and the scales"
+    if not any(_can_quantize(rows, count) for count in _TACTICS.values()):
+        return "after a norm it quantizes only a short row, whole or in aligned blocks"
+    return None
+
+
+def _can_quantize(rows: Rows, elements: int) -> bool:
+    """After a norm, the threads that share a scale must hold all its columns at once."""
+    quantization = stages_of(rows.branches[0]).quantization
+    if not quantization or not rows.norm:
+        return True
+    if _is_long(rows, elements) or not quantization.block:
+        return not _is_long(rows, elements)
+    (width, may_be_unaligned), team = (
+        chunk_width(rows),
+        _team_size(ceil_div(rows.length.factor, elements)),
+    )
+    lanes = (width * count for count in (1, 2, 4, 8, 16, 32) if count <= team)
+    return not may_be_unaligned and quantization.block in lanes
 
 
 def _fields(rows: Rows) -> Fields:

@@ -24,7 +24,12 @@ class Slabs(NamedTuple):
 def as_slabs(rows: Rows) -> Slabs:
     branch, *others = rows.branches
     is_layer_norm = rows.norm and rows.norm.op == "layer_norm"
-    if others or branch.expression.find("partner") or not is_layer_norm or not branch.rows:
+    if (
+        others
+        or branch.expression.find("partner", "row_max")
+        or not is_layer_norm
+        or not branch.rows
+    ):
         return Slabs(rows, 0)
     pixels, group_size = rows.columns[::-1] if rows.columns[0] == ONE else rows.columns
     groups = branch.rows[-1].static
