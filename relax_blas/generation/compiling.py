@@ -64,6 +64,7 @@ def compile_model(
     target: tvm.target.Target,
     tune: bool = False,
 ) -> Report:
+    from .quantized.activations import quantize_activations
     from .tracing import trace
 
     longest = longest_sequence(model)
@@ -71,10 +72,11 @@ def compile_model(
     if not 4 <= length <= (longest or length):
         limit = f"from 4 to {longest} for this model" if longest else "at least 4"
         raise ValueError(f"--max-length must be {limit}, not {length}")
+    options = {"tune": tune, **quantize_activations(model, target)}
     with stage("Tracing the model and writing its weights"):
         mod, caches, vocabulary = trace(model, length, folder / WEIGHTS)
     with stage("Tuning and compiling" if tune else "Compiling"):
-        report = build_library(mod, target, {"tune": tune}, folder / LIBRARY)
+        report = build_library(mod, target, options, folder / LIBRARY)
     tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))
     eos = model.generation_config.eos_token_id
     eos = tokenizer.eos_token_id if eos is None else eos

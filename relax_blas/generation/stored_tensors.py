@@ -26,7 +26,7 @@ _HARMLESS = [
     # Scales of a quantized KV cache. Ours is in the model's dtype.
     r"\.(q|k|v|kv|prob_output)_(scale|zero_point)$|\.k_proj\.k_bias$|\.v_proj\.v_bias$",
 ]
-# Scales of quantized activations. Ours stay in the model's dtype.
+# Scales of activations that we keep in the model's dtype, or scale as the model runs.
 _ACTIVATION_SCALES = (
     r"[._](input|output|activation)_(global_)?(scale|zero_point)(_ub|_bits)?$|\.qscale_act$"
 )

@@ -70,6 +70,17 @@ def _fp8(n, k, block=32):
     return {"weight": codes, "weight_scale_inv": scales}, values
 
 
+def _with_input_scale(write, n, k):
+    """Layers of one width have one scale, as calibration gives those that share an input."""
+    tensors, values = write(n, k)
+    return tensors | {"input_scale": torch.tensor([k / 1000])}, values
+
+
+def _fp8_by_channel(n, k):
+    codes, scales = torch.randn(n, k).to(torch.float8_e4m3fn), (torch.rand(n, 1) + 1) / 10
+    return {"weight": codes, "weight_scale": scales}, codes.double() * scales.double()
+
+
 def _fp8_divided(n, k):
     codes, divisors = (torch.randn(n, k) * 50).to(torch.float8_e4m3fn), torch.rand(n) * 200 + 100
     return {"weight": codes, "weight_scale_inv": divisors}, codes.double() / divisors[:, None]
@@ -77,7 +88,7 @@ def _fp8_divided(n, k):
 
 def _modelopt_fp8(n, k):
     codes, scale = torch.randn(n, k).to(torch.float8_e4m3fn), torch.rand(()) / 5 + 0.1
-    tensors = {"weight": codes, "weight_scale": scale, "input_scale": torch.rand(())}
+    tensors = {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(k / 1000)}
     return tensors, codes.double() * scale
 
 
@@ -112,8 +123,8 @@ def _compressed_mxfp4(n, k):
     return {"weight_packed": codes, "weight_scale": scales}, values
 
 
-def _scheme(form, **weights):
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+def _scheme(form, inputs=None, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
     return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
 
 
@@ -146,6 +157,26 @@ FORMATS = {
     "fp8 from GPTQModel": (
         _fp8_divided,
         {"quant_method": "fp8", "weight_scale_method": "row", "weight_scale_semantics": "inverse"},
+    ),
+    "compressed w8a8 int8": (
+        _by_channel,
+        _scheme("int-quantized", {"num_bits": 8, "type": "int", "dynamic": True}, num_bits=8),
+    ),
+    "compressed w8a8 static int8": (
+        partial(_with_input_scale, _by_channel),
+        _scheme("int-quantized", {"num_bits": 8, "type": "int", "dynamic": False}, num_bits=8),
+    ),
+    "compressed w8a8 fp8": (
+        _fp8_by_channel,
+        _scheme("float-quantized", {"type": "float", "dynamic": True}, type="float"),
+    ),
+    "fp8 with dynamic blocks": (
+        partial(_fp8, block=128),
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    ),
+    "fp8 with static scales": (
+        _modelopt_fp8,
+        {"quant_method": "fp8", "activation_scheme": "static"},
     ),
     "modelopt fp8": (_modelopt_fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
     "modelopt nvfp4": (_modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),

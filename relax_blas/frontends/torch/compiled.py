@@ -17,6 +17,7 @@ from ...transform.freezing import PREPARE, with_frozen
 from ...transform.repacking import repack_on_each_call
 from ..errors import ModelError, first_line
 from .aten import Translator, memory_order
+from .aten.linear import asked_precision
 from .aten.ordering import is_faster_in_torch, may_be_dropped, refuse_long_sorts
 from .aten.sizes import expression
 from .builds import kept_library, library_for, logger
@@ -153,7 +154,8 @@ class CompiledGraph:
         self._frozen = [i for i, x in enumerate(tensors) if x.meta.get(FROZEN) and x not in updates]
         mod = repack_on_each_call(mod, "main", staying)
         mod = with_frozen(mod, self._frozen) if self._frozen else mod
-        self._name, library = library_for(mod, target_for(self._device), settings.options)
+        options = {**asked_precision(graph.graph), **settings.options}
+        self._name, library = library_for(mod, target_for(self._device), options)
         self._start(library)
 
     def _start(self, library: tvm_ffi.Module) -> None:

@@ -19,11 +19,13 @@ Tensors = dict[str, torch.Tensor]
 Reader = Callable[[Tensors, int, int], Quantized | None]
 # The (rows, columns) that may share a scale, according to the checkpoint's settings.
 BlockSizes = list[tuple[int, int]]
+# The names of a static scale for a layer's input.
+INPUT_SCALES = ("input_scale", "activation_scale")
 # The last parts of the names of all tensors that a reader may use.
 WEIGHT_PARTS = {
     *("weight", "qweight", "qzeros", "scales", "g_idx", "blocks", "weight_packed", "weight_shape"),
     *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
-    *("weight_zero_point", "weight_g_idx"),
+    *("weight_zero_point", "weight_g_idx", *INPUT_SCALES),
 }
 
 # AWQ interleaves eight columns in an int32: column i is in nibble _AWQ_NIBBLES[i].

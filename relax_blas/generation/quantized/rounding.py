@@ -1,11 +1,20 @@
-"""`--quantize`: weight-only quantization, by rounding to nearest."""
+"""`--quantize`: rounds the weights to the nearest code."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from .weights import EXPERT_WEIGHTS, Quantized, install, is_transposed, of_experts, of_integers
+from .weights import (
+    EXPERT_WEIGHTS,
+    Activations,
+    Quantized,
+    install,
+    is_transposed,
+    of_experts,
+    of_integers,
+)
 
 _GROUP_SIZES = (128, 64, 32)
 # Each one's dtype and largest code.
@@ -37,7 +46,11 @@ def _nonzero(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _rounded(weight: torch.Tensor, kind: str) -> Quantized:
     if weight.ndim == 3:
         return of_experts([[_rounded(expert, kind)] for expert in weight])
-    return _int4(weight) if kind == "int4" else _per_channel(weight, *_8_BIT_FORMATS[kind])
+    if kind == "int4":
+        return _int4(weight)
+    dtype, largest = _8_BIT_FORMATS[kind.removesuffix("-dynamic")]
+    activations = Activations(dtype, is_required=True) if kind.endswith("-dynamic") else None
+    return replace(_per_channel(weight, dtype, largest), activations=activations)
 
 
 @torch.no_grad()

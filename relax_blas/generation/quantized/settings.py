@@ -1,6 +1,7 @@
 """Finds a checkpoint's quantization settings, and refuses any that we would misread."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from ...frontends.errors import ModelError
 from ..checkpoint_files import read_json
 from . import formats
-from .weights import Quantized
+from .weights import Activations, Quantized
 
 Settings = Mapping[str, Any]
 
@@ -104,6 +105,28 @@ def _needing(read: formats.Reader, *names: str) -> formats.Reader:
     return checked
 
 
+def _with_activations(
+    read: formats.Reader, dtype: torch.dtype, is_static: bool, group: int = 0
+) -> formats.Reader:
+    """`read`, for layers whose input is quantized too if their weight is of this `dtype`.
+
+    Dynamic scales are never for the whole tensor, so that a reply does not depend on its batch.
+    """
+
+    def reading(layer: formats.Tensors, n: int, k: int) -> Quantized | None:
+        if (weight := read(layer, n, k)) is None or weight.codes.dtype != dtype:
+            return weight
+        given = [layer.pop(name).float() for name in formats.INPUT_SCALES if name in layer]
+        if is_static and given and not (given[0].isfinite() & (given[0] > 0)).all():
+            raise ModelError("the scale of its input is not a positive number")
+        # A fused layer may have a scale for each of its parts.
+        scale = float(given[0].max()) if is_static and given else None
+        columns = group if scale is None and weight.block[1] < k else 0
+        return replace(weight, activations=Activations(dtype, columns, scale))
+
+    return reading
+
+
 def _expect_plain_layers(settings: Settings) -> None:
     """Refuses the options of GPTQModel that change a layer, whatever the method."""
     _expect(settings, "pack_dtype", "int32")
@@ -152,7 +175,11 @@ def _fp8(settings: Settings) -> formats.Reader:
         _expect(each, "scale_fmt", "float", "ue8m0")
         _expect(each, "expert_dtype", "fp8")
     blocks = (x.get("weight_block_size") or (_DEFAULT_GROUP, _DEFAULT_GROUP) for x in groups)
-    return partial(formats.fp8, [(rows, columns) for rows, columns in blocks], divides)
+    sizes = [(rows, columns) for rows, columns in blocks]
+    read = partial(formats.fp8, sizes, divides)
+    if not (scheme := _expect(settings, "activation_scheme", None, "dynamic", "static")):
+        return read
+    return _with_activations(read, torch.float8_e4m3fn, scheme == "static", sizes[0][1])
 
 
 def _compressed(settings: Settings) -> formats.Reader:
@@ -172,14 +199,30 @@ def _compressed(settings: Settings) -> formats.Reader:
         "weight_zero_point": [x.get("symmetric") is False for x in schemes],
         "weight_g_idx": [x.get("actorder") in ("group", "dynamic", True) for x in schemes],
     }
-    read = partial(formats.compressed, blocks + _group_sizes(schemes))
+    read: formats.Reader = partial(formats.compressed, blocks + _group_sizes(schemes))
+    for kind, dtype in ("float", torch.float8_e4m3fn), ("int", torch.int8):
+        if inputs := _compressed_inputs(groups, kind):
+            read = _with_activations(read, dtype, not inputs["dynamic"], inputs["group_size"] or 0)
     return _needing(read, *(name for name, each in required.items() if each and all(each)))
+
+
+def _compressed_inputs(groups: Sequence[Settings], kind: str) -> Settings | None:
+    """The symmetric 8-bit activations on which all groups with 8-bit weights of a kind agree."""
+
+    def has_8_bits(scheme: Settings | None) -> bool:
+        return bool(scheme and (scheme.get("num_bits", 8), scheme.get("type", "int")) == (8, kind))
+
+    inputs = [x.get("input_activations") or {} for x in groups if has_8_bits(x.get("weights"))]
+    if not inputs or not all(has_8_bits(x) and x.get("symmetric", True) for x in inputs):
+        return None
+    first, *others = ({key: x.get(key) for key in ("dynamic", "group_size")} for x in inputs)
+    return first if all(each == first for each in others) else None
 
 
 def _modelopt(settings: Settings) -> formats.Reader:
     known = ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4")
-    _expect(settings.get("quantization") or settings, "quant_algo", *known)
-    return formats.modelopt
+    algorithm = _expect(settings.get("quantization") or settings, "quant_algo", *known)
+    return _with_activations(formats.modelopt, torch.float8_e4m3fn, algorithm == "fp8")
 
 
 _METHODS = {

@@ -23,6 +23,19 @@ _TRANSPOSED = ("Conv1D", "Llama4TextExperts")
 
 
 @dataclass(frozen=True)
+class Activations:
+    """How a layer's input is to be quantized. See activations.py."""
+
+    dtype: torch.dtype
+    # The columns that share a scale, or 0 for a token's whole row.
+    group: int = 0
+    # A static scale. Without one, they are computed as the model runs.
+    scale: float | None = None
+    # Whether the user has asked for it, so that a target without that dtype is an error.
+    is_required: bool = False
+
+
+@dataclass(frozen=True)
 class Quantized:
     """The arguments of `ops.dequantize_weight`, for a weight [..., N, K]."""
 
@@ -37,6 +50,7 @@ class Quantized:
     tensor_scale: torch.Tensor | None = None
     # For act-order: the column of the input that multiplies each column of the weight.
     permutation: torch.Tensor | None = None
+    activations: Activations | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,7 +113,10 @@ def of_experts(experts: Sequence[Sequence[Quantized]]) -> Quantized:
         for name, each in zip(_TENSORS, zip(*map(tensors, parts), strict=True), strict=True)
     }
     origin = 0 if has_zeros else first.origin
-    return replace(first, block=(rows, first.block[1]), origin=origin, **joined)
+    # The experts' static scales differ, so each token gets a scale of its own instead.
+    activations = first.activations and replace(first.activations, scale=None)
+    block = rows, first.block[1]
+    return replace(first, block=block, origin=origin, activations=activations, **joined)
 
 
 def split_rows(weight: Quantized, sizes: Sequence[int]) -> list[Quantized]:
@@ -130,6 +147,7 @@ def install(module: nn.Module, name: str, weight: Quantized) -> None:
         module.register_buffer(f"{name}_{part}", getattr(weight, part))
     form = weight.origin, weight.code, weight.block, old.dtype, transposed
     setattr(module, f"{name}_form", form)
+    setattr(module, f"{name}_activations", weight.activations)
     module.__class__ = _with_property(module.__class__, name)
     if weight.permutation is not None:
         module.register_buffer("columns", weight.permutation)

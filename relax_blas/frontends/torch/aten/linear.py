@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+import torch
 from tvm import relax
 
 from .... import ops
 from ....descriptions.dtypes import E8M0
-from ....ir.integer_products import int8_product
 from ....ir.queries import dtype_of, shape_of
 from ....ir.shapes import is_single
 from ...errors import ModelError
@@ -23,7 +23,7 @@ def _matmul(site: Site, a: relax.Expr, b: relax.Expr, _out_dtype: Any = None) ->
 
 @lowers("_int_mm")
 def _integer_matmul(site: Site, a: relax.Expr, b: relax.Expr) -> relax.Expr:
-    return int8_product(site, a, b)
+    return site.emit(relax.op.matmul(a, b, "int32"))
 
 
 @lowers("linear")
@@ -78,3 +78,20 @@ def _scaled_matmul(
         scales = [_scale_by_row(site, a_scale, False), _scale_by_row(site, b_scale, True)]
     product = site.emit(build(a, site.transpose(b), scales[0], scales[1], dtype))
     return product if bias is None else site.emit(relax.op.add(product, site.cast(bias, dtype)))
+
+
+def asked_precision(graph: torch.fx.Graph) -> dict[str, bool]:
+    """The options of `Offload`: FP8 accumulates fast if every `_scaled_mm` asks for that."""
+    calls = graph.find_nodes(op="call_function", target=torch.ops.aten._scaled_mm.default)
+    asked = [x.args[7] if len(x.args) > 7 else x.kwargs.get("use_fast_accum") for x in calls]
+    return {"fast_accumulation": True} if asked and all(asked) else {}
+
+
+@lowers("ao.blockwise_fp8_gemm.default")
+def _torchao_blocks(site: Site, a: Any, a_scale: Any, b: Any, b_scale: Any, block: int) -> Any:
+    """`b` is [N, K]. The scales are for blocks of 1 x 128 and of 128 x 128."""
+    if block != 128:
+        raise ModelError(f"blocks of {block} are not supported")
+    rows = math.prod(shape_of(a)[:-1])
+    a, a_scale = (site.reshape(x, [rows, shape_of(x)[-1]]) for x in (a, a_scale))
+    return site.reshape(site.emit(ops.mm_fp8(a, b, a_scale, b_scale, site.dtype)), site.shape)

@@ -1,4 +1,4 @@
-"""torch's matmuls with packed weights, and the operator with which checkpoints are traced."""
+"""torch's matmuls with packed weights, and the operators with which checkpoints are traced."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ir.queries import dtype_of, shape_of
+from ....ops.activations import quantize, spread_blocks
 from ....ops.quantized import dequantize_weight, unpack_nibbles
 from ...common.slicing import window
 from ...errors import ModelError
@@ -33,6 +34,23 @@ def _dequantize(site: Site, codes: Any, scale: Any, zero: Any, origin: int, *opt
     settings = {"code": code, "group_size": tuple(block), "tensor_scale": whole}
     zero = (origin or None) if zero is None else zero
     return site.emit(dequantize_weight(codes, scale, zero, dtype=site.dtype, **settings))
+
+
+# `ops.quantize`, and the codes times their scales in float32. A `group` of 0 is the whole row.
+torch.library.define(
+    "relax_blas::fake_quantize", "(Tensor x, ScalarType dtype, int group, Tensor? scale) -> Tensor"
+)
+torch.library.register_fake("relax_blas::fake_quantize")(
+    lambda x, *_options: x.new_empty(x.shape, dtype=torch.float32)
+)
+
+
+@lowers("relax_blas.fake_quantize.default")
+def _fake_quantize(site: Site, x: relax.Expr, dtype: torch.dtype, group: int, scale: Any) -> Any:
+    both = quantize(x, str(dtype).removeprefix("torch."), group or "row", scale)
+    codes, scales = site.blocks.normalize(relax.Tuple(both)).fields
+    scales = spread_blocks(scales, site.shape, group) if group and scale is None else scales
+    return site.emit(site.cast(codes, "float32") * scales)
 
 
 @lowers("_weight_int8pack_mm")
