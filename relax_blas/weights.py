@@ -4,8 +4,9 @@ import ctypes
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches numpy the names of bfloat16 and FP8)
@@ -23,6 +24,7 @@ from .host.staging import replacing_file
 _PARAMETERS = "relax_blas.parameters"
 # Each tensor's checksum, by name. Files of release 0.1 have none.
 _CHECKSUMS = "relax_blas.checksums"
+_ALIGNMENT = 64
 
 
 def save_weights(arrays: Mapping[str, np.ndarray], path: str | os.PathLike[str]) -> None:
@@ -36,6 +38,26 @@ def save_weights(arrays: Mapping[str, np.ndarray], path: str | os.PathLike[str])
         mode = written.stat().st_mode  # safetensors would let only the owner read it.
         safetensors.numpy.save_file(dense, written, metadata)
         written.chmod(mode)
+
+
+def _allocator(
+    sizes: Iterable[int], device: tvm.runtime.Device
+) -> Callable[[list[int], str], tvm.runtime.Tensor]:
+    """On the CPU, tensors of these sizes share one array, for which numpy asks for huge pages.
+
+    With small pages, a decoding step reads its weights at little over half the memory's speed.
+    """
+    if device != tvm.cpu():
+        return partial(tvm.runtime.empty, device=device)
+    free = np.empty(sum(size + _ALIGNMENT for size in sizes) + _ALIGNMENT, "uint8")
+
+    def allocate(shape: list[int], dtype: str) -> tvm.runtime.Tensor:
+        nonlocal free
+        start, size = -free.ctypes.data % _ALIGNMENT, math.prod(shape) * np.dtype(dtype).itemsize
+        own, free = np.split(free[start:], [max(size, 1)])
+        return tvm.runtime.from_dlpack(own)._create_view(shape, dtype)
+
+    return allocate
 
 
 def load_weights(
@@ -57,12 +79,12 @@ def load_weights(
     starts = np.cumsum([os.path.getsize(path) - sum(sizes.values()), *sizes.values()])
     offsets = dict(zip(sizes, starts.tolist(), strict=False))
     copy_in = tvm.get_global_func("runtime.TVMTensorCopyFromBytes")
-    tensors = {}
+    allocate, tensors = _allocator(sizes.values(), device), {}
     # The largest come first, so that their mapped pages do not raise the peak memory.
     largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
     with open(path, "rb") as file, ThreadPoolExecutor(1) as hasher:
         for name in tqdm(largest_first, "Loading weights", leave=False, disable=None, delay=1):
-            tensors[name] = tvm.runtime.empty(shapes[name], dtypes[name], device)
+            tensors[name] = allocate(shapes[name], dtypes[name])
             if not sizes[name]:
                 continue
             mapped = np.memmap(file, "uint8", "r", offsets[name], sizes[name])

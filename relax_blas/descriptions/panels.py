@@ -37,7 +37,8 @@ class Panels:
     offset: int
 
     @property
-    def _padded_shape(self) -> tuple[int, ...]:
+    def padded_shape(self) -> tuple[int, ...]:
+        """Groups, panels, a panel's columns, taps, lines, and the elements in 32 bits."""
         (groups, columns, *taps, channels), word = self.shape, 4 // itemsize(self.dtype)
         return (
             groups,
@@ -50,7 +51,7 @@ class Panels:
 
     @property
     def size(self) -> int:
-        return math.prod(self._padded_shape)
+        return math.prod(self.padded_shape)
 
     @property
     def is_compact(self) -> bool:
@@ -61,7 +62,7 @@ class Panels:
         flat = argument.reshape(-1).view(self.dtype)[self.offset :]
         strides = [stride * flat.itemsize for stride in self.strides]
         weight = np.lib.stride_tricks.as_strided(flat, self.shape, strides)
-        groups, panels, _, _, lines, word = shape = self._padded_shape
+        groups, panels, _, _, lines, word = shape = self.padded_shape
         padded = np.zeros((groups, panels * _COLUMNS, *self.shape[2:-1], lines * word), self.dtype)
         padded[:, : self.shape[1], ..., : self.shape[-1]] = weight
         return padded.reshape(shape).transpose(0, 1, 3, 4, 2, 5).reshape(-1)

@@ -1,7 +1,7 @@
 """Moves what `main` computes from frozen weights alone into a function that is called once.
 
 It runs after offloading, so it also catches what the passes add: repacked quantized weights, folded
-batch norms, and filters converted to channels last.
+batch norms, filters converted to channels last, and the CPU's panels.
 """
 
 import math
@@ -30,12 +30,27 @@ def with_frozen(mod: tvm.IRModule, positions: Sequence[int]) -> tvm.IRModule:
     return mod
 
 
+def frozen_weights(mod: tvm.IRModule) -> set[relax.Var]:
+    """The frozen parameters of `main`, and what it computes from them that is no larger."""
+    if "main" not in mod or _FROZEN not in mod["main"].attrs:
+        return set()
+    weights = _weights(mod["main"])
+    derived = _sources(mod["main"], weights).items()
+    return {
+        *weights,
+        *(x for x, own in derived if has_shape(x) and _bytes(x) <= sum(map(_bytes, own))),
+    }
+
+
+def _weights(main: relax.Function) -> list[relax.Var]:
+    return [main.params[int(position)] for position in main.attrs[_FROZEN]]
+
+
 def hoist_frozen(mod: tvm.IRModule) -> tvm.IRModule:
     if "main" not in mod or _FROZEN not in mod["main"].attrs:
         return mod
     main = mod["main"]
-    weights = [main.params[int(position)] for position in main.attrs[_FROZEN]]
-    graph = Graph(bindings_of(main))
+    weights, graph = _weights(main), Graph(bindings_of(main))
     sources = _sources(main, weights)
     results, staying = _split(main, graph, sources)
     if not results:
@@ -91,7 +106,8 @@ def _split(
         if is_view or not sources[var] or not has_shape(var) or aliases.group(var) in written:
             return False
         # A broadcast or a dequantized weight would take more memory than the model does.
-        return _bytes(var) <= max(sum(map(_bytes, sources[var])), _SMALL_BYTES)
+        # A packed one has some padding.
+        return _bytes(var) <= max(sum(map(_bytes, sources[var])) * 4 // 3, _SMALL_BYTES)
 
     results, staying = list[relax.Var](), set[relax.Var]()
     returned = set(values_read(main.body.body))

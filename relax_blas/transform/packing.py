@@ -1,23 +1,28 @@
-"""Packs the constant weights of the CPU's GEMMs and convolutions, in place of the given ones.
+"""Packs the constant and frozen weights of the CPU's GEMMs and convolutions.
 
 A BYOC function's body keeps the plain weight, from which codegen recovers its description. So the
-function is only marked here, and its calls get the packed constants after `RunCodegen`.
+function is only marked here, and its calls get the packed weights after `RunCodegen`. A frozen one
+is packed by a kernel, which `hoist_frozen` then moves out of `main`.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
 
+from .. import tir
 from ..descriptions.panels import Panels, packable
 from ..descriptions.signature import Description
-from ..ir.queries import is_constant
+from ..ir.queries import dtype_of, is_constant, shape_of
 from .codegen import PACKED
+from .freezing import frozen_weights
 from .rules import Rewrite, Rules, open_functions
 
 Layouts = dict[int, tuple[Panels, ...]]
@@ -42,11 +47,15 @@ def mark_packed(
             name = getattr(getattr(value, "op", None), "name_hint", "")
             for position in wanted.get(name, ()):
                 given[name, position].append(value.args[position])
+    frozen, chosen = frozen_weights(mod), defaultdict[str, Layouts](dict)
+    for (name, position), weights in given.items():
+        panels = wanted[name][position]
+        if all(x in frozen and dtype_of(x) == panels[0].dtype for x in weights):
+            chosen[name][position] = panels
     given = defaultdict(list, {key: xs for key, xs in given.items() if all(map(is_constant, xs))})
     packed_reads = Counter(
         (_address(x), wanted[name][position]) for (name, position), xs in given.items() for x in xs
     )
-    chosen = defaultdict[str, Layouts](dict)
     for (name, position), constants in given.items():
         panels = wanted[name][position]
         if all(packed_reads[_address(x), panels] == reads[_address(x)] for x in constants):
@@ -58,7 +67,7 @@ def mark_packed(
 
 
 def pass_packed(mod: tvm.IRModule, layouts: Mapping[str, Layouts]) -> tvm.IRModule:
-    """Replaces the constants in the calls that `RunCodegen` has made of marked functions."""
+    """Replaces the weights in the calls that `RunCodegen` has made of marked functions."""
     rules, constants = Rules(), dict[int, relax.Expr]()
 
     @cache
@@ -67,16 +76,37 @@ def pass_packed(mod: tvm.IRModule, layouts: Mapping[str, Layouts]) -> tvm.IRModu
         return relax.const(np.concatenate([each.pack(weight) for each in panels]), panels[0].dtype)
 
     @rules.on("call_dps_packed")
-    def replace(_rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    def replace(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         if not (own := layouts.get(getattr(call.args[0], "global_symbol", ""))):
             return None
         arguments = list(call.args[1].fields)
         for position, panels in own.items():
-            constants[address := _address(arguments[position])] = arguments[position]
-            arguments[position] = packed(address, panels)
+            if is_constant(weight := arguments[position]):
+                constants[_address(weight)] = weight
+                arguments[position] = packed(_address(weight), panels)
+            else:
+                parts = [_packing(rewrite, weight, each) for each in panels]
+                arguments[position] = (
+                    rewrite.emit(relax.op.concat(parts)) if parts[1:] else parts[0]
+                )
         return relax.Call(call.op, [call.args[0], relax.Tuple(arguments)], call.attrs, call.ty_args)
 
     return rules.apply(mod, tvm.target.Target("llvm")) if layouts else mod
+
+
+def _packing(rewrite: Rewrite, weight: relax.Expr, panels: Panels) -> relax.Expr:
+    """`Panels.pack` as a kernel."""
+    (groups, count, width, _, lines, word), taps = panels.padded_shape, panels.shape[2:-1]
+
+    def element(index: list[Any], flat: tir.Tensor) -> Any:
+        group, panel, *tap, line, column, part = index
+        at = [group, panel * width + column, *tap, line * word + part]
+        place = sum(i * stride for i, stride in zip(at, panels.strides, strict=True))
+        return tir.if_then_else(tir.in_bounds(at, panels.shape), flat(place + panels.offset), 0)
+
+    flat = rewrite.reshape(weight, [math.prod(shape_of(weight))])
+    packed = rewrite.compute("panels", [groups, count, *taps, lines, width, word], element, flat)
+    return rewrite.reshape(packed, [panels.size])
 
 
 def _address(constant: relax.Expr) -> int:

@@ -156,3 +156,15 @@ def test_a_dequantized_weight_is_not_kept():
     mod = relax_blas.from_torch(model, (torch.ones(2, 512),), weights="parameters")
     hoisted = relax_blas.Offload("llvm", [])(with_frozen(mod, [1]))
     assert PREPARE not in hoisted
+
+
+@torch.no_grad()
+def test_the_cpu_packs_frozen_weights_once(calls):
+    model = nn.Sequential(nn.Conv2d(6, 20, 3, groups=2), nn.Flatten(), nn.Linear(180, 37)).eval()
+    x = torch.randn(14, 6, 5, 5)
+    fast = torch.compile(model, **FREEZE)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), model(x))
+    assert len(calls) == 1 + 2, "one call prepares the weights"
+    model[0].weight.mul_(2)
+    torch.testing.assert_close(fast(x), model(x))
