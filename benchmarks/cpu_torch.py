@@ -1,17 +1,15 @@
-"""Whole models on the CPU, called from Python, with the same threads for every contender."""
+"""Whole models on the CPU through `torch.compile`, beside eager on the same threads."""
 
-import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import onnxruntime
 import torch
 import transformers
 from torch import nn
 
 from contestant import errors
+from cpu_contender import thread_counts
 from decode import Decoder
 from forward import FirstOutput
 from timing import wall_microseconds
@@ -39,6 +37,27 @@ def minilm():
     )
 
 
+class _Embedder(nn.Module):
+    """As sentence-transformers has it: the normalized mean of the tokens that are no padding."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        weights = mask[..., None].float()
+        mean = (self.encoder(ids, mask) * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+        return nn.functional.normalize(mean)
+
+
+def sentences():
+    def batch(count: int, longest: int) -> tuple:
+        lengths = torch.randint(longest // 2, longest + 1, (count, 1))
+        return torch.randint(30000, (count, longest)), (torch.arange(longest) < lengths).long()
+
+    return _Embedder(minilm()[0]), *(batch(*x) for x in [(16, 9), (8, 23), (5, 50), (3, 120)])
+
+
 def smollm2():
     return Decoder(transformers.LlamaConfig(**_SMOLLM2), 1, 128, 512), (torch.tensor([[1]]),)
 
@@ -49,6 +68,7 @@ def linear():
 
 MODELS = {
     "MiniLM-L6, 1 x 128": (minilm, torch.float32),
+    "MiniLM-L6 with pooling, four batches of mixed lengths": (sentences, torch.float32),
     "ResNet-18, 1 x 224": (partial(resnet, 18, 1, 224), torch.float32),
     "MobileNetV2, 1 x 224": (partial(mobilenet, 1, 224), torch.float32),
     "ConvNeXt-T, 1 x 224": (partial(convnext, 18, 1, 224), torch.float32),
@@ -59,19 +79,9 @@ MODELS = {
 }
 
 
-def _in_onnxruntime(model: nn.Module, inputs: tuple, threads: int) -> Callable[[], object]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    with tempfile.TemporaryDirectory() as folder:
-        torch.onnx.export(model, inputs, path := os.path.join(folder, "model.onnx"), verbose=False)
-        session = onnxruntime.InferenceSession(path, options)
-    feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
-    return partial(session.run, None, feed)
-
-
-def _from_the_start(function: Callable, model: nn.Module, inputs: tuple) -> torch.Tensor:
+def _in_turn(function: Callable, model: nn.Module, sets: list[tuple]) -> list[torch.Tensor]:
     getattr(model, "rewind", lambda: None)()
-    return function(*inputs)
+    return [function(*inputs) for inputs in sets]
 
 
 @torch.no_grad()
@@ -79,21 +89,19 @@ def rows() -> Iterator[dict]:
     warnings.filterwarnings("error", "relax_blas leaves")
     for name, (make, dtype) in MODELS.items():
         torch.manual_seed(0)
-        model, inputs = make()
+        model, *sets = make()
         model = model.eval().to(dtype)
-        inputs = tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
-        fast = torch.compile(model, backend="relax_blas", fullgraph=True, dynamic=False)
+        sets = [tuple(x.to(dtype) if x.is_floating_point() else x for x in own) for own in sets]
+        fast = torch.compile(model, backend="relax_blas", fullgraph=True, dynamic=len(sets) > 1)
         calls = {
-            "eager": partial(_from_the_start, model, model, inputs),
-            "untuned": partial(_from_the_start, fast, model, inputs),
+            "eager": partial(_in_turn, model, model, sets),
+            "untuned": partial(_in_turn, fast, model, sets),
         }
-        for threads in sorted({1, len(os.sched_getaffinity(0))}):
+        for threads in thread_counts():
             torch.set_num_threads(threads)
-            typical, _ = errors(calls["untuned"](), [calls["eager"]().float()])
+            typical, _ = errors(calls["untuned"](), [y.float() for y in calls["eager"]()])
             if not typical < (1e-4 if dtype == torch.float32 else 0.05):
                 raise AssertionError(f"{name} differs from torch by {typical}")
-            if dtype == torch.float32 and not isinstance(model, Decoder):
-                calls["onnxruntime"] = _in_onnxruntime(model, inputs, threads)
             # The pause lets the others' threads stop spinning.
             times = wall_microseconds(calls, 5, pause=0.25)
             rounded = {contender: round(time, 1) for contender, time in times.items()}

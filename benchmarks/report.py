@@ -229,14 +229,28 @@ def _sweep(suite: str, rows: list[dict]) -> str:
     return f"{_table(header, map(cells, rows))}\n\n{verdict}"
 
 
-def _cpu_models(rows: list[dict]) -> str:
-    def cells(row: dict) -> list[object]:
-        times = row["microseconds"]
-        ours = f"{times['untuned']:.1f} ({times['eager'] / times['untuned']:.2f}x)"
-        return [row["workload"], row["size"], *_peer_cells(row, ["onnxruntime", "eager"]), ours]
+def _beside_peers(title: str, rows: list[dict]) -> str:
+    """`title` heads the rows' sizes."""
+    peers = [*dict.fromkeys(x for row in rows for x in row["microseconds"] if x not in OURS)]
+    has_memory = "peak_mib" in rows[0]
 
-    header = ["Model, µs", "Threads", "onnxruntime", "eager", "Ours, against eager"]
-    return _table(header, map(cells, rows))
+    def memory(row: dict) -> str:
+        return " / ".join(
+            f"{peak} ({row['imports_mib'][x]})" for x, peak in row["peak_mib"].items()
+        )
+
+    def cells(row: dict) -> list[object]:
+        ours = _relative(row, "untuned") if _has_peer(row) else row["microseconds"]["untuned"]
+        times = [row["workload"], row["size"], *_peer_cells(row, peers), ours]
+        return [*times, memory(row)] if has_memory else times
+
+    header = ["Workload, µs", title, *peers, "Ours"]
+    header += ["Peak MiB (of it, imports), ours / the peer's"] * has_memory
+    if title != "Threads":
+        return f"{_table(header, map(cells, rows))}\n\n{sweep_verdict(rows)}"
+    most = max(row["size"] for row in rows)
+    verdict = sweep_verdict([row for row in rows if row["size"] == most])
+    return f"{_table(header, map(cells, rows))}\n\nOn {most} threads: {verdict}"
 
 
 _MODEL_SUITES = ("forward", "decode", "other-models", "vision", "expert-models")
@@ -251,7 +265,9 @@ _LAYOUTS = {
     **{name: partial(_kernels, name, titles) for name, titles in _KERNEL_TITLES.items()},
     **{name: partial(_sweep, name) for name in (*SWEEPS, "draw")},
     "rows": _row_kernels,
-    "cpu-models": _cpu_models,
+    **dict.fromkeys(
+        ["cpu-models", "cpu-generation", "cpu-torch"], partial(_beside_peers, "Threads")
+    ),
 }
 
 

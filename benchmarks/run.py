@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 # The contestants are forked, so their parent must be able to import all this without using CUDA.
@@ -21,7 +22,9 @@ if __name__ == "__main__":
 import torch
 import tvm
 
+import cpu_generation
 import cpu_models
+import cpu_torch
 import draw
 import gemms
 import overheads
@@ -40,10 +43,19 @@ _OTHERS = {
     "models": transformers_suite.rows,
     "gpu-overheads": overheads.gpu_rows,
     "cpu-models": cpu_models.rows,
+    "cpu-generation": cpu_generation.rows,
+    "cpu-torch": cpu_torch.rows,
     "cpu": overheads.cpu_rows,
     "perplexity": quality.perplexity_rows,
 }
-_ON_THE_CPU = ["cpu-between", "cpu-models", "cpu", "perplexity"]
+_ON_THE_CPU = ["cpu-between", "cpu-models", "cpu-generation", "cpu-torch", "cpu", "perplexity"]
+_CPU_PEERS = {
+    "cpu-between": "torch",
+    "cpu-models": "onnxruntime",
+    "cpu-generation": "llama-cpp-python",
+    "cpu-torch": "torch",
+    "cpu": "numpy",
+}
 _SWEEPS, _SWEEP_PATIENCE = [*SWEEPS, "draw"], 300
 
 
@@ -115,7 +127,8 @@ def _with_row(suite: str, rows: list[dict], row: dict) -> list[dict]:
 def _machine(suite: str) -> str:
     cpu = f"{len(os.sched_getaffinity(0))} cores ({tvm.target.codegen.llvm_get_system_cpu()})"
     if suite in _ON_THE_CPU:
-        return f"{cpu}, {BACKENDS['cblas'].version()}"
+        peer = _CPU_PEERS.get(suite)
+        return f"{cpu}, {peer} {metadata.version(peer)}" if peer else cpu
     used = (
         ("cublas", "cudnn", "cutlass")
         if suite in (*PROGRAM_SUITES, "draw")
