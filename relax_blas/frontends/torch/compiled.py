@@ -17,6 +17,7 @@ from ...transform.freezing import PREPARE, with_frozen
 from ...transform.repacking import repack_on_each_call
 from ..errors import ModelError, first_line
 from .aten import Translator, memory_order
+from .aten.complex_numbers import as_pairs
 from .aten.linear import asked_precision
 from .aten.ordering import is_faster_in_torch, may_be_dropped, refuse_long_sorts
 from .aten.sizes import expression
@@ -133,7 +134,9 @@ class CompiledGraph:
         self._adapted = [
             (index, _order(node))
             for index, node in enumerate(tensors)
-            if any(_restoring(node, _order(node), self._device)) or node.meta["val"].is_neg()
+            if any(_restoring(node, _order(node), self._device))
+            or node.meta["val"].is_neg()
+            or node.meta["val"].is_complex()
         ]
         self._copied = [i for i, x in enumerate(tensors) if not (x.meta.get(STAYS) or x in updates)]
         written = {new: old for old, new in updates.items()}
@@ -219,7 +222,7 @@ class CompiledGraph:
         """The tensors as kernels take them, and their addresses. No Python runs for most."""
         tensors = list(map(arguments.__getitem__, self._tensors))
         for index, order in self._adapted:
-            tensors[index] = tensors[index].permute(order).to(self._device).resolve_neg()
+            tensors[index] = as_pairs(tensors[index].permute(order).to(self._device).resolve_neg())
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         alignment = _GPU_ALIGNMENT if self._device.type == "cuda" else None
         is_aligned = reduce(operator.or_, addresses, 0) % (alignment or _WIDEST_ELEMENT) == 0

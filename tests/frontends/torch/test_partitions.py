@@ -40,7 +40,7 @@ def refused_for_its_arguments(x, w):
 
 
 def complex_numbers(x, w):
-    turned = torch.view_as_complex((x @ w).unflatten(1, (4, 2))) * 1j
+    turned = torch.view_as_complex((x @ w).unflatten(1, (4, 2))).square()
     return torch.view_as_real(turned).flatten(1) @ w * torch.tensor([1.0, 2.0] * 4, device=x.device)
 
 

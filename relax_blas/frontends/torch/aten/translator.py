@@ -23,6 +23,15 @@ from ...common.in_place import Update, with_updates
 from ...common.size_checks import with_checks
 from ...common.writes import WriteLog
 from ...errors import ModelError, first_line
+from .complex_numbers import (
+    Complex,
+    as_pairs,
+    from_pairs,
+    has_complex_lowering,
+    involves_complex,
+    is_complex,
+    lower_complex,
+)
 from .registry import ARITHMETIC, LOWERINGS, Layout, Site
 from .sizes import SYMBOLIC, Sizes, expression
 
@@ -47,7 +56,7 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tied weights."""
     place = tensor.data_ptr() or id(tensor)
-    return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -68,7 +77,7 @@ def _is_size(node: fx.Node) -> bool:
 
 def _stays_wide(node: fx.Node) -> bool:
     """Whether the node is inside a run of arithmetic, which rounds to half precision once."""
-    if str(node.target) not in ARITHMETIC or len(node.users) != 1:
+    if str(node.target) not in ARITHMETIC or len(node.users) != 1 or involves_complex(node):
         return False
     (user,) = node.users
     dtype = node.meta["val"].dtype
@@ -78,7 +87,8 @@ def _stays_wide(node: fx.Node) -> bool:
 
 
 def has_lowering(node: fx.Node) -> bool:
-    return str(node.target) in LOWERINGS or node.target is operator.getitem
+    is_known = str(node.target) in LOWERINGS or has_complex_lowering(node)
+    return is_known or node.target is operator.getitem
 
 
 class Translator:
@@ -137,9 +147,11 @@ class Translator:
             with self._blocks.dataflow():
                 for (node, order), value in zip(self._inputs.items(), parameters, strict=True):
                     if not _is_size(node):
-                        self._values[node] = self._unpermute(value, order)
+                        self._values[node] = self._unpermute(value, order, node.meta["val"])
                 for node in tqdm(nodes, "Importing", leave=False, disable=None, delay=2):
                     self._values[node] = self._translate_node(node)
+                if any(is_complex(x.meta.get("val")) for x in (*outputs, *updates)):
+                    raise ModelError("a complex result is not supported; return its `view_as_real`")
                 results = [self._read(node) for node in outputs]
                 if orders is not None:
                     results = list(map(self._output_in_order, results, orders))
@@ -189,7 +201,8 @@ class Translator:
             return relax.ShapeType(sizes)
         if node.meta["val"].layout != torch.strided:
             raise ModelError(f"the input {node.name} is not a dense tensor")
-        return relax.TensorType(sizes, dtype_name(node.meta["val"].dtype))
+        dtype, pair = node.meta["val"].dtype, [as_index(2)] * is_complex(node.meta["val"])
+        return relax.TensorType(sizes + pair, dtype_name(dtype.to_real()))
 
     def _parameters(self) -> list[relax.Var]:
         axes = [
@@ -200,7 +213,10 @@ class Translator:
         self._sizes.define(axes)
         return [relax.Var(name, self._input_type(node)) for node, name in self._input_names.items()]
 
-    def _unpermute(self, stored: relax.Expr, order: Sequence[int]) -> relax.Expr:
+    def _unpermute(self, stored: relax.Expr, order: Sequence[int], example: torch.Tensor) -> Any:
+        if is_complex(example):
+            parts = from_pairs(self._builder, stored)
+            return Complex(*(self._builder.permute(x, inverse_order(order)) for x in parts))
         return self._builder.permute(stored, inverse_order(order))
 
     def _output_in_order(self, value: relax.Expr, order: Sequence[int]) -> relax.Expr:
@@ -214,8 +230,8 @@ class Translator:
         key = identity(tensor)
         if key not in self._constants:
             order = memory_order(tensor)
-            stored = relax.const(tvm.runtime.tensor(to_numpy(tensor.permute(order))))
-            self._constants[key] = self._unpermute(stored, order)
+            stored = relax.const(tvm.runtime.tensor(to_numpy(as_pairs(tensor.permute(order)))))
+            self._constants[key] = self._unpermute(stored, order, tensor)
         return self._constants[key]
 
     def _read(self, node: fx.Node) -> Any:
@@ -250,10 +266,15 @@ class Translator:
         site = Site(
             self._blocks,
             [*map(self._shape, alike)],
-            dtype_name(alike[0].dtype),
+            dtype_name(alike[0].dtype.to_real()),
             lambda: self._layout(node.args[0].meta["val"]),
             self._writes,
         )
+        if involves_complex(node):
+            result = lower_complex(site, node, fx.node.map_arg(_schema_arguments(node), self._read))
+            if isinstance(result, Complex):
+                return Complex(*(self._finish(part, expected) for part in result))
+            return self._finish(result, expected)
         if not several and all(isinstance(n, int) for n in site.shape) and 0 in site.shape:
             # TVM's GPU kernels for an empty tensor have no bounds checks.
             return site.empty(site.shape, site.dtype)
@@ -277,7 +298,7 @@ class Translator:
 
     def _finish(self, value: relax.Expr, example: torch.Tensor) -> relax.Expr:
         value = self._conform(value, self._shape(example))
-        return self._builder.cast(value, dtype_name(example.dtype))
+        return self._builder.cast(value, dtype_name(example.dtype.to_real()))
 
     def _conform(self, value: relax.Expr, shape: list[Dimension]) -> relax.Expr:
         """Hold a result to the shape that torch recorded, and spell its symbols as torch does."""
