@@ -20,7 +20,13 @@ _RULES = Rules()
 
 def holds_legalized_matmuls(mod: tvm.IRModule) -> bool:
     """Whether a kernel in it holds a matmul or a convolution."""
-    return any(has_contraction(each) for each in mod.functions.values() if tir.is_kernel(each))
+    kernels = filter(tir.is_kernel, mod.functions.values())
+    return any(has_contraction(each) for each in kernels if not _is_ours(each))
+
+
+def _is_ours(kernel: tir.Kernel) -> bool:
+    """Such an attribute says something about the kernel that its operators would not."""
+    return any(str(key).startswith("relax_blas.") for key in dict(kernel.attrs))
 
 
 def raise_legalized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
@@ -53,8 +59,7 @@ def _called_kernels(mod: tvm.IRModule) -> set[relax.GlobalVar]:
 @_RULES.on("call_tir")
 def _kernel(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     kernel = rewrite.blocks.get()[call.args[0]]
-    # Such an attribute says something about the kernel that its operators would not.
-    if any(str(key).startswith("relax_blas.") for key in dict(kernel.attrs)):
+    if _is_ours(kernel):
         return None
     if not (stages := stages_of(kernel)) or not (bound := tir.bind_call(kernel, call)):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import string
 from typing import Any, NamedTuple
 
@@ -205,8 +206,12 @@ class Raising:
     def _as_kernel(self, stage: Stage) -> relax.Expr:
         read = list(dict.fromkeys(load.source for load in tir.loads_in(stage.nest)))
         read = [buffer for buffer in read if not buffer.same_as(stage.buffer)]
-        if len(read) == 1 and relax.analysis.has_reshape_pattern(
-            tir.kernel_of([*read, stage.buffer], stage.nest)
+        # To TVM, a slice from the start has the pattern of a reshape too.
+        volumes = [math.prod(self._shape(x.shape)) for x in (*read, stage.buffer)]
+        if (
+            len(read) == 1
+            and same_size(*volumes)
+            and relax.analysis.has_reshape_pattern(tir.kernel_of([*read, stage.buffer], stage.nest))
         ):
             return self._tensor(read[0])
         # The kernel's own arguments are what defines its symbolic sizes.
