@@ -43,6 +43,10 @@ class Composite(ABC):
         """The function's own body. Only stock TVM compiles that, so it may avoid TVM's faults."""
         return self.body(builder, self.name, *arguments)
 
+    def overwriting(self, argument: int, result: int) -> Composite | None:
+        """The form that writes this result over this argument, if it has one."""
+        return None
+
     @staticmethod
     def of(holder: relax.Function | relax.Call) -> Any:
         """The composite that a function is, or that a tagged call calls."""

@@ -9,6 +9,7 @@ from tvm import relax
 
 from .. import tir
 from ..interface import INTERFACES, Interface, TensorInfo, output_name, size_text, to_json
+from ..ir.composites import is_composite
 from ..ir.queries import bindings_of, op_name
 from ..matching.effects import IN_PLACE, Aliases, has_in_place_calls
 from .rules import open_functions
@@ -28,7 +29,7 @@ def interfaces_of(mod: tvm.IRModule) -> dict[str, Interface]:
     for var, function in open_functions(mod).items():
         inputs, outputs = [(x.name, x.ty) for x in function.params], list(_outputs(function))
         if "global_symbol" in function.attrs and all(_is_known(ty) for _, ty in inputs + outputs):
-            written = _written(function) if has_writes else ()
+            written = _written(mod, function) if has_writes else ()
             given = {size for _, ty in inputs for size in relax.analysis.tir_vars_in_type(ty)}
             found[var.name_hint] = Interface(_infos(inputs, given), _infos(outputs, given), written)
     return found
@@ -81,12 +82,19 @@ def _infos(tensors: Sequence[tuple[str, Any]], given: set[tir.Variable]) -> tupl
     return tuple(infos.values())
 
 
-def _written(function: relax.Function) -> tuple[int, ...]:
+def _is_write(mod: tvm.IRModule, value: relax.Expr) -> bool:
+    callee = getattr(value, "op", None)
+    if isinstance(callee, relax.GlobalVar) and is_composite(mod[callee]):
+        return any(op_name(x.value) in IN_PLACE for x in bindings_of(mod[callee]))
+    return op_name(value) in IN_PLACE
+
+
+def _written(mod: tvm.IRModule, function: relax.Function) -> tuple[int, ...]:
     aliases, bindings = Aliases(), bindings_of(function)
     for binding in bindings:
         aliases.add(binding)
     if _OUTPUT_NAMES in function.attrs:  # An importer's loops and branches write to no input.
-        bindings = [x for x in bindings if op_name(x.value) in IN_PLACE]
+        bindings = [x for x in bindings if _is_write(mod, x.value)]
     groups = {group for binding in bindings for group in aliases.overwritten_by(binding.value)}
     return tuple(i for i, x in enumerate(function.params) if aliases.group(x) in groups)
 

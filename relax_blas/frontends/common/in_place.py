@@ -1,19 +1,20 @@
 """Makes `main` update some of its parameters in place, such as a KV cache.
 
 A chain of recorded writes from a parameter to its new value is done in place, up to the first write
-whose old value is still needed afterwards. Any other new value is copied into the parameter at the
-end.
+whose old value is still needed afterwards. A composite that alone reads a parameter may overwrite
+it too. Any other new value is copied into the parameter at the end.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
 
 from ...ir.builder import Builder
+from ...ir.composites import Composite, is_composite
 from ...ir.queries import dtype_of, has_shape, is_tensor, shape_of, values_read
 from ...ir.shapes import is_single, same_shape
 from ...ir.writing import (
@@ -144,6 +145,24 @@ class _Plan:
                     return True
         return False
 
+    def overwriting_call(self, update: Update, mod: tvm.IRModule) -> tuple[relax.Var, Any] | None:
+        """The call that makes the new value, and the form of its composite that is in place."""
+        item, parameter = self.values.get(update.new), update.parameter
+        if not isinstance(item, relax.TupleGetItem) or not update.old.same_as(parameter):
+            return None
+        call = self.values.get(item.tuple_value)
+        callee = getattr(call, "op", None)
+        if call is None or not isinstance(callee, relax.GlobalVar) or not is_composite(mod[callee]):
+            return None
+        ends = {*self._results, *(other.new for other in self.updates if other is not update)}
+        if set(self._users[parameter]) != {item.tuple_value} or ends & {parameter, update.new}:
+            return None
+        places = [i for i, x in enumerate(call.args) if x.same_as(parameter)]
+        if len(places) != 1 or self._users[update.new]:
+            return None
+        composite = Composite.of(mod[callee]).overwriting(places[0], item.index)
+        return None if composite is None else (item.tuple_value, composite)
+
     def aliases(self, x: relax.Expr) -> set[relax.Expr]:
         """`x`, and all that TVM may find to be a reshape of it."""
         found = [x]
@@ -192,8 +211,14 @@ class _Emitter:
         self, results: list[relax.Expr], views: Collection[int]
     ) -> tuple[list[relax.BindingBlock], list[relax.Expr]]:
         plan, blocks = self._plan, self._blocks
+        mod = blocks.get()
+        done = {u.parameter: call for u in plan.updates if (call := plan.overwriting_call(u, mod))}
+        composites = dict(done.values())
         blocks._begin_dataflow_block()
         for binding in plan.bindings:
+            if binding.var in composites:
+                call = composites[binding.var].call(self._builder, list(binding.value.args))
+                binding = relax.VarBinding(binding.var, blocks.normalize(call))
             step = plan.steps.get(binding.var)
             needs = [*plan.reads(binding.var), *([step.write.target, *step.after] if step else [])]
             if any(var in self._waiting for var in needs):
@@ -205,6 +230,8 @@ class _Emitter:
         self._flush()
 
         late = [u for u in plan.updates if u.new not in plan.steps and not u.new.same_as(u.old)]
+        self._stored |= {u.parameter: u.new for u in late if u.parameter in done}
+        late = [u for u in late if u.parameter not in done]
         held = {u.parameter: self._aliases(u) for u in plan.updates}
         final = set().union(*(plan.aliases(u.new) for u in plan.updates if u.new in plan.steps))
         shared = set().union(*held.values())

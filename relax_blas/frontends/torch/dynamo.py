@@ -31,6 +31,7 @@ from .compiled import FROZEN, STAYS, CompiledGraph, Settings, cause_of, target_f
 from .constants import fix_floats, release_floats
 from .fallback import warn, with_fallback
 from .frozen import is_weight, weight_positions
+from .hybrid_calls import retrace_if_unrolled, wrap_recurrences
 from .partitions import partitioned
 from .recurrent_calls import keep_recurrence
 from .resizing_calls import keep_resizing
@@ -40,6 +41,8 @@ from .updates import updates_of
 
 # Gathering them takes longer than compiling a small graph.
 _decompositions = functools.cache(decompositions)
+# `torch.compile` imports this module before it traces the model.
+wrap_recurrences()
 
 
 def compile_graph(
@@ -88,6 +91,7 @@ def _compile(
     results = tree_leaves([node.meta.get("example_value") for node in outputs])
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in results):
         raise ModelError("it needs gradients (for inference, call it under torch.no_grad())")
+    retrace_if_unrolled(graph)
     fix_floats(graph)
     keep_eager_strides(graph)
     prepare_attention(graph)

@@ -54,6 +54,7 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
     import torch
 
     from .aten import decompositions
+    from .hybrid_calls import tracing_recurrences
     from .pooling_calls import KeepLengthsDynamic
     from .recurrent_calls import KeepRecurrence
 
@@ -68,6 +69,7 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
             model = copy.copy(model)
             model.forward = getattr(model, method)
         with contextlib.ExitStack() as modes:
+            modes.enter_context(tracing_recurrences())
             if dynamic_shapes:
                 modes.enter_context(KeepLengthsDynamic())
             if any(isinstance(each, torch.nn.RNNBase) for each in model.modules()):

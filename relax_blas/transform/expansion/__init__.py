@@ -11,7 +11,16 @@ from ..lowering.layers.norms import lower_norm
 from ..lowering.layers.softmax import lower_softmax
 from ..lowering.routers import is_short_top
 from ..rules import Rewrite
-from . import bias_gathers, channels_last, convolution, einsum, groups, permutes, small_matmuls
+from . import (
+    bias_gathers,
+    channels_last,
+    convolution,
+    einsum,
+    groups,
+    linear_attention,
+    permutes,
+    small_matmuls,
+)
 from .table import EXPANSIONS
 
 __all__ = [
@@ -21,6 +30,7 @@ __all__ = [
     "convolution",
     "einsum",
     "groups",
+    "linear_attention",
     "permutes",
     "small_matmuls",
 ]
