@@ -85,10 +85,10 @@ def _llama_cpp(path: str, prompt: str, threads: int) -> Iterator[Turn]:
 
 def _generator(path: str, prompt: str, _threads: int) -> Iterator[Turn]:
     from relax_blas import TextGenerator
-    from relax_blas.generation import steps  # noqa: F401  (It imports TVM.)
+    from relax_blas.generation import paged_runner  # noqa: F401  (It imports TVM.)
 
     yield
-    generator = TextGenerator(path)
+    generator = TextGenerator(path, prefix_caching=False)  # Each turn has the same prompt.
 
     def turn() -> tuple[np.ndarray, dict[str, float]]:
         ids = np.load(prompt)["ids"].tolist()

@@ -1,10 +1,13 @@
 """What a user waits for by the wall clock: a token, a call from Python, and the first call."""
 
+import gc
 import os
 import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,16 +22,25 @@ from overheads import measure_row
 from relax_blas import TextGenerator
 from relax_blas.generation.compiling import compile_model
 from relax_blas.generation.quantized.rounding import quantize_model
+from relax_blas.generation.scheduler import Scheduler
 from relax_blas.host.devices import best_target
 from timing import take_turns, timed
+from vllm_contender import LOADS, MAX_LENGTH, Load, Vllm, seconds_of
 
 _LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+_QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
+_QWEN3 |= {"vocab_size": 151936, "num_attention_heads": 16, "num_key_value_heads": 8}
 LANGUAGE_MODELS = {
-    "Llama-3.2-1B": LLAMA_1B,
-    "Llama-3-8B": LLAMA_1B | _LLAMA_8B | {"tie_word_embeddings": False},
+    "Qwen3-0.6B": ("qwen3", _QWEN3 | {"tie_word_embeddings": True}),
+    "Llama-3.2-1B": ("llama", LLAMA_1B),
+    "Llama-3-8B": ("llama", LLAMA_1B | _LLAMA_8B | {"tie_word_embeddings": False}),
 }
 GENERATED = [("Llama-3.2-1B", None), ("Llama-3-8B", None), ("Llama-3-8B", "int4")]
-_PROMPT, _NEW_TOKENS, _SLOTS = 128, 256, 4096
+BESIDE_VLLM = [("Qwen3-0.6B", None), ("Llama-3-8B", None), ("Llama-3-8B", "fp8-dynamic")]
+_PROMPT, _NEW_TOKENS = 128, 256
+# Enough for the largest load, and little enough for both contenders to share an H100.
+CACHE_BYTES = 22 << 30
+_CHAT_TOKENS, _TURN_TOKENS = 2000, 40
 
 
 @torch.library.impl("relax_blas::dequantize", "default")
@@ -39,45 +51,92 @@ def _widened(codes, scale, zero, origin: int, _, code: str, block: list[int], dt
     return (values * scale[..., None]).flatten(1).to(dtype)
 
 
+def config_of(name: str) -> transformers.PreTrainedConfig:
+    family, settings = LANGUAGE_MODELS[name]
+    config = transformers.AutoConfig.for_model(
+        family, **settings, eos_token_id=None, dtype="bfloat16"
+    )
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    return config
+
+
 class Generating:
     """A model's shapes with random weights, compiled as the command does. No token ends a text."""
 
-    def __init__(self, name: str, rounding: str | None) -> None:
-        config = transformers.LlamaConfig(**LANGUAGE_MODELS[name], eos_token_id=None)
+    def __init__(self, name: str, rounding: str | None, cache_bytes: int = CACHE_BYTES) -> None:
+        config = config_of(name)
         with torch.device("cuda"):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        if rounding:
+            model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        self._name, self._prompt = f"{name} in {rounding or 'bf16'}", Load([_PROMPT], []).ids()[0]
+        # The reference has 4-bit weights too, since they change the logits beyond recognition.
+        if rounding == "int4":
             quantize_model(model, rounding)
-        self._name, words = (
-            f"{name} in {rounding or 'bf16'}",
-            {f"w{i}": i for i in range(config.vocab_size)},
-        )
+        with torch.no_grad():
+            ids = torch.tensor([self._prompt + [7] * 7], device="cuda")
+            logits = model(ids, logits_to_keep=8).logits[0].float().cpu()
+        if rounding not in (None, "int4"):
+            quantize_model(model, rounding)
         # A step reads one row of an embedding that is not also the last layer.
         unread = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
         self._bytes = sum(x.nbytes for x in (*model.parameters(), *model.buffers())) - unread
-        self._prompt = torch.randint(config.vocab_size, (_PROMPT,)).tolist()
-        with torch.no_grad():
-            logits = model.eval()(torch.tensor([self._prompt], device="cuda")).logits[0, -1].float()
+        words = {f"w{i}": i for i in range(config.vocab_size)}
         vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary)
+        model.cpu(), torch.cuda.empty_cache()
         with tempfile.TemporaryDirectory() as folder:
-            compile_model(model.cpu(), tokenizer, Path(folder), _SLOTS, best_target())
-            torch.cuda.empty_cache()
-            self._generator = TextGenerator(folder)
-        ((_, first),) = self._generator.tokens([self._prompt], 1)
-        if not logits[first] >= logits.max() - 0.3 * logits.std():
-            raise AssertionError(f"{name} gives a token that torch finds unlikely")
+            compile_model(model, tokenizer, Path(folder), MAX_LENGTH, best_target())
+            self.generator = TextGenerator(folder, cache_bytes=cache_bytes, prefix_caching=False)
+        # The bias forces the tokens that torch was given, and leaves the log-probabilities alone.
+        (reply,) = self.generator.generate([self._prompt], 8, logit_bias={7: 1e4}, logprobs=1)
+        likeliest = logits[range(8), [next(iter(each)) for each in reply.top_logprobs]]
+        # Among 100,000 random logits the largest is 4 deviations above the mean.
+        slack = 1.5 if rounding == "fp8-dynamic" else 0.3
+        if not (likeliest >= logits.amax(1) - slack * logits.std()).all():
+            raise AssertionError(f"{self._name} gives a token that torch finds unlikely")
+        # The objects that compiling has left would make each full collection take a second.
+        del model
+        gc.collect(), gc.freeze()
+
+    def allocate_cache(self) -> None:
+        """As vLLM does when it starts."""
+        runner = self.generator._engine.runner
+        with runner.on_device():
+            runner.reserve([group.pages for group in runner.limits.groups], 0)
+
+    def seconds(self, load: Load) -> float:
+        def generate(prompts: list[list[int]]) -> list[int]:
+            settings = {"temperature": load.temperature, "top_p": load.top_p}
+            replies = self.generator.generate(prompts, load.replies, **settings)
+            return [len(reply.tokens) for reply in replies]
+
+        return seconds_of(load, generate)
 
     def rows(self) -> list[dict]:
         def rate() -> float:
-            self._generator.generate([self._prompt], _NEW_TOKENS)
-            return self._generator.statistics.tokens_per_second
+            self.generator.generate([self._prompt], _NEW_TOKENS)
+            return self.generator.statistics.tokens_per_second
 
         tokens = median(rate() for _ in range(3))
+        fresh, third = map(median, zip(*self._chats(), strict=True))
+        chat = f"{self._name}, the first token after a chat of {_CHAT_TOKENS}"
         return [
             measure_row(f"{self._name}, batch 1", tokens, "tokens/s"),
             measure_row(f"{self._name}, its weights read at", tokens * self._bytes / 1e12, "TB/s"),
+            measure_row(f"{chat}, as a fresh prompt", 1e3 * fresh, "ms"),
+            measure_row(f"{chat}, in its third turn", 1e3 * third, "ms"),
         ]
+
+    def _chats(self) -> Iterator[tuple[float, float]]:
+        engine, generator = self.generator._engine, self.generator
+        own = engine.scheduler
+        engine.scheduler = Scheduler(replace(own.limits, prefix_caching=True))
+        for index in range(7):
+            ids = [index, *Load([_CHAT_TOKENS], []).ids()[0]][: _CHAT_TOKENS - 4 * _TURN_TOKENS]
+            for _ in range(2):
+                ids += generator.generate([ids], _TURN_TOKENS)[0].tokens + ids[-_TURN_TOKENS:]
+            prompts = [[100 + index, *ids[1:]], ids]
+            yield tuple(timed(generator.generate, [each], 1)[1] for each in prompts)
+        engine.scheduler = own
 
 
 class Calling:
@@ -108,6 +167,34 @@ class Calling:
             fast(*self._inputs)
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / 50 * 1e6
+
+
+def row_beside_vllm(name: str, rounding: str | None, workload: str, seconds: dict) -> dict:
+    """Its size is the number of new tokens."""
+    return {
+        "workload": f"{name} in {rounding or 'bf16'}, {workload}",
+        "size": sum(LOADS[workload].replies),
+        "microseconds": {contender: round(1e6 * each) for contender, each in seconds.items()},
+    }
+
+
+def rows() -> Iterator[dict]:
+    """Whole calls by the wall clock, prefill included, beside vLLM."""
+    for name, rounding in BESIDE_VLLM:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stops:
+            config_of(name).save_pretrained(folder)
+            contenders = {
+                "untuned": race.Remote(Generating, name, rounding),
+                "vLLM": Vllm(folder, bool(rounding), CACHE_BYTES),
+            }
+            for each in contenders.values():
+                stops.callback(each.stop)
+            for each in contenders.values():
+                each.answer()
+            contenders["untuned"]("allocate_cache")
+            for workload, load in LOADS.items():
+                seconds = {key: each("seconds", load) for key, each in contenders.items()}
+                yield row_beside_vllm(name, rounding, workload, seconds)
 
 
 def generation_rows() -> Iterator[dict]:

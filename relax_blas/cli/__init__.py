@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ..frontends.errors import first_line
-from ..generation import DTYPES, ROUNDINGS
+from ..generation import DTYPES, KV_DTYPES, ROUNDINGS
 from ..host.progress import stage
 
 
@@ -16,6 +16,14 @@ def _size(text: str) -> tuple[str, int]:
     if not name or not size.isdecimal():
         raise argparse.ArgumentTypeError(f"expected AXIS=N, such as batch=8, not {text!r}")
     return name, int(size)
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected ID=BIAS, such as 7=-5, not {text!r}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,6 +58,12 @@ def _parser() -> argparse.ArgumentParser:
         choices=ROUNDINGS,
         help="weight-only quantization of a language model, by rounding to nearest",
     )
+    language.add_argument(
+        "--kv-dtype", choices=KV_DTYPES, help="the dtype of the KV cache (default: the model's)"
+    )
+    language.add_argument(
+        "--adapter", help="a LoRA adapter's folder or name on the Hub, to merge into the weights"
+    )
 
     parser = argparse.ArgumentParser(
         prog="relax-blas", description="Compile models with their matmuls offloaded."
@@ -76,16 +90,27 @@ def _parser() -> argparse.ArgumentParser:
         "model", help="an .onnx or .pt2 file, or a language model's folder or name on the Hub"
     )
     compile_.add_argument("-o", "--output", type=Path, required=True, metavar="OUT")
+    compile_.add_argument(
+        "--explain", action="store_true", help="print the table of matmuls for a language model too"
+    )
 
     generate = subparsers.add_parser(
         "generate", parents=[build, language], help="stream a language model's text"
     )
     add = generate.add_argument
     add("model", help="a folder that `compile` wrote, or a checkpoint's folder or name on the Hub")
-    add("--prompt", required=True, metavar="TEXT")
+    add("--prompt", metavar="TEXT", help="default: a conversation on a terminal, and else stdin")
+    add("--system", metavar="TEXT", help="a system message before the prompt")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling (default: 1)")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--min-p", type=float, metavar="P", help="drop tokens less than P times the likeliest")
+    add("--repetition-penalty", type=float, metavar="R", help="default: 1, which is none")
+    add("--logit-bias", type=_bias, action="append", metavar="ID=BIAS", help="may be repeated")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--json-schema", metavar="JSON", help="a schema for the reply, or a file that holds one")
+    add("--template-options", metavar="JSON", help="variables for the chat template, or their file")
     add("--seed", type=int, metavar="N", help="makes sampling reproducible")
     add("--raw", action="store_true", help="continue the text, without the chat template")
 

@@ -137,15 +137,19 @@ def compile(options: argparse.Namespace) -> None:
     from ..generation.compiling import compile_checkpoint
 
     settings = options.max_length, options.dtype, parse_target(options.target), options.tune
-    report = compile_checkpoint(options.model, options.output, *settings, options.quantize)
+    changes = options.quantize, options.kv_dtype, options.adapter
+    report = compile_checkpoint(options.model, options.output, *settings, *changes)
+    if options.explain:
+        print(report)
     counts = Counter((each.kind, each.backend or "declined") for each in report.operations)
     print(", ".join(f"{kind}: {count} {where}" for (kind, where), count in counts.items()))
     print(f"Wrote {options.output}")
 
 
 def _compile_file(options: argparse.Namespace) -> None:
-    if options.max_length is not None or options.dtype or options.quantize:
-        flags = "--max-length, --dtype and --quantize"
+    given = options.dtype, options.quantize, options.kv_dtype, options.adapter
+    if options.max_length is not None or any(given):
+        flags = "--max-length, --dtype, --quantize, --kv-dtype and --adapter"
         raise ValueError(f"{flags} need a language model's folder or name")
     output: Path = options.output
     if output.suffix != ".so" or output.is_dir():

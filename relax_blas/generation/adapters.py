@@ -1,4 +1,4 @@
-"""Merges the LoRA adapter that lies beside a checkpoint's weights, as PEFT saves one."""
+"""Merges a LoRA adapter, as PEFT saves one, into a model's weights."""
 
 import math
 import re

@@ -105,17 +105,20 @@ def render_in_pieces(
     messages: Messages,
     special_tokens: Mapping[str, str],
     escape: Callable[[str], str] = str,
+    options: Mapping[str, Any] | None = None,
 ) -> Iterator[str]:
     """Renders lazily, with the Jinja settings, functions and variables of `transformers`.
 
     Each string in the messages first goes through `escape`.
+    `options` are further variables, such as `tools`.
     """
     variables = {
         **special_tokens,
-        "messages": [_normalized(message, escape) for message in messages],
         "tools": None,
         "documents": None,
         "add_generation_prompt": True,
+        **_plain(options or {}, escape),
+        "messages": [_normalized(message, escape) for message in messages],
     }
     try:
         yield from _compiled(template).generate(variables)

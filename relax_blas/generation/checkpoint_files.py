@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,27 @@ def locate(source: str) -> Path:
         if base != source:
             raise ModelError(
                 f"{source} has an adapter ({ADAPTER_CONFIG}) for another model, {base}: "
-                "put the adapter in a folder with that model's files"
+                "name that model, and give this one as its --adapter"
             )
         fetch(ADAPTER_WEIGHTS)
     fetch(_named_in_config(folder) or _WEIGHTS)
     if (name := _weights_file(folder)).endswith(".json"):
         fetch(*shard_names(folder / name))
+    return folder
+
+
+def locate_adapter(source: str | os.PathLike[str] | None) -> Path | None:
+    """The folder of a LoRA adapter, here or from the Hub."""
+    if source is None:
+        return None
+    folder, name = Path(source), os.fspath(source)
+    if not folder.is_dir():
+        if folder.exists() or name.startswith(("/", ".", "~")):
+            raise ModelError(f"the adapter {name} is not a folder")
+        failure = f"{name} is neither a folder nor an adapter that the Hub gives"
+        folder = _download(name, failure, allow_patterns=[ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise ModelError(f"{folder / ADAPTER_CONFIG} is missing")
     return folder
 
 

@@ -29,7 +29,9 @@ def _quietly() -> Iterator[None]:
 
 
 @_quietly()
-def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> Any:
+def load_model(
+    folder: Path, dtype: str | None, quantize: str | None = None, adapter: Path | None = None
+) -> Any:
     from .adapters import merge_adapter
     from .quantized.loading import load_quantized
     from .quantized.rounding import quantize_model
@@ -56,7 +58,8 @@ def load_model(folder: Path, dtype: str | None, quantize: str | None = None) -> 
                 f"the model that config.json describes has no place for {len(unexpected)} of the "
                 f"tensors in {folder}, as {min(unexpected)}"
             )
-        merge_adapter(model, folder)
+        for each in dict.fromkeys(x.resolve() for x in (folder, adapter) if x):
+            merge_adapter(model, each)
     if (path := folder / "generation_config.json").exists():
         model.generation_config.eos_token_id = read_json(path).get("eos_token_id")
     if quantize:
@@ -68,7 +71,7 @@ def _model_class_and_config(folder: Path) -> tuple[Any, Any]:
     import transformers
 
     if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
-        raise ModelError(f"{folder} has only an adapter: put its base model's files beside it")
+        raise ModelError(f"{folder} has only an adapter: give it as its base model's --adapter")
     settings = read_json(folder / "config.json")
     kind = settings.get("model_type")
     if kind not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:

@@ -1,8 +1,10 @@
 """Turns a `transformers` checkpoint into the folder that `TextGenerator` reads."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,8 @@ from ..host.devices import best_target
 from ..host.progress import stage
 from ..transform.building import build_key, build_library
 from ..transform.report import Report
-from . import DTYPES, ROUNDINGS
-from .checkpoint_files import locate
+from . import DTYPES, KV_DTYPES, ROUNDINGS
+from .checkpoint_files import locate, locate_adapter
 from .checkpoints import load_model, load_tokenizer
 from .fingerprints import fingerprint
 from .folder import (
@@ -28,9 +30,7 @@ from .folder import (
     replacing,
     write_manifest,
 )
-from .positions import longest_sequence
-
-_DEFAULT_LENGTH = 4096
+from .positions import checked_length
 
 
 def compile_checkpoint(
@@ -41,19 +41,23 @@ def compile_checkpoint(
     target: Any = None,
     tune: bool = False,
     quantize: str | None = None,
+    kv_dtype: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Report:
     if quantize not in (None, *ROUNDINGS):
         raise ValueError(f"quantize must be one of {', '.join(ROUNDINGS)}, not {quantize}")
     if dtype not in (None, *DTYPES):
         raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype}")
+    if kv_dtype not in (None, *KV_DTYPES):
+        raise ValueError(f"kv_dtype must be {' or '.join(KV_DTYPES)}, not {kv_dtype}")
     with replacing(output) as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # A user cannot act on torch's deprecations.
         checkpoint = locate(source)
         with stage("Reading the checkpoint"):
             require("torch", "transformers")
-            model = load_model(checkpoint, dtype, quantize)
+            model = load_model(checkpoint, dtype, quantize, locate_adapter(adapter))
             tokenizer = load_tokenizer(checkpoint)
-        return compile_model(model, tokenizer, folder, max_length, _target(target), tune)
+        return compile_model(model, tokenizer, folder, max_length, _target(target), tune, kv_dtype)
 
 
 def compile_model(
@@ -63,32 +67,33 @@ def compile_model(
     max_length: int | None,
     target: tvm.target.Target,
     tune: bool = False,
+    kv_dtype: str | None = None,
 ) -> Report:
     from .quantized.activations import quantize_activations
     from .tracing import trace
 
-    longest = longest_sequence(model)
-    length = min(longest or _DEFAULT_LENGTH, _DEFAULT_LENGTH) if max_length is None else max_length
-    if not 4 <= length <= (longest or length):
-        limit = f"from 4 to {longest} for this model" if longest else "at least 4"
-        raise ValueError(f"--max-length must be {limit}, not {length}")
-    options = {"tune": tune, **quantize_activations(model, target)}
-    with stage("Tracing the model and writing its weights"):
-        mod, caches, vocabulary = trace(model, length, folder / WEIGHTS)
-    with stage("Tuning and compiling" if tune else "Compiling"):
-        report = build_library(mod, target, options, folder / LIBRARY)
-    tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))
     eos = model.generation_config.eos_token_id
     eos = tokenizer.eos_token_id if eos is None else eos
     manifest = Manifest(
         device=target.kind.name if "gpu" in target.keys else "cpu",
-        max_length=length,
-        vocabulary=vocabulary,
-        caches=caches,
+        max_length=checked_length(model, max_length),
+        vocabulary=0,
+        caches=[],
         end_tokens=[] if eos is None else [eos] if isinstance(eos, int) else list(eos),
+        sizes={},
+        **tokenizer_settings(tokenizer),
+    )
+    options = {"tune": tune, **quantize_activations(model, target)}
+    with stage("Tracing the model and writing its weights"):
+        mod, manifest = trace(model, manifest, folder / WEIGHTS, kv_dtype)
+    with stage("Tuning and compiling" if tune else "Compiling"):
+        report = build_library(mod, target, options, folder / LIBRARY)
+    tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))
+    manifest = replace(
+        manifest,
+        fuses_attention=all(x.backend for x in report.operations if x.kind == "paged_attention"),
         sizes={name: (folder / name).stat().st_size for name in (LIBRARY, WEIGHTS)},
         checksums={name: checksum_of(folder / name) for name in (LIBRARY, WEIGHTS, TOKENIZER)},
-        **tokenizer_settings(tokenizer),
     )
     write_manifest(manifest, folder)
     return report
@@ -128,7 +133,10 @@ def load_from_cache(
     """Calls `load` with a checkpoint's folder in the cache, compiling one if none is intact."""
     cache_limit()  # A bad setting is reported before the minutes of compiling.
     checkpoint, target = locate(source), _target(target)
-    content = fingerprint(checkpoint)
+    sources = [checkpoint]
+    if adapter := locate_adapter(options.pop("adapter", None)):
+        sources.append(adapter)
+    content = [*map(fingerprint, sources)]
     folder = entry_path("models", [checkpoint.resolve(), content, build_key(target, options)], "")
 
     def is_loaded() -> bool:
@@ -143,8 +151,8 @@ def load_from_cache(
         if is_loaded():  # Another process compiled it while we waited.
             return
         remove_model(folder)
-        compile_checkpoint(str(checkpoint), folder, target=target, **options)
-        if fingerprint(checkpoint) != content:
+        compile_checkpoint(str(checkpoint), folder, target=target, adapter=adapter, **options)
+        if [*map(fingerprint, sources)] != content:
             remove_model(folder)
             raise ModelError(f"{checkpoint} changed while it was being compiled; try again")
         trim()

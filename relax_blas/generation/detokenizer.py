@@ -1,4 +1,4 @@
-"""Incremental detokenization, for streaming."""
+"""Incremental detokenization, for streaming and for stop strings."""
 
 from collections.abc import Sequence
 
@@ -40,13 +40,37 @@ class Detokenizer:
         piece, self._held = self._held, ""
         return _cleaned(piece)
 
-    def rest(self) -> str:
+    def rest(self, tokens: Sequence[int] = ()) -> str:
+        """The text that is still held back, and that of these last tokens."""
+        self._tokens += tokens
         piece = self._held + self._pending()
         return _cleaned(piece) if self._clean_up_spaces else piece
 
     def _pending(self) -> str:
         before = self._tokenizer.decode(self._tokens[: self._emitted])
         return self._tokenizer.decode(self._tokens)[len(before) :]
+
+
+class StopStrings:
+    """Cuts a text that comes in pieces before the first of these strings, which is then `found`."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings, self._held = strings, ""
+        self.found: str | None = None
+
+    def add(self, piece: str, is_last: bool = False) -> str:
+        """The text that is certain. An end that may begin a stop string is held back."""
+        text = self._held + piece
+        # The first to be complete wins, however the text was divided into pieces.
+        if ends := [(at + len(x), at, x) for x in self._strings if (at := text.find(x)) >= 0]:
+            _, start, self.found = min(ends)
+            return text[:start]
+        certain = len(text)
+        for string in () if is_last else self._strings:
+            starts = range(max(0, len(text) - len(string) + 1), certain)
+            certain = next((at for at in starts if string.startswith(text[at:])), certain)
+        self._held = text[certain:]
+        return text[:certain]
 
 
 def _cleaned(text: str) -> str:

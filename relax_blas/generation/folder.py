@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..frontends.errors import ModelError
 from ..host.cache import MODEL_FILES
@@ -15,8 +15,10 @@ from ..host.staging import PREFIX, prepare_to_replace, remove_abandoned, staging
 
 FORMAT = 2
 MANIFEST, LIBRARY, WEIGHTS, TOKENIZER = FILES = MODEL_FILES
-# The memory of `decode` is planned, and its kernels are chosen, for up to this many sequences.
-MAX_BATCH_SIZE = 64
+# The most sequences in a step.
+MAX_SEQUENCES = 256
+# The kernels of `short_step` are chosen for up to this many tokens and sequences.
+SHORT_STEP = 64
 # The subfolder that holds a complete new model while its files replace those of the old one.
 _INCOMING = f"{PREFIX}new"
 
@@ -42,13 +44,51 @@ class Manifest:
 
     # Format 1 has none of the fields below.
     checksums: dict[str, str] = field(default_factory=dict)
-    # The rest are settings of the tokenizer that `transformers` keeps outside tokenizer.json.
+    # The next four are settings of the tokenizer that `transformers` keeps outside tokenizer.json.
     split_special_tokens: bool = False
     clean_up_spaces: bool = False
     # With `sanitize_control_tokens`, the tokens that are plain text when a message holds them.
     control_tokens: list[str] | None = None
     # Code Llama's `fill_token`, and the lists of tokens `bos`, `prefix`, `suffix`, `middle`, `eos`.
     infilling: dict[str, Any] | None = None
+
+    # The tokens of a page, or None for the contiguous cache of `prefill` and `decode`.
+    page_size: int | None = None
+    functions: list[str] = field(default_factory=lambda: ["prefill", "decode"])
+    # For each of `caches`, its layer's sliding window. Those with the same one are adjacent.
+    windows: list[int | None] = field(default_factory=list)
+    # (dtype, shape) of each tensor of a sequence's recurrent state.
+    states: list[tuple[str, list[int]]] = field(default_factory=list)
+    # Beyond this length a sequence has other rotary frequencies, at every position.
+    rope_switch: int | None = None
+    fuses_attention: bool = True
+
+    @property
+    def distinct_windows(self) -> list[int | None]:
+        """Each has a page table."""
+        return list(dict.fromkeys(self.windows))
+
+
+class StepShape(NamedTuple):
+    tokens: Any
+    sequences: Any
+    # Of the page tables.
+    width: Any
+
+
+def step_inputs(manifest: Manifest, shape: StepShape) -> dict[str, tuple[Any, ...]]:
+    """The shapes of the int32 tensors that `step` takes first. See `_PackedStep` in tracing.py."""
+    tokens, sequences, width = shape
+    shapes: dict[str, tuple[Any, ...]] = dict.fromkeys(("ids", "positions", "offsets"), (tokens,))
+    shapes |= {"lengths": (sequences,), "query_starts": (sequences + 1,)}
+    shapes |= {"logit_rows": (sequences,)}
+    if manifest.rope_switch:
+        shapes["beyond_switch"] = (tokens,)
+    if manifest.states:
+        shapes["seats"] = (sequences,)
+    for group in range(len(manifest.distinct_windows)):
+        shapes |= {f"slots_{group}": (tokens,), f"page_table_{group}": (sequences, width)}
+    return shapes
 
 
 def is_compiled(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from .folder import Manifest
 
 # Text, the messages of a chat, or tokens.
 Prompt = str | Messages | Sequence[int]
+_Options = Mapping[str, Any] | None
 
 # Truncating a text changes only the tokens near the cut: far fewer than this many.
 _SLACK_TOKENS = 1024
@@ -27,20 +28,22 @@ class PromptEncoder:
         longest_first = sorted(manifest.control_tokens or (), key=len, reverse=True)
         self._control = "|".join(map(re.escape, longest_first))
 
-    def encode(self, prompt: Prompt, chat: bool) -> list[int]:
+    def encode(self, prompt: Prompt, chat: bool, options: _Options = None) -> list[int]:
+        """`options` are variables for the chat template."""
         if isinstance(prompt, str) and chat and self._manifest.chat_template:
-            tokens = self._from_messages([{"role": "user", "content": prompt}])
+            tokens = self._from_messages([{"role": "user", "content": prompt}], options)
         elif isinstance(prompt, str):
             tokens = self._if_it_fits([prompt], partial(self._from_text, add_special_tokens=True))
         elif is_chat(prompt):
-            tokens = self._from_messages(prompt)  # type: ignore[arg-type]
+            tokens = self._from_messages(prompt, options)  # type: ignore[arg-type]
         else:
             self._check_length(len(prompt))
             tokens = list(map(operator.index, prompt))  # type: ignore[arg-type]
         if not tokens:
             raise ValueError("the prompt is empty")
-        if unknown := [token for token in tokens if not 0 <= token < self._manifest.vocabulary]:
-            raise ValueError(f"the prompt has the token {unknown[0]}, which the model lacks")
+        for token in min(tokens), max(tokens):
+            if not 0 <= token < self._manifest.vocabulary:
+                raise ValueError(f"the prompt has the token {token}, which the model lacks")
         return tokens
 
     def _check_length(self, count: int, is_exact: bool = True) -> None:
@@ -67,15 +70,15 @@ class PromptEncoder:
         self._check_length(len(tokens))
         return tokens
 
-    def _from_messages(self, messages: Messages) -> list[int]:
+    def _from_messages(self, messages: Messages, options: _Options) -> list[int]:
         template, variables = self._manifest.chat_template, self._manifest.special_tokens
         if not template:
             raise ValueError("the model has no chat template, so it takes only text")
         if not self._control:
             return self._if_it_fits(
-                render_in_pieces(template, messages, variables), self._from_text
+                render_in_pieces(template, messages, variables, options=options), self._from_text
             )
-        pieces = render_in_pieces(template, messages, variables, self._marked)
+        pieces = render_in_pieces(template, messages, variables, self._marked, options)
         return self._if_it_fits(pieces, self._from_marked_text)
 
     def _from_text(self, text: str, add_special_tokens: bool = False) -> list[int]:

@@ -1,82 +1,120 @@
-"""Traces a `transformers` causal model, with a static cache, as `prefill` and `decode`."""
+"""Traces a `transformers` causal model as `step`, on packed tokens and a paged KV cache."""
 
-import inspect
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import tvm
 from torch._subclasses.fake_tensor import FakeTensorMode
-from transformers.cache_utils import Cache, StaticLayer
+from tvm import relax
 
+from ..descriptions.paged_attention import PAGE_SIZE
 from ..frontends.errors import ModelError, as_model_error
+from ..frontends.torch.aten.translator import dtype_name
 from ..frontends.torch.importer import exported, import_programs
 from ..matching.graph import UPPER_BOUNDS
-from .folder import MAX_BATCH_SIZE
-from .positions import fix_frequencies
-from .sampling import NO_TOKEN
+from ..tir.sampling import MOST_SAMPLED_TOKENS, sampling_kernel
+from . import KV_DTYPES
+from .device_sampler import ROW_WORDS
+from .folder import MAX_SEQUENCES, SHORT_STEP, Manifest, StepShape, step_inputs
+from .independence import check_independence
+from .packed_layers import PACKING, Packing, cache_argument, packed_layers, pass_through_cache
+from .positions import fixed_frequencies, rope_switch
+from .static_tracing import export_static
 
-_CACHED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-
-
-class _CacheLayer(StaticLayer):
-    """One layer's KV cache, at full length even for a sliding window, which is only a mask."""
-
-    def __init__(self, length: int, slot: Any, slots: Any, tensors: list[torch.Tensor]) -> None:
-        super().__init__(length)
-        self.cumulative_length, self._slots, self.is_initialized = slot, slots, True
-        self.keys: Any = tensors[0] if tensors else None
-        self.values: Any = tensors[1] if tensors else None
-
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_args: Any, **_options: Any) -> Any:
-        if self.keys is None:
-            shapes = ([*x.shape[:2], self.max_cache_len, x.shape[3]] for x in (keys, values))
-            self.keys, self.values = map(keys.new_empty, shapes)
-        self.keys.index_copy_(2, self._slots, keys)
-        self.values.index_copy_(2, self._slots, values)
-        return self.keys, self.values
+# All differ, so that torch sees no two as one.
+_EXAMPLE = StepShape(tokens=11, sequences=3, width=2)
+_EXAMPLE_PAGES = 5
 
 
-class _GreedyStep(torch.nn.Module):
-    """Writes the greedy next tokens to `tokens`, and advances `slot`, the cache position.
+class _PackedStep(torch.nn.Module):
+    """Returns the logits of the tokens `logit_rows`. It takes `step_inputs`, then the caches.
 
-    It returns the last logits, and a copy of the tokens with `NO_TOKEN` where those overflowed.
-    `tokens` itself holds valid ids, as a GPU starts the next step before the host has checked.
-    `starts` holds each sequence's first cache position, after its left padding.
+    A negative id, -1 - i, stands for `sampled[i]`. `offsets` is `positions` less an arange.
+    The paged operator describes the other inputs.
     """
 
-    def __init__(self, model: Any, length: int) -> None:
+    def __init__(self, model: Any, manifest: Manifest) -> None:
         super().__init__()
-        self.model, self._length = model, length
-        # transformers is renaming `past_key_values` to `cache`.
-        is_renamed = "cache" in inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if is_renamed else "past_key_values"
+        self.model, self.manifest = model, manifest
+        # For each layer, the index of its keys among the caches.
+        self.places: list[int] = []
 
-    def forward(self, prompts: Any, tokens: Any, starts: Any, slot: Any, caches: Any) -> Any:
-        logits, _ = self.run(prompts, starts, slot, caches)
-        likeliest = logits.argmax(1, keepdim=True)  # NaN counts as the largest.
-        is_finite = logits.gather(1, likeliest).abs() < torch.inf
-        tokens.copy_(likeliest)
-        slot.add_(prompts.shape[1])
-        return logits, torch.where(is_finite, likeliest, NO_TOKEN)
+    def forward(self, inputs: list[Any], sampled: torch.Tensor, caches: list[Any]) -> torch.Tensor:
+        manifest = self.manifest
+        groups = [manifest.distinct_windows.index(manifest.windows[i]) for i in self.places]
+        pages = [(caches[i], caches[i + 1], n) for i, n in zip(self.places, groups, strict=True)]
+        named = dict(zip(step_inputs(manifest, _EXAMPLE), inputs, strict=True))
+        return self.run(Packing(manifest.max_length, named, pages), sampled)
 
-    def run(self, ids: Any, starts: Any, slot: Any, caches: list[Any]) -> tuple[Any, Cache]:
-        """If `caches` is empty, each layer allocates its own."""
-        slots = torch.arange(ids.shape[1], device=ids.device) + slot
-        count = len(caches) // 2 or self.model.config.get_text_config().num_hidden_layers
-        layers = [
-            _CacheLayer(self._length, slot, slots, caches[2 * i : 2 * i + 2]) for i in range(count)
-        ]
-        cache = Cache(layers=layers)
-        results = self.model(
-            input_ids=ids,
-            attention_mask=torch.arange(self._length, device=ids.device) >= starts[:, None],
-            position_ids=(slots - starts[:, None]).clamp(min=0),
-            use_cache=True,
-            logits_to_keep=1,
-            **{self._cache_argument: cache},
+    def run(self, packing: Packing, sampled: torch.Tensor) -> torch.Tensor:
+        ids, rows = packing.inputs["ids"], packing.inputs["logit_rows"].long()
+        ids = torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0).long()], ids).long()[None]
+        cache = pass_through_cache(packing.inputs["offsets"].long())
+        token = PACKING.set(packing)
+        try:
+            logits = self.model(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                position_ids=packing.inputs["positions"].long()[None],
+                use_cache=True,
+                logits_to_keep=rows,
+                **{cache_argument(self.model): cache},
+            ).logits.squeeze(0)
+        finally:
+            PACKING.reset(token)
+        # Not every model takes `logits_to_keep`.
+        return logits[rows] if str(logits.shape[0]) == str(ids.shape[1]) else logits
+
+
+def _export_packed(
+    model: Any, manifest: Manifest, kv_dtype: str | None
+) -> tuple[Any, Manifest, str]:
+    """The program, its manifest, and the dtype of its logits."""
+
+    def integers(*shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=model.device)
+
+    step, sampled = _PackedStep(model, manifest), integers(MAX_SEQUENCES)
+    # A run on fake tensors tells what the layers keep.
+    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = {name: integers(*shape) for name, shape in step_inputs(manifest, _EXAMPLE).items()}
+        logits = step.run(packing := Packing(manifest.max_length, inputs), sampled)
+    if not (layers := packing.layers):
+        raise ModelError("its attention does not go through transformers' AttentionInterface")
+    windows = list(dict.fromkeys(layer.window for layer in layers))
+    order = sorted(range(len(layers)), key=lambda index: windows.index(layers[index].window))
+    kept = [(layers[i], dim) for i in order for dim in (layers[i].key_dim, layers[i].value_dim)]
+    step.places = [2 * order.index(index) for index in range(len(layers))]
+    step.manifest = manifest = replace(
+        manifest,
+        vocabulary=logits.shape[1],
+        caches=[(KV_DTYPES.get(kv_dtype or "", x.dtype), x.heads, dim) for x, dim in kept],
+        windows=[layer.window for layer, _ in kept],
+        page_size=PAGE_SIZE,
+    )
+
+    caches = [
+        torch.empty(
+            _EXAMPLE_PAGES, heads, PAGE_SIZE, dim, dtype=getattr(torch, dtype), device=model.device
         )
-        return results.logits[:, -1].float(), cache
+        for dtype, heads, dim in manifest.caches
+    ]
+    examples = [integers(*shape) for shape in step_inputs(manifest, _EXAMPLE).values()]
+    dims = step_inputs(manifest, StepShape(*map(torch.export.Dim, StepShape._fields)))
+    pages = {window: torch.export.Dim(f"pages_{i}") for i, window in enumerate(windows)}
+    shapes = (
+        [dict(enumerate(shape)) for shape in dims.values()],
+        None,
+        [{0: pages[window]} for window in manifest.windows],
+    )
+    program = exported(step, (examples, sampled, caches), shapes)
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    given = {k: nodes[x] for k, x in zip(dims, program.graph_signature.user_inputs, strict=False)}
+    check_independence(program.graph, given["ids"], given["offsets"], given["logit_rows"])
+    return program, manifest, dtype_name(logits.dtype)
 
 
 def _prepare_experts(model: Any) -> None:
@@ -89,37 +127,63 @@ def _prepare_experts(model: Any) -> None:
 
 
 def trace(
-    model: Any, length: int, weights_file: Path | None
-) -> tuple[tvm.IRModule, list[tuple[str, int, int]], int]:
-    """The module, its `Manifest.caches`, and the size of its vocabulary."""
-    refusal = f"the model type {model.config.model_type} is not supported"
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    if others := sorted(set(kinds) - _CACHED_LAYERS):
-        raise ModelError(f"{refusal}: it has layers of the kind {others[0]}")
-    fix_frequencies(model)
+    model: Any, manifest: Manifest, weights_file: Path | None, kv_dtype: str | None = None
+) -> tuple[tvm.IRModule, Manifest]:
+    """The module, and `manifest` with all that describes the module's functions."""
     _prepare_experts(model)
-    steps = _GreedyStep(model, length)
-
-    def integers(*shape: int) -> torch.Tensor:
-        return torch.zeros(shape, dtype=torch.int64, device=model.device)
-
-    # A run on fake tensors tells the caches' shapes and dtypes.
-    with as_model_error(refusal), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
-        logits, cache = steps.run(integers(2, 1), integers(2), integers(), [])
-    made = [x for layer in cache.layers for x in (layer.keys, layer.values)]
-    if any(x is None for x in made):
-        raise ModelError(f"{refusal}: not all its layers keep their keys and values")
-
-    caches = [torch.empty(x.shape, dtype=x.dtype, device=model.device) for x in made]
-    examples = (integers(2, 2), integers(2, 1), integers(2), integers(), caches)
-    batch, prompt = {0: torch.export.Dim("batch")}, torch.export.Dim("prompt", max=length)
-    shapes = (batch | {1: prompt}, batch, batch, None, [batch] * len(caches))
     try:
-        # Exporting is slow, so `decode` is the same program with a prompt of one token.
-        programs = dict.fromkeys(["prefill", "decode"], exported(steps, examples, shapes))
-        mod = import_programs(programs, True, weights_file, {"decode": {"prompt": 1}})
+        return _traced(model, manifest, weights_file, kv_dtype)
     except ModelError as error:
-        raise ModelError(f"{refusal}: {error}") from error
-    mod["decode"] = mod["decode"].with_attr(UPPER_BOUNDS, {"batch": MAX_BATCH_SIZE})
-    layouts = [(str(x.dtype).removeprefix("torch."), x.shape[1], x.shape[3]) for x in made]
-    return mod, layouts, logits.shape[1]
+        kind = model.config.model_type
+        raise ModelError(f"the model type {kind} is not supported: {error}") from error
+
+
+def _traced(
+    model: Any, manifest: Manifest, weights_file: Path | None, kv_dtype: str | None
+) -> tuple[tvm.IRModule, Manifest]:
+    length = manifest.max_length
+    manifest = replace(manifest, rope_switch=rope_switch(model, length))
+    try:
+        with (
+            as_model_error("it fails on packed tokens"),
+            fixed_frequencies(model, length),
+            packed_layers(model),
+        ):
+            program, manifest, dtype = _export_packed(model, manifest, kv_dtype)
+    except ModelError as error:
+        if kv_dtype or manifest.rope_switch:
+            wanted = "kv_dtype" if kv_dtype else f"a --max-length above {manifest.rope_switch}"
+            raise ModelError(f"{wanted} needs a paged cache, but {error}") from error
+        return _traced_static(model, manifest, weights_file, error)
+    mod = import_programs({"step": program}, True, weights_file)
+    mod["step"] = mod["step"].with_attr(UPPER_BOUNDS, {"sequences": MAX_SEQUENCES})
+    if manifest.device != "cuda":
+        return mod, replace(manifest, functions=["step"])
+    if manifest.vocabulary > MOST_SAMPLED_TOKENS:
+        raise ModelError(f"its vocabulary has more than {MOST_SAMPLED_TOKENS} tokens")
+    # The backend for a GEMM is chosen once for each function, and a few rows favor another.
+    bounds = {"tokens": SHORT_STEP, "sequences": SHORT_STEP}
+    short = relax.utils.copy_with_new_vars(mod["step"]).with_attr(UPPER_BOUNDS, bounds)
+    mod["short_step"] = short.with_attr("global_symbol", "short_step")
+    mod["sample"] = sampling_kernel("sample", manifest.vocabulary, dtype, ROW_WORDS)
+    return mod, replace(manifest, functions=["step", "short_step"])
+
+
+def _traced_static(
+    model: Any, manifest: Manifest, weights_file: Path | None, why: ModelError
+) -> tuple[tvm.IRModule, Manifest]:
+    try:
+        with (
+            as_model_error("it fails with a static cache"),
+            fixed_frequencies(model, manifest.max_length),
+        ):
+            program, caches, vocabulary = export_static(model, manifest.max_length)
+    except ModelError as error:
+        raise ModelError(f"{why}; and {error}") from error
+    logging.getLogger("relax_blas").warning(
+        "This %s model will run one sequence at a time, since %s", model.config.model_type, why
+    )
+    # Exporting is slow, so `decode` is the same program with a prompt of one token.
+    programs = dict.fromkeys(["prefill", "decode"], program)
+    mod = import_programs(programs, True, weights_file, {"decode": {"prompt": 1}})
+    return mod, replace(manifest, caches=caches, vocabulary=vocabulary)

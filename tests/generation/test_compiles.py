@@ -5,6 +5,7 @@ import torch
 from tvm.support import nvcc
 
 from relax_blas.backends import BACKENDS
+from relax_blas.generation.folder import Manifest
 from relax_blas.generation.tracing import trace
 from relax_blas.target_libs import stock_pipeline
 from relax_blas.transform.external_allocator import compile_with_external_allocator
@@ -19,15 +20,15 @@ pytestmark = pytest.mark.skipif(bool(BACKENDS["cutlass"].missing_tool()), reason
 @pytest.fixture(scope="module")
 def mod():
     model = lm.build("llama", torch.bfloat16, hidden_size=512, intermediate_size=512)
-    return trace(model, 64, None)[0]
+    return trace(model, Manifest("cuda", 64, 0, [], [], None, {}, {}), None)[0]
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 def test_a_decode_step_is_fused(mod, architecture):
     operations = candidates(explain(mod, cuda_target(architecture)))
-    own = [each for each in operations if each.function == "decode"]
+    own = [each for each in operations if each.function == "short_step"]
     assert all(each.backend for each in own)
-    assert [sum(x.kind == kind for x in own) for kind in ("attention", "rows")] == [1, 4]
+    assert [sum(x.kind == kind for x in own) for kind in ("paged_attention", "rows")] == [1, 3]
     assert sorted(len(x.variables) for x in own if x.kind == "gemm")[-2:] == [2, 3]
 
 

@@ -3,14 +3,12 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 
 from relax_blas import TextGenerator
 from relax_blas.generation.compiling import compile_checkpoint
 from relax_blas.generation.positions import longest_sequence
-from relax_blas.generation.steps import Batch
 from support import language_models as lm
 
 PROMPTS = [[5, 9, 200, 17, 33, 8, 120, 64, 77], [42], [7, 7, 250, 3]]
@@ -22,12 +20,17 @@ def compiled(model, folder, target):
     report = compile_checkpoint(
         str(lm.save(model, folder / "in")), folder / "out", 32, target=target
     )
-    declined = [each.reason for each in report.operations if not each.backend]
-    # On a GPU, TVM runs the experts of a model in float32.
-    is_expected = model.config.model_type in lm.MIXTURES and target.kind.name == "cuda"
-    assert [why for why in declined if not (is_expected and "no experts" in why)] == []
-    attentions = sum(each.kind == "attention" for each in report.operations)
-    assert attentions == 2 * model.config.num_hidden_layers
+    declined = [each for each in report.operations if not each.backend]
+    # On a GPU, TVM runs the experts and the paged attention of a model in float32.
+    if target.kind.name == "cuda" and model.dtype == torch.float32:
+        declined = [
+            x for x in declined if x.kind != "paged_attention" and "no experts" not in x.reason
+        ]
+    assert declined == []
+    attentions = [
+        x for x in report.operations if (x.kind, x.function) == ("paged_attention", "step")
+    ]
+    assert len(attentions) == model.config.num_hidden_layers
     return TextGenerator(folder / "out")
 
 
@@ -53,17 +56,9 @@ def test_logits_in_bfloat16(target, tmp_path):
     wide = {"hidden_size": 512, "intermediate_size": 1024, "initializer_range": 0.05}
     model = lm.build("llama", torch.bfloat16, vocab_size=1031, **wide)
     generator, precise = compiled(model, tmp_path, target), copy.deepcopy(model).double()
-    for size in (1, 20):
-        batch, ids, logits = Batch(generator._model, size), torch.randint(1031, (size, 10)), []
-        batch.prefill(ids[:, :5].tolist())
-        for column in ids[:, 5:].T.tolist():
-            logits.append(batch.logits)
-            assert batch.ask_tokens()() == logits[-1].argmax(1).tolist()
-            batch.set_tokens(column)
-            batch.decode()
-        with torch.no_grad():
-            own, exact = (each(ids).logits[:, 4:-1].double().numpy() for each in (model, precise))
-        assert np.abs(np.stack(logits, 1) - exact).max() <= 2 * np.abs(own - exact).max()
+    for size in (1, 20, 70) if target.kind.name == "cuda" else (1, 7):
+        prompts = torch.randint(1031, (size, 5), generator=torch.Generator().manual_seed(size))
+        lm.assert_as_accurate(generator, model, precise, prompts.tolist(), 5)
 
 
 _YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -81,7 +76,7 @@ _BANDS = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0
         (_BANDS | {"factor": 8.0, "original_max_position_embeddings": 64}, 512),
         (_BANDS | {"factor": 8.0, "original_max_position_embeddings": 8}, 128),
         ({"rope_type": "dynamic", "factor": 4.0}, 128),
-        (lm.FAMILIES["phi3"]["rope_parameters"] | {"factor": 2.0}, 64),
+        (lm.FAMILIES["phi3"]["rope_parameters"] | {"factor": 2.0}, 128),
     ],
 )
 def test_the_length_that_a_rope_type_reaches(rope, longest):

@@ -1,12 +1,11 @@
 """`TextGenerator`, the commands, and the folder between them."""
 
+import io
 import itertools
 import json
 import os
 import shutil
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -14,7 +13,7 @@ import torch
 from relax_blas import TextGenerator
 from relax_blas.cli import main
 from relax_blas.frontends.errors import ModelError
-from relax_blas.generation import chat, compiling, folder, sampling
+from relax_blas.generation import chat, compiling, folder
 from relax_blas.generation.detokenizer import Detokenizer
 from relax_blas.weights import save_weights
 from support import language_models as lm
@@ -105,49 +104,46 @@ def test_a_prompt_that_fills_the_cache_does_not_shorten_another(model, generator
 
 
 def test_more_prompts_than_a_batch_holds(model, generator):
-    count = folder.MAX_BATCH_SIZE + 1
+    count = folder.MAX_SEQUENCES + 1
     assert (
         lm.by_prompt(generator.tokens([[8]] * count, 3), count)
         == [lm.greedy(model, [8], 3)] * count
     )
 
 
-def test_a_seed_repeats_the_draws(generator):
-    def drawn(seed, **settings):
-        return list(generator.tokens([[5], [5]], 12, seed=seed, **{"temperature": 2.0} | settings))
-
-    assert drawn(0) == drawn(0) != drawn(1)
-    assert drawn(0, top_p=1e-6) == drawn(1, temperature=0) == drawn(2, temperature=1e-40)
-
-
-@pytest.mark.parametrize("temperature", [0, 2])
-def test_running_ahead_as_on_a_gpu_changes_no_token(generator, monkeypatch, temperature):
-    def drawn(**changes):
-        monkeypatch.setattr(generator, "_manifest", replace(generator._manifest, **changes))
-        steps = generator.tokens([[5, 6, 7], [9]], 12, temperature=temperature, seed=0)
-        return lm.by_prompt(steps, 2)
-
-    whole = drawn(end_tokens=[])
-    assert drawn(device="cuda") == whole
-    end = next(token for token in whole[0][2:-1] if token not in whole[1])
-    assert drawn(end_tokens=[end]) == [whole[0][: whole[0].index(end) + 1], whole[1]]
-
-
-def test_an_earlier_stream_ends_with_an_error(generator):
+def test_an_earlier_stream_goes_on_beside_a_later_call(model, generator):
     first = generator.tokens([[5]], 9)
-    next(first), generator.generate("a", 2)
-    with pytest.raises(RuntimeError, match="a later call"):
-        next(first)
+    taken = [next(first)]
+    assert generator.generate("a", 2) == reply(model, "a", 2)
+    assert lm.by_prompt([*taken, *first], 1) == [lm.greedy(model, [5], 9)]
 
 
-@pytest.mark.parametrize(("top_p", "kept"), [(1, 4), (0.85, 3), (0.75, 2), (0.1, 1)])
-def test_draws_follow_the_probabilities(top_p, kept):
-    probabilities, random = np.array([0.15, 0.5, 0.05, 0.3]), np.random.default_rng(0)
-    logits = (0.5 * np.log(probabilities) + 300).astype("float32")
-    drawn = [sampling.draw(logits, 0.5, top_p, random) for _ in range(4000)]
-    probabilities[np.argsort(-probabilities)[kept:]] = 0
-    shares = np.bincount(drawn, minlength=4) / len(drawn)
-    np.testing.assert_allclose(shares, probabilities / probabilities.sum(), rtol=0.2)
+def test_the_commands_settings(compiled, generator, capsys, monkeypatch):
+    settings = {"temperature": 2, "top_k": 30, "min_p": 0.01, "repetition_penalty": 1.2, "seed": 1}
+    flags = [x for name, value in settings.items() for x in (f"--{name}".replace("_", "-"), value)]
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "a"}]
+    whole = generator.generate(messages, 12, logit_bias={70: 4.0}, **settings)
+    flags += [
+        "--logit-bias",
+        "70=4",
+        "--system",
+        "s",
+        f"--stop={whole[-1]}",
+        "--max-new-tokens",
+        12,
+    ]
+    monkeypatch.setattr("sys.stdin", io.StringIO("a"))
+    assert main(list(map(str, ["generate", compiled, *flags]))) == 0
+    assert capsys.readouterr().out == whole.partition(whole[-1])[0] + "\n"
+
+
+def test_a_conversation_on_a_terminal(compiled, generator, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n\nb\n"))
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    assert main(["generate", str(compiled), "--max-new-tokens", "2"]) == 0
+    turns = [("user", "a"), ("assistant", first := generator.generate("a", 2)), ("user", "b")]
+    second = generator.generate([{"role": role, "content": text} for role, text in turns], 2)
+    assert capsys.readouterr().out == f"> {first}\n> > {second}\n> \n"
 
 
 def test_a_character_that_is_split_over_tokens_comes_whole():
@@ -174,6 +170,7 @@ def test_a_template_stays_in_its_sandbox(template):
         (["--prompt", "\udcff"], "UTF-8"),
         (["--prompt", "a", "--temperature", "-1"], "temperature"),
         (["--prompt", "a", "--top-p", "0"], "top-p"),
+        (["--prompt", "a", "--json-schema", "{"], "--json-schema"),
         (["--prompt", "a", "--max-length", "9"], "already compiled"),
     ],
 )
@@ -211,21 +208,6 @@ def test_the_weights_of_another_model_are_refused(compiled, tmp_path, capsys):
     assert_one_line(capsys, ["generate", path.parent, "--prompt", "a"], path.name, "checksum")
 
 
-def test_a_folder_of_format_1_opens(model, compiled, tmp_path):
-    old = shutil.copytree(compiled, tmp_path / "m")
-    with safetensors.safe_open(compiled / folder.WEIGHTS, "numpy") as file:
-        listing = {"relax_blas.parameters": file.metadata()["relax_blas.parameters"]}
-    tensors = safetensors.torch.load_file(compiled / folder.WEIGHTS)
-    safetensors.torch.save_file(tensors, old / folder.WEIGHTS, listing)
-    content = json.loads((old / folder.MANIFEST).read_text())
-    names = ["device", "max_length", "vocabulary", "caches"]
-    names += ["end_tokens", "chat_template", "special_tokens"]
-    sizes = {name: (old / name).stat().st_size for name in content["sizes"]}
-    content = {"format": 1, "sizes": sizes} | {name: content[name] for name in names}
-    (old / folder.MANIFEST).write_text(json.dumps(content))
-    assert TextGenerator(old).generate("a", 4) == reply(model, "a", 4)
-
-
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, capsys):
     (tmp_path / folder.MANIFEST).write_text('{"format": 3}')
     assert_one_line(capsys, ["generate", tmp_path, "--prompt", "a"], "format 3", "upgrade")
@@ -246,17 +228,12 @@ def test_an_overflow_is_an_error(target, tmp_path):
     for bad, temperature in itertools.product((all_nan, one_infinite), (0, 1)):
         with pytest.raises(ValueError, match="logits are not finite"):
             list(generator.tokens([[5], [5, bad]], 3, temperature=temperature))
-    batch = generator._batch
-    batch.prefill([[5], [6]])
-    for bad in (all_nan, one_infinite):  # A GPU runs the first step, and replays the second.
-        batch.set_tokens([bad, 5])
-        batch.decode()
-        assert [token == sampling.NO_TOKEN for token in batch.ask_tokens()()] == [True, False]
-        assert 0 <= batch._tokens.numpy().min() <= batch._tokens.numpy().max() < lm.VOCABULARY
-    # A library of format 1 returns only the logits.
-    batch.prefill([[all_nan], [6]])
-    del batch._results[1]
-    assert [token == sampling.NO_TOKEN for token in batch.ask_tokens()()] == [True, False]
+    # A later step, which a GPU launches before it has read the bad token's logits.
+    for bad in (all_nan, one_infinite):
+        good = generator.tokens([[5]], 9, logit_bias={6: 99})
+        with pytest.raises(ValueError, match="logits are not finite"):
+            generator.generate([[5]], 9, logit_bias={bad: 99})
+        assert lm.by_prompt(good, 1) == [[6] * 9]
 
 
 def _configured(**changes):

@@ -1,5 +1,6 @@
 """Quantized checkpoints, against the model whose weights are their dequantized values."""
 
+import copy
 import json
 
 import numpy as np
@@ -75,8 +76,6 @@ def test_rounding_is_to_the_nearest_code(tmp_path, kind, bits):
 
 @pytest.mark.parametrize(("family", "kind"), [("qwen3_moe", "int4"), exhaustive("llama", "fp8")])
 def test_the_command_rounds_and_offloads(target, tmp_path, capsys, family, kind):
-    from relax_blas.generation.steps import Batch
-
     model = lm.build(family, torch.float16, **WIDE, initializer_range=0.1, num_experts_per_tok=8)
     source, out = lm.save(model, tmp_path / "in"), tmp_path / "out"
     where = "llvm" if target.kind.name == "llvm" else str(target.attrs["arch"])
@@ -91,16 +90,7 @@ def test_the_command_rounds_and_offloads(target, tmp_path, capsys, family, kind)
         if hasattr(rounded[owner], f"{name}_codes"):
             weight.data = torch.from_numpy(formats.values_in(rounded[owner], name))
     exact.set_experts_implementation("eager")
-    batch = Batch(TextGenerator(out)._model, 1)
-    batch.prefill([PROMPT[:-1]])
-    logits = [batch.logits]
-    batch.set_tokens(PROMPT[-1:])
-    batch.decode()
-    with torch.no_grad():
-        wanted = exact(torch.tensor([PROMPT])).logits[0, -2:].numpy()
-        own = exact.half()(torch.tensor([PROMPT])).logits[0, -2:].double().numpy()
-    error = np.abs(np.concatenate([*logits, batch.logits]) - wanted).max()
-    assert error <= 2 * np.abs(own - wanted).max()
+    lm.assert_as_accurate(TextGenerator(out), copy.deepcopy(exact).half(), exact, [PROMPT], 3)
 
 
 @pytest.mark.parametrize(

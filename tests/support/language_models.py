@@ -81,10 +81,10 @@ def save(model, folder, **options):
     return folder
 
 
-def greedy(model, prompt, count):
+def greedy(model, prompt, count, **settings):
     ids = torch.tensor([prompt], device=model.device)
     results = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **settings
     )
     return results[0, len(prompt) :].tolist()
 
@@ -94,3 +94,20 @@ def by_prompt(steps, count):
     for index, token in steps:
         tokens[index].append(token)
     return tokens
+
+
+@torch.no_grad()
+def assert_as_accurate(generator, model, exact, prompts, count):
+    """The likeliest tokens' log-probabilities err at most twice as much as those of `model`."""
+    ours, theirs = [], []
+    for prompt, reply in zip(prompts, generator.generate(prompts, count, logprobs=20), strict=True):
+        ids = torch.tensor([prompt + reply.tokens[:-1]])
+        own, wanted = (
+            x(ids).logits[0, len(prompt) - 1 :].double().log_softmax(1) for x in (model, exact)
+        )
+        theirs.append((own - wanted).abs().max())
+        for token, top, row in zip(reply.tokens, reply.top_logprobs, wanted, strict=True):
+            assert token == next(iter(top))
+            ours += [abs(value - row[each]) for each, value in top.items()]
+            ours.append(abs(top[token] - row.max()))
+    assert max(ours) <= 2 * max(theirs)

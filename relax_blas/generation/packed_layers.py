@@ -1,0 +1,175 @@
+"""Makes a `transformers` model run on the packed tokens of many sequences, as a batch of one.
+
+Its attention goes through `AttentionInterface` to the paged operator. Its masks are never built:
+a `_Mask` says what each would have been.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.cache_utils import Cache, DynamicLayer
+
+from ..frontends.errors import ModelError
+from ..frontends.torch.aten.paged_attention import paged_attention
+from ..frontends.torch.aten.translator import dtype_name
+
+_IMPLEMENTATION = "relax_blas"
+# The parts of which `masking_utils` composes the masks that the paged operator has.
+_CAUSAL = {"and_masks", "causal_mask_function"}
+_WINDOW, _CHUNK = "sliding_window_overlay", "chunked_overlay"
+# Tensors that models pass on to any attention, and that eager attention does not read.
+_UNREAD = {"position_ids", "cache_position", "token_type_ids"}
+
+
+class _Mask(NamedTuple):
+    parts: frozenset[str]
+    local_size: int | None
+
+
+class Layer(NamedTuple):
+    """What an attention layer keeps in the cache."""
+
+    window: int | None
+    dtype: str
+    heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass
+class Packing:
+    """The tensors of one run of the model. Without `pages`, the run only lists its `layers`."""
+
+    max_length: int
+    # As `step_inputs` names them.
+    inputs: dict[str, torch.Tensor]
+    # For each layer its keys' pages, its values', and the number of its page table.
+    pages: list[tuple[torch.Tensor, torch.Tensor, int]] | None = None
+    layers: list[Layer] = field(default_factory=list)
+    # The key and the value that each of `layers` wrote.
+    written: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+
+
+PACKING: ContextVar[Packing] = ContextVar("packing")
+
+
+class _PassThroughLayer(DynamicLayer):
+    def __init__(self, offsets: torch.Tensor) -> None:
+        super().__init__()
+        self._offsets = offsets
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_args: Any, **_options: Any) -> Any:
+        return keys, values
+
+    def get_seq_length(self) -> torch.Tensor:
+        """A model that ignores `position_ids` adds this to an `arange`, and so gets them anyway."""
+        return self._offsets
+
+    def get_mask_sizes(self, *_: Any) -> tuple[Any, int]:
+        return self._offsets.shape[0], 0
+
+
+def cache_argument(model: Any) -> str:
+    """transformers is renaming `past_key_values` to `cache`."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def pass_through_cache(offsets: torch.Tensor) -> Cache:
+    """It stores nothing, as attention writes to the pages itself."""
+    cache = Cache(layer_class_to_replicate=lambda: _PassThroughLayer(offsets))
+    cache.layers.append(_PassThroughLayer(offsets))
+    cache.get_seq_length = lambda *_, **__: offsets
+    return cache
+
+
+def _parts_of(function: Any) -> Iterator[str]:
+    yield function.__qualname__.partition(".")[0]
+    for cell in function.__closure__ or ():
+        held = cell.cell_contents
+        for each in filter(inspect.isfunction, held if isinstance(held, tuple | list) else [held]):
+            yield from _parts_of(each)
+
+
+def _mask(*_: Any, mask_function: Any, local_size: int | None = None, **_others: Any) -> _Mask:
+    return _Mask(frozenset(_parts_of(mask_function)), local_size)
+
+
+def _reach(mask: Any, max_length: int) -> tuple[int | None, int | None]:
+    """The window and the chunk. One that every sequence fits into is none."""
+    if not isinstance(mask, _Mask):
+        raise ModelError("its attention has a mask of its own")
+    others = mask.parts - _CAUSAL
+    if "causal_mask_function" not in mask.parts or others not in ({_WINDOW}, {_CHUNK}, set()):
+        raise ModelError("its attention's mask is not causal, a window or chunks")
+    size = mask.local_size if (mask.local_size or max_length) < max_length else None
+    return (size if _WINDOW in others else None), (size if _CHUNK in others else None)
+
+
+def _attention(
+    _module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """From [1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]."""
+    packing = PACKING.get()
+    if unknown := {name for name, x in others.items() if torch.is_tensor(x)} - _UNREAD:
+        raise ModelError(f"its attention takes {min(unknown)}")
+    window, chunk = _reach(attention_mask, packing.max_length)
+    layer = Layer(window, dtype_name(query.dtype), key.shape[1], key.shape[3], value.shape[3])
+    # A layer that is given an earlier one's keys and values shares its pages.
+    pairs = zip(packing.written, packing.layers, strict=True)
+    same = [k is key and v is value and own == layer for (k, v), own in pairs]
+    index = same.index(True) if any(same) else len(same)
+    if not any(same):
+        packing.layers.append(layer)
+        packing.written.append((key, value))
+    if packing.pages is None:
+        return query.new_empty(1, query.shape[2], query.shape[1], layer.value_dim), None
+    (*pages, group), inputs = packing.pages[index], packing.inputs
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(query.dtype) for x in (query, key, value))
+    result = paged_attention(
+        query,
+        *((None, None) if any(same) else (key, value)),
+        *pages,
+        inputs[f"slots_{group}"],
+        inputs[f"page_table_{group}"],
+        inputs["query_starts"],
+        inputs["lengths"],
+        scale=None if scaling is None else float(scaling),
+        window=window,
+        chunk=chunk,
+        softcap=softcap or None,
+        sinks=s_aux,
+    )
+    return result[None], None
+
+
+transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
+transformers.AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
+
+
+@contextlib.contextmanager
+def packed_layers(model: Any) -> Iterator[None]:
+    """Within it, the model must be called with `PACKING` set."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    distinct = {id(x): x for x in configs if isinstance(x, transformers.PreTrainedConfig)}
+    earlier = [(config, config._attn_implementation) for config in distinct.values()]
+    try:
+        for config, _ in earlier:
+            config._attn_implementation = _IMPLEMENTATION
+        yield
+    finally:
+        for config, implementation in earlier:
+            config._attn_implementation = implementation
