@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 from ...descriptions.attention import Attention
 from ...descriptions.conv import Conv
 from ...descriptions.gemm import Gemm
+from ...descriptions.paged_attention import PagedAttention
 from ...descriptions.rows import Rows
 from ...host import libraries, run_as
 from ..base import Backend, Job, Lowered
 from . import compiler
 from .attention.generator import AttentionGenerator
+from .attention.paged import PagedAttentionGenerator
 from .depthwise import DepthwiseGenerator
 from .gemm.generator import GemmGenerator
 from .generator import Generator, built
@@ -28,6 +30,7 @@ class Cutlass(Backend):
     implementations: ClassVar[Mapping[str, Generator[Any]]] = {
         Gemm.kind: GemmGenerator(),
         Attention.kind: AttentionGenerator(),
+        PagedAttention.kind: PagedAttentionGenerator(),
         Conv.kind: DepthwiseGenerator(),
         Rows.kind: RowsGenerator(),
     }

@@ -1,7 +1,8 @@
 // Embeds the file "kernel.cubin" in the host code of a generated kernel, and loads it.
 //
 // Such a source is compiled twice: into the cubin, and then as plain C++. nvcc's own host pass
-// would read CuTe a second time, and double the compile time. A shared object holds one kernel.
+// would read CuTe a second time, and double the compile time. Each kernel of a shared object has
+// its own type of parameters.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -15,7 +16,8 @@ extern "C" __attribute__((visibility("hidden"))) const char relax_blas_cubin[];
 namespace relax_blas::abi {
 
 // Loads the kernel on first use, and grants it its shared memory on each device.
-inline cudaError_t Prepare(const char* name, int device, int shared_bytes, cudaKernel_t& kernel) {
+template <typename Params>
+cudaError_t Prepare(const char* name, int device, int shared_bytes, cudaKernel_t& kernel) {
   static std::mutex mutex;
   static cudaKernel_t loaded = nullptr;
   static uint64_t prepared_devices = 0;

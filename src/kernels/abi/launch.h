@@ -40,7 +40,7 @@ const char* Enqueue(const Call& call, const char* name, const Grid& grid, Params
                                                      : 1u};
   cudaKernel_t kernel;
   void* arguments[] = {&params};
-  cudaError_t error = Prepare(name, call.device, grid.shared_bytes, kernel);
+  cudaError_t error = Prepare<Params>(name, call.device, grid.shared_bytes, kernel);
   if (!error) error = cudaLaunchKernelExC(&config, kernel, arguments);
   return error ? cudaGetErrorString(error) : nullptr;
 }

@@ -1,8 +1,10 @@
-// The problem that both attention kernels solve, and the arguments from which the host makes it.
+// The problem that every attention kernel solves, and the arguments from which the host makes it.
 //
 // relax_blas/descriptions/attention.py defines the operation. `C` is the `Config` that
 // relax_blas/backends/generated/attention/generator.py writes.
 #pragma once
+
+#include <type_traits>
 
 #include "kernels/abi/arguments.h"
 #include "kernels/math/elements.h"
@@ -83,6 +85,22 @@ struct Bound {
   bool is_upper;
 };
 
+// The tensors and the mask of relax_blas/descriptions/paged_attention.py.
+struct PagedCache {
+  Tensor slots, page_table, query_starts, lengths, slopes;
+  int64_t pages;
+  int window, chunk;  // kMaxIndex and zero if there is none.
+  bool causal;
+};
+
+// The bytes of one key and its value.
+template <typename C>
+constexpr int kCachedBytes = (C::kHeadDim + C::kHeadDimV) * SizeOf(C::kCache);
+
+// A partial result of output.cuh, padded to 16 bytes.
+template <typename C>
+constexpr int kPartialFloats = C::kHeadDimV + 4;
+
 template <typename C>
 struct Problem {
   int sequences, heads, queries, keys;
@@ -93,6 +111,31 @@ struct Problem {
   BiasTensor biases[C::kBiasTensors + !C::kBiasTensors];
   BoolMask bool_masks[C::kBoolMasks + !C::kBoolMasks];
   Bound bounds[C::kBounds + !C::kBounds];
+  std::conditional_t<C::kPaged, PagedCache, char> cache;
+
+#ifdef __CUDACC__
+  // These need `C::kPaged`. What they read is clamped, so that bad indices cause no fault.
+  __device__ int SlotOf(int token) const { return ReadInteger(cache.slots, token); }
+  __device__ int StartOf(int sequence) const {
+    return max(min(ReadInteger(cache.query_starts, sequence), queries), 0);
+  }
+  __device__ int LengthOf(int sequence) const {
+    return max(min(ReadInteger(cache.lengths, sequence), keys), 0);
+  }
+  __device__ int PageOf(int sequence, unsigned key) const {
+    return ReadInteger(cache.page_table, sequence, key / C::kPageSize);
+  }
+  // Among the rows of all pages and KV heads.
+  __device__ int64_t RowOf(unsigned page, int kv_head, unsigned key) const {
+    const unsigned own = min(page, unsigned(cache.pages - 1)) * (heads / C::kGroup) + kv_head;
+    return own * C::kPageSize + key % C::kPageSize;
+  }
+
+ private:
+  __device__ static int ReadInteger(const Tensor& x, int row, int column = 0) {
+    return *reinterpret_cast<const int*>(x.At(row, column, 0));
+  }
+#endif
 };
 
 // The generator fills `problem`, except for the fields that `MakeProblem` derives from the others.

@@ -24,7 +24,7 @@ class Scorer {
  public:
   using Tile = float[kKeys / 2];
 
-  // The warp's 16 rows start at `first_row` of the block.
+  // A whole warp calls each method. Its 16 rows start at `first_row` of the block.
   __device__ Scorer(const Problem<C>& problem, const QueryBlock& block, const Span& span,
                     int first_row)
       : problem_(problem), sequence_(block.sequence), span_(span) {
@@ -32,6 +32,10 @@ class Scorer {
     for (int r = 0; r < 2; ++r) {
       const int row = fragment::Row(first_row, r);
       head_[r] = block.Head(row), query_[r] = block.Query(row), row_keys_[r] = span.attended;
+      if constexpr (C::kPaged) {
+        row_keys_[r].Intersect(KeysAt(problem, query_[r] + span.shift));
+        if (problem.SlotOf(query_[r]) < 0) row_keys_[r].end = 0;
+      }
 #pragma unroll
       for (int i = 0; i < C::kBounds; ++i) {
         const Bound& bound = problem.bounds[i];
@@ -52,9 +56,12 @@ class Scorer {
         }
       }
     }
+    interior_ = {__reduce_max_sync(kAllLanes, max(row_keys_[0].begin, row_keys_[1].begin)),
+                 __reduce_min_sync(kAllLanes,
+                                   PerScore() ? INT_MIN : min(row_keys_[0].end, row_keys_[1].end))};
   }
 
-  // A whole warp calls this. The tile's first column is key `start`, which may be negative.
+  // The tile's first column is key `start`, which may be negative.
   __device__ void Apply(Tile& x, int start) const {
     if constexpr (C::kHasSoftcap) {
       const float inner = problem_.scale / problem_.softcap;
@@ -65,9 +72,8 @@ class Scorer {
       for (float& score : x) score *= problem_.scale;
     }
     AddBiases(x, start);
-    const bool is_boundary = max(row_keys_[0].begin, row_keys_[1].begin) > start ||
-                             min(row_keys_[0].end, row_keys_[1].end) < start + kKeys;
-    if (__any_sync(kAllLanes, is_boundary || PerScore())) ApplyMask(x, start);
+    if constexpr (C::kHasSlopes) AddAlibi(x, start);
+    if (start < interior_.begin || start + kKeys > interior_.end) ApplyMask(x, start);
     if constexpr (C::kRounding != Element::kF32) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 2) {
@@ -102,6 +108,18 @@ class Scorer {
     if constexpr (kBias < C::kBiases) {
       BiasTile<C, kKeys, kBias>(problem_, sequence_, head_, query_, start).AddTo(x);
       AddBiases<kBias + 1>(x, start);
+    }
+  }
+
+  __device__ void AddAlibi(Tile& x, int start) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float slope = ReadFloat(C::kSlopes, problem_.cache.slopes.At(head_[r], 0, 0));
+      const float age = query_[r] + span_.shift - start - fragment::Column(0);
+#pragma unroll
+      for (int c = 0; c < kThreadColumns; ++c) {
+        x[fragment::Register(r, c)] -= slope * fabsf(age - fragment::ColumnOffset(c));
+      }
     }
   }
 
@@ -166,6 +184,8 @@ class Scorer {
   // For each of the thread's two rows. It attends to no key outside `row_keys_`.
   int head_[2], query_[2];
   Range row_keys_[2];
+  // Tiles within these keys need no mask, in any row of the warp.
+  Range interior_;
 };
 
 }  // namespace relax_blas::attention

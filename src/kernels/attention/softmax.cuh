@@ -3,6 +3,9 @@
 // Each row keeps `row_max`, its largest score so far, and `row_sum`, the sum of its exponentials
 // e^(score - row_max). When row_max grows, row_sum and the output's accumulators are rescaled to
 // match. A row that is all -inf has a row_sum of zero, and a NaN or +inf makes it NaN.
+//
+// With `C::kLazyRescale`, as in FlashAttention-4, row_max stays as it is until an exponential would
+// pass 2^8. Most tiles then need no rescaling.
 #pragma once
 
 #include "kernels/attention/scores.cuh"
@@ -43,9 +46,8 @@ class OnlineSoftmax {
  public:
   __device__ explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
-  // Replaces a tile's scores with e^(score - row_max).
   template <int kCount>
-  __device__ void Update(float (&scores)[kCount]) {
+  __device__ void UpdateMax(const float (&scores)[kCount]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float row_max = row_max_[r];
@@ -56,30 +58,36 @@ class OnlineSoftmax {
       }
       row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 1));
       row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 2));
-      const float base = row_max == -INFINITY ? 0 : row_max;
-      const float scale_log2 = C::kScaleInSoftmax ? scale_ * kLog2E : kLog2E;
-      // Scaling before subtracting makes the exponent one FMA. It would overflow on a score near
-      // the lowest float, so it is only for kernels without biases or fills.
-      const float offset = __fmul_rn(base, scale_log2);
-      rescale_[r] = Exp2(C::kScaleInSoftmax ? __fmul_rn(row_max_[r], scale_log2) - offset
-                                            : (row_max_[r] - base) * scale_log2);
+      if (C::kLazyRescale && (row_max - row_max_[r]) * ScaleLog2() <= 8) row_max = row_max_[r];
+      const float previous = row_max_[r];
       row_max_[r] = row_max;
-      float row_sum = row_sum_[r] * rescale_[r];
-#pragma unroll
-      for (int c = 0; c < kCount / 2; c += 2) {
-        float* pair = scores + fragment::Register(r, c);
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          pair[j] = Exp2(C::kScaleInSoftmax ? fmaf(pair[j], scale_log2, -offset)
-                                            : (pair[j] - base) * scale_log2);
-        }
-        row_sum += pair[0] + pair[1];
-      }
-      row_sum_[r] = row_sum;
+      rescale_[r] = Exp2(C::kScaleInSoftmax ? __fmul_rn(previous, ScaleLog2()) - Offset(r)
+                                            : (previous - Base(r)) * ScaleLog2());
     }
   }
 
-  // Brings the output's accumulators from the previous row_max to that of the last `Update`.
+  // Whether the last `UpdateMax` calls for a `Rescale`, in this thread's rows.
+  __device__ bool HasGrown() const { return rescale_[0] != 1 || rescale_[1] != 1; }
+
+  // After `UpdateMax`, replaces the tile's scores with e^(score - row_max).
+  template <int kCount>
+  __device__ void Exponentiate(float (&scores)[kCount]) {
+    row_sum_[0] *= rescale_[0], row_sum_[1] *= rescale_[1];
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const int r = fragment::RowOfRegister(i);
+#pragma unroll
+      for (int j = i; j < i + 2; ++j) {
+        // Scaling before subtracting makes the exponent one FMA. It would overflow on a score near
+        // the lowest float, so it is only for kernels without biases or fills.
+        scores[j] = Exp2(C::kScaleInSoftmax ? fmaf(scores[j], ScaleLog2(), -Offset(r))
+                                            : (scores[j] - Base(r)) * ScaleLog2());
+      }
+      row_sum_[r] += scores[i] + scores[i + 1];
+    }
+  }
+
+  // Brings the output's accumulators from the previous row_max to that of the last `UpdateMax`.
   template <int kCount>
   __device__ void Rescale(float (&acc_o)[kCount]) const {
 #pragma unroll
@@ -93,6 +101,10 @@ class OnlineSoftmax {
   }
 
  private:
+  __device__ float ScaleLog2() const { return C::kScaleInSoftmax ? scale_ * kLog2E : kLog2E; }
+  __device__ float Base(int r) const { return row_max_[r] == -INFINITY ? 0 : row_max_[r]; }
+  __device__ float Offset(int r) const { return __fmul_rn(Base(r), ScaleLog2()); }
+
   const float scale_;
   // `row_sum_` covers only this thread's columns, until `Finalize` adds up the quad's.
   float row_max_[2] = {-INFINITY, -INFINITY}, row_sum_[2] = {0, 0}, rescale_[2];

@@ -44,7 +44,17 @@ struct Span {
   uint32_t per_score;
   // The bounds with key positions that, within `attended`, equal the keys' indices.
   uint32_t by_index;
+  // With a paged cache: a query's position, less its index.
+  int shift;
 };
+
+// The keys of a paged cache that a query at this position attends to, if they exist.
+template <typename C>
+__device__ Range KeysAt(const Problem<C>& problem, int position) {
+  const PagedCache& cache = problem.cache;
+  const int first = cache.chunk ? position / cache.chunk * cache.chunk : 0;
+  return {max(max(position - cache.window + 1, first), 0), cache.causal ? position + 1 : INT_MAX};
+}
 
 // The rows of one tile of Q: `rows` of them from `first_row`, in a matrix that packs the queries of
 // `heads` consecutive heads, with the head varying fastest. Rows past the end repeat the last one.

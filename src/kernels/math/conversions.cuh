@@ -10,6 +10,16 @@
 
 namespace relax_blas {
 
+// For chips before sm_89, which have no instruction for it.
+__device__ inline uint32_t EncodeE4M3(float x) {
+  const float magnitude = fminf(fabsf(x), 448);
+  const uint32_t bits = __float_as_uint(magnitude);
+  const uint32_t normal = (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  // The sum's last bit has the value of the smallest subnormal.
+  const uint32_t subnormal = __float_as_uint(magnitude + 0x1p14f) & 15;
+  return x != x ? 0x7f : (magnitude < 0x1p-6f ? subnormal : normal) | __float_as_uint(x) >> 31 << 7;
+}
+
 __device__ inline float Upcast(Element element, uint16_t bits) {
   if (element == Element::kBF16) return __uint_as_float(uint32_t{bits} << 16);
   float value;
@@ -38,7 +48,11 @@ __device__ uint32_t Pack(float first, float second) {
   } else if constexpr (kElement == Element::kI8 || kElement == Element::kU8) {
     wide = LowByte(first) | LowByte(second) << 8;
   } else if constexpr (kElement == Element::kE4M3) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+    wide = EncodeE4M3(first) | EncodeE4M3(second) << 8;
+#else
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(narrow) : "f"(second), "f"(first));
+#endif
   } else {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(narrow) : "f"(second), "f"(first));
   }

@@ -29,6 +29,11 @@ def compiled(cutlass, build, tactic):
         ("cache", "prefill 192x128 turns"),
         ("cache", "sm80 16x32/2 s2 r2"),
         ("head_dim_256", "prefill 128x64"),
+        ("f16", "sm80 128x64/1 s1.5 r2 w32"),
+        ("head_dim_80_96", "sm80 128x32/1 s1 r2 w32"),
+        ("cache", "sm80 128x64/1 s2 r2 w32"),
+        ("masked_bias", "sm80 128x64/1 s2 r1"),
+        ("head_dim_256", "sm80 64x32/1 s1.5 r2"),
     ],
 )
 def test_tactics(cutlass, case, tactic):

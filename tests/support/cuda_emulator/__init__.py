@@ -114,8 +114,11 @@ class Emulator:
 
     def _library(self, text):
         if text not in self._libraries:
-            kernel = re.search(r"(\w+)\(const __grid_constant__ (.*) params\)", text)
-            run = f'extern "C" void RunKernel(const void* x) {{ {kernel[1]}(*({kernel[2]}*)x); }}'
+            kernels = re.findall(r"(\w+)\(const __grid_constant__ (.*) params\)", text)
+            run = "".join(
+                f'if (!strcmp(name, "{name}")) {name}(*({kind}*)x);' for name, kind in kernels
+            )
+            run = f'extern "C" void RunKernel(const char* name, const void* x) {{ {run} }}'
             namespace = re.search(r"^namespace \S+", text, re.MULTILINE)[0]
             device = f'#include "device.h"\n{text}\n{namespace} {{ {run} }}\n'
             (self._folder / "device.cc").write_text(device)
@@ -201,6 +204,11 @@ class Emulator:
 
         def run(*arrays, sm_count=132):
             options["sm_count"] = sm_count
-            return [result.numpy() for result in main(*map(tvm.runtime.tensor, arrays))]
+            tensors = (
+                tvm.runtime.tensor(x) if isinstance(x, np.ndarray | np.generic) else x
+                for x in arrays
+            )
+            results = main(*tensors)
+            return results if hasattr(results, "numpy") else [x.numpy() for x in results]
 
         return run

@@ -91,6 +91,7 @@ inline uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selector) {
 // Fibers switch only at barriers.
 inline int atomicAdd(int* x, int y) { return (*x += y) - y; }
 
+inline void __threadfence() {}
 inline void __syncwarp() { emulator::Exchange("", 0); }
 inline void __syncthreads() { emulator::SyncThreads(); }
 inline void* __cluster_map_shared_rank(void* x, unsigned rank) {

@@ -4,7 +4,7 @@
 // that no tile covers stays NaN, and one that is covered twice becomes +inf.
 #pragma once
 
-#include "kernels/attention/hopper/schedule.h"
+#include "kernels/attention/schedule.h"
 #ifdef __CUDACC__
 #include "kernels/attention/hopper/scheduler.cuh"
 #include "kernels/attention/scores.cuh"
@@ -63,7 +63,7 @@ template <typename C>
 const char* Launch(const abi::Call& call, const Arguments<C>& arguments) {
   Params<C> params{};
   Problem<C>& p = params.problem;
-  if (!MakeProblem(arguments, p) || !MakeSchedule(p, params.schedule)) return kTooLarge;
+  if (!MakeProblem(arguments, p) || !MakeSchedule(p, 1, params.schedule)) return kTooLarge;
   const int64_t bytes = sizeof(float) * p.sequences * p.heads * p.queries * p.keys;
   params.scores = static_cast<float*>(call.workspace(call.context, bytes));
   const dim3 blocks(std::min(params.schedule.items, call.sm_count));

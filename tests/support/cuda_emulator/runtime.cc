@@ -13,10 +13,13 @@
 #undef gridDim
 #undef blockDim
 
+// The kernels' source ends with this.
+extern "C" void RunKernel(const char* name, const void* params);
+
 namespace emulator {
 namespace {
 
-using Kernel = void (*)(const void* params);
+using Kernel = const char*;  // Its name.
 constexpr size_t kStackBytes = 64 << 10;
 
 struct Barrier {
@@ -66,7 +69,7 @@ void Wait(Barrier& barrier, unsigned count) {
 }
 
 void RunFiber() {
-  cta->kernel(cta->params);
+  RunKernel(cta->kernel, cta->params);
   cta->running->done = cta->progressed = true;
   _longjmp(cta->scheduler, 1);
 }
@@ -140,10 +143,8 @@ extern "C" {
 // The grid and the cluster's size of each launch since the count was last cleared.
 unsigned launch_count, launches[8][2];
 
-// The kernel's source ends with this.
-void RunKernel(const void* params);
-
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void** arguments) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                void** arguments) {
   unsigned size = 1;
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     const cudaLaunchAttribute& attribute = config->attrs[i];
@@ -160,7 +161,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, v
   cudaError_t error = cudaSuccess;
   for (unsigned rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&, rank] {
-      if (!emulator::RunCtas(*config, RunKernel, arguments[0], cluster, rank, size)) {
+      if (!emulator::RunCtas(*config, static_cast<const char*>(kernel), arguments[0], cluster, rank,
+                             size)) {
         error = cudaErrorLaunchTimeout;
       }
     });
@@ -177,7 +179,10 @@ cudaError_t cudaLibraryLoadData(cudaLibrary_t*, const void*, cudaJitOption*, voi
                                 cudaLibraryOption*, void**, unsigned) {
   return cudaSuccess;
 }
-cudaError_t cudaLibraryGetKernel(cudaKernel_t*, cudaLibrary_t, const char*) { return cudaSuccess; }
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t, const char* name) {
+  *kernel = cudaKernel_t(name);
+  return cudaSuccess;
+}
 cudaError_t cudaKernelSetAttributeForDevice(cudaKernel_t, cudaFuncAttribute, int, int) {
   return cudaSuccess;
 }

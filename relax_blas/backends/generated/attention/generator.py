@@ -18,9 +18,7 @@ from . import biases, tactics
 _DTYPES = (*HALF, "float32")
 _MAX_HEAD_DIM = 256
 
-_HOPPER, _SM80 = (
-    Kernel(f"attention/{x}", "Layout<Config>::kThreads, 1") for x in ("hopper", "sm80")
-)
+LAUNCH_BOUNDS = "Layout<Config>::kThreads, Config::kResidentBlocks"
 _MMAS = """\
 #ifdef __CUDACC__
   using MmaQK = gmma::MMA_64x{keys}x16_F32{element}{element}_SS<gmma::Major::K, gmma::Major::K>;
@@ -44,7 +42,7 @@ class AttentionGenerator(Generator[Attention]):
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
         head_dims, per_chunk = (
             (attention.head_dim, attention.value_head_dim),
-            16 // itemsize(attention.query.dtype),
+            16 // itemsize(attention.key.dtype),
         )
         if any(size > _MAX_HEAD_DIM or size % per_chunk for size in head_dims):
             return f"the size of a head must be a multiple of {per_chunk}, up to {_MAX_HEAD_DIM}"
@@ -76,54 +74,65 @@ class AttentionGenerator(Generator[Attention]):
 
     def source(self, attention: Attention, architecture: str, tactic: str) -> Source:
         chosen = tactics.parse(tactic)
-        constants = _constants(attention) | {"kBlockM": chosen.rows, "kBlockN": chosen.keys}
-        if isinstance(chosen, tactics.Prefill):
-            constants["kPingpong"] = chosen.pingpong
-            width, element = (
-                ceil_div(attention.value_head_dim, 64) * 64,
-                ELEMENTS[attention.query.dtype],
-            )
-            kernel, mmas = _HOPPER, _MMAS.format(keys=chosen.keys, width=width, element=element)
-        else:
-            constants |= {
-                "kKeyWarps": chosen.key_warps,
-                "kStages": chosen.stages,
-                "kResidentBlocks": chosen.resident,
-            }
-            kernel, mmas = _SM80, ""
-        text = kernel.text(
-            tactic, constants, biases.members(attention) + mmas, self.arguments(attention)
-        )
+        kernel = Kernel(f"attention/{chosen.folder}", LAUNCH_BOUNDS)
+        text = kernel.text(tactic, *config(attention, chosen), fields(attention))
         return Source(text, architecture, embeds_cubin=True)
 
     def arguments(self, attention: Attention) -> Fields:
-        mask = attention.mask
-        bounds = [*((x, False) for x in mask.first), *((x, True) for x in mask.last)]
-        problem = {
-            "scale": float(attention.scale),
-            "softcap": float(attention.cap or 0),
-            "fill": float(mask.fill or 0),
-            "query": attention.query,
-            "key": attention.key,
-            "value": attention.value,
-            "output": attention.output,
-            "sinks": attention.sinks,
-            "biases": biases.operands(attention),
-            "bool_masks": [{"values": x.operand, "inverted": x.hides} for x in mask.flags],
-            "bounds": [
-                {"query_positions": x.positions, "key_positions": x.key_positions, "is_upper": up}
-                for x, up in bounds
-            ],
-        }
-        return {
-            "sequences": attention.batch[0],
-            "heads": attention.batch[1],
-            "queries": attention.m,
-            "keys": attention.keys,
-            "group": attention.group,
-            "offset_terms": [bound.offset for bound, _ in bounds],
-            "problem": problem,
-        }
+        return fields(attention)
+
+
+def fields(attention: Attention, **more: object) -> Fields:
+    """Those of `Arguments` in src/kernels/attention/problem.h, with `more` in its `problem`."""
+    mask = attention.mask
+    bounds = [*((x, False) for x in mask.first), *((x, True) for x in mask.last)]
+    problem = {
+        "scale": float(attention.scale),
+        "softcap": float(attention.cap or 0),
+        "fill": float(mask.fill or 0),
+        "query": attention.query,
+        "key": attention.key,
+        "value": attention.value,
+        "output": attention.output,
+        "sinks": attention.sinks,
+        "biases": biases.operands(attention),
+        "bool_masks": [{"values": x.operand, "inverted": x.hides} for x in mask.flags],
+        "bounds": [
+            {"query_positions": x.positions, "key_positions": x.key_positions, "is_upper": up}
+            for x, up in bounds
+        ],
+    }
+    return {
+        "sequences": attention.batch[0],
+        "heads": attention.batch[1],
+        "queries": attention.m,
+        "keys": attention.keys,
+        "group": attention.group,
+        "offset_terms": [bound.offset for bound, _ in bounds],
+        "problem": problem | more,
+    }
+
+
+def config(
+    attention: Attention, tactic: tactics.Prefill | tactics.Sm80
+) -> tuple[dict[str, object], str]:
+    """The constants of a kernel's `Config`, and the C++ of its other members."""
+    constants = _constants(attention) | {"kBlockM": tactic.rows, "kBlockN": tactic.keys}
+    members = biases.members(attention)
+    if isinstance(tactic, tactics.Prefill):
+        constants |= {"kPingpong": tactic.pingpong, "kResidentBlocks": 1, "kLazyRescale": False}
+        width = ceil_div(attention.value_head_dim, 64) * 64
+        element = ELEMENTS[attention.query.dtype]
+        return constants, members + _MMAS.format(keys=tactic.keys, width=width, element=element)
+    constants |= {
+        "kWarpRows": tactic.warp_rows,
+        "kKeyWarps": tactic.key_warps,
+        "kSlots": int(2 * tactic.stages),
+        "kResidentBlocks": tactic.resident,
+        "kLazyRescale": True,
+        "kInterleaves": True,
+    }
+    return constants, members
 
 
 def _constants(attention: Attention) -> dict[str, object]:
@@ -139,6 +148,9 @@ def _constants(attention: Attention) -> dict[str, object]:
     zero_rows = "FullyMasked" if attention.zeroes_empty_rows else "None"
     return {
         "kElement": element(dtype),
+        "kCache": element(attention.key.dtype),
+        "kPaged": False,
+        "kHasSlopes": False,
         "kOutput": element(attention.output.dtype),
         "kHeadDim": attention.head_dim,
         "kHeadDimV": attention.value_head_dim,

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from itertools import product
+from typing import ClassVar
 
 from ....descriptions.attention import Attention
 from ....descriptions.dtypes import HALF, itemsize
 from ....descriptions.sizes import ONE, ZERO, ceil_div
+from ....host.arch import shared_memory_bytes
 
-# The shared memory of a CTA, in KiB. The other architectures allow 99.
-_SHARED_MEMORY = {"sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227}
 _DECODE_QUERIES = 16
+# What a CTA takes of an SM's shared memory besides its tiles: the driver's share, and variables.
+_RESERVED_BYTES, _STATIC_BYTES = 1024, 512
 
 
 @dataclass(frozen=True)
 class Prefill:
     """The Hopper kernel. With `pingpong`, its warpgroups take turns at the tensor cores."""
+
+    folder: ClassVar[str] = "hopper"
 
     rows: int
     keys: int
@@ -28,39 +33,49 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Sm80:
-    """The split-KV kernel. `key_warps` warps divide the keys of each tile."""
+    """The kernel on mma.sync. Each warp has `warp_rows`, and `key_warps` divide a tile's keys."""
+
+    folder: ClassVar[str] = "sm80"
 
     rows: int
     keys: int
     key_warps: int
-    stages: int
-    # The keys are split until each SM has this many CTAs.
+    # A tile of K, or one of V, is half a stage.
+    stages: float
+    # The CTAs on each SM. The keys are split until there are so many.
     resident: int
+    warp_rows: int = 16
 
     def __str__(self) -> str:
-        return f"sm80 {self.rows}x{self.keys}/{self.key_warps} s{self.stages} r{self.resident}"
+        tile = f"sm80 {self.rows}x{self.keys}/{self.key_warps} s{self.stages:g} r{self.resident}"
+        return tile if self.warp_rows == 16 else f"{tile} w{self.warp_rows}"
 
-    def shared_bytes(self, attention: Attention) -> int:
-        """As src/kernels/attention/sm80/layout.h lays it out."""
-        key, value = (
-            ceil_div(head_dim, 16) * 16 * itemsize(attention.query.dtype) + 16
-            for head_dim in (attention.head_dim, attention.value_head_dim)
-        )
-        partials = self.rows * self.key_warps * (attention.value_head_dim + 4) * 4
-        return max(self.rows * key + self.stages * self.keys * (key + value), partials)
+    def fits(self, attention: Attention, architecture: str) -> bool:
+        """As src/kernels/attention/sm80/layout.h lays out its shared memory."""
+
+        def pitch(columns: int, dtype: str) -> int:
+            padded = ceil_div(ceil_div(columns, 16) * 16 * itemsize(dtype), 32) * 32
+            return padded if dtype != "float32" and padded % 128 == 0 else padded + 16
+
+        widths = attention.head_dim, attention.value_head_dim
+        slot = self.keys * max(pitch(width, attention.key.dtype) for width in widths)
+        loaded = self.rows * pitch(widths[0], attention.query.dtype) + 2 * self.stages * slot
+        partials = self.rows * self.key_warps * (widths[1] + 4) * 4 * (self.key_warps > 1)
+        size = max(loaded, partials) + _RESERVED_BYTES + _STATIC_BYTES
+        return self.resident * size <= shared_memory_bytes(architecture) + _RESERVED_BYTES
 
 
 def parse(tactic: str) -> Prefill | Sm80:
-    numbers = list(map(int, re.findall(r"\d+", tactic.removeprefix("sm80"))))
+    rows, keys, *rest = re.findall(r"[\d.]+", tactic.removeprefix("sm80"))
     if tactic.startswith("prefill"):
-        return Prefill(numbers[0], numbers[1], tactic.endswith("turns"))
-    return Sm80(*numbers)
+        return Prefill(int(rows), int(keys), tactic.endswith("turns"))
+    return Sm80(int(rows), int(keys), int(rest[0]), float(rest[1]), *map(int, rest[2:]))
 
 
 def tactics(
     attention: Attention, architecture: str, m: int, batch: int, sm_count: int
 ) -> list[Prefill | Sm80]:
-    sm80 = _sm80(attention, architecture, m)
+    sm80 = sm80_split(attention, architecture, m)
     prefill = (
         _prefill(attention, m, batch, sm_count) if has_prefill(attention, architecture) else []
     )
@@ -70,7 +85,12 @@ def tactics(
     )
     if m <= _DECODE_QUERIES or is_starved:
         return [*sm80, *prefill[:1]]
-    return [*prefill, *sm80[: 1 if prefill else None]]
+    if prefill:
+        return [*prefill, sm80[0]]
+    tall = sm80_prefill(attention, architecture)
+    # Half as many CTAs of twice the size pay only if they still fill the GPU.
+    is_large = m * attention.group > 64 and batch * m >= 128 * sm_count
+    return list(dict.fromkeys([*tall, *sm80] if is_large else [*sm80[:2], *tall]))
 
 
 def has_prefill(attention: Attention, architecture: str) -> bool:
@@ -104,17 +124,38 @@ def _prefill(attention: Attention, m: int, batch: int, sm_count: int) -> list[Pr
     return [*found, Prefill(128, 64, True)]
 
 
-def _sm80(attention: Attention, architecture: str, m: int) -> list[Sm80]:
-    room = _SHARED_MEMORY.get(architecture, 99) * 1024
+def sm80_prefill(attention: Attention, architecture: str) -> list[Sm80]:
+    """For many queries in half precision. Each shape has the most stages that fit, up to two.
+
+    A warp with 32 rows reads K and V from shared memory half as often. Two CTAs on an SM fall out
+    of step, so that the softmax of one overlaps the MMAs of the other.
+    """
+    shapes = [(128, 64, 1, 16), (64, 64, 2, 16), (64, 32, 2, 16)]
+    # Biases and boolean masks need registers of their own.
+    if attention.value_head_dim <= 128 and not attention.biases and not attention.mask.flags:
+        shapes = [(128, 64, 2, 32), (128, 32, 2, 32), *shapes]
+    # An FP8 cache needs twice the stages to keep as many bytes in flight.
+    most = 8 // itemsize(attention.key.dtype)
+    found: list[Sm80] = []
+    for rows, keys, resident, warp_rows in shapes if attention.query.dtype in HALF else ():
+        deepest_first = (
+            Sm80(rows, keys, 1, x / 2, resident, warp_rows) for x in range(most, 1, -1)
+        )
+        found += [x for x in deepest_first if x.fits(attention, architecture)][:1]
+    return found
+
+
+def sm80_split(attention: Attention, architecture: str, m: int) -> list[Sm80]:
+    """For few queries, and for float32."""
     wanted = next(rows for rows in (16, 32, 64) if rows >= min(m * attention.group, 64))
-    found = []
-    for rows in (rows for rows in (64, 32, 16) if rows <= wanted):
-        for key_warps in dict.fromkeys([64 // rows, max(32 // rows, 1), 1]):
-            for keys in (keys for keys in (64, 32, 16) if keys >= 16 * key_warps):
-                for stages in (3, 2):
-                    size = Sm80(rows, keys, key_warps, stages, 1).shared_bytes(attention) + 512
-                    counts = [count for count in (2, 1) if count * size <= room]
-                    found += [Sm80(rows, keys, key_warps, stages, count) for count in counts]
+    every = (
+        Sm80(rows, keys, key_warps, stages, resident)
+        for rows in (64, 32, 16)
+        for key_warps in dict.fromkeys([64 // rows, max(32 // rows, 1), 1])
+        for keys, stages, resident in product((64, 32, 16), (3, 2), (2, 1))
+        if rows <= wanted and keys >= 16 * key_warps
+    )
+    found = [tactic for tactic in every if tactic.fits(attention, architecture)]
     found.sort(key=lambda tactic: (tactic.rows * tactic.key_warps < 64, tactic.rows != wanted))
     # Beyond 16 rows, two CTAs on an SM overlap loads and MMAs, which is worth smaller tiles.
     first = [tactic for tactic in found[:8] if tactic.resident == (1 if wanted == 16 else 2)]

@@ -99,6 +99,12 @@ class RowsGenerator(Generator[Rows]):
         return sorted(usable, key=lambda name: cost(_TACTICS[name]))
 
     def source(self, rows: Rows, architecture: str, tactic: str) -> Source:
+        kernel = _GROUP_NORM if as_slabs(rows).group_size else _ROWS
+        text = kernel.text(tactic, *self.config(rows, architecture, tactic), self.arguments(rows))
+        return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)
+
+    def config(self, rows: Rows, architecture: str, tactic: str) -> tuple[dict[str, object], str]:
+        """The constants of the kernel's `Config`, and the C++ of its other members."""
         rows, group_size = as_slabs(rows)
         branch, elements = rows.branches[0], _TACTICS[tactic]
         is_nested = any(slot.nest == "Nested" for _, slot in slots(rows, branch))
@@ -148,9 +154,7 @@ class RowsGenerator(Generator[Rows]):
                 inputs_before + len(stages.after.operands),
             ),
         )
-        kernel = _GROUP_NORM if group_size else _ROWS
-        text = kernel.text(tactic, constants, members, _fields(rows))
-        return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)
+        return constants, members
 
     def arguments(self, rows: Rows) -> Fields:
         return _fields(as_slabs(rows).rows)

@@ -40,7 +40,7 @@ const char* Launch(const abi::Call& call, const Arguments<C>& arguments) {
   }
   if (!encoded) return "a size or stride is beyond what TMA can address";
 
-  if (!MakeSchedule(p, params.schedule)) return kTooLarge;
+  if (!MakeSchedule(p, 1, params.schedule)) return kTooLarge;
   const abi::Grid grid{dim3(std::min(params.schedule.items, call.sm_count)), Layout<C>::kThreads,
                        Layout<C>::kSharedBytes};
   return abi::Enqueue(call, kKernelName, grid, params);

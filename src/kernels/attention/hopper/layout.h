@@ -4,7 +4,7 @@
 // columns beyond head_dim, and rows outside the sequence, with zeros.
 #pragma once
 
-#include "kernels/attention/hopper/schedule.h"
+#include "kernels/attention/schedule.h"
 #include "kernels/sm90/tensor_map.h"
 
 namespace relax_blas::attention::hopper {

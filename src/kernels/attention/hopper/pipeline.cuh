@@ -39,6 +39,14 @@ struct Control {
   Barriers<kSpanSlots> spans;
   Span span[kSpanSlots];
   ScanScratch scan_scratch[kSpanSlots][kScanWarps];
+
+  // One thread calls this, before a barrier of the CTA.
+  __device__ void Init() {
+    constexpr int kWarps = 4 * Layout<C>::kConsumers;
+    queries.Init(kWarps), keys.Init(kWarps), values.Init(kWarps);
+    if (C::kScansMask) spans.Init(kWarps + 1);
+    cutlass::arch::fence_view_async_shared();
+  }
 };
 
 // One thread's position in a ring, like CUTLASS's PipelineState.

@@ -19,16 +19,15 @@ const char* Launch(const abi::Call& call, const Arguments<C>& arguments) {
   using L = Layout<C>;
   Params<C> params{};
   Problem<C>& p = params.problem;
-  if (!MakeProblem(arguments, p)) return kTooLarge;
-  params.blocks = abi::CeilDiv(p.queries * p.group, C::kBlockM);
-  const int64_t items = int64_t{p.sequences} * (p.heads / p.group) * params.blocks;
-  if (items >= kMaxIndex) return kTooLarge;
+  if (!MakeProblem(arguments, p) || !MakeSchedule(p, p.group, params.schedule)) return kTooLarge;
+  const int64_t items = params.schedule.items;
   const int64_t wanted = int64_t{call.sm_count} * C::kResidentBlocks / items;
   params.splits =
       p.keys < kMinKeysToSplit ? 1 : std::clamp<int64_t>(wanted, 1, p.keys / kMinKeysPerSplit);
-  const int64_t rows = int64_t{p.sequences} * p.heads * p.queries;
+  params.rows = std::min(C::kBlockM, p.queries * p.group);
+  const int64_t rows = items * params.rows;
   if (params.splits > 1) {
-    const int64_t bytes = rows * params.splits * L::kPartialFloats * sizeof(float);
+    const int64_t bytes = rows * params.splits * kPartialFloats<C> * sizeof(float);
     params.partials = static_cast<float*>(call.workspace(call.context, bytes));
   }
   const abi::Grid grid{dim3(items * params.splits), L::kThreads, L::kSharedBytes};

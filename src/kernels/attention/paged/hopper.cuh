@@ -1,0 +1,195 @@
+// Paged attention on sm_90a, in f16 and bf16, for any mix of prompts and decoding sequences.
+//
+// The consumers are those of hopper/consumer.cuh. The producer warp takes its work from
+// scheduler.cuh, passes it to them through a ring, and loads each tile as a few TMA boxes of one
+// page each. Its loads run on from one item into the next, so short items keep the memory busy too.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/attention/hopper/consumer.cuh"
+#include "kernels/attention/paged/hopper.h"
+#include "kernels/attention/paged/scheduler.cuh"
+#include "kernels/attention/paged/write.cuh"
+
+namespace relax_blas::attention::hopper {
+
+constexpr int kWorkSlots = 4, kMergeBarrier = 4;
+
+template <typename C>
+struct PagedControl : Control<C> {
+  Barriers<kWorkSlots> works;
+  paged::Work work[kWorkSlots];
+  bool is_last;
+};
+
+template <typename C>
+class PagedProducer {
+ public:
+  __device__ PagedProducer(const PagedParams<C>& params, char* shared, PagedControl<C>& control)
+      : params_(params),
+        shared_(shared),
+        control_(control),
+        queries_{control.queries},
+        keys_{control.keys},
+        values_{control.values} {}
+
+  // A whole warp calls this.
+  __device__ void Run() {
+    paged::Scheduler<C, kBlockTokens<C> * C::kGroup, 0> scheduler;
+    scheduler.Start(params_.problem);
+    for (auto works = RingOf(control_.works);; works.Advance()) {
+      const paged::Work work = scheduler.Next(params_.problem, params_.workspace);
+      if (threadIdx.x == 0) {
+        works.AwaitEmpty();
+        control_.work[works.slot] = work;
+        works.full().arrive();
+        Load(work);
+      }
+      __syncwarp();
+      if (!work.rows) return;
+    }
+  }
+
+ private:
+  using L = Layout<C>;
+  using Hint = cute::TMA::CacheHintSm90;
+  static constexpr int kBoxes = C::kBlockN / paged::kPageRows;
+
+  // For each box of a tile, its first row among all pages, and how many of its rows hold keys.
+  struct Tile {
+    int rows[kBoxes], counts[kBoxes];
+  };
+
+  __device__ Tile Locate(const paged::Work& work, int start) const {
+    const Problem<C>& problem = params_.problem;
+    Tile tile;
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i, start += paged::kPageRows) {
+      const int page = problem.PageOf(work.sequence, min(start, work.keys.end - 1));
+      tile.rows[i] = problem.RowOf(page, work.kv_head, start);
+      tile.counts[i] = max(min(work.keys.end - start, paged::kPageRows), 0);
+    }
+    return tile;
+  }
+
+  template <int kSlabs>
+  __device__ void LoadTile(const CUtensorMap& map, Ring<L::kStages>& ring, int first_slot,
+                           const Tile& tile, Hint hint) const {
+    constexpr int kSlabBytes = C::kBlockN * kLineBytes;
+    ring.AwaitEmpty();
+    ring.full().arrive_and_expect_tx(kSlabs * kSlabBytes);
+    char* slot = shared_ + first_slot + ring.slot * kSlabs * kSlabBytes;
+#pragma unroll
+    for (int i = 0; i < kBoxes * kSlabs; ++i) {
+      const int box = i / kSlabs, slab = i % kSlabs, count = tile.counts[box];
+      cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&ring.full()), uint64_t(hint),
+                                   slot + slab * kSlabBytes + box * paged::kPageRows * kLineBytes,
+                                   slab * kSlabColumns, paged::kPageRows - count,
+                                   tile.rows[box] + count);
+    }
+    ring.Advance();
+  }
+
+  // The rows beyond the item's hold other tokens or what was there before, and are never stored.
+  __device__ void LoadQueries(const paged::Work& work) {
+    const bool is_single = work.rows == C::kGroup;
+    const int rows = (is_single ? 1 : kBlockTokens<C>)*C::kGroup;
+    queries_.AwaitEmpty();
+    queries_.full().arrive_and_expect_tx(L::kKeySlabs * rows * kLineBytes);
+#pragma unroll
+    for (int slab = 0; slab < L::kKeySlabs; ++slab) {
+      cute::SM90_TMA_LOAD_3D::copy(
+          is_single ? &params_.one_query : &params_.queries,
+          reinterpret_cast<uint64_t*>(&queries_.full()), uint64_t(Hint::EVICT_NORMAL),
+          shared_ + queries_.slot * L::kQueryBytes + slab * C::kBlockM * kLineBytes,
+          slab * kSlabColumns, work.kv_head * C::kGroup, work.first_row / C::kGroup);
+    }
+    queries_.Advance();
+  }
+
+  // The order is that of their use: K0, Q, K1, V0, K2, V1 and so on.
+  __device__ void Load(const paged::Work& work) {
+    const int tiles = TileCount<C>(work.ToSpan());
+    // A decoding sequence's keys are read once, and should not evict those of prompts.
+    const Hint hint = work.rows == C::kGroup ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+    Tile keys, values;
+#pragma unroll 1
+    for (int i = 0, start = LastTileStart<C>(work.ToSpan()); tiles && i <= tiles; ++i) {
+      if (i < tiles) {
+        keys = Locate(work, start - i * C::kBlockN);
+        if (i == 0) AwaitPreviousKernel();
+        LoadTile<L::kKeySlabs>(params_.keys, keys_, L::kKeyOffset, keys, hint);
+      }
+      i ? LoadTile<L::kValueSlabs>(params_.values, values_, L::kValueOffset, values, hint)
+        : LoadQueries(work);
+      values = keys;
+    }
+  }
+
+  const PagedParams<C>& params_;
+  char* const shared_;
+  PagedControl<C>& control_;
+  Ring<L::kQueryStages> queries_;
+  Ring<L::kStages> keys_, values_;
+};
+
+template <typename C>
+__device__ void ConsumePaged(const PagedParams<C>& params, char* shared, PagedControl<C>& control,
+                             int warpgroup) {
+  constexpr int kThreads = 128 * Layout<C>::kConsumers;
+  const Problem<C>& problem = params.problem;
+  const int thread = threadIdx.x - 128;
+  Consumer<C> consumer(problem, shared, control, warpgroup);
+  auto works = RingOf(control.works);
+  works.AwaitFull();
+  paged::PrefetchShortItem<C, kThreads>(problem, control.work[0], thread);
+  AwaitPreviousKernel();
+  for (; control.work[works.slot].rows; works.AwaitFull()) {
+    const paged::Work& work = control.work[works.slot];
+    consumer.Run(work.Block<C>(), work.ToSpan(), work.Partials<C>(params.workspace, blockIdx.x));
+    if (work.splits > 1) {
+      paged::MergeSplits<C, kThreads>(problem, params.workspace, work, thread, control.is_last,
+                                      [] { NamedBarrier::sync(kThreads, kMergeBarrier); });
+    }
+    __syncwarp();
+    works.Release();
+  }
+}
+
+template <typename C>
+__device__ void RunPaged(const PagedParams<C>& params) {
+  using L = Layout<C>;
+  static_assert(L::kConsumers == 2 && C::kBlockN % paged::kPageRows == 0);
+  static_assert(L::kControlOffset + sizeof(PagedControl<C>) <= L::kSharedBytes);
+  constexpr int kProducerRegisters = 56;
+  extern __shared__ __align__(1024) char shared[];
+  auto& control = *reinterpret_cast<PagedControl<C>*>(shared + L::kControlOffset);
+  // The shuffle tells the compiler that the index is uniform across the warp.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  AdmitNextKernel();
+  if (threadIdx.x == 0) {
+    control.works.Init(4 * L::kConsumers);
+    control.Init();
+  } else if (threadIdx.x == 32 && params.problem.keys) {
+    for (auto* map : {&params.queries, &params.one_query, &params.keys, &params.values}) {
+      cute::prefetch_tma_descriptor(map);
+    }
+  }
+  __syncthreads();
+
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (warp == 0) {
+      PagedProducer<C>(params, shared, control).Run();
+    } else {
+      AwaitPreviousKernel();
+      paged::ClearFillers(params.problem, threadIdx.x - 32, 96);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / L::kConsumers / 8 * 8>();
+    ConsumePaged(params, shared, control, warp / 4 - 1);
+  }
+}
+
+}  // namespace relax_blas::attention::hopper
