@@ -28,7 +28,8 @@ __device__ inline float Upcast(Element element, uint16_t bits) {
 }
 
 __device__ inline float Decode(Element element, uint32_t bits) {
-  return SizeOf(element) == 4 ? __uint_as_float(bits) : Upcast(element, bits);
+  const bool is_wide = element == Element::kF32 || element == Element::kI32;
+  return is_wide ? __uint_as_float(bits) : Upcast(element, bits);
 }
 
 // The sum leaves a whole number in its low bits, at a quarter of the cost of `cvt`. NaN becomes 0.
