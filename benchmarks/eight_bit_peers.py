@@ -78,7 +78,7 @@ def cycle(function: Callable, sets: list) -> None:
 
 
 def cublaslt_bmm(batch: int, m: int, n: int, k: int) -> Callable:
-    """cuBLASLt's first algorithm with a scale for each operand, as FlashInfer's `bmm_fp8` calls it."""
+    """cuBLASLt's first algorithm with two scalar scales, as FlashInfer's `bmm_fp8` calls it."""
     from relax_blas.host.libraries import load_cuda_library
 
     library, pointer, size = load_cuda_library("cublasLt"), ctypes.c_void_p, ctypes.c_int64

@@ -208,5 +208,5 @@ WEIGHT_ONLY_TACTICS = {
     experts_along_n: ["pingpong 64x64"],
     experts_in_mxfp4: ["sm80 8x32/4", "transposed 16x128/2"],
     experts_in_int4: ["sm80 16x16/8", "transposed 8x64/1 split 2", "transposed 128x256/2"],
-    experts_in_fp8_blocks: ["cooperative 128x128", "pingpong 64x128"],
+    experts_in_fp8_blocks: ["cooperative 128x128", "cooperative 128x256", "pingpong 64x128"],
 }
