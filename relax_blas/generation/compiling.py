@@ -89,9 +89,10 @@ def compile_model(
     with stage("Tuning and compiling" if tune else "Compiling"):
         report = build_library(mod, target, options, folder / LIBRARY)
     tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))
+    backends = [x.backend for x in report.operations if x.kind == "paged_attention"]
     manifest = replace(
         manifest,
-        fuses_attention=all(x.backend for x in report.operations if x.kind == "paged_attention"),
+        fuses_attention=all(backends) if backends else not manifest.caches,
         sizes={name: (folder / name).stat().st_size for name in (LIBRARY, WEIGHTS)},
         checksums={name: checksum_of(folder / name) for name in (LIBRARY, WEIGHTS, TOKENIZER)},
     )

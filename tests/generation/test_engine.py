@@ -21,8 +21,10 @@ from relax_blas import TextGenerator
 from relax_blas.generation import kv_cache
 from relax_blas.generation.compiling import compile_model
 from relax_blas.generation.detokenizer import StopStrings
+from relax_blas.generation.scheduler import Scheduler
 from relax_blas.host.devices import best_target
 from support import language_models as lm
+from support.emulated_sampler import runner_as_on_a_gpu
 
 LENGTH, PAGE = 320, 64
 # A sequence of LENGTH tokens: five pages of the full layer, and three of the one with a window.
@@ -120,6 +122,23 @@ def test_the_cache_grows_with_its_tokens_and_stops_where_memory_does(folder, gre
     monkeypatch.setattr(kv_cache.GrowingTensors, "_allocate", refuse)
     assert tokens_of(generator.generate(CROWD, 8)) == [greedy(prompt, 8) for prompt in CROWD]
     assert [each.capacity for each in pages] == [5, 5]
+
+
+def test_padding_and_running_ahead_change_no_token(folder, tmp_path, monkeypatch):
+    generator, count = TextGenerator(folder), [6, 2, 7, 9, 4]
+    settings = {"temperature": [0, 1, 2, 0, 1], "top_p": 0.9, "seed": 0, "logprobs": 1}
+    settings |= {"repetition_penalty": [1, 1, 2, 3, 1], "logit_bias": [None] * 4 + [{lm.END: 99}]}
+    prompts = [CROWD[0], *CROWD[-2:], *CROWD[1:3]]
+    rows = zip(prompts, count, strict=True)
+    own = ({k: x[i] if isinstance(x, list) else x for k, x in settings.items()} for i in range(5))
+    expected = [generator.generate([p], n, **x)[0] for (p, n), x in zip(rows, own, strict=True)]
+    if generator._manifest.device == "cpu":
+        runner = runner_as_on_a_gpu(generator._engine.runner._model, tmp_path, monkeypatch)
+        generator._engine.runner, generator._engine.scheduler = runner, Scheduler(runner.limits)
+    for got, wanted in zip(generator.generate(prompts, count, **settings), expected, strict=True):
+        assert got.tokens == wanted.tokens
+        np.testing.assert_allclose(got.logprobs, wanted.logprobs, atol=1e-4)
+    assert any(plan.graph for plan in generator._engine.runner._plans.values())
 
 
 def test_threads_share_batches(generator, greedy, monkeypatch):

@@ -1,6 +1,5 @@
 """The host's sampler against exact probabilities, and the GPU's kernel against the host's."""
 
-import ctypes
 import math
 from types import SimpleNamespace
 
@@ -10,13 +9,12 @@ import pytest
 import scipy.stats
 import tvm
 
-from relax_blas.backends import BACKENDS
 from relax_blas.generation import device_sampler, sampling
 from relax_blas.generation.settings import Settings
 from relax_blas.host.devices import best_target
 from relax_blas.tir.pipelines import GPU_PIPELINE
 from relax_blas.tir.sampling import sampling_kernel
-from support.cuda_emulator import Emulator
+from support.emulated_sampler import emulated_kernel
 
 
 def request(key=0, tokens=(), allowed=None, **settings):
@@ -148,33 +146,8 @@ def assert_as_on_host(size, dtype, repeats, place, run):
                 np.testing.assert_allclose(values, exact[[token, *got.alternatives]], atol=2e-5)
 
 
-_EMULATED = """
-namespace test {
-struct Params { void *logits, *rows, *sampled; int vocabulary; };
-}
-#ifdef __CUDACC__
-#include "kernels/sampling/sample.cuh"
-namespace test {
-void Kernel(const __grid_constant__ Params params) {
-  using namespace relax_blas::sampling;
-  Sample<BFloat16>(params.logits, params.rows, params.sampled, params.vocabulary, blockIdx.x);
-}
-}
-#else
-#include <cuda_runtime_api.h>
-extern "C" int Launch(void* logits, void* rows, void* sampled, int vocabulary, unsigned blocks) {
-  test::Params params{logits, rows, sampled, vocabulary};
-  void* arguments[] = {&params};
-  const cudaLaunchConfig_t config{{blocks}, {1024}};
-  return cudaLaunchKernelExC(&config, nullptr, arguments);
-}
-#endif
-"""
-
-
-@pytest.mark.skipif(bool(BACKENDS["cutlass"].missing_tool()), reason="needs CUDA's headers")
 def test_the_emulated_kernel_draws_what_the_host_draws(tmp_path):
-    library, kept = Emulator(tmp_path)._library(_EMULATED), []
+    launch, kept = emulated_kernel(tmp_path, "BFloat16"), []
 
     def place(array):
         kept.append(own := array.copy())
@@ -182,8 +155,7 @@ def test_the_emulated_kernel_draws_what_the_host_draws(tmp_path):
 
     def run(logits, rows):
         sampled = np.full(len(rows), -9, "int32")
-        pointers = (ctypes.c_void_p(x.ctypes.data) for x in (logits, rows, sampled))
-        assert not library.Launch(*pointers, logits.shape[1], len(rows))
+        launch(*(x.ctypes.data for x in (logits, rows, sampled)), logits.shape[1], len(rows))
         return sampled
 
     assert_as_on_host(2051, "bfloat16", 1, place, run)
