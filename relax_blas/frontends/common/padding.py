@@ -9,7 +9,8 @@ from tvm import relax
 from ... import tir
 from ...descriptions.dtypes import FLOAT
 from ...ir.builder import Builder
-from ...ir.queries import as_index, dtype_of, is_constant, is_empty, shape_of
+from ...ir.numbers import number_of
+from ...ir.queries import as_index, dtype_of, is_empty, shape_of
 from ...ir.shapes import Dimension, equals, is_single, is_static, simplify
 
 # The widths before and after each axis.
@@ -34,7 +35,7 @@ def padded(
     axes = [axis for axis, pair in enumerate(pads) if not all(equals(n, 0) for n in pair)]
     if not axes:
         return x
-    widths, value = [n for pair in pads for n in pair], _number(fill)
+    widths, value = [n for pair in pads for n in pair], _number(builder, fill)
     is_plain = is_static(widths) and min(widths) >= 0 and not is_empty(shape_of(x))
     if is_plain and mode == "constant" and value == 0 and dtype_of(x) in FLOAT and not shape:
         return builder.emit(relax.op.nn.pad(x, widths))  # A convolution can absorb this one.
@@ -62,12 +63,11 @@ def padded(
     return builder.compute("pad", shape, repeated, x, befores, afters)
 
 
-def _number(fill: Any) -> float | None:
+def _number(builder: Builder, fill: Any) -> float | None:
     """None for -0 too."""
     if isinstance(fill, relax.Expr):
-        fill = (
-            fill.value.numpy().item() if is_constant(fill) and is_single(shape_of(fill)) else None
-        )
+        is_one = is_single(shape_of(fill))
+        fill = number_of(fill, builder.blocks.lookup_binding) if is_one else None
     return fill if isinstance(fill, int | float) and math.copysign(1, fill) > 0 else None
 
 

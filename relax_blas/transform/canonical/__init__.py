@@ -9,8 +9,9 @@ No operator reads a tensor through an alias afterwards.
 import tvm
 
 from ..routing import route_rows
-from . import attention, batch_norm, clipping, integers, normalization, padding, pooling
+from . import attention, batch_norm, clipping, integers, normalization, pooling
 from .aliases import without_aliases
+from .padding import PADDING
 from .quantization import without_repeated_quantizations
 from .table import CANONICAL
 
@@ -21,11 +22,11 @@ __all__ = [
     "clipping",
     "integers",
     "normalization",
-    "padding",
     "pooling",
 ]
 
 
 def canonicalize(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
-    mod = without_repeated_quantizations(CANONICAL.apply(route_rows(mod), target), target)
+    mod = CANONICAL.apply(PADDING.apply(route_rows(mod), target), target)
+    mod = without_repeated_quantizations(mod, target)
     return without_aliases(mod, target)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+import tvm
 from onnx import TensorProto, helper, numpy_helper
 
 import relax_blas
@@ -134,3 +135,30 @@ def test_both_operands_dequantized(target, is_transposed):
     assert entry_of(model, cuda_target()).dtypes.startswith("i8")
     assert entry_of(model, "llvm").dtypes == "u8, i8 -> f32"
     np.testing.assert_array_equal(build(model, target)(x)[0], exact * 0.25 * weights["w_scale"])
+
+
+@pytest.mark.parametrize("zero", [0, 77])
+def test_a_convolution_pads_its_quantized_input_itself(zero):
+    random = np.random.default_rng(0)
+    x, w = random.integers(-30, 30, (1, 4, 6, 6)), random.integers(-9, 9, (5, 4, 1, 2), "int8")
+    weights = {"pads": np.array([0, 0, 1, 0, 0, 0, 0, 2]), "w": w}
+    weights |= {"scale": np.float32(0.5), "zero": np.uint8(zero), "nothing": np.float32(0)}
+    nodes = [
+        # onnxruntime's quantizer treats the padding's value as an activation.
+        helper.make_node("QuantizeLinear", ["nothing", "scale", "zero"], ["code"]),
+        helper.make_node("DequantizeLinear", ["code", "scale", "zero"], ["value"]),
+        helper.make_node("Pad", ["x", "pads", "value"], ["padded"]),
+        helper.make_node("QuantizeLinear", ["padded", "scale", "zero"], ["codes"]),
+        helper.make_node("DequantizeLinear", ["codes", "scale", "zero"], ["a"]),
+        helper.make_node("DequantizeLinear", ["w", "scale"], ["b"]),
+        helper.make_node("Conv", ["a", "b"], ["y"]),
+    ]
+    model = model_of(nodes, x.astype("float32"), weights)
+    operations = relax_blas.explain(relax_blas.from_onnx(model), "llvm").operations
+    assert any(each.kind == "conv" and each.backend for each in operations)
+    assert not any("pad" in each.fused for each in operations)
+    a = np.pad(np.maximum(x, -zero / 2), [(0, 0), (0, 0), (1, 0), (0, 2)])
+    windows = np.lib.stride_tricks.sliding_window_view(a, 2, 3)
+    exact = np.einsum("bcyxj,ocj->boyx", windows, w[:, :, 0] / 2)
+    target = tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})
+    np.testing.assert_array_equal(build(model, target)(x.astype("float32"))[0], exact)
