@@ -35,8 +35,15 @@ def m_buckets(description: Description) -> tuple[int, ...]:
 
 class Verified(Enum):
     HARDWARE = "run on hardware"
+    ON_HOPPER = "its code has run on sm_90"
     STAND_IN = "run against a stand-in"
     COMPILED = "compiled only"
+
+
+def verified_on(capability: int) -> Verified:
+    """For a kernel that Hopper has run both for itself and as older architectures get it."""
+    known = {90: Verified.HARDWARE, 80: Verified.ON_HOPPER, 89: Verified.ON_HOPPER}
+    return known.get(capability, Verified.COMPILED)
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,10 @@ class Implementation(ABC, Generic[Kind]):
 
     def priority(self, description: Kind, device: Device) -> Priority:
         return Priority.LIBRARY
+
+    def overhead(self, description: Kind, device: Device) -> str | None:
+        """Work on each call that the report should warn of."""
+        return None
 
     def candidates(self, description: Kind, device: Device, m: int, batch: int) -> list[str]:
         """The tactics for one size, most promising first. The first is the untuned choice."""

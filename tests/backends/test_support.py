@@ -106,7 +106,7 @@ def test_a_named_backend_has_what_it_lists_and_says_what_it_lacks(feature):
     for name, backend in BACKENDS.items():
         gemms = backend.implementations.get("gemm")
         for architecture, support in gemms.support.items() if gemms else ():
-            entry = entry_for(mod, architecture, [name])
+            entry = entry_for(mod, architecture, [name], tf32=name == "cutlass")
             taken = entry.backend == name and FUSED_AS.get(feature) in (None, *entry.fused)
             assert taken == (feature in support.features), (architecture, entry)
             if not taken:

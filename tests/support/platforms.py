@@ -101,6 +101,10 @@ def platform_for(backend):
     return Platform(backend, tvm.target.Target.from_device(device), device)
 
 
+def runs_on(tactic, architecture):
+    return architecture == "sm_90" or not tactic.startswith(_HOPPER_TACTICS)
+
+
 @contextmanager
 def with_tactic(name, kind="gemm"):
     """Within this context the cutlass backend's untuned choice is `name`.
@@ -110,7 +114,7 @@ def with_tactic(name, kind="gemm"):
     lacking = []
 
     def tactics(_description, architecture, *_):
-        if architecture != "sm_90" and name.startswith(_HOPPER_TACTICS):
+        if not runs_on(name, architecture):
             lacking.append(architecture)
             raise ValueError(f"{architecture} has no {name}")
         return [name]

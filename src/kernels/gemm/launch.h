@@ -1,4 +1,4 @@
-// The host side of the sm80, Hopper and transposed GEMMs.
+// The host side of the GEMMs in kernel/.
 //
 // `Launch` enqueues the grid for one problem. Where operands need padding, or routed rows grouping,
 // the same kernel does that in a launch before. It never waits, so a graph can capture it.
@@ -31,6 +31,10 @@ const char* Launch(const Problem& given) {
   if (params.groups.is_grouping_launch) {
     if (const char* error = enqueue(1)) return error;
     params.groups.is_grouping_launch = false;
+  }
+  if constexpr (L::kStreamsK) {
+    params.stream_k = PlanStreamK<L>(call, params.units, params.k_blocks);
+    return enqueue(params.stream_k.whole_units + params.stream_k.blocks);
   }
   const int resident = call.sm_count / L::kCluster;
   const int clusters = L::kIsPersistent ? std::min(params.units, resident) : params.units;

@@ -1,4 +1,4 @@
-// What the host and the device code of the sm80, Hopper and transposed GEMMs agree on.
+// What the host and the device code of the GEMMs in kernel/ agree on.
 //
 // The generator writes a `Config` from the description and the tactic. A layout in kernel/ derives
 // from it the threads and the shared memory; every `L` in this folder is such a layout. Sizes and
@@ -10,6 +10,7 @@
 
 #include "kernels/gemm/mainloop/padding.h"
 #include "kernels/gemm/scheduler/groups.h"
+#include "kernels/gemm/scheduler/stream_k.h"
 
 namespace relax_blas::gemm {
 
@@ -55,7 +56,7 @@ struct BaseLayout : C {
 
   // A layout may replace these.
   static constexpr Raster kRaster = Raster::kBands;
-  static constexpr bool kIsPersistent = false;
+  static constexpr bool kIsPersistent = false, kStreamsK = false;
   static constexpr int kSharedBytes = 0;  // Of dynamic shared memory.
   static constexpr int64_t kMaxM = kIsRouted ? 1 << 30 : kMaxExtent;
   using TensorMap = Absent;
@@ -80,6 +81,7 @@ struct Params {
   Weight weights[L::kProducts];
   Groups groups;
   std::conditional_t<L::kMayPad, Padding, Absent> padding;
+  std::conditional_t<L::kStreamsK, StreamK, Absent> stream_k;
   int m, k, k_blocks;
   // A work unit is what one cluster computes at a time. With routes these are upper bounds.
   int m_units, n_units, units;

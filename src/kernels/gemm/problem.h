@@ -26,7 +26,7 @@ enum class Access {
   kPerBatch,   // One value for the whole matrix. Only Blackwell tells this from the next.
   kPerRow,     // One value for each row.
   kPerColumn,  // One value for each column.
-  kTile,       // A matrix that TMA loads into the buffers from which the output is stored.
+  kTile,       // An aligned matrix, which is loaded by TMA or in vectors.
   kDense,      // Any strides; read where it is used.
 };
 

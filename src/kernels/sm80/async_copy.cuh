@@ -15,6 +15,19 @@ __device__ inline void CopyAsync(void* shared, const void* global, bool exist) {
                : "memory");
 }
 
+// The first `bytes` of sixteen aligned ones, and zeros for the rest.
+__device__ inline void CopyPartAsync(void* shared, const void* global, int bytes) {
+  const uint32_t address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void CopyWordAsync(void* shared, const void* global) {
+  const uint32_t address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(global) : "memory");
+}
+
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>

@@ -1,4 +1,4 @@
-// A warp's MMA on half precision, and the loads of its operands from shared memory.
+// A warp's MMA, and the loads of its operands from shared memory.
 //
 // Every lane of the warp must take part in each.
 #pragma once
@@ -26,21 +26,48 @@ __device__ void LoadMatrices(const void* row, uint32_t (&x)[4]) {
 #undef RELAX_BLAS_LOAD
 }
 
-// mma.sync m16n8k16: c += a * b, on fragments of four, four and two registers.
-template <Element kElement>
+// mma.sync m16n8, 32 bytes deep: c += a * b, on fragments of four, four and two registers. kF32 is
+// multiplied as TF32. Only FP8 may mix types, and it needs sm_89.
+template <Element kA, Element kB = kA>
 __device__ void MultiplyAdd(const uint32_t* a, const uint32_t* b, float* c) {
-#define RELAX_BLAS_MMA(type)                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+#define RELAX_BLAS_MMA(depth, a_type, b_type)                           \
+  asm("mma.sync.aligned.m16n8k" depth ".row.col.f32." a_type "." b_type \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (kElement == Element::kF16) {
-    RELAX_BLAS_MMA("f16");
+  if constexpr (kA == Element::kF16) {
+    RELAX_BLAS_MMA("16", "f16", "f16");
+  } else if constexpr (kA == Element::kBF16) {
+    RELAX_BLAS_MMA("16", "bf16", "bf16");
+  } else if constexpr (kA == Element::kF32) {
+    RELAX_BLAS_MMA("8", "tf32", "tf32");
+  } else if constexpr (kA == Element::kE4M3 && kB == Element::kE4M3) {
+    RELAX_BLAS_MMA("32", "e4m3", "e4m3");
+  } else if constexpr (kA == Element::kE4M3) {
+    RELAX_BLAS_MMA("32", "e4m3", "e5m2");
+  } else if constexpr (kB == Element::kE4M3) {
+    RELAX_BLAS_MMA("32", "e5m2", "e4m3");
   } else {
-    RELAX_BLAS_MMA("bf16");
+    RELAX_BLAS_MMA("32", "e5m2", "e5m2");
   }
 #undef RELAX_BLAS_MMA
+}
+
+// The same for int8, whose sums wrap around.
+template <Element kA, Element kB = kA>
+__device__ void MultiplyAdd(const uint32_t* a, const uint32_t* b, int* c) {
+  static_assert(kA == Element::kI8 && kB == Element::kI8);
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// To the nearest. The MMA would truncate, which biases every product toward zero.
+__device__ inline uint32_t RoundToTf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
 }
 
 }  // namespace relax_blas::sm80

@@ -16,7 +16,7 @@ from tvm import relax
 import relax_blas
 from relax_blas import ops
 from relax_blas.backends.generated import compiler
-from relax_blas.backends.generated.gemm import blackwell, hopper
+from relax_blas.backends.generated.gemm import blackwell, generator, hopper
 from support import cuda_recorder
 from support.cases.fp8 import built, mx, scaled, swizzled
 from support.cases.plain import Case
@@ -154,6 +154,12 @@ def test_cublas_is_preferred(kind):
         assert entry.backend == "cublas", architecture
 
 
+@pytest.fixture
+def _alone(monkeypatch):
+    """The multistage kernel takes much of what these decline."""
+    monkeypatch.setattr(generator, "FAMILIES", (blackwell,))
+
+
 def linear(g, n=48, k=64, out="float32", **options):
     return g.linear(40, n, k, E4M3, out, **options)
 
@@ -162,11 +168,6 @@ def linear(g, n=48, k=64, out="float32", **options):
     ("architecture", "build", "reason"),
     [
         ("sm_110", CASES["FP8"]["e5m2"].build, "no e5m2 on sm_110"),
-        (
-            "sm_100",
-            lambda g: g.linear(80, 16, 32, "bfloat16"),
-            "bf16 on sm_100 only in the sm80",
-        ),
         ("sm_100", partial(linear, k=72), "multiples of 16"),
         ("sm_100", partial(mx, k=160), "K to be a multiple of 128"),
         ("sm_100", partial(linear, n=50), "multiple of 16 bytes"),
@@ -178,6 +179,7 @@ def linear(g, n=48, k=64, out="float32", **options):
         ("sm_120", partial(linear, k=0), "must be static"),
     ],
 )
+@pytest.mark.usefixtures("_alone")
 def test_declines_with_a_reason(architecture, build, reason):
     (entry,) = explained(module_at(build), architecture)
     assert entry.backend is None and reason in entry.reason
@@ -191,11 +193,13 @@ def test_declines_with_a_reason(architecture, build, reason):
         (lambda g, y: reduce(add, [g.tensor([48]) for _ in range(6)], y), "at most 6 steps"),
     ],
 )
+@pytest.mark.usefixtures("_alone")
 def test_leaves_the_rest_of_an_epilogue_to_tvm(rest, note):
     (entry,) = explained(module_at(lambda g: rest(g, linear(g) * g.scale([40, 1]))), "sm_100")
     assert entry.backend == "cutlass" and entry.fused[0] == "scale" and note in entry.note
 
 
+@pytest.mark.usefixtures("_alone")
 def test_runs_matmuls_that_share_an_input_one_by_one():
     def gated(g):
         x = g.tensor([40, 64], E4M3)
@@ -204,6 +208,14 @@ def test_runs_matmuls_that_share_an_input_one_by_one():
 
     entries = explained(module_at(gated), "sm_100")
     assert [(entry.backend, entry.fused) for entry in entries] == [("cutlass", ())] * 2
+
+
+def test_the_multistage_kernel_takes_only_what_they_decline():
+    def first_tactic(build):
+        return generator.GemmGenerator().tactics(described(build), "sm_120", 40, 1, SM_COUNT)[0]
+
+    assert first_tactic(linear) == "128x128x128"
+    assert first_tactic(lambda g: linear(g).activate("relu")).startswith("multistage")
 
 
 def test_declines_mx_scales_in_another_layout():

@@ -8,15 +8,17 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import relax
 
+import relax_blas
 from relax_blas.backends.generated.attention.tactics import parse
 from relax_blas.backends.generated.gemm.hopper_tactics import HopperTactic
-from support.cases import weight_only
+from relax_blas.backends.generated.gemm.multistage_tactics import MultistageTactic
+from support.cases import multistage, weight_only
 from support.cases.attention import ATTENTION_CASES, ATTENTION_FAMILIES
 from support.cases.fp8 import mx, scaled
 from support.cases.hopper import FAMILIES, bias_gelu_residual, qkv
 from support.cases.rows import CASES as ROWS_CASES
 from support.graphs import Graph
-from support.platforms import platform_for, with_tactic
+from support.platforms import platform_for, runs_on, with_tactic
 from support.processes import run_python
 from support.values import Value
 
@@ -36,6 +38,11 @@ WEIGHT_ONLY_FAMILIES = {
     "routed, transposed": (weight_only.experts_in_int4, "transposed 16x128/2"),
     "routed, sm80": (weight_only.experts_in_mxfp4, "sm80 16x32/4"),
     "routed, Hopper": (weight_only.experts_swiglu, "pingpong 64x128"),
+}
+MULTISTAGE_FAMILIES = {
+    f"{tactic}, {build.__name__}": (build, tactic)
+    for build, tactic in multistage.CASES
+    if build is not multistage.tf32
 }
 ROWS_FAMILIES = [
     "sum_used_again",
@@ -76,6 +83,11 @@ def run_family(family):
         build, tactic = WEIGHT_ONLY_FAMILIES[family]
         with with_tactic(tactic):
             run_sizes(platform_for("cutlass"), build, [{"m": m} for m in (1, 63, 65)])
+    elif family in MULTISTAGE_FAMILIES:
+        build, tactic = MULTISTAGE_FAMILIES[family]
+        rows = MultistageTactic.parse(tactic).tile_m
+        with with_tactic(tactic):
+            run_sizes(platform_for("cutlass"), build, [{"m": rows - 1}, {"m": rows + 1}])
     elif family in ROWS_FAMILIES:
         build, _, sizes = ROWS_CASES[family]
         run_sizes(platform_for("cutlass"), build, [sizes])
@@ -99,6 +111,7 @@ def run_family(family):
         *FAMILIES,
         *SM80_FAMILIES,
         *WEIGHT_ONLY_FAMILIES,
+        *MULTISTAGE_FAMILIES,
         *ATTENTION_FAMILIES,
         *ROWS_FAMILIES,
         "depthwise",
@@ -108,6 +121,12 @@ def run_family(family):
 def test_no_fault_is_found(cutlass, family, tool):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer")
+    architecture = relax_blas.device_info().arch
+    build, tactic = (FAMILIES | WEIGHT_ONLY_FAMILIES | MULTISTAGE_FAMILIES).get(family, (None, ""))
+    if not runs_on(ATTENTION_FAMILIES.get(family, (None, tactic))[1], architecture):
+        pytest.skip("needs a Hopper GPU")
+    if build in multistage.WITH_FP8 and relax_blas.device_info().capability < (8, 9):
+        pytest.skip("needs sm_89 or later")
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Told to leave out cuBLASLt's kernels, racecheck crashes in them.
     options += [] if family == "helpers" else ["--kernel-name", "kns=relax_blas"]

@@ -17,16 +17,12 @@ def bounded(build, most):
     return mod
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_120"])
-def test_other_gpus_fuse_only_where_the_rows_are_few(architecture):
+def test_few_rows_are_fused_even_where_mma_sync_is_not_the_fastest_mma():
     def launches(mod):
-        report = relax_blas.explain(mod, cuda_target(architecture))
-        return [each.backend for each in candidates(report)]
+        return [each.backend for each in candidates(relax_blas.explain(mod, cuda_target("sm_100")))]
 
     assert launches(bounded(qkv, 64)) == ["cutlass"]
-    assert launches(bounded(qkv, 65)) == launches(module_of(qkv, m=1)) == ["cublas"] * 3
-    reason = relax_blas.explain(module_of(qkv, m=1), cuda_target(architecture), ["cutlass"])
-    assert "M must be known to be at most 64" in reason.entries[0].reason
+    assert launches(bounded(qkv, 65)) == ["cublas"] * 3
 
 
 @pytest.mark.gpu

@@ -170,7 +170,7 @@ class Emulator:
             array = arguments[index]
             array[...] = copies[index].data.view(array.dtype).reshape(array.shape)
 
-    def function(self, mod, tactic=None, edit=str):
+    def function(self, mod, tactic=None, edit=str, **precision):
         """`main` on arrays, with each generated kernel emulated and all else on the CPU."""
         descriptions = {}
 
@@ -182,7 +182,7 @@ class Emulator:
             mock.patch("relax_blas.transform.codegen.create_module", record),
             mock.patch.object(compiler, "build", lambda sources: [b"unused"] * len(sources)),
         ):
-            offloaded = relax_blas.Offload(cuda_target(), ["cutlass"])(mod)
+            offloaded = relax_blas.Offload(cuda_target(), ["cutlass"], **precision)(mod)
         assert descriptions, "nothing was offloaded"
         options = {"edit": edit}
         for symbol, description in descriptions.items():

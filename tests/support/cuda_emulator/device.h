@@ -38,6 +38,9 @@ void* MapShared(void* address, unsigned rank);
 using Message = char[32];
 const Message* Exchange(const void* data, int bytes);
 
+// A whole warp calls this for an m16n8 MMA, and each lane gets its four sums.
+void Multiply(const char* text, const uint32_t (&fragments)[6], double* sums);
+
 template <typename To, typename From>
 To Bits(const From& x) {
   To y;
@@ -92,6 +95,15 @@ inline uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selector) {
 inline int atomicAdd(int* x, int y) { return (*x += y) - y; }
 
 inline void __threadfence() {}
+template <typename T>
+T __ldcg(const T* from) {
+  return *from;
+}
+template <typename T>
+void __stcg(T* to, T x) {
+  *to = x;
+}
+
 inline void __syncwarp() { emulator::Exchange("", 0); }
 inline void __syncthreads() { emulator::SyncThreads(); }
 inline void* __cluster_map_shared_rank(void* x, unsigned rank) {
@@ -160,6 +172,9 @@ inline void lg2(const char*, float& x) { x = log2f(x); }
 inline void div(const char*, float& x, float y) { x /= y; }
 inline void sqrt(const char*, float& x) { x = sqrtf(x); }
 inline void tanh(const char*, float& x) { x = tanhf(x); }
+inline void cvt(const char*, uint32_t& tf32, float x) {
+  tf32 = Bits<uint32_t>(x) + 0x1000 & ~0x1fff;
+}
 inline void cvt(const char* text, float& to, uint16_t x) { to = Upcast(text, x); }
 inline void cvt(const char* text, uint32_t& to, float high, float low) {
   to = Round(text, high) << 16 | Round(text, low);
@@ -206,6 +221,9 @@ inline void barrier(const char* text) {
 
 // Copies are done at once, so there is nothing to commit or to wait for.
 inline void cp(const char*, int = 0) {}
+inline void cp(const char*, uint32_t shared, const void* global) {
+  std::memcpy(emulator::Current().dynamic_shared + shared, global, 4);
+}
 inline void cp(const char*, uint32_t shared, const void* global, int bytes) {
   char* to = emulator::Current().dynamic_shared + shared;
   std::memset(to, 0, 16);
@@ -225,21 +243,18 @@ inline void ldmatrix(const char* text, uint32_t& x0, uint32_t& x1, uint32_t& x2,
   }
 }
 
-// m16n8k16
-inline void mma(const char* text, float& d0, float& d1, float& d2, float& d3, uint32_t a0,
-                uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
-  const uint32_t own[] = {a0, a1, a2, a3, b0, b1};
-  const auto* lanes = emulator::Exchange(own, sizeof(own));
-  auto at = [&](int line, int k, int word) {
-    return Upcast(text, Bits<uint16_t>(lanes[line * 4 + k % 8 / 2][4 * word + k % 2 * 2]));
-  };
-  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-  float* d[] = {&d0, &d1, &d2, &d3};
-  for (int i = 0; i < 4; ++i) {
-    for (int k = 0; k < 16; ++k) {
-      *d[i] += at(row, k, i / 2 + k / 8 * 2) * at(column + i % 2, k, 4 + k / 8);
-    }
-  }
+template <typename Sum>
+void mma(const char* text, Sum& d0, Sum& d1, Sum& d2, Sum& d3, uint32_t a0, uint32_t a1,
+         uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+  double products[4];
+  emulator::Multiply(text, {a0, a1, a2, a3, b0, b1}, products);
+  d0 += products[0], d1 += products[1], d2 += products[2], d3 += products[3];
+}
+
+// Blocks run one after the other, so a flag that is not yet set would never be.
+inline void st(const char*, uint64_t* to, uint64_t x) { *to = x; }
+inline void ld(const char*, uint64_t& x, const uint64_t* from) {
+  if (x = *from; x == 0 || x == ~0ull) __builtin_trap();
 }
 
 }  // namespace ptx

@@ -136,6 +136,32 @@ const Message* Exchange(const void* data, int bytes) {
   return lanes;
 }
 
+void Multiply(const char* text, const uint32_t (&fragments)[6], double* sums) {
+  const Message* lanes = Exchange(fragments, sizeof(fragments));
+  const char* a_type = std::strstr(text, "col.") + 8;
+  const char* b_type = std::strchr(a_type, '.') + 1;
+  const int size = *a_type == 't' ? 4 : *a_type == 'e' || *a_type == 's' ? 1 : 2;
+  // The element that starts so many bytes along K. `word` is the line's first register.
+  auto at = [&](const char* type, int line, int byte, int word, int words_apart) -> double {
+    const char* x =
+        &lanes[line * 4 + byte % 16 / 4][4 * (word + byte / 16 * words_apart) + byte % 4];
+    if (*type == 't') return Bits<float>(Bits<uint32_t>(*x) & ~0x1fff);
+    if (*type == 'b') return Bits<float>(uint32_t{Bits<uint16_t>(*x)} << 16);
+    if (*type == 'f') return Bits<_Float16>(*x);
+    if (*type == 's') return int8_t(*x);
+    if (type[1] == '5') return Bits<_Float16>(uint16_t(*x << 8));
+    const uint16_t shifted = (*x & 0x80) << 8 | (*x & 0x7f) << 7;
+    return (*x & 0x7f) == 0x7f ? NAN : 256 * double(Bits<_Float16>(shifted));
+  };
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  std::fill_n(sums, 4, 0);
+  for (int byte = 0; byte < 32; byte += size) {
+    const double a[] = {at(a_type, row, byte, 0, 2), at(a_type, row, byte, 1, 2)};
+    const double b[] = {at(b_type, column, byte, 4, 1), at(b_type, column + 1, byte, 4, 1)};
+    for (int i = 0; i < 4; ++i) sums[i] += a[i / 2] * b[i % 2];
+  }
+}
+
 }  // namespace emulator
 
 extern "C" {

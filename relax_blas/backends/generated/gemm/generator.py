@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from math import ceil, sqrt
 from typing import Protocol
 
 from ....descriptions.gemm import Gemm
 from ....host.devices import Device
-from ...base import ANY_M, Priority, Support
+from ...base import Priority, Support
 from ..arguments import Fields
 from ..compiler import Source
 from ..generator import Generator
-from . import blackwell, hopper, problem, sm80
+from . import blackwell, hopper, multistage, problem, sm80
 
 
 class Kernels(Protocol):
@@ -35,59 +35,32 @@ class Kernels(Protocol):
     def source(self, gemm: Gemm, architecture: str, tactic: str) -> Source: ...
 
 
-@dataclass(frozen=True)
-class Family:
-    name: str
-    kernels: Kernels
-    # Beyond this M it is slow, so it takes only experts there, which no library could run.
-    most_rows: int = ANY_M
-    # Up to this M it is faster than the families before it.
-    leading_rows: Callable[[Gemm], int] = lambda _: 0
-
-    def refusal(self, gemm: Gemm, architecture: str) -> str | None:
-        reason = self.kernels.check(gemm, architecture)
-        rows = ANY_M if gemm.most_rows is None else min(gemm.most_rows, ANY_M)
-        if not (reason or gemm.routing) and rows > self.most_rows:
-            return f"M must be known to be at most {self.most_rows}"
-        return reason
+# In order of preference. The first that accepts a GEMM takes it, but for the few rows at which the
+# sm80 kernel is faster.
+FAMILIES: tuple[Kernels, ...] = (hopper, blackwell, multistage)
 
 
-# In order of preference.
-FAMILIES = (
-    Family("Hopper", hopper),
-    Family("Blackwell", blackwell),
-    Family("sm80", sm80, sm80.MOST_ROWS, sm80.leading_rows),
-)
+def _with_features(gemm: Gemm, architecture: str) -> list[Kernels]:
+    supports = ((family, family.SUPPORT.get(architecture)) for family in FAMILIES)
+    return [family for family, own in supports if own and gemm.features() <= {*own.features}]
 
 
-def _on(architecture: str) -> list[Family]:
-    return [family for family in FAMILIES if architecture in family.kernels.SUPPORT]
-
-
-def _with_features(gemm: Gemm, architecture: str) -> list[Family]:
-    needed = gemm.features()
-    return [x for x in _on(architecture) if needed <= {*x.kernels.SUPPORT[architecture].features}]
-
-
-def _refusal(gemm: Gemm, architecture: str) -> str | None:
-    """None if any family accepts it; else the reason of the preferred one."""
-    families, features = _with_features(gemm, architecture), " with ".join(sorted(gemm.features()))
-    reasons = [family.refusal(gemm, architecture) for family in families]
-    if not families:
-        return f"it has no kernel for {features} on {architecture}"
-    if not all(reasons):
-        return None
-    if families[0].most_rows == ANY_M:
-        return reasons[0]
-    only = f"it has {features} on {architecture} only in the {families[0].name} kernel"
-    return f"{only}, for which {reasons[0]}"
+def _family(gemm: Gemm, architecture: str) -> Kernels | str:
+    """The family that takes it, or else the reason of the preferred one."""
+    reasons = []
+    for family in _with_features(gemm, architecture):
+        if not (reason := family.check(gemm, architecture)):
+            return family
+        reasons.append(reason)
+    features = " with ".join(sorted(gemm.features()))
+    return reasons[0] if reasons else f"it has no kernel for {features} on {architecture}"
 
 
 def _support() -> Mapping[str, Support]:
     """The features of all families, verified as far as the preferred one's are."""
     merged: dict[str, Support] = {}
     for family in reversed(FAMILIES):
-        for name, own in family.kernels.SUPPORT.items():
+        for name, own in family.SUPPORT.items():
             others = merged[name].features if name in merged else ()
             features = (*(x for x in others if x not in own.features), *own.features)
             merged[name] = replace(own, features=features)
@@ -100,39 +73,47 @@ class GemmGenerator(Generator[Gemm]):
     def check_description(self, gemm: Gemm, device: Device) -> str | None:
         if not device.architectures:
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
-        return next(filter(None, (_refusal(gemm, name) for name in device.architectures)), None)
+        families = (_family(gemm, name) for name in device.architectures)
+        return next((reason for reason in families if isinstance(reason, str)), None)
 
     def priority(self, gemm: Gemm, device: Device) -> Priority:
         if gemm.routing or gemm.is_weight_only:
             return Priority.FASTER_THAN_LIBRARY
 
-        def best(name: str) -> Priority:
-            able = (x.kernels for x in _with_features(gemm, name) if not x.refusal(gemm, name))
-            return max((x.priority(gemm, name) for x in able), default=Priority.LAST_RESORT)
+        def on(name: str) -> Priority:
+            family = _family(gemm, name)
+            own = Priority.LAST_RESORT if isinstance(family, str) else family.priority(gemm, name)
+            return max(own, sm80.priority(gemm, name))
 
-        return min(map(best, device.architectures))
+        return min(map(on, device.architectures))
 
     def tactics(
         self, gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int
     ) -> list[str]:
-        families = _with_features(gemm, architecture)
-        families.sort(key=lambda family: max(m, 1) > family.leading_rows(gemm))
+        if isinstance(family := _family(gemm, architecture), str):
+            return []
+        is_leading = max(m, 1) <= sm80.leading_rows(gemm)
         if gemm.routing:  # The experts that have rows, and how many those have.
             batch, each = min(batch, m), m / batch
             # One more tile for an expert costs most where it has few.
             m = ceil(each + sqrt(each)) if each < 192 else round(each)
-        able = [x for x in families if not x.kernels.check(gemm, architecture)]
-        offers = [(x, x.kernels.tactics(gemm, architecture, m, batch, sm_count)) for x in able]
-        fast = [offer for family, offer in offers if offer and m <= family.most_rows]
-        first, *others = fast or [offer for _, offer in offers if offer] or [[]]
-        # The tuner times only the first few, among which every family should be.
-        heads = [*first[:3], *(tactic for offer in others for tactic in offer[:2])]
-        return [*heads, *first[3:], *(tactic for offer in others for tactic in offer[2:])]
+        general = family.tactics(gemm, architecture, m, batch, sm_count)
+        few = sm80.tactics(gemm, m, batch, sm_count)
+        first, second = (few, general) if few and is_leading else (general, few)
+        # The tuner times only the first few, among which both kernels should be.
+        return [*first[:3], *second[:2], *first[3:], *second[2:]]
+
+    def has_tactic(self, gemm: Gemm, device: Device, tactic: str) -> bool:
+        """Records of earlier releases have the sm80 kernel's taller tiles, which still run."""
+        is_older = sm80.TACTIC.fullmatch(tactic) and sm80.accepts(gemm)
+        return bool(is_older) or super().has_tactic(gemm, device, tactic)
 
     def source(self, gemm: Gemm, architecture: str, tactic: str) -> Source:
-        for family in _on(architecture):
-            if family.kernels.TACTIC.match(tactic):
-                return family.kernels.source(gemm, architecture, tactic)
+        if sm80.TACTIC.match(tactic):
+            return sm80.source(gemm, architecture, tactic)
+        for family in FAMILIES:
+            if architecture in family.SUPPORT and family.TACTIC.match(tactic):
+                return family.source(gemm, architecture, tactic)
         raise ValueError(f'"{tactic}" is not a tactic of a GEMM on {architecture}')
 
     def arguments(self, gemm: Gemm) -> Fields:

@@ -1,4 +1,4 @@
-"""The family for sm_80 and later: a GEMM on mma.sync, for a few rows."""
+"""The sm80 GEMM, on mma.sync with no stages. It relieves any family of a few rows."""
 
 from __future__ import annotations
 
@@ -7,18 +7,13 @@ import re
 from ....descriptions.dtypes import HALF
 from ....descriptions.gemm import Gemm
 from ....descriptions.sizes import ceil_div
-from ....host.arch import ARCHITECTURES
-from ...base import Priority, Support, Verified
+from ...base import Priority
 from ..compiler import Source
-from . import configs, epilogue, loading
+from . import configs, epilogue
 
-SUPPORT = {
-    f"sm_{number}": Support(("f16", "bf16", *loading.FEATURES), Verified.COMPILED)
-    for number in ARCHITECTURES
-    if number >= 80
-}
 # With more rows, reading `a` again in every block takes longer than reading the weights.
-MOST_ROWS = 64
+_MOST_ROWS = 16
+_MEMORY_BOUND_ROWS = 64
 # With few rows and quantized weights; kernel/sm80.h limits the registers to match.
 _WARPS_PER_SM = 16
 TACTIC = re.compile(r"sm80 (\d+)x(\d+)/(\d+)")
@@ -28,23 +23,16 @@ _LEADING_ROWS, _LEADING_QUANTIZED_ROWS, _LEADING_ROUTES = 16, 8, 32
 _LEAST_WEIGHTS = 1 << 18
 
 
-def check(gemm: Gemm, architecture: str) -> str | None:
-    dtype, output = gemm.a.dtype, gemm.products[-1].output
-    assert output
-    if gemm.accumulator != "float32" or dtype not in HALF:
-        return "it multiplies only f16 or bf16, in f32"
-    is_alike = not gemm.scaling and all(matrix.dtype == dtype for matrix in gemm.matrices)
-    if not (is_alike or gemm.is_weight_only) or not all(x.k_major for x in gemm.matrices):
-        return "its operands must be K-major, and of one dtype"
-    if not all(size.static for size in (gemm.k, *(product.n for product in gemm.products))):
-        return "it needs N and K that are constant and not zero"
-    if max(gemm.k.factor, *(product.n.factor for product in gemm.products)) >= 2**29:
-        return "its N and K must be below 2^29"
-    if not gemm.k.multiple_of(8) or not all(x.operand.strides_aligned(16) for x in gemm.matrices):
-        return "K and the operands' strides must be multiples of 16 bytes"
-    if output.dtype not in (*HALF, "float32"):
-        return f"it cannot write {output.dtype}"
-    return loading.check(gemm) or epilogue.check(gemm)
+def accepts(gemm: Gemm) -> bool:
+    """Whether it can run a GEMM that one of the families accepts."""
+    sizes, output = (gemm.k, *(product.n for product in gemm.products)), gemm.products[-1].output
+    return (
+        gemm.a.dtype in HALF
+        and all(x.k_major and x.operand.strides_aligned(16) for x in gemm.matrices)
+        and all(size.static and size.factor < 2**29 for size in sizes)
+        and gemm.k.multiple_of(8)
+        and bool(output and output.dtype in (*HALF, "float32"))
+    )
 
 
 def leading_rows(gemm: Gemm) -> int:
@@ -55,18 +43,23 @@ def leading_rows(gemm: Gemm) -> int:
 
 def priority(gemm: Gemm, architecture: str) -> Priority:
     """It has been timed against cuBLASLt only on Hopper, where it wins at decoding."""
+    if not accepts(gemm):
+        return Priority.LAST_RESORT
     is_decode = bool(gemm.m.symbols) or gemm.m.factor <= _LEADING_ROWS
     is_large = gemm.products[0].n.factor * gemm.k.factor >= _LEAST_WEIGHTS
-    is_faster = architecture == "sm_90" and is_decode and is_large
-    return Priority.FASTER_THAN_LIBRARY if is_faster else Priority.IF_IT_FUSES_MORE
+    if architecture == "sm_90" and is_decode and is_large:
+        return Priority.FASTER_THAN_LIBRARY
+    # Such a GEMM waits for memory, whichever MMA it uses.
+    has_few_rows = gemm.most_rows is not None and gemm.most_rows <= _MEMORY_BOUND_ROWS
+    return Priority.IF_IT_FUSES_MORE if has_few_rows else Priority.LAST_RESORT
 
 
-def tactics(gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int) -> list[str]:
+def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
     """Each is the rows, the weights' rows and the warps of a block."""
+    if m > _MOST_ROWS or not accepts(gemm):
+        return []
     if gemm.is_weight_only:
         return _quantized_tactics(gemm, m, batch, sm_count)
-    if m > 16:
-        return [f"sm80 {32 if m <= 32 else 64}x32/4", "sm80 32x16/8"]
     blocks = batch * ceil_div(sum(product.n.factor for product in gemm.products), 16)
     # Sixteen warps have an SM to themselves, so a launch that starts early cannot crowd a few SMs.
     k = gemm.k.factor
@@ -78,8 +71,6 @@ def tactics(gemm: Gemm, architecture: str, m: int, batch: int, sm_count: int) ->
 
 def _quantized_tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
     """A block reads more bytes of `a` than of a few weights, so it takes more where it can."""
-    if m > 16:
-        return [f"sm80 {32 if m <= 32 else 64}x32/4", "sm80 32x32/8"]
     weights, k = batch * sum(product.n.factor for product in gemm.products), gemm.k.factor
     columns = 32 if weights >= (64 if m <= 8 else 24) * sm_count else 16
     # A second wave costs more than fewer warps do.

@@ -54,22 +54,6 @@ __device__ void ConsumeTile(const Params<L>& params, const Tile& tile, char* sha
   }
 }
 
-// Locates a routed tile. The whole block calls it. False, in the whole cluster, if it has no rows.
-template <typename L>
-__device__ bool LocateRouted(const Params<L>& params, char* shared, int rank, Tile& tile) {
-  const int unit = blockIdx.x / L::kCluster;
-  if (params.groups.is_grouping_launch) {
-    using Counts = ExpertCounts<L::kExperts, L::kThreads / 32, L::kBarrierOffset>;
-    FillAllGroups<L>(params.groups, *reinterpret_cast<Counts*>(shared));
-    return false;
-  }
-  if (unit >= CountUnits(params)) return false;
-  tile = Locate(params, unit, rank);
-  if (ReadsGroupTables(params)) return true;
-  TakeGroup(params.groups, *reinterpret_cast<FoundGroup<L>*>(shared + L::kFoundOffset), tile);
-  return tile.rows() > 0;
-}
-
 template <typename L>
 __device__ void RunTransposed(const Params<L>& params) {
   extern __shared__ __align__(1024) char shared[];
@@ -93,7 +77,7 @@ __device__ void RunTransposed(const Params<L>& params) {
   AwaitPreviousKernel();
   AdmitNextKernel();
   if constexpr (L::kIsRouted) {
-    if (!LocateRouted(params, shared, rank, tile)) return;
+    if (!LocateRouted<L::kBarrierOffset>(params, shared, rank, tile)) return;
   }
 
   if (warp >= L::kConsumers / 32) {

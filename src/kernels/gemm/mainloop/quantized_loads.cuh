@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/mainloop/dequantize.cuh"
+#include "kernels/gemm/scheduler/tiles.cuh"
 #include "kernels/sm80/loads.cuh"
 
 namespace relax_blas::gemm {
@@ -101,6 +102,76 @@ class CodeVector {
 
   uint4 codes_;
   uint32_t params_[kQuantParams][2];
+};
+
+// Provides the dequantizers of a thread's weights as K advances. A quad shares its weights, so each
+// of its threads loads the parameters of every fourth span, one round of four ahead.
+// K advances by kStep: 16, or 32 of which each thread has eight adjacent codes.
+template <typename L, int kWeights, Pairing kPairing, int kStep>
+class DequantizerStream {
+  using Row = QuantizedRow<L>;
+
+ public:
+  // A span is this many codes along K, which lie in one block of every `QuantParam`.
+  static constexpr int kSpan = [] {
+    int multiples = L::kBlockK;
+    for (int i = 0; i < kQuantParams; ++i) multiples |= Row::Format(i).columns;
+    return multiples & -multiples;
+  }();
+
+  // `column_of(i)` is the tile's column of the thread's `i`th weight.
+  template <typename ColumnOf>
+  __device__ DequantizerStream(const Params<L>& params, const Tile& tile, ColumnOf column_of)
+      : k_(tile.first_k * L::kBlockK + threadIdx.x % 4 * kSpan), end_(params.k) {
+#pragma unroll
+    for (int i = 0; i < kWeights; ++i) {
+      const int line = column_of(i);
+      rows_[i].Locate(params.weights[WeightAt<L>(tile, line)], tile.batch,
+                      WeightRowAt(params, tile, line));
+    }
+    Load();
+  }
+
+  // Is called once between any two calls of `AdvanceTo`, with the `k` of either, and before the
+  // first. It is apart because it branches, and the compiler schedules nothing across a branch.
+  __device__ void Refill(int k) {
+    if (k % kSpan || turn_ != 0) return;
+#pragma unroll
+    for (int i = 0; i < kWeights; ++i)
+      held_[i] = {bits_[i][kScale], bits_[i][kZero], bits_[i][kShift]};
+    Load();
+  }
+
+  // Makes `current` those for `k`. It is called for every multiple of kStep.
+  __device__ void AdvanceTo(int k) {
+    if (k % kSpan) return;
+    constexpr bool kIsSplit = kSpan < kStep;
+    const int holder = turn_ + kIsSplit * (threadIdx.x % 4 / 2);
+#pragma unroll
+    for (int i = 0; i < kWeights; ++i) current[i] = held_[i].FromQuadLane(holder);
+    turn_ = (turn_ + 1 + kIsSplit) & 3;
+  }
+
+  Dequantizer<L, kPairing> current[kWeights];
+
+ private:
+  // Beyond K it repeats the last block, which is harmless as `a` is zero there.
+  __device__ void Load() {
+#pragma unroll
+    for (int each = 0; each < kQuantParams * kWeights; ++each) {
+      const int i = each / kQuantParams, param = each % kQuantParams;
+      bits_[i][param] =
+          Row::Format(param).columns ? rows_[i].LoadParam(param, min(k_, end_ - 1), true) : 0;
+    }
+    k_ += 4 * kSpan;
+  }
+
+  int k_, turn_ = 0;
+  const int& end_;
+  Row rows_[kWeights];
+  uint32_t bits_[kWeights][kQuantParams];
+  // ptxas 13.0 loses a constant in these if they start undefined.
+  Dequantizer<L, kPairing> held_[kWeights]{};
 };
 
 }  // namespace relax_blas::gemm

@@ -85,68 +85,6 @@ class CodeFragment {
 template <typename L>
 using QuadDequantizer = Dequantizer<L, Unpacker<L>::kQuadPairing>;
 
-// Provides the dequantizers of a thread's weights as K advances. A quad shares its weights, so each
-// of its threads loads the parameters of every fourth span, one round of four ahead.
-template <typename L>
-class DequantizerStream {
-  using Row = QuantizedRow<L>;
-  static constexpr int kWeights = 2 * L::kRowBlocks;
-
- public:
-  // A span is this many codes along K, which lie in one block of every `QuantParam`.
-  static constexpr int kSpan = [] {
-    int multiples = L::kBlockK;
-    for (int i = 0; i < kQuantParams; ++i) multiples |= Row::Format(i).columns;
-    return multiples & -multiples;
-  }();
-
-  __device__ DequantizerStream(const Params<L>& params, const Tile& tile)
-      : k_(tile.first_k * L::kBlockK + threadIdx.x % 4 * kSpan), end_(params.k) {
-#pragma unroll
-    for (int i = 0; i < kWeights; ++i) {
-      const int line = WeightLine<L>(i);
-      rows_[i].Locate(params.weights[WeightAt<L>(tile, line)], tile.batch,
-                      WeightRowAt(params, tile, line));
-    }
-    Load();
-  }
-
-  // Makes `current` those for offset `k` in the k-block. It is called for every multiple of 16.
-  __device__ void AdvanceTo(int k) {
-    if (k % kSpan) return;
-    if (turn_ == 0) {
-#pragma unroll
-      for (int i = 0; i < kWeights; ++i)
-        held_[i] = {bits_[i][kScale], bits_[i][kZero], bits_[i][kShift]};
-      Load();
-    }
-#pragma unroll
-    for (int i = 0; i < kWeights; ++i) current[i] = held_[i].FromQuadLane(turn_);
-    turn_ = (turn_ + 1) & 3;
-  }
-
-  QuadDequantizer<L> current[kWeights];
-
- private:
-  // Beyond K it repeats the last block, which is harmless as `a` is zero there.
-  __device__ void Load() {
-#pragma unroll
-    for (int each = 0; each < kQuantParams * kWeights; ++each) {
-      const int i = each / kQuantParams, param = each % kQuantParams;
-      bits_[i][param] =
-          Row::Format(param).columns ? rows_[i].LoadParam(param, min(k_, end_ - 1), true) : 0;
-    }
-    k_ += 4 * kSpan;
-  }
-
-  int k_, turn_ = 0;
-  const int& end_;
-  Row rows_[kWeights];
-  uint32_t bits_[kWeights][kQuantParams];
-  // ptxas 13.0 loses a constant in these if they start undefined.
-  QuadDequantizer<L> held_[kWeights]{};
-};
-
 // A whole warpgroup calls this. It leaves no MMA in flight, and the accumulators multiplied by
 // `Dequantizer::kFactor`.
 template <typename L>
@@ -154,7 +92,8 @@ __device__ void AccumulateTransposed(const Params<L>& params, const Tile& tile, 
                                      Accumulators<L>& accumulators) {
   constexpr int kSteps = 2, kFragments = L::kBlockK / 16 / kSteps;
   Pipeline<L> pipeline{shared};
-  DequantizerStream<L> dequantizers(params, tile);
+  DequantizerStream<L, 2 * L::kRowBlocks, Unpacker<L>::kQuadPairing, 16> dequantizers(
+      params, tile, [](int i) { return WeightLine<L>(i); });
   CodeFragment<L> codes;
   uint32_t weights[2][kSteps][L::kRowBlocks][4];  // Double-buffered; a step is 16 along K.
   int previous = 0;
@@ -178,6 +117,7 @@ __device__ void AccumulateTransposed(const Params<L>& params, const Tile& tile, 
       if (fragment + 1 < kFragments) codes.Load(pipeline, fragment + 1);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
+        dequantizers.Refill(16 * (kSteps * fragment + step));
         dequantizers.AdvanceTo(16 * (kSteps * fragment + step));
 #pragma unroll
         for (int each = 0; each < 4 * L::kRowBlocks; ++each) {

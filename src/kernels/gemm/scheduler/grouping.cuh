@@ -207,4 +207,22 @@ __device__ void FillAllGroups(const Groups& groups, Counts& counts) {
   });
 }
 
+// Locates a routed tile. The whole block calls it. False, in the whole cluster, if it has no rows.
+// The first kScratchBytes of `shared` are free, and `L::kFoundOffset` has room for a `FoundGroup`.
+template <int kScratchBytes, typename L>
+__device__ bool LocateRouted(const Params<L>& params, char* shared, int rank, Tile& tile) {
+  const int unit = blockIdx.x / L::kCluster;
+  if (params.groups.is_grouping_launch) {
+    using Counts = ExpertCounts<L::kExperts, L::kThreads / 32, kScratchBytes>;
+    static_assert(sizeof(Counts) <= kScratchBytes);
+    FillAllGroups<L>(params.groups, *reinterpret_cast<Counts*>(shared));
+    return false;
+  }
+  if (unit >= CountUnits(params)) return false;
+  tile = Locate(params, unit, rank);
+  if (ReadsGroupTables(params)) return true;
+  TakeGroup(params.groups, *reinterpret_cast<FoundGroup<L>*>(shared + L::kFoundOffset), tile);
+  return tile.rows() > 0;
+}
+
 }  // namespace relax_blas::gemm
