@@ -19,6 +19,12 @@ def _private_cache(tmp_path_factory):
     os.environ.setdefault("RELAX_BLAS_CACHE", str(shared_folder(tmp_path_factory) / "cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _untimed_choices():
+    """Tests assert which backend is chosen, which must not depend on timings."""
+    os.environ.setdefault("RELAX_BLAS_VET", "0")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _frozen_heap():
     """Keeps later collections from walking the millions of objects that torch has left."""

@@ -19,6 +19,7 @@ from .sizes import ONE, Size
 _SCALING_FEATURES = {"block": "block scales", "mx": "MXFP8", "other": "other block scales"}
 WEIGHT_ONLY_FEATURES = ("4-bit weights", "8-bit weights")
 ROUTED_FEATURE = "experts"
+DEQUANTIZED_ON_EACH_CALL = "the whole weight is dequantized on each call"
 # Integer operands that are unsigned or have zero points, and an epilogue that rounds to integers.
 INTEGER_FEATURES = ZERO_POINTS, REQUANTIZATION = "zero points", "requantization"
 FEATURES = (
@@ -205,6 +206,9 @@ class Gemm(Description):
         dtypes = (matrix.dtype.removeprefix("u") for matrix in self.matrices)
         needed |= {SHORT_NAMES.get(dtype, dtype) for dtype in dtypes}
         return needed | {_SCALING_FEATURES[self.scaling]} if self.scaling else needed
+
+    def overhead_if_declined(self) -> str | None:
+        return DEQUANTIZED_ON_EACH_CALL if self.is_weight_only or self.scaling else None
 
     def with_precision(self, precision: Precision) -> Gemm:
         tf32 = precision.tf32 and self.a.dtype == self.accumulator == "float32"

@@ -97,6 +97,10 @@ class Description(ABC):
     def features(self) -> set[str]:
         """What a backend's `Support` must list."""
 
+    def overhead_if_declined(self) -> str | None:
+        """What each call must do besides if no backend takes this, as the report words it."""
+        return None
+
     def with_precision(self, precision: Precision) -> Description:
         """A copy with those of the options that apply to its dtypes."""
         return self

@@ -24,6 +24,10 @@ class Declined:
     # The least that was offered, if the operation could be described.
     match: Match | None = None
 
+    @property
+    def overhead(self) -> str | None:
+        return self.match.description.overhead_if_declined() if self.match else None
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -60,13 +64,22 @@ class Backends:
 
     def __init__(self, backends: Sequence[Backend], device: Device, precision: Precision) -> None:
         self.usable, self._device, self._precision = list(backends), device, precision
+        self._rejected: set[tuple[Backend, Description]] = set()
 
     def serving(self, kind: str) -> list[Backend]:
         return [backend for backend in self.usable if kind in backend.implementations]
 
     def refusal(self, backend: Backend, description: Description) -> str | None:
         implementation = backend.implementations[description.kind]
-        return implementation.check(description.with_precision(self._precision), self._device)
+        description = description.with_precision(self._precision)
+        if self._rejected and (backend, description) in self._rejected:
+            return "it was wrong on this GPU"
+        return implementation.check(description, self._device)
+
+    def reject(self, launch: Launch) -> None:
+        """From now on its backend refuses it."""
+        description = launch.match.description.with_precision(self._precision)
+        self._rejected.add((launch.backend, description))
 
     def accept(self, backend: Backend, description: Description) -> bool:
         return self.refusal(backend, description) is None
@@ -78,7 +91,8 @@ class Backends:
         self, backend: Backend, graph: Graph, match: Match, note: str | None = None
     ) -> Launch:
         description = match.description.with_precision(precision_of(graph, match, self._precision))
-        return Launch(backend, replace(match, description=description), note)
+        overhead = backend.implementations[description.kind].overhead(description, self._device)
+        return Launch(backend, replace(match, description=description), note, overhead=overhead)
 
     def offer(self, finder: Finder, var: relax.Var) -> Offer | Declined:
         if isinstance(readings := self._readings(finder, var), str):
@@ -88,7 +102,8 @@ class Backends:
             answers = [self._longest(x, finder.graph, matches) for x in self.serving(finder.kind)]
             if launches := [answer for answer in answers if isinstance(answer, Launch)]:
                 if declined:
-                    launches = [replace(launch, note=declined.reason) for launch in launches]
+                    why = {"note": declined.reason, "overhead": declined.overhead}
+                    launches = [replace(launch, **why) for launch in launches]
                 return Offer(finder.kind, var, matches, launches, is_fallback=bool(declined))
             reason = "; ".join(map(str, answers)) or f"no backend that was named has {finder.kind}"
             least = matches[-1] if matches else None

@@ -14,6 +14,8 @@ from ..descriptions.signature import Description, Precision
 from ..host.devices import device_of
 from ..ir.composites import is_composite
 from ..target_libs import OFFLOADED
+from ..tuning import vetting
+from ..tuning.tuner import Tuner
 from .canonical import canonicalize
 from .cpu_features import with_cpu_check
 from .expansion import EXPANSIONS
@@ -88,9 +90,9 @@ class _Options:
         device = device_of(target, self.architectures)
         choose = None
         if self.tune and device.kind == "cuda":
-            from ..tuning.tuner import Tuner
-
             choose = Tuner(target, device, self.records).choose
+        elif vetting.applies(backends, device):
+            choose = vetting.Vetter(target, device, self.records).choose
         planner = Planner(backends, device, self.precision, choose)
         if OFFLOADED not in mod.attrs:  # Or its kernels are what the first pass has lowered.
             mod = raise_legalized(mod, target)

@@ -21,11 +21,12 @@ from ..matching.finders import by_precedence
 from ..matching.graph import Graph
 from ..matching.match import Finder
 from ..tuning.plans import Launch, Plan
+from ..tuning.vetting import is_untried
 from .costs import Cost, CostModel
 from .offers import Backends, Declined, Offer
 from .placement import reservations
 
-# Picks from plans that are in the order of the untuned preference.
+# Picks from plans that are in the order of the untuned preference. It picks none if all are wrong.
 Chooser = Callable[[Graph, list[Plan]], Plan]
 
 
@@ -57,15 +58,25 @@ class Planner:
             for var in finder.anchors():
                 if var in graph.claimed or (kind.kind, var) in declined:
                     continue
-                if isinstance(plans := self._plans(finder, var), Declined):
+                if isinstance(plan := self._chosen(finder, var), Declined):
                     declined.add((kind.kind, var))
-                    yield from [] if finder.is_optional(var) else [plans]
+                    yield from [] if finder.is_optional(var) else [plan]
                     continue
-                if self.device.kind != "llvm" and finder.is_better_in_a_fusion(plans[0][0].match):
-                    continue
-                for launch in self._choose(graph, plans) if self._choose else plans[0]:
+                for launch in plan:
                     graph.claim(launch.match.computed, launch.match.inputs)
                     yield launch
+
+    def _chosen(self, finder: Finder, var: relax.Var) -> Plan | Declined:
+        if isinstance(plans := self._plans(finder, var), Declined):
+            return plans
+        if self.device.kind != "llvm" and finder.is_better_in_a_fusion(plans[0][0].match):
+            return []
+        if plan := self._choose(finder.graph, plans) if self._choose else plans[0]:
+            return plan
+        for launch in (launch for plan in plans for launch in plan):
+            self._backends.reject(launch)
+        self._offers.clear()
+        return self._chosen(finder, var)
 
     def _offer(self, finder: Finder, var: relax.Var) -> Offer | Declined:
         """The first offer, or if a claim has touched that, one for what is left."""
@@ -119,9 +130,15 @@ class Planner:
 
     def _rank(self, region: set[relax.Var], plan: Plan) -> tuple[bool, int, int, int]:
         """Priority comes before bytes, as a faster kernel gains more than a narrower bias does."""
-        priority = min(x.implementation.priority(x.match.description, self.device) for x in plan)
+        priority = min(map(self._priority, plan))
         cost = self._cost(region, plan)
         return priority == Priority.LAST_RESORT, cost.launches, -priority, cost.bytes
+
+    def _priority(self, launch: Launch) -> Priority:
+        """Without the GPU, nothing shows that a kernel beats the library on a new architecture."""
+        own = launch.implementation.priority(launch.match.description, self.device)
+        is_unknown = not self.device.info and is_untried(launch, self.device)
+        return min(own, Priority.IF_IT_FUSES_MORE) if is_unknown else own
 
     def _with_tools(self, plans: list[Plan]) -> bool:
         """False if a backend that would be used lacks its compiler, and so has been dropped."""

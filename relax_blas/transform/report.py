@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 _COLUMNS = ("matmul", "batch x M x N x K", "dtypes", "backend", "fused", "tactic", "µs", "remarks")
@@ -26,6 +26,8 @@ class Entry:
     # From tuning. The time covers all that shares the launch, and what that leaves to TVM.
     tactic: str | None = None
     microseconds: float | None = None
+    # Work on each call that a better kernel would spare, such as dequantizing the weight.
+    overhead: str | None = None
 
     def cells(self) -> tuple[str, ...]:
         return (
@@ -36,7 +38,7 @@ class Entry:
             ", ".join(self.fused),
             self.tactic or "",
             "" if self.microseconds is None else f"{self.microseconds:.1f}",
-            self.reason or self.note or "",
+            "; ".join(filter(None, (self.overhead, self.reason or self.note))),
         )
 
 
@@ -54,6 +56,7 @@ class Operation:
     note: str | None = None
     tactic: str | None = None
     microseconds: float | None = None
+    overhead: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,9 @@ class Report:
             f"Left to TVM: {first}{f' and {len(rest)} more' if rest else ''} ({kind}): {reason}"
             for (kind, reason), (first, *rest) in left.items()
         )
-        return [*lines, ", ".join(counts)]
+        overheads = Counter(entry.overhead for entry in self.entries if entry.overhead)
+        warnings = (f"for {count} of the matmuls {text}" for text, count in overheads.items())
+        return [*lines, "; ".join([", ".join(counts), *warnings])]
 
     def __repr__(self) -> str:
         rows = self._rows()

@@ -35,7 +35,7 @@ class Reporter:
                 outcome = _outcome(decision)
             else:
                 kind, parts = decision.kind, (_declined_part(graph, decision),)
-                outcome = {"reason": decision.reason}
+                outcome = {"reason": decision.reason, "overhead": decision.overhead}
             for part in parts:
                 if part.inner_name or op_name(graph.values[part.var]) == "matmul":
                     shape = self._shape(function, graph, decision.match, part)
@@ -87,6 +87,7 @@ def _outcome(launch: Launch) -> dict[str, Any]:
     return {
         "backend": launch.backend.name,
         "note": launch.note,
+        "overhead": launch.overhead,
         "tactic": "; ".join(tactics) or None,
         "microseconds": launch.microseconds,
     }

@@ -18,6 +18,8 @@ class Launch:
     note: str | None = None
     tactics: Tactics = ()
     microseconds: float | None = None
+    # Work on each call that a better kernel would spare.
+    overhead: str | None = None
 
     @property
     def implementation(self) -> Implementation[Any]:

@@ -176,6 +176,22 @@ def time_tactics(
     return dict(zip(right, times, strict=True))
 
 
+def is_right(
+    function: Callable[..., object], description: Description, device: tvm.runtime.Device
+) -> bool:
+    """Checks one call of a function whose sizes are constant, on a device of any kind."""
+    arrays, specs = made_up_arguments(description, [])
+    reference = REFERENCES[description.kind](description, [], arrays)
+    outputs = (
+        np.full(byte_count(spec), _POISON, np.uint8).view(spec[0]).reshape(spec[1])
+        for spec in specs[len(arrays) :]
+    )
+    tensors = [tvm.runtime.tensor(array, device) for array in (*arrays, *outputs)]
+    function(*tensors)
+    results = [tensors[index].numpy() for index in description.signature.written]
+    return reference.accepts(results) and all(map(_is_written, results))
+
+
 def _is_written(result: np.ndarray) -> bool:
     bits = result.view(f"i{result.itemsize}")
-    return result.dtype == np.int32 or not (bits == -1).any()
+    return result.dtype.kind in "iu" or not (bits == -1).any()

@@ -51,6 +51,11 @@ def _widest(plans: list[Plan]) -> Launch:
     return max((plan[0] for plan in plans), key=lambda launch: len(launch.match.computed))
 
 
+def is_empty(plans: list[Plan]) -> bool:
+    signature = _widest(plans).match.description.signature
+    return any(volume(signature.passed[index].shape).factor == 0 for index in signature.written)
+
+
 class Tuner:
     def __init__(
         self, target: tvm.target.Target, device: Device, folder: str | Path | None
@@ -73,15 +78,12 @@ class Tuner:
             description.kind not in trials.REFERENCES
         ):  # Its time depends on its data, not its sizes.
             return plans[0]
-        written = (description.signature.passed[index] for index in description.signature.written)
-        if any(volume(tensor.shape).factor == 0 for tensor in written):
+        if is_empty(plans):
             return plans[0]
         key = self._key(plans)
         gpu = self._device.info.name if self._device.info else None
         if gpu and not self._folder.find(key, gpu):
-            with stopwatch.on_gpu(self._device.index):
-                results = self._measure(graph, plans, _widest(plans))
-            self._folder.write(Record(key, gpu, results))
+            self._record(graph, plans)
         # An older record may have been made when only the libraries accepted the problem.
         libraries = [plan for plan in plans if plan[0].backend.name != "cutlass"]
         for known in plans, libraries:
@@ -96,12 +98,29 @@ class Tuner:
             )
         return plans[0]
 
+    def _record(self, graph: Graph, plans: list[Plan]) -> list[Result]:
+        assert self._device.info
+        with stopwatch.on_gpu(self._device.index):
+            results = self._measure(graph, plans, _widest(plans))
+        self._folder.write(Record(self._key(plans), self._device.info.name, results))
+        return results
+
+    def _most_tactics(self) -> int:
+        return _TACTICS_PER_SIZE
+
+    @staticmethod
+    def _plan_of(result: Result, plans: list[Plan]) -> Plan | None:
+        form = result.backend, len(result.launches)
+        return next((plan for plan in plans if (plan[0].backend.name, len(plan)) == form), None)
+
     def _recorded(self, path: Path, plans: list[Plan]) -> Plan:
-        for result in records.read(path).results:
-            for plan in plans:
-                if plan[0].backend.name == result.backend and len(plan) == len(result.launches):
-                    pairs = zip(plan, result.launches, strict=True)
-                    return [self._tuned(launch, timings, result, path) for launch, timings in pairs]
+        if not (results := records.read(path).results):
+            description = _widest(plans).match.description
+            raise RuntimeError(f"no candidate gave the right result for {description}; see {path}")
+        for result in results:
+            if plan := self._plan_of(result, plans):
+                pairs = zip(plan, result.launches, strict=True)
+                return [self._tuned(launch, timings, result, path) for launch, timings in pairs]
         return plans[0]
 
     def _tuned(self, launch: Launch, timings: list[Timing], result: Result, path: Path) -> Launch:
@@ -139,7 +158,7 @@ class Tuner:
                 _Candidate(plan, timings, rest, inputs, statistics.geometric_mean(totals))
             )
         if not candidates:
-            raise RuntimeError(f"no candidate gave the right result for {widest.match.description}")
+            return []
         best = min(each.microseconds for each in candidates)
         finalists = [each for each in candidates if each.microseconds <= _FINALISTS_WITHIN * best]
         if len(finalists) > 1:
@@ -180,7 +199,7 @@ class Tuner:
         device = self._timed_device
         m, batch = description.m.value(symbols), volume(description.batch).value(symbols)
         tactics = launch.implementation.candidates(description, device, m, batch)[
-            :_TACTICS_PER_SIZE
+            : self._most_tactics()
         ]
         times = trials.time_tactics(launch.backend, description, device, symbols, tactics)
         best = min(times, key=lambda t: _with_margin(times[t], t == tactics[0]), default=None)

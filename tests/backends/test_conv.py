@@ -154,8 +154,8 @@ def test_cudnn_takes_each(name, architecture):
 )
 def test_depthwise_kernels_are_generated(name, architecture):
     mod, target = module_of(name, arrays_of(name, "float16")), cuda_target(architecture)
-    assert [each.backend for each in convolutions(mod, target)] == ["cutlass"]
-    assert "call_dps_packed" in operators(relax_blas.Offload(target)(mod))
+    assert [each.backend for each in convolutions(mod, target, backends=["cutlass"])] == ["cutlass"]
+    assert "call_dps_packed" in operators(relax_blas.Offload(target, ["cutlass"])(mod))
 
 
 @pytest.mark.gpu

@@ -28,7 +28,12 @@ from support.values import E4M3, E5M2, Value
 
 gpu = pytest.mark.gpu
 BUILDS = {name: biased(name) for name in FORMATS} | {x.__name__: x for x in WEIGHT_ONLY_TACTICS}
-KERNELS = ["sm80 8x16/8", "transposed 16x128/2 split 2", "transposed 128x128/2"]
+KERNELS = [
+    "sm80 8x16/8",
+    "transposed 16x128/2 split 2",
+    "transposed 128x128/2",
+    "multistage 32x128x64/1x4 s4 r2",
+]
 
 
 def load_whole(platform, mod):
@@ -53,9 +58,10 @@ def test_on_the_cpu(cpu, name):
     run_sizes(cpu, BUILDS[name], (0, 1, 37))
 
 
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])
 @pytest.mark.parametrize("name", BUILDS)
-def test_hopper_takes_each_in_one_launch(name):
-    report = relax_blas.explain(module_of(BUILDS[name], m=1), cuda_target())
+def test_a_gpu_takes_each_in_one_launch(name, architecture):
+    report = relax_blas.explain(module_of(BUILDS[name], m=1), cuda_target(architecture))
     assert [each.backend for each in candidates(report)] == ["cutlass"], report
     assert not candidates(report)[0].note
 
@@ -164,16 +170,14 @@ def test_the_builders_are_right_where_nothing_is_offloaded(target, name):
     Platform("", target, device).verify(vm, graph, outputs)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
-def test_other_gpus_run_experts_and_widen_for_many_rows(architecture):
-    def outcome(name):
-        (entry,) = relax_blas.explain(
-            module_of(BUILDS[name], m=1), cuda_target(architecture)
-        ).entries
-        return entry.backend, "dequantize" in entry.fused
+def test_the_report_says_when_a_weight_is_dequantized_on_each_call():
+    def report(architecture):
+        return relax_blas.explain(module_of(BUILDS["int4 in f16"], m=1), cuda_target(architecture))
 
-    assert outcome("experts_in_mxfp4") == ("cutlass", True)
-    assert outcome("MXFP4") == ("cublas", False)
+    words = "the whole weight is dequantized on each call"
+    assert report("sm_75").entries[0].overhead == words
+    assert str(report("sm_75")).endswith(f"1 of 1 matmuls offloaded; for 1 of the matmuls {words}")
+    assert "each call" not in str(report("sm_80"))
 
 
 @pytest.mark.parametrize(
