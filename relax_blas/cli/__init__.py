@@ -115,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--raw", action="store_true", help="continue the text, without the chat template")
 
     subparsers.add_parser("info", help="list devices, libraries and backends")
+    subparsers.add_parser("selftest", help="check each backend on each device against float64")
 
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser
@@ -123,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, or 1 after an error or a wrong result."""
     options = _parser().parse_args(argv)
-    name = ".generate" if options.command == "generate" else ".commands"
+    name = f".{options.command}" if options.command in ("generate", "selftest") else ".commands"
     try:
         with stage("Loading TVM"):
             module = import_module(name, __name__)
