@@ -240,7 +240,13 @@ def test_source_keeps_the_order_of_steps_and_inputs():
         ("2", "PerBatch", "F16"),
         ("3", "PerColumn", "BF16"),
     ]
-    steps = ["x * in[0]", "v0 * in[1]", "v1 / in[2]", "v2 * float(0.125)", "v3 + in[3]"]
+    steps = [
+        "x * in[0]",
+        "v0 * in[1]",
+        "DivideByScale(v1, in[2])",
+        "v2 * float(0.125)",
+        "v3 + in[3]",
+    ]
     assert re.findall(r"const auto v\d = (.*);", text) == steps
 
 

@@ -69,7 +69,9 @@ def fitting(gemm: Gemm, architecture: str) -> list[MultistageTactic]:
     tiles = _QUANTIZED_TILES if gemm.is_weight_only else _DENSE_TILES
     a_bits, b_bits = bits(gemm.a.dtype), bits(gemm.products[0].b.dtype)
     sm_bytes, found = arch.shared_memory_bytes(architecture) + _RESERVED_BYTES, []
-    for rows, columns, *warps, blocks in _BLOCK_SCALED_TILES if is_block_scaled else tiles:
+    for rows, columns, along_m, along_n, blocks in (
+        _BLOCK_SCALED_TILES if is_block_scaled else tiles
+    ):
         # As in kernel/multistage.h.
         routes = 32 + 4 * rows + gemm.batch[0].factor if gemm.routing else 0
         room = sm_bytes // blocks - _RESERVED_BYTES - routes
@@ -77,7 +79,9 @@ def fitting(gemm: Gemm, architecture: str) -> list[MultistageTactic]:
             stage = block_k * (rows * a_bits + columns * b_bits) // 8
             stages = min(room // (stage + is_block_scaled * (4 * rows + 16)), _MOST_STAGES)
             if stages >= _LEAST_STAGES:
-                found.append(MultistageTactic(rows, columns, block_k, *warps, stages, blocks))
+                found.append(
+                    MultistageTactic(rows, columns, block_k, along_m, along_n, stages, blocks)
+                )
                 break
     return found
 
