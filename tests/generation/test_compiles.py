@@ -32,6 +32,12 @@ def test_a_decode_step_is_fused(mod, architecture):
     assert sorted(len(x.variables) for x in own if x.kind == "gemm")[-2:] == [2, 3]
 
 
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
+def test_other_gpus_need_no_more_launches_than_hopper(mod, architecture):
+    own, hoppers = (explain(mod, cuda_target(name)).operations for name in (architecture, "sm_90"))
+    assert len(own) <= len(hoppers)
+
+
 @pytest.mark.parametrize(("architecture", "overlaps"), [("sm_80", False), ("sm_90a", True)])
 def test_tvms_kernels_compile(mod, architecture, overlaps):
     target = cuda_target(architecture)
