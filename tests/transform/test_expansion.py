@@ -306,19 +306,20 @@ def test_random_einsums(seed):
 
 @pytest.mark.parametrize(("window", "stride", "padding"), [(3, 2, 1), (4, 4, 0)])
 def test_a_stem_of_few_channels_is_a_matmul_on_a_gpu(target, window, stride, padding):
-    arrays = normal("float16", x=(2, 12, 16, 3), w=(24, 3, window, window))
+    arrays = normal("float16", x=(2, 12, 16, 3), w=(24, window, window, 3))
 
     def build(x, w):
-        images = op.permute_dims(x, [0, 3, 1, 2])
-        return {"y": op.nn.relu(op.nn.conv2d(images, w, stride, padding))}
+        wide = (op.astype(op.permute_dims(each, [0, 3, 1, 2]), "float32") for each in (x, w))
+        return {"y": op.nn.relu(op.astype(op.nn.conv2d(*wide, stride, padding), "float16"))}
 
     mod = function_of(build, arrays)
     (entry,) = relax_blas.explain(mod, cuda_target()).entries
-    assert entry.backend and "relu" in entry.fused and int(entry.shape.split()[-1]) % 8 == 0
+    assert entry.backend and "relu" in entry.fused and entry.dtypes == "f16 -> f16"
+    assert int(entry.shape.split()[-1]) % 8 == 0
     x, w = exactly(arrays).values()
     padded = np.pad(x, [(0, 0), (padding,) * 2, (padding,) * 2, (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (window, window), (1, 2))
-    y = np.einsum("byxcij,ocij->boyx", windows[:, ::stride, ::stride], w)
+    y = np.einsum("byxcij,oijc->boyx", windows[:, ::stride, ::stride], w)
     assert_near(run(mod, target, arrays), {"y": np.maximum(y, 0)}, 2)
 
 

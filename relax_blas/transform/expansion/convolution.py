@@ -27,19 +27,26 @@ def _arranged(rewrite: Rewrite, x: relax.Expr, layout: str, wanted: str) -> rela
     return rewrite.permute(x, [layout.index(name) for name in wanted])
 
 
+def _stored(rewrite: Rewrite, x: relax.Expr) -> tuple[relax.Expr, list[int]]:
+    """`x` before any permute, and the order of that."""
+    permute = rewrite.graph.call(x, "permute_dims")
+    return (
+        (x, list(range(x.ty.ndim))) if permute is None else (permute.args[0], permutation(permute))
+    )
+
+
 def _is_stored_as(rewrite: Rewrite, x: relax.Expr, layout: str, wanted: str) -> bool:
-    source = rewrite.graph.call(x, "permute_dims")
-    order = range(len(layout)) if source is None else permutation(source)
-    return [order[layout.index(name)] for name in wanted] == list(range(len(layout)))
+    order = _stored(rewrite, x)[1]
+    return [order[layout.index(name)] for name in wanted] == sorted(order)
 
 
 def operands_before_upcast(rewrite: Rewrite, x: relax.Expr, weight: relax.Expr) -> list[relax.Expr]:
-    """Also where an earlier convolution's permute has moved behind the cast."""
-    if (permute := rewrite.graph.call(x, "permute_dims")) is not None:
-        source, narrow = all_before_upcast(rewrite, permute.args[0], weight)
-        if not narrow.same_as(weight):
-            return [rewrite.permute(source, permutation(permute)), narrow]
-    return all_before_upcast(rewrite, x, weight)
+    """Also where a permute has moved behind the cast."""
+    stored = [_stored(rewrite, each) for each in (x, weight)]
+    sources = all_before_upcast(rewrite, *(source for source, _ in stored))
+    if sources[0].same_as(stored[0][0]):
+        return all_before_upcast(rewrite, x, weight)
+    return [rewrite.permute(y, order) for y, (_, order) in zip(sources, stored, strict=True)]
 
 
 def _is_worth_copying(attrs: Any, window: list[Dimension], sizes: dict[str, Dimension]) -> bool:
@@ -51,11 +58,31 @@ def _is_worth_copying(attrs: Any, window: list[Dimension], sizes: dict[str, Dime
     return sizes["I"] < _ALIGNMENT and sizes["I"] * math.prod(window) <= 2 * sizes["O"]
 
 
-def _aligned(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
-    """With zeros after each row, up to the length that the tensor cores' loads need."""
-    if not isinstance(length := shape_of(x)[-1], int) or length % _ALIGNMENT == 0:
-        return x
-    return rewrite.emit(relax.op.nn.pad(x, [0] * (2 * x.ty.ndim - 1) + [-length % _ALIGNMENT]))
+def _aligned_rows(
+    rewrite: Rewrite, x: relax.Expr, weight: relax.Expr, grid: list[Dimension], attrs: Any
+) -> list[relax.Expr]:
+    """im2col and the filters, as rows that zeros bring to the length that tensor cores need.
+
+    `x` and `weight` have their channels last.
+    """
+    features, *inner = shape_of(weight)
+    length, (source, order) = math.prod(inner), _stored(rewrite, x)
+
+    def element(index: list[Any], source: Any) -> Any:
+        (image, *pixel, k), at = index, dict[int, Any]()
+        *taps, channel = tir.unflatten(k, inner)
+        places = [
+            pixel[i] * stride + taps[i] * attrs.dilation[i] - attrs.padding[i]
+            for i, stride in enumerate(attrs.strides)
+        ]
+        at.update(zip(order, [image, *places, channel], strict=True))
+        inside = tir.in_bounds([k, *places], [length, *(source.shape[i] for i in order[1:-1])])
+        return tir.if_then_else(inside, source(*map(at.get, sorted(at))), 0)
+
+    zeros = -length % _ALIGNMENT
+    rows = rewrite.compute("im2col", [shape_of(x)[0], *grid, length + zeros], element, source)
+    filters = rewrite.reshape(weight, [features, length])
+    return [rows, rewrite.emit(relax.op.nn.pad(filters, [0, 0, 0, zeros])) if zeros else filters]
 
 
 def _patches(
@@ -125,9 +152,16 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if is_on_gpu and is_moved_last and is_wide and len(window) > 1 and not pointwise:
         return None  # cuDNN reads such windows in place.
     batch, features, *grid = (shape_of(call)[attrs.out_layout.index(name)] for name in first)
+    inner = sizes["I"] * math.prod(window)
+    is_ragged = not is_tiled or (isinstance(inner, int) and inner % _ALIGNMENT)
+    if is_on_gpu and not is_wide and not pointwise and is_ragged:
+        x = _arranged(rewrite, x, attrs.data_layout, last)
+        weight = _arranged(rewrite, weight, attrs.kernel_layout, "O" + spatial + "I")
+        rows, weight = _aligned_rows(rewrite, x, weight, grid, attrs)
+        result = _product(rewrite, rows, rewrite.transpose(weight), dtype)
+        return _arranged(rewrite, rewrite.cast(result, dtype), last, attrs.out_layout)
     # K is laid out in the weight's own order, so that the weight is not copied.
     summed = attrs.kernel_layout.replace("O", "")
-    inner = sizes["I"] * math.prod(window)
     weight = _arranged(rewrite, weight, attrs.kernel_layout, "O" + summed)
     weight = rewrite.reshape(weight, [features, inner])
     if pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first):
@@ -148,8 +182,6 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             x = _patches(rewrite, x, grid, window, attrs)
             x = _arranged(rewrite, x, tiled, "N" + spatial.lower() + summed)
         rows = rewrite.reshape(x, [batch, *grid, inner])
-        if is_on_gpu and not pointwise:  # The rows are a copy anyway.
-            rows, weight = _aligned(rewrite, rows), _aligned(rewrite, weight)
         result = _product(rewrite, rows, rewrite.transpose(weight), dtype)
         layout = last
     return _arranged(rewrite, rewrite.cast(result, dtype), layout, attrs.out_layout)

@@ -1,4 +1,4 @@
-"""Spells out a matmul of many rows by a tiny matrix, such as one that mixes attention's heads.
+"""Spells out a matmul of many rows by tiny matrices, such as one that mixes attention's heads.
 
 A GPU's GEMM kernels would leave nearly all of each tile empty. As elementwise work it runs at the
 memory's speed, in one fusion with the permutes around it.
@@ -24,14 +24,18 @@ def _small_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     a, b = call.args
     if rewrite.target.kind.name not in ("cuda", "rocm") or not is_real(call, a, b):
         return None
-    if b.ty.ndim != 2 or not is_static(shape_of(a) + shape_of(b)):
+    if min(a.ty.ndim, b.ty.ndim) < 2 or not is_static(shape_of(a) + shape_of(b)):
         return None
-    (k, n), rows = shape_of(b), math.prod(shape_of(a)[:-1])
+    (k, n), rows = shape_of(b)[-2:], math.prod(shape_of(call)[:-1])
     if not 0 < k <= _LONGEST_SIDE or not 0 < n <= _LONGEST_SIDE or rows < _FEWEST_ROWS:
         return None
 
     def element(index: list[Any], a: tir.Tensor, b: tir.Tensor) -> Any:
-        terms = [a(*index[:-1], tir.const(i)) * b(tir.const(i), index[-1]) for i in range(k)]
+        *batch, row, column = index
+        terms = [
+            tir.read_broadcast(a, [*batch, row, i]) * tir.read_broadcast(b, [*batch, i, column])
+            for i in map(tir.const, range(k))
+        ]
         return sum(terms[1:], terms[0])
 
     wide = (rewrite.cast(x, compute_dtype(dtype_of(call))) for x in (a, b))

@@ -16,6 +16,7 @@ from ...ir.queries import (
     is_empty,
     is_integer,
     op_name,
+    permutation,
     shape_of,
 )
 from ..patterns import before_upcast
@@ -35,21 +36,22 @@ def _sorted(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     (x,), attrs, is_top = call.args, call.attrs, op_name(call) == "topk"
     if not is_sortable(x):
         return None
-    shape, axis = shape_of(x), int(attrs.axis) % x.ty.ndim
+    is_gpu, order = rewrite.target.kind.name in ("cuda", "rocm"), list(range(x.ty.ndim))
+    if is_gpu:  # Its kernel reads any axis in place, and has shorter keys for half precision.
+        x = before_upcast(rewrite, x)
+        if (permute := rewrite.graph.call(x, "permute_dims")) is not None:
+            x, order = before_upcast(rewrite, permute.args[0]), permutation(permute)
+    shape, axis = shape_of(x), order[int(attrs.axis)]
     count = int(attrs.k) if is_top and attrs.k > 0 else shape[axis]
     descends = bool(attrs.largest if is_top else attrs.descending)
     lines = [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
-    options = count, descends, str(attrs.dtype)
-    if rewrite.target.kind.name in ("cuda", "rocm"):
-        narrow = before_upcast(rewrite, x)
-        narrow = narrow if dtype_of(narrow) in FLOAT else x
-        values, places = sorted_on_gpu(rewrite, rewrite.reshape(narrow, lines), *options)
-        both = [rewrite.cast(values, dtype_of(x)), places]
-    elif dtype_of(x) in FLOAT:
-        both = _on_cpu(rewrite, rewrite.reshape(x, lines), *options)
-    else:
+    if not is_gpu and dtype_of(x) not in FLOAT:
         return None
-    values, places = (rewrite.reshape(y, [*shape[:axis], count, *shape[axis + 1 :]]) for y in both)
+    sort = sorted_on_gpu if is_gpu else _on_cpu
+    both = sort(rewrite, rewrite.reshape(x, lines), count, descends, str(attrs.dtype))
+    kept = [*shape[:axis], count, *shape[axis + 1 :]]
+    values, places = (rewrite.permute(rewrite.reshape(y, kept), order) for y in both)
+    values = rewrite.cast(values, dtype_of(call.args[0]))
     results = {"both": relax.Tuple([values, places]), "values": values, "indices": places}
     return results[str(attrs.ret_type) if is_top else "indices"]
 

@@ -75,6 +75,17 @@ def test_sorts_are_stable(compiled, shape, dtype, descends):
     np.testing.assert_array_equal(values, np.take_along_axis(x, places, 1))
 
 
+def test_a_permuted_tensor_is_sorted_where_it_lies(compiled):
+    x = drawn((2, 3, 50), "float16")
+
+    def build(x):
+        wide = op.astype(op.permute_dims(x, [0, 2, 1]), "float32")
+        return {"values": op.topk(wide, 50, 1, "values", False)}
+
+    (values,) = compiled(function_of(build, {"x": x}))(x)
+    np.testing.assert_array_equal(values, np.sort(x.transpose(0, 2, 1).astype("float32"), 1))
+
+
 def test_a_symbolic_length(compiled):
     arrays = {"x": drawn((2, 7), "int32")}
     main = compiled(function_of(lambda x: {"y": op.argsort(x, 1)}, arrays, {2: "b", 7: "n"}))
