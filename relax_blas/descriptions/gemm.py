@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from .dtypes import CODES, E8M0, FLOAT, FP8, NIBBLES, SHORT_NAMES
+from .dtypes import CODES, E8M0, FLOAT, FP8, HALF, NIBBLES, SHORT_NAMES
 from .expressions import HELD, INTEGER_ARITHMETIC, Expr
 from .operands import Operand
 from .signature import Description, Precision
@@ -19,6 +19,8 @@ from .sizes import ONE, Size
 _SCALING_FEATURES = {"block": "block scales", "mx": "MXFP8", "other": "other block scales"}
 WEIGHT_ONLY_FEATURES = ("4-bit weights", "8-bit weights")
 ROUTED_FEATURE = "experts"
+# Up to here, a GEMM with large weights has a tactic of its own.
+FEWEST_ROWS = 4
 DEQUANTIZED_ON_EACH_CALL = "the whole weight is dequantized on each call"
 # Integer operands that are unsigned or have zero points, and an epilogue that rounds to integers.
 INTEGER_FEATURES = ZERO_POINTS, REQUANTIZATION = "zero points", "requantization"
@@ -141,7 +143,15 @@ class Gemm(Description):
         steps = super().row_steps
         if self.routing:  # Each expert gets only a share of the rows.
             return tuple(m * max(1, self.batch[0].factor // 4) for m in steps)
-        return (8, *steps) if self.is_weight_only else steps
+        if self.is_weight_only:
+            return (8, *steps)
+        return (FEWEST_ROWS, *steps) if self.has_large_halves else steps
+
+    @property
+    def has_large_halves(self) -> bool:
+        """Whether reading the weights, of f16 or bf16, takes several times as long as a launch."""
+        count = sum(product.n.factor for product in self.products) * self.k.factor
+        return self.products[0].b.dtype in HALF and count >= 12 << 20
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

@@ -1,5 +1,6 @@
 """Offloads, runs and checks a graph on one backend. cuBLAS, hipBLAS and the rest share it."""
 
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
@@ -35,6 +36,14 @@ class Platform:
 
     def explain(self, mod, **options):
         return relax_blas.explain(mod, self.target, [self.backend], **options)
+
+    def lacks_a_feature(self, mod):
+        """The shared cases say what a backend takes on Hopper, which has more than some GPUs."""
+        architecture = str(self.target.attrs.get("arch", "sm_90"))
+        if architecture.startswith("sm_90"):
+            return False
+        remarks = (entry.reason or entry.note or "" for entry in self.explain(mod).entries)
+        return any(re.search(f"it has no .* on {architecture}", remark) for remark in remarks)
 
     def load(self, offloaded):
         return relax.VirtualMachine(tvm.compile(offloaded, self.target), self.device)

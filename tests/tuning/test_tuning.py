@@ -7,7 +7,7 @@ import pytest
 from tvm import relax
 
 import relax_blas
-from relax_blas.backends.generated.gemm import generator, hopper
+from relax_blas.backends.generated.gemm import generator
 from relax_blas.host.devices import DeviceInfo
 from relax_blas.matching import graph as matching
 from relax_blas.matching.gemm.finder import GemmFinder
@@ -246,14 +246,14 @@ def test_tuned_at_some_sizes_runs_at_others(cutlass, tmp_path):
 
 @gpu
 def test_wrong_candidate_is_rejected(cutlass, tmp_path):
-    source = hopper.source
+    source = generator.GemmGenerator.source
 
     def broken(*arguments):
         good = source(*arguments)
         return dataclasses.replace(good, text=good.text.replace("return v", "return 1.1f * v"))
 
     with (
-        mock.patch.object(hopper, "source", broken),
+        mock.patch.object(generator.GemmGenerator, "source", broken),
         mock.patch("relax_blas.tuning.tuner._TACTICS_PER_SIZE", 1),
         pytest.warns(UserWarning, match="gave a wrong result"),
     ):

@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 
 import relax_blas
+from relax_blas.backends.base import m_buckets
+from relax_blas.backends.generated.gemm.generator import GemmGenerator
 from relax_blas.matching.graph import UPPER_BOUNDS
 from support.cases.hopper import SM80_TACTICS, qkv, swiglu_with_odd_columns
 from support.functions import candidates
 from support.graphs import Graph, module_of
-from support.platforms import cuda_target, with_tactic
+from support.platforms import cuda_target, gemms_in, with_tactic
+
+F16 = "float16"
 
 
 def bounded(build, most):
@@ -23,6 +27,15 @@ def test_few_rows_are_fused_even_where_mma_sync_is_not_the_fastest_mma():
 
     assert launches(bounded(qkv, 64)) == ["cutlass"]
     assert launches(bounded(qkv, 65)) == ["cublas"] * 3
+
+
+@pytest.mark.parametrize(("size", "most"), [(1024, 16), (4096, 4)])
+def test_it_takes_fewer_rows_of_large_weights(size, most):
+    zeros = np.zeros((size, size), F16)
+    mod = module_of(lambda g: g.tensor(["m", size], F16) @ g.given(zeros).T, m=1)
+    (gemm,) = gemms_in(relax_blas.Partition(cuda_target(), ["cutlass"])(mod))
+    chosen = {m: GemmGenerator().tactics(gemm, "sm_90", m, 1, 132)[0] for m in m_buckets(gemm)}
+    assert max(m for m, tactic in chosen.items() if tactic.startswith("sm80")) == most
 
 
 @pytest.mark.gpu

@@ -26,8 +26,10 @@ class Case:
     def run(self, platform):
         graph = Graph(**self.sizes[0])
         outputs = self.build(graph)
-        report = platform.check(graph, outputs, platform.backend in self.taken_by or None)
-        if platform.backend in self.fused:
+        is_supported = not platform.lacks_a_feature(graph.module(as_list(outputs)))
+        is_taken = is_supported and platform.backend in self.taken_by
+        report = platform.check(graph, outputs, is_taken or None)
+        if is_supported and platform.backend in self.fused:
             assert report.entries[0].fused == self.fused[platform.backend]
         if len(self.sizes) > 1:
             vm = platform.load(platform.offload(graph.module(as_list(outputs))))

@@ -83,6 +83,8 @@ class GemmGenerator(Generator[Gemm]):
         def on(name: str) -> Priority:
             family = _family(gemm, name)
             own = Priority.LAST_RESORT if isinstance(family, str) else family.priority(gemm, name)
+            if own is Priority.LAST_RESORT and not sm80.is_memory_bound(gemm):
+                return own
             return max(own, sm80.priority(gemm, name))
 
         return min(map(on, device.architectures))

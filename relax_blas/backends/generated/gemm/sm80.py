@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ....descriptions.dtypes import HALF
-from ....descriptions.gemm import Gemm
+from ....descriptions.gemm import FEWEST_ROWS, Gemm
 from ....descriptions.sizes import ceil_div
 from ...base import Priority
 from ..compiler import Source
@@ -38,20 +38,23 @@ def accepts(gemm: Gemm) -> bool:
 def leading_rows(gemm: Gemm) -> int:
     if gemm.routing:
         return _LEADING_ROUTES
-    return _LEADING_QUANTIZED_ROWS if gemm.is_weight_only else _LEADING_ROWS
+    if gemm.is_weight_only:
+        return _LEADING_QUANTIZED_ROWS
+    # Its short start counts for less there than the loads of `a` that take L2's bandwidth.
+    return FEWEST_ROWS if gemm.has_large_halves else _LEADING_ROWS
+
+
+def is_memory_bound(gemm: Gemm) -> bool:
+    """Whether M is known to be so small that the speed of the MMA does not matter."""
+    return accepts(gemm) and gemm.most_rows is not None and gemm.most_rows <= _MEMORY_BOUND_ROWS
 
 
 def priority(gemm: Gemm, architecture: str) -> Priority:
     """It has been timed against cuBLASLt only on Hopper, where it wins at decoding."""
-    if not accepts(gemm):
-        return Priority.LAST_RESORT
     is_decode = bool(gemm.m.symbols) or gemm.m.factor <= _LEADING_ROWS
     is_large = gemm.products[0].n.factor * gemm.k.factor >= _LEAST_WEIGHTS
-    if architecture == "sm_90" and is_decode and is_large:
-        return Priority.FASTER_THAN_LIBRARY
-    # Such a GEMM waits for memory, whichever MMA it uses.
-    has_few_rows = gemm.most_rows is not None and gemm.most_rows <= _MEMORY_BOUND_ROWS
-    return Priority.IF_IT_FUSES_MORE if has_few_rows else Priority.LAST_RESORT
+    is_faster = architecture == "sm_90" and accepts(gemm) and is_decode and is_large
+    return Priority.FASTER_THAN_LIBRARY if is_faster else Priority.IF_IT_FUSES_MORE
 
 
 def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:

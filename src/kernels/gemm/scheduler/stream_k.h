@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/gemm/problem.h"
 
@@ -23,17 +24,21 @@ struct StreamK {
 // pay.
 template <typename L>
 int CountSharingBlocks(int tiles, int k_blocks, int sm_count) {
-  // Times are in elements of K that an SM could multiply meanwhile. A tile's sums take about as
-  // long to move as 128 of halves, whatever its size. One block cannot keep busy an SM that has
-  // room for more.
-  constexpr double kHandOver = 256, kEachPartial = 96, kAlone = L::kBlocksPerSm > 1 ? 1.2 : 1;
-  constexpr int kMostPartials = 16;
+  // Times are in elements of K that an SM could multiply meanwhile, and were fitted on Hopper. One
+  // block cannot keep busy an SM that has room for more. Short tiles wait for the weights instead,
+  // which a part of the SMs can read as fast as all.
+  constexpr double kHandOver = 224, kEachPartial = 96, kAlone = L::kBlocksPerSm > 1 ? 1.2 : 1;
+  constexpr double kLoading = 96.0 / std::max(L::kTileM, 48) * L::kBBits / L::kABits;
+  constexpr int kMostPartials = 16, kDepth = L::kBlockK * L::kABits / 16;
   const int slots = sm_count * L::kBlocksPerSm;
+  const double loading = kLoading * tiles * k_blocks * kDepth / sm_count;
   auto time = [&](int blocks) {
     const int together = abi::CeilDiv(blocks, sm_count), parts = abi::CeilDiv(blocks, tiles);
-    const double k = abi::CeilDiv(int64_t{tiles} * k_blocks, blocks) * L::kBlockK * L::kABits / 16;
+    const double each = abi::CeilDiv(int64_t{tiles} * k_blocks, blocks) * kDepth;
+    const double multiplying = each * (together > 1 ? together : kAlone);
     const int partials = parts - (blocks % tiles == 0), pieces = (parts > 1) + (blocks % tiles > 0);
-    return k * (together > 1 ? together : kAlone) + pieces * kHandOver + partials * kEachPartial;
+    return std::sqrt(std::hypot(multiplying * multiplying, loading * loading)) +
+           pieces * kHandOver + partials * kEachPartial;
   };
   int best = tiles;
   auto consider = [&](int blocks) {
