@@ -134,6 +134,29 @@ class Scorer {
     return columns & kept;
   }
 
+  // Of a tile's row of booleans. Bytewise loads would be bound by L1's tags, so each lane of the
+  // quad loads 16 of every 64 at once, and the lanes then exchange them as bits.
+  __device__ static Columns TrueColumns(const char* row) {
+    const int lane = threadIdx.x % 4;
+    auto nibble = [](uint32_t x) {
+      const uint32_t ones = (((x & 0x7f7f7f7f) + 0x7f7f7f7f) | x) >> 7 & 0x01010101;
+      return ones * 0x01020408 >> 24;
+    };
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kKeys / 64; ++i) {
+      const uint4 x = reinterpret_cast<const uint4*>(row)[4 * i + lane];
+      bits |= (nibble(x.x) | nibble(x.y) << 4 | nibble(x.z) << 8 | nibble(x.w) << 12) << 16 * i;
+    }
+    Columns columns = 0;
+#pragma unroll
+    for (int source = 0; source < 4; ++source) {
+      const uint32_t own = __shfl_sync(kAllLanes, bits, source, 4) >> 2 * lane;
+      columns |= ((own & 0x00030003) | (own >> 6 & 0x000c000c)) << 4 * source;
+    }
+    return columns;
+  }
+
   __device__ Columns AttendedColumns(int r, int start) const {
     Columns attended = ColumnsIn(row_keys_[r], start);
 #pragma unroll
@@ -141,6 +164,14 @@ class Scorer {
       if (!(PerScore() >> (kFirstBoolMaskBit + i) & 1)) continue;
       const BoolMask& mask = problem_.bool_masks[i];
       const char* row = mask.values.At(sequence_, head_[r], query_[r]);
+      if constexpr (kKeys % 64 == 0) {
+        const bool is_whole = start >= 0 && start + kKeys <= problem_.keys;
+        const bool is_dense = mask.values.strides[kColumn] == 1 && is_whole;
+        if (__all_sync(kAllLanes, is_dense && uintptr_t(row + start) % 16 == 0)) {
+          attended &= mask.inverted ? ~TrueColumns(row + start) : TrueColumns(row + start);
+          continue;
+        }
+      }
       attended = Filter(attended, start, [&](int key) {
         return (row[key * mask.values.strides[kColumn]] != 0) != mask.inverted;
       });

@@ -78,10 +78,10 @@ def without_mmas(text, head_dim=64):
     return re.sub(r"using Mma[^;]*;", "", text)
 
 
-def hopper_scores(emulator, attention, sm_count, head_dim=64):
-    """For dot products of 1, in tiles of 32 x 32. Those of tiles that are skipped are NaN."""
+def hopper_scores(emulator, attention, sm_count, head_dim=64, tactic="prefill 32x32"):
+    """For dot products of 1. Those of tiles that are skipped are NaN."""
     edit = partial(without_mmas, head_dim=head_dim)
-    emulator.call(attention.description, attention.arguments(), "prefill 32x32", sm_count, edit)
+    emulator.call(attention.description, attention.arguments(), tactic, sm_count, edit)
     return emulator.workspace.view("float32").reshape(attention.seen().shape)
 
 
@@ -98,6 +98,13 @@ def test_hoppers_spans_give_the_dense_mask(emulator, kind, fill):
         may_skip = attended.any(-1, keepdims=True) | (fill is None)
         is_filled = scores == np.float32(fill or -np.inf)
         assert (attended | is_filled | (is_skipped & may_skip)).all(), seed
+
+
+def test_an_aligned_dense_mask_is_read_in_vectors(emulator):
+    shown, hidden = np.random.default_rng(0).random((2, 1, 2, 40, 272)) < 0.5
+    attention = Described(1, 2, 1, 40, 272, scale=1, shown=(shown,), hidden=(hidden,))
+    scores = hopper_scores(emulator, attention, 3, tactic="prefill 32x128")
+    assert (scores == np.where(attention.seen(), 1, -np.inf)).all()
 
 
 @pytest.mark.parametrize("sm_count", [1, 5, 132])

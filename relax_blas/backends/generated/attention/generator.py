@@ -130,7 +130,6 @@ def config(
         "kSlots": int(2 * tactic.stages),
         "kResidentBlocks": tactic.resident,
         "kLazyRescale": True,
-        "kInterleaves": True,
     }
     return constants, members
 

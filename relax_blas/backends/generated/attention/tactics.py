@@ -12,7 +12,7 @@ from ....descriptions.dtypes import HALF, itemsize
 from ....descriptions.sizes import ONE, ZERO, ceil_div
 from ....host.arch import shared_memory_bytes
 
-_DECODE_QUERIES = 16
+_DECODE_QUERIES, _SHORT_KEYS = 16, 256
 # What a CTA takes of an SM's shared memory besides its tiles: the driver's share, and variables.
 _RESERVED_BYTES, _STATIC_BYTES = 1024, 512
 
@@ -134,6 +134,10 @@ def sm80_prefill(attention: Attention, architecture: str) -> list[Sm80]:
     # Biases and boolean masks need registers of their own.
     if attention.value_head_dim <= 128 and not attention.biases and not attention.mask.flags:
         shapes = [(128, 64, 2, 32), (128, 32, 2, 32), *shapes]
+        # Short sequences are mostly prologue and epilogue, which a third CTA helps to hide.
+        if attention.head_dim + attention.value_head_dim <= 128:
+            is_short = (attention.keys.static or _SHORT_KEYS + 1) <= _SHORT_KEYS
+            shapes.insert(0 if is_short else 1, (128, 32, 3, 32))
     # An FP8 cache needs twice the stages to keep as many bytes in flight.
     most = 8 // itemsize(attention.key.dtype)
     found: list[Sm80] = []

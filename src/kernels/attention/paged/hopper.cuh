@@ -83,10 +83,10 @@ class PagedProducer {
 #pragma unroll
     for (int i = 0; i < kBoxes * kSlabs; ++i) {
       const int box = i / kSlabs, slab = i % kSlabs, count = tile.counts[box];
-      cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&ring.full()), uint64_t(hint),
+      cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&ring.full()), uint64_t(hint),
                                    slot + slab * kSlabBytes + box * paged::kPageRows * kLineBytes,
-                                   slab * kSlabColumns, paged::kPageRows - count,
-                                   tile.rows[box] + count);
+                                   slab * kSlabColumns, kRagged - count, tile.rows[box] + count,
+                                   kRagged);
     }
     ring.Advance();
   }

@@ -13,13 +13,16 @@ namespace relax_blas::attention::hopper {
 template <typename C>
 constexpr int kBlockTokens = C::kBlockM / C::kGroup;
 
+constexpr int kRagged = 1 << 30;
+
 template <typename C>
 struct PagedParams {
   // Over (column, head, token), with boxes of a block and of one token.
   CUtensorMap queries, one_query;
-  // Over (column, row, shift), for the row `row + shift - kPageRows` of all pages, where `row` is
-  // below kPageRows. A box from row kPageRows - n and shift r + n thus gets the n rows from r on,
-  // and zeros after them. So nothing after a sequence's length is read, where a page may hold NaN.
+  // Ragged maps over (column, row, shift, wrap), with kRagged rows. The box at (kRagged - n, r + n,
+  // kRagged) gets the n rows from r on among all pages, and zeros after them. So nothing after a
+  // sequence's length is read, where a page may hold NaN. The last axis takes kRagged rows off the
+  // address again, modulo 2^64. Moving the map's base back instead faults if that is not mapped.
   CUtensorMap keys, values;
   Problem<C> problem;
   paged::Workspace workspace;
@@ -36,10 +39,10 @@ bool EncodeQueries(CUtensorMap& map, const Problem<C>& p, cuuint32_t tokens) {
 }
 
 inline bool EncodePages(CUtensorMap& map, char* pages, cuuint64_t rows, cuuint64_t columns) {
-  const cuuint64_t sizes[] = {columns, paged::kPageRows, rows + 1};
-  const cuuint64_t strides[] = {2 * columns, 2 * columns};
-  const cuuint32_t box[] = {kSlabColumns, paged::kPageRows, 1};
-  return sm90::EncodeAxes(map, pages - paged::kPageRows * strides[0], 2, 3, sizes, strides, box,
+  const cuuint64_t sizes[] = {columns, kRagged, rows + 1, kRagged + 1};
+  const cuuint64_t strides[] = {2 * columns, 2 * columns, (cuuint64_t{1} << 34) - 2 * columns};
+  const cuuint32_t box[] = {kSlabColumns, paged::kPageRows, 1, 1};
+  return sm90::EncodeAxes(map, pages, 2, 4, sizes, strides, box,
                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 

@@ -54,9 +54,7 @@ class Gemms {
     }
   }
 
-  // In half precision, these two call `between(step, steps)` after each step of their MMAs.
-  template <typename Between>
-  __device__ void MultiplyKeys(int keys, Scores& scores, Between between) const {
+  __device__ void MultiplyKeys(int keys, Scores& scores) const {
 #pragma unroll
     for (auto& tile : scores) {
 #pragma unroll
@@ -89,14 +87,11 @@ class Gemms {
             Multiply(a[i], kIsFp8 ? upcast : b, scores, key);
           }
         }
-        between(step / kSteps, (T::kQuerySteps + kSteps - 1) / kSteps);
       }
     }
   }
 
-  template <typename Between>
-  __device__ void MultiplyValues(const Scores& probabilities, int values, Outputs& acc_o,
-                                 Between between) const {
+  __device__ void MultiplyValues(const Scores& probabilities, int values, Outputs& acc_o) const {
     if constexpr (C::kElement == Element::kF32) {
       MultiplyFloatValues(probabilities[0], shared_ + values + first_key_ * Value::kPitch,
                           acc_o[0]);
@@ -125,7 +120,6 @@ class Gemms {
             Multiply(a, b, acc_o, 16 * step);
           }
         }
-        between(key / 16, T::kWarpKeys / 16);
       }
     }
   }

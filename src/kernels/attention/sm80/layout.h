@@ -57,9 +57,6 @@ struct Tiling {
   static constexpr int kSlots = (L::kLoadedBytes - kQueryBytes) / L::kSlotBytes;
   static constexpr int kOutputRegisters = L::Value::kPaddedBytes / SizeOf(C::kCache) / 2;
   static constexpr int kQuerySteps = RoundUp(C::kHeadDim, 16) / 16;
-  // Where the tensor cores bound the speed, the copies are spread among the MMAs.
-  static constexpr bool kInterleaves =
-      C::kInterleaves && C::kElement != Element::kF32 && kKeyWarps == 1 && kSlots > 2;
   // Q stays in registers if the accumulators leave room for it.
   static constexpr bool kHoldsQuery =
       C::kElement != Element::kF32 &&

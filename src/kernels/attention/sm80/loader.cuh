@@ -26,7 +26,7 @@ class Loader {
         end_(keys.end),
         start_(keys.begin) {
     if constexpr (C::kPaged) {
-      if (!keys.empty()) next_page_ = problem.PageOf(sequence_, start_);
+      if (!keys.empty()) page_ = problem.PageOf(sequence_, start_);
       AwaitPreviousKernel();
     }
     CopyQuery(block);
@@ -41,22 +41,12 @@ class Loader {
     __syncthreads();
   }
 
-  // Waits for the next tile of K or of V, and returns its offset. The copy that overwrites the
-  // previous tile starts now or, with `T::kInterleaves`, in the caller's calls of `CopyPart`.
+  // Waits for the next tile of K or of V, and returns its offset. The previous tile is overwritten.
   template <bool kValues>
   __device__ int Next() {
     Await();
-    T::kInterleaves ? Locate<kValues == T::kSlots % 2>() : CopyNext<kValues == T::kSlots % 2>();
+    CopyNext<kValues == T::kSlots % 2>();
     return slot_;
-  }
-
-  // One of so many parts, in order. It has no branch, so it can issue in the shadow of MMAs.
-  template <bool kValues>
-  __device__ void CopyPart(int part, int parts) {
-    if constexpr (T::kInterleaves) {
-      CopyTile<kValues == T::kSlots % 2, false>(part, parts);
-      if (part == parts - 1) CommitCopies();
-    }
   }
 
  private:
@@ -104,62 +94,45 @@ class Loader {
     }
   }
 
-  template <bool kValues>
-  using RowsOf = std::conditional_t<kValues, typename L::Value, typename L::Key>;
-
-  template <bool kValues>
-  __device__ int64_t Stride() const {
-    if constexpr (C::kPaged) return RowsOf<kValues>::kBytes;
-    return (kValues ? problem_.value : problem_.key).strides[kRow];
-  }
-
-  // Sets up the next copy, and moves on.
-  template <bool kValues>
-  __device__ void Locate() {
-    constexpr int kLanes = Lanes<RowsOf<kValues>>();
-    const Tensor& tensor = kValues ? problem_.value : problem_.key;
-    const int key = start_ + threadIdx.x / kLanes;
-    if constexpr (C::kPaged) {
-      // The table is read a tile ahead, which hides its latency.
-      if (!kValues) page_ = next_page_;
-      if (!kValues && start_ + C::kBlockN < end_) {
-        next_page_ = problem_.PageOf(sequence_, start_ + C::kBlockN);
-      }
-      from_ = tensor.data + problem_.RowOf(page_, head_, key) * Stride<kValues>();
-    } else {
-      from_ = tensor.At(sequence_, head_, key);
-    }
-    from_ += threadIdx.x % kLanes * 16, to_ = slot_, count_ = end_ - start_;
-    if (kValues) start_ += C::kBlockN;
-    slot_ += L::kSlotBytes;
-    if (slot_ == T::kQueryBytes + T::kSlots * L::kSlotBytes) slot_ = T::kQueryBytes;
-  }
-
-  template <bool kValues, bool kIsWhole>
-  __device__ void CopyTile(int part, int parts) {
-    using Rows = RowsOf<kValues>;
+  template <typename Rows, bool kIsWhole>
+  __device__ void CopyTile(const char* from, int64_t stride) const {
     constexpr int kLanes = Lanes<Rows>(), kStep = L::kThreads / kLanes;
     const int first = threadIdx.x / kLanes, chunk = threadIdx.x % kLanes;
 #pragma unroll
-    for (int row = 0; row < C::kBlockN; row += kStep) {
-      if (row * parts / C::kBlockN != part) continue;
+    for (int row = 0; row < C::kBlockN; row += kStep, from += kStep * stride) {
       if (row + kStep > C::kBlockN && first + row >= C::kBlockN) break;
       // Whole groups of 8 rows have the same swizzle, and so a constant offset.
-      CopyRow<Rows>(shared_ + to_ + row / 8 * 8 * Rows::kPitch, first + row % 8, chunk, from_,
-                    kIsWhole || first < count_ - row);
-      from_ += kStep * Stride<kValues>();
+      CopyRow<Rows>(shared_ + slot_ + row / 8 * 8 * Rows::kPitch, first + row % 8, chunk, from,
+                    kIsWhole || first < end_ - start_ - row);
     }
   }
 
   template <bool kValues>
   __device__ void CopyNext() {
-    Locate<kValues>();
-    if (!T::kInterleaves && count_ >= C::kBlockN) {
-      CopyTile<kValues, true>(0, 1);
-    } else if (count_ > 0) {
-      CopyTile<kValues, false>(0, 1);
+    using Rows = std::conditional_t<kValues, typename L::Value, typename L::Key>;
+    const Tensor& tensor = kValues ? problem_.value : problem_.key;
+    const int64_t stride = C::kPaged ? Rows::kBytes : tensor.strides[kRow];
+    const int key = start_ + threadIdx.x / Lanes<Rows>();
+    const char* from;
+    if constexpr (C::kPaged) {
+      from = tensor.data + problem_.RowOf(page_, head_, key) * stride;
+      // The table is read half a tile ahead, which hides its latency.
+      if (kValues && start_ + C::kBlockN < end_) {
+        page_ = problem_.PageOf(sequence_, start_ + C::kBlockN);
+      }
+    } else {
+      from = tensor.At(sequence_, head_, key);
+    }
+    from += threadIdx.x % Lanes<Rows>() * 16;
+    if (start_ + C::kBlockN <= end_) {
+      CopyTile<Rows, true>(from, stride);
+    } else if (start_ < end_) {
+      CopyTile<Rows, false>(from, stride);
     }
     CommitCopies();
+    if (kValues) start_ += C::kBlockN;
+    slot_ += L::kSlotBytes;
+    if (slot_ == T::kQueryBytes + T::kSlots * L::kSlotBytes) slot_ = T::kQueryBytes;
   }
 
   const Problem<C>& problem_;
@@ -167,10 +140,7 @@ class Loader {
   const int sequence_, head_, end_;
   // The first key of the next tile to copy, and the offset of the slot that takes it.
   int start_, slot_ = T::kQueryBytes;
-  int page_ = 0, next_page_ = 0;
-  // The copy under way: the thread's next chunk, the slot, and the keys from the tile's first on.
-  const char* from_;
-  int to_, count_;
+  int page_ = 0;
 };
 
 }  // namespace relax_blas::attention::sm80

@@ -47,25 +47,20 @@ __device__ __forceinline__ void Attend(const Problem<C>& problem, const QueryBlo
     loader.Await();
     if (has_rows) gemms.HoldQuery();
   }
-  auto beside_keys = [&](int step, int steps) { loader.template CopyPart<false>(step, steps); };
-  auto beside_values = [&](int step, int steps) { loader.template CopyPart<true>(step, steps); };
   for (int start = span.visited.begin; start < span.visited.end; start += C::kBlockN) {
     typename Gemms<C, T>::Scores scores;
     const int keys = loader.template Next<false>();
-    has_rows ? gemms.MultiplyKeys(keys, scores, beside_keys) : beside_keys(0, 1);
+    if (has_rows) gemms.MultiplyKeys(keys, scores);
     // With no barrier or branch between them, the exponentials can overlap the MMAs of P V.
     const int values = loader.template Next<true>();
-    if (!has_rows) {
-      beside_values(0, 1);
-      continue;
-    }
+    if (!has_rows) continue;
     (scorers[kTile].Apply(scores[kTile], start + first_key), ...);
     (softmaxes[kTile].UpdateMax(scores[kTile]), ...);
     if (__any_sync(kAllLanes, (softmaxes[kTile].HasGrown() | ...))) {
       (softmaxes[kTile].Rescale(acc_o[kTile]), ...);
     }
     (softmaxes[kTile].Exponentiate(scores[kTile]), ...);
-    gemms.MultiplyValues(scores, values, acc_o, beside_values);
+    gemms.MultiplyValues(scores, values, acc_o);
   }
   AwaitCopies<0>();
   if (has_rows) gemms.Reorder(acc_o);
