@@ -86,7 +86,7 @@ class PagedProducer {
       cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&ring.full()), uint64_t(hint),
                                    slot + slab * kSlabBytes + box * paged::kPageRows * kLineBytes,
                                    slab * kSlabColumns, kRagged - count, tile.rows[box] + count,
-                                   kRagged);
+                                   int{kRagged});
     }
     ring.Advance();
   }
