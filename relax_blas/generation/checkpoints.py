@@ -74,14 +74,20 @@ def _model_class_and_config(folder: Path) -> tuple[Any, Any]:
         raise ModelError(f"{folder} has only an adapter: give it as its base model's --adapter")
     settings = read_json(folder / "config.json")
     kind = settings.get("model_type")
-    if kind not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    known = transformers.models.auto.modeling_auto
+    if kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        classes = known.MODEL_FOR_CAUSAL_LM_MAPPING
+    elif kind in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        # Given only text it never calls its other encoders, whose weights are then left out.
+        classes = known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    else:
         why = "needs the checkpoint's own code, which is never run"
         why = why if "auto_map" in settings else "is not a causal language model of transformers"
         raise ModelError(f"the model type {kind} is not supported: it {why}")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not model_class._can_compile_fullgraph or config.is_encoder_decoder:
-        raise ModelError(f"the model type {kind} is not supported: it has no static cache")
+    model_class = classes[type(config)]
+    if config.is_encoder_decoder:
+        raise ModelError(f"the model type {kind} is not supported: it is an encoder-decoder")
     # We read quantized weights ourselves: transformers would need each format's own library.
     for each in config, config.get_text_config():
         vars(each).pop("quantization_config", None)

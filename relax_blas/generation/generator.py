@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import secrets
-import sys
 import weakref
 from array import array
 from collections import Counter
@@ -16,6 +15,7 @@ from typing import Any, Generic, TypeVar
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
+from ..host.libraries import import_tvm_without_torch
 from .chat import is_chat
 from .detokenizer import Detokenizer
 from .engine import Engine, Runner
@@ -82,6 +82,7 @@ class TextGenerator:
         cache_bytes = None if cache_bytes is None else int(cache_bytes)
         load = partial(self._load, device=device, cache_bytes=cache_bytes, reuses=prefix_caching)
         if not is_compiled(folder):
+            import_tvm_without_torch()
             from .compiling import load_from_cache
 
             load_from_cache(os.fspath(model), load, **options)
@@ -101,10 +102,11 @@ class TextGenerator:
             raise DamagedFolderError(f"cannot read {folder / TOKENIZER}: {error}") from error
         self._encoder = PromptEncoder(self._tokenizer, manifest)
         self._schemas = Schemas(self._tokenizer, manifest)
-        with _without_torch():
-            from .paged_runner import PagedRunner
-            from .runtime import CompiledModel
-            from .static_runner import StaticRunner
+        import_tvm_without_torch()
+        from .paged_runner import PagedRunner
+        from .runtime import CompiledModel
+        from .static_runner import StaticRunner
+
         model = CompiledModel(folder, manifest, device)
         runner: Runner = (
             PagedRunner(model, cache_bytes, reuses) if manifest.page_size else StaticRunner(model)
@@ -233,16 +235,3 @@ class _Keys:
 def _progress(count: int) -> tqdm:
     options = {"unit": " replies", "leave": False, "disable": None, "delay": _PROGRESS_SECONDS}
     return tqdm(desc="Generating", total=count, **options)
-
-
-@contextlib.contextmanager
-def _without_torch() -> Iterator[None]:
-    """Hides torch from tvm-ffi, which would spend seconds importing it if it is installed."""
-    if "torch" in sys.modules:
-        yield
-        return
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["torch"]

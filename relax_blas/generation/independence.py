@@ -4,7 +4,7 @@ Anything else that works along the tokens would leak between sequences, or lose 
 of one. So would a position that is counted from the start of the step.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,9 +30,9 @@ def _name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0]
 
 
-def check_independence(graph: fx.Graph, ids: fx.Node, offsets: fx.Node, rows: fx.Node) -> None:
-    """`offsets` plus an `arange` are the positions, and `rows` selects the tokens with logits."""
-    tokens = ids.meta["val"].shape[0].node.expr
+def check_independence(graph: fx.Graph, given_inputs: Mapping[str, fx.Node]) -> None:
+    """The inputs are those of `step_inputs`."""
+    tokens = given_inputs["ids"].meta["val"].shape[0].node.expr
 
     def axes(x: torch.Tensor) -> dict[int, Any]:
         sizes = {i: n.node.expr for i, n in enumerate(x.shape) if isinstance(n, torch.SymInt)}
@@ -44,8 +44,10 @@ def check_independence(graph: fx.Graph, ids: fx.Node, offsets: fx.Node, rows: fx
     live = {graph.output_node()}
     for node in reversed(graph.nodes):
         live.update(node.all_input_nodes if node in live else ())
-    # The integers that come from an arange over the tokens, from `offsets`, and from `rows`.
-    counted, shifts, selectors = set(), {offsets}, {rows}
+    # The integers that come from an arange over the tokens, from the offsets that turn it into
+    # positions, and from the inputs that tell where sequences start and end.
+    counted, shifts = set(), {given_inputs["offsets"]}
+    selectors = {given_inputs["logit_rows"], given_inputs["query_starts"]}
     for node in (x for x in graph.nodes if x in live and x.op == "call_function"):
         if not (results := [*_tensors(node)]):
             continue
@@ -62,7 +64,9 @@ def check_independence(graph: fx.Graph, ids: fx.Node, offsets: fx.Node, rows: fx
         if name in _WINDOWS and given[1].shape[2:].numel() > 1 and axes(given[0]).keys() - {0}:
             refuse(node)
 
-        if name == "arange" and axes(results[0]):
+        if inputs & selectors and not results[0].is_floating_point():
+            selectors.add(node)
+        elif name == "arange" and axes(results[0]):
             counted.add(node)
         elif name == "add" and inputs & counted and inputs & shifts:
             continue
@@ -73,8 +77,6 @@ def check_independence(graph: fx.Graph, ids: fx.Node, offsets: fx.Node, rows: fx
             if results[0].is_floating_point() or name in _GATHERS:
                 raise ModelError("it counts its tokens' positions itself")
             (counted if inputs & counted else shifts).add(node)
-        elif len(given) == 1 and inputs & selectors:
-            selectors.add(node)
 
 
 def _worked_axes(node: fx.Node, rank: int) -> set[int]:

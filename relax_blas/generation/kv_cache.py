@@ -105,7 +105,8 @@ def plan_limits(manifest: Manifest, budget: int, is_default: bool) -> Limits:
     windows, state = manifest.distinct_windows, _bytes_of(manifest.states)
     costs = [_bytes_of(pages_of(manifest, window)) for window in windows]
     fewest = [fewest_pages(length, size, window) for window in windows]
-    least = state + sum(cost * pages for cost, pages in zip(costs, fewest, strict=True))
+    # One more state is for the sequences that pad a step.
+    least = 2 * state + sum(cost * pages for cost, pages in zip(costs, fewest, strict=True))
     if budget < least and not is_default:
         raise ValueError(
             f"cache_bytes must be at least {least}, to hold a sequence of {length} tokens"

@@ -18,10 +18,13 @@ from transformers.cache_utils import Cache, DynamicLayer
 from ..frontends.errors import ModelError
 from ..frontends.torch.aten.paged_attention import paged_attention
 from ..frontends.torch.aten.translator import dtype_name
+from ..frontends.torch.hybrid_calls import tracing_recurrences
+from ..frontends.torch.recurrent_states import PackedStates
 
 _IMPLEMENTATION = "relax_blas"
 # The parts of which `masking_utils` composes the masks that the paged operator has.
 _CAUSAL = {"and_masks", "causal_mask_function"}
+_PACKED = {"packed_sequence_mask_function", "remap_positions_for_packed_sequence"}
 _WINDOW, _CHUNK = "sliding_window_overlay", "chunked_overlay"
 # Tensors that models pass on to any attention, and that eager attention does not read.
 _UNREAD = {"position_ids", "cache_position", "token_type_ids"}
@@ -44,16 +47,28 @@ class Layer(NamedTuple):
 
 @dataclass
 class Packing:
-    """The tensors of one run of the model. Without `pages`, the run only lists its `layers`."""
+    """The tensors of one run of the model.
+
+    Without `pages` and `pools`, the run only lists its `layers` and `states`.
+    """
 
     max_length: int
     # As `step_inputs` names them.
     inputs: dict[str, torch.Tensor]
     # For each layer its keys' pages, its values', and the number of its page table.
     pages: list[tuple[torch.Tensor, torch.Tensor, int]] | None = None
+    # The recurrent states, with a row for each seat.
+    pools: list[torch.Tensor] | None = None
     layers: list[Layer] = field(default_factory=list)
+    states: list[tuple[str, list[int]]] = field(default_factory=list)
     # The key and the value that each of `layers` wrote.
     written: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+
+    def pool(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        self.states.append((dtype_name(dtype), [*map(int, shape)]))
+        if self.pools is None:
+            return self.inputs["ids"].new_empty(1, *shape, dtype=dtype)
+        return self.pools[len(self.states) - 1]
 
 
 PACKING: ContextVar[Packing] = ContextVar("packing")
@@ -80,7 +95,36 @@ def cache_argument(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def pass_through_cache(offsets: torch.Tensor) -> Cache:
+def _is_hybrid(model: Any) -> bool:
+    """Each kind of recurrent layer that `tracing_recurrences` knows starts with a convolution."""
+    files = {inspect.getmodule(type(module)) for module in model.modules()}
+    return any(hasattr(each, "causal_conv1d_fn") for each in files)
+
+
+def call_packed(
+    model: Any, packing: Packing, ids: torch.Tensor, rows: torch.Tensor
+) -> torch.Tensor:
+    """The logits of the tokens `rows`, within `packed_layers`."""
+    inputs = packing.inputs
+    arguments = {"input_ids": ids[None], "position_ids": inputs["positions"].long()[None]}
+    if _is_hybrid(model):
+        arguments["use_cache"] = False  # Given a cache, these layers would keep their state in it.
+    else:
+        arguments[cache_argument(model)] = _pass_through_cache(inputs["offsets"].long())
+        arguments |= {"attention_mask": torch.ones_like(ids)[None], "use_cache": True}
+    seats = inputs.get("seats", inputs["lengths"])  # The run that lists the states has none yet.
+    states = PackedStates(inputs["query_starts"], seats, inputs["positions"], packing.pool)
+    token = PACKING.set(packing)
+    try:
+        with tracing_recurrences(states):
+            logits = model(**arguments, logits_to_keep=rows).logits.squeeze(0)
+    finally:
+        PACKING.reset(token)
+    # Not every model takes `logits_to_keep`. To compare the sizes would constrain them.
+    return logits[rows] if str(logits.shape[0]) == str(ids.shape[0]) else logits
+
+
+def _pass_through_cache(offsets: torch.Tensor) -> Cache:
     """It stores nothing, as attention writes to the pages itself."""
     cache = Cache(layer_class_to_replicate=lambda: _PassThroughLayer(offsets))
     cache.layers.append(_PassThroughLayer(offsets))
@@ -104,7 +148,7 @@ def _reach(mask: Any, max_length: int) -> tuple[int | None, int | None]:
     """The window and the chunk. One that every sequence fits into is none."""
     if not isinstance(mask, _Mask):
         raise ModelError("its attention has a mask of its own")
-    others = mask.parts - _CAUSAL
+    others = mask.parts - _CAUSAL - _PACKED
     if "causal_mask_function" not in mask.parts or others not in ({_WINDOW}, {_CHUNK}, set()):
         raise ModelError("its attention's mask is not causal, a window or chunks")
     size = mask.local_size if (mask.local_size or max_length) < max_length else None
@@ -162,7 +206,7 @@ transformers.AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
 
 @contextlib.contextmanager
 def packed_layers(model: Any) -> Iterator[None]:
-    """Within it, the model must be called with `PACKING` set."""
+    """Within it, the model must be called through `call_packed`."""
     configs = (getattr(module, "config", None) for module in model.modules())
     distinct = {id(x): x for x in configs if isinstance(x, transformers.PreTrainedConfig)}
     earlier = [(config, config._attn_implementation) for config in distinct.values()]

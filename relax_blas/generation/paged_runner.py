@@ -67,7 +67,7 @@ class PagedRunner:
             limits, prefix_caching=prefix_caching and not manifest.states
         )
         self.pages = [GrowingTensors(model, pages_of(manifest, w), n) for n, w in limits.groups]
-        self.states = GrowingTensors(model, manifest.states, limits.sequences)
+        self.states = GrowingTensors(model, manifest.states, 1 + limits.sequences)
         self._most_width = ceil_div(limits.max_length, limits.page_size)
         largest = StepShape(limits.step_tokens, _bucket(limits.sequences), self._most_width)
         words = max(span.end for span in self._spans(largest).values())
@@ -88,7 +88,7 @@ class PagedRunner:
 
     def launch(self, step: Step[Request], scheduler: Scheduler[Request]) -> Callable[[], Sampled]:
         seats = np.array([sequence.seat for sequence in step.sequences])
-        self.reserve([pool.size for pool in scheduler.pools], int(seats.max()) + 1)
+        self.reserve([pool.size for pool in scheduler.pools], int(seats.max()) + 2)
         shape, stream = self._shape_of(step), self._model.stream
         plan = self._plan(shape)
         words = self._pinned[stream.parity].array if stream else np.empty(plan.words, "int32")
@@ -131,7 +131,7 @@ class PagedRunner:
         if tensors is self.states:
             if not tensors.capacity:
                 return error
-            self.limits = replace(limits, sequences=tensors.capacity)
+            self.limits = replace(limits, sequences=tensors.capacity - 1)
             return CacheCannotGrowError()
         index = self.pages.index(tensors)
         if tensors.capacity < fewest_pages(
@@ -147,7 +147,7 @@ class PagedRunner:
         width = ceil_div(max(step.lengths), self.limits.page_size)
         if not self._model.stream:
             return StepShape(tokens, sequences, width)
-        if tokens <= _MOST_GRAPH_TOKENS:
+        if tokens <= (sequences if self._manifest.states else _MOST_GRAPH_TOKENS):
             tokens = min(_bucket(tokens), self.limits.step_tokens)
             sequences = _bucket(sequences)
         width = 1 << (width - 1).bit_length()
@@ -202,7 +202,12 @@ class PagedRunner:
         arrays["query_starts"][1 : len(ends) + 1] = ends
         put("lengths", lengths)
         put("logit_rows", ends - 1)
-        put("seats", seats)
+        if self._manifest.states:
+            # Recurrent layers need a token for each spare sequence. Row 0 takes their states.
+            spare = np.arange(1, len(arrays["lengths"]) - len(seats) + 1)
+            arrays["query_starts"][len(seats) + 1 :] += spare
+            put("lengths", lengths, 1)
+            put("seats", seats + 1)
         if self.limits.rope_switch:
             put("beyond_switch", np.repeat([x.is_beyond_switch for x in step.sequences], counts))
         page, within = np.divmod(positions, size)
@@ -212,6 +217,7 @@ class PagedRunner:
 
     def _function_for(self, shape: StepShape) -> str:
         is_short = max(shape.tokens, shape.sequences) <= SHORT_STEP
+        is_short &= shape.tokens == shape.sequences or not self._manifest.states
         return "short_step" if is_short and "short_step" in self._functions else "step"
 
     def _call(self, shape: StepShape, plan: _Plan) -> Tensor:

@@ -20,13 +20,13 @@ from . import KV_DTYPES
 from .device_sampler import ROW_WORDS
 from .folder import MAX_SEQUENCES, SHORT_STEP, Manifest, StepShape, step_inputs
 from .independence import check_independence
-from .packed_layers import PACKING, Packing, cache_argument, packed_layers, pass_through_cache
+from .packed_layers import Packing, call_packed, packed_layers
 from .positions import fixed_frequencies, rope_switch
 from .static_tracing import export_static
 
 # All differ, so that torch sees no two as one.
 _EXAMPLE = StepShape(tokens=11, sequences=3, width=2)
-_EXAMPLE_PAGES = 5
+_EXAMPLE_ROWS = 5
 
 
 class _PackedStep(torch.nn.Module):
@@ -47,26 +47,13 @@ class _PackedStep(torch.nn.Module):
         groups = [manifest.distinct_windows.index(manifest.windows[i]) for i in self.places]
         pages = [(caches[i], caches[i + 1], n) for i, n in zip(self.places, groups, strict=True)]
         named = dict(zip(step_inputs(manifest, _EXAMPLE), inputs, strict=True))
-        return self.run(Packing(manifest.max_length, named, pages), sampled)
+        pools = caches[len(manifest.caches) :]
+        return self.run(Packing(manifest.max_length, named, pages, pools), sampled)
 
     def run(self, packing: Packing, sampled: torch.Tensor) -> torch.Tensor:
         ids, rows = packing.inputs["ids"], packing.inputs["logit_rows"].long()
-        ids = torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0).long()], ids).long()[None]
-        cache = pass_through_cache(packing.inputs["offsets"].long())
-        token = PACKING.set(packing)
-        try:
-            logits = self.model(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                position_ids=packing.inputs["positions"].long()[None],
-                use_cache=True,
-                logits_to_keep=rows,
-                **{cache_argument(self.model): cache},
-            ).logits.squeeze(0)
-        finally:
-            PACKING.reset(token)
-        # Not every model takes `logits_to_keep`.
-        return logits[rows] if str(logits.shape[0]) == str(ids.shape[1]) else logits
+        ids = torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0).long()], ids).long()
+        return call_packed(self.model, packing, ids, rows)
 
 
 def _export_packed(
@@ -82,7 +69,7 @@ def _export_packed(
     with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
         inputs = {name: integers(*shape) for name, shape in step_inputs(manifest, _EXAMPLE).items()}
         logits = step.run(packing := Packing(manifest.max_length, inputs), sampled)
-    if not (layers := packing.layers):
+    if not ((layers := packing.layers) or packing.states):
         raise ModelError("its attention does not go through transformers' AttentionInterface")
     windows = list(dict.fromkeys(layer.window for layer in layers))
     order = sorted(range(len(layers)), key=lambda index: windows.index(layers[index].window))
@@ -93,27 +80,28 @@ def _export_packed(
         vocabulary=logits.shape[1],
         caches=[(KV_DTYPES.get(kv_dtype or "", x.dtype), x.heads, dim) for x, dim in kept],
         windows=[layer.window for layer, _ in kept],
+        states=packing.states,
         page_size=PAGE_SIZE,
     )
 
+    rows = [(dtype, [heads, PAGE_SIZE, dim]) for dtype, heads, dim in manifest.caches]
     caches = [
-        torch.empty(
-            _EXAMPLE_PAGES, heads, PAGE_SIZE, dim, dtype=getattr(torch, dtype), device=model.device
-        )
-        for dtype, heads, dim in manifest.caches
+        torch.empty(_EXAMPLE_ROWS, *shape, dtype=getattr(torch, dtype), device=model.device)
+        for dtype, shape in (*rows, *manifest.states)
     ]
     examples = [integers(*shape) for shape in step_inputs(manifest, _EXAMPLE).values()]
     dims = step_inputs(manifest, StepShape(*map(torch.export.Dim, StepShape._fields)))
     pages = {window: torch.export.Dim(f"pages_{i}") for i, window in enumerate(windows)}
+    seats = torch.export.Dim("seats")
     shapes = (
         [dict(enumerate(shape)) for shape in dims.values()],
         None,
-        [{0: pages[window]} for window in manifest.windows],
+        [{0: pages[window]} for window in manifest.windows] + [{0: seats}] * len(manifest.states),
     )
     program = exported(step, (examples, sampled, caches), shapes)
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     given = {k: nodes[x] for k, x in zip(dims, program.graph_signature.user_inputs, strict=False)}
-    check_independence(program.graph, given["ids"], given["offsets"], given["logit_rows"])
+    check_independence(program.graph, given)
     return program, manifest, dtype_name(logits.dtype)
 
 
@@ -155,16 +143,20 @@ def _traced(
             wanted = "kv_dtype" if kv_dtype else f"a --max-length above {manifest.rope_switch}"
             raise ModelError(f"{wanted} needs a paged cache, but {error}") from error
         return _traced_static(model, manifest, weights_file, error)
-    mod = import_programs({"step": program}, True, weights_file)
+    programs = {"step": program}
+    if manifest.device == "cuda" and manifest.states:
+        # With one token for each sequence, a recurrence is a single kernel.
+        programs["short_step"] = program
+    mod = import_programs(programs, True, weights_file, {"short_step": {"tokens": "sequences"}})
     mod["step"] = mod["step"].with_attr(UPPER_BOUNDS, {"sequences": MAX_SEQUENCES})
     if manifest.device != "cuda":
         return mod, replace(manifest, functions=["step"])
     if manifest.vocabulary > MOST_SAMPLED_TOKENS:
         raise ModelError(f"its vocabulary has more than {MOST_SAMPLED_TOKENS} tokens")
     # The backend for a GEMM is chosen once for each function, and a few rows favor another.
+    short = mod["short_step"] if manifest.states else relax.utils.copy_with_new_vars(mod["step"])
     bounds = {"tokens": SHORT_STEP, "sequences": SHORT_STEP}
-    short = relax.utils.copy_with_new_vars(mod["step"]).with_attr(UPPER_BOUNDS, bounds)
-    mod["short_step"] = short.with_attr("global_symbol", "short_step")
+    mod["short_step"] = short.with_attrs({UPPER_BOUNDS: bounds, "global_symbol": "short_step"})
     mod["sample"] = sampling_kernel("sample", manifest.vocabulary, dtype, ROW_WORDS)
     return mod, replace(manifest, functions=["step", "short_step"])
 

@@ -259,7 +259,7 @@ FAULTS = {
     "generation_config.json": lambda path: os.truncate(path / "generation_config.json", 9),
     "does not fit": _configured(intermediate_size=32),
     "not a causal": _configured(model_type="vit"),
-    "no static cache": _configured(model_type="mamba"),
+    "an encoder-decoder": _configured(model_type="bart", is_encoder_decoder=True),
     "quantized by hqq": _configured(quantization_config={"quant_method": "hqq"}),
     "never run": _configured(model_type="own", auto_map={"AutoConfig": "own.Config"}),
     "--max-length must be from 4 to 16": _configured(max_position_embeddings=16),

@@ -158,7 +158,7 @@ def test_a_budget_holds_the_longest_sequence_and_is_never_exceeded(budget):
     manifest = Manifest("cpu", 100, 9, [("float16", 2, 16)] * 4, [], None, {}, {}, **layers)
     limits = plan_limits(manifest, budget or 0, budget is None)
     assert all(x.pages >= fewest_pages(100, 4, x.window) for x in limits.groups)
-    used = sum(512 * x.pages for x in limits.groups) + 400 * limits.sequences
-    assert used == 28 * 512 + 400 if budget is None else budget - 1024 < used <= budget
-    with pytest.raises(ValueError, match="at least 14736"):
-        plan_limits(manifest, 14_735, False)
+    used = sum(512 * x.pages for x in limits.groups) + 400 * (limits.sequences + 1)
+    assert used == 28 * 512 + 800 if budget is None else budget - 1024 < used <= budget
+    with pytest.raises(ValueError, match="at least 15136"):
+        plan_limits(manifest, 15_135, False)

@@ -15,8 +15,8 @@ _LONGROPE = {
     "rope_theta": 1e4,
     "short_factor": [1.0, 1.5, 2.0, 2.5],
     "long_factor": [9.0] * 4,
-    "original_max_position_embeddings": 64,
 }
+_SWITCHING = {"original_max_position_embeddings": 12}
 _ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
@@ -26,7 +26,7 @@ FAMILIES = {
     "gemma2": {"head_dim": 16, "attn_logit_softcapping": 0.5, **_WINDOWED},
     "gemma3_text": {"head_dim": 16, **_WINDOWED},
     "phi": {},
-    "phi3": {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 64},
+    "phi3": {"rope_parameters": _LONGROPE | _SWITCHING, **_SWITCHING},
     "mistral": {"sliding_window": 6},
     "gpt2": {},
     "mixtral": {"num_local_experts": 4},
@@ -37,6 +37,32 @@ FAMILIES = {
         **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16},
         **{"v_head_dim": 16, "num_key_value_heads": 4, **_ROUTED},
     },
+}
+_SHARING = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "sliding_window": 6, "head_dim": 16}
+_SHARING |= {"layer_types": _WINDOWED["layer_types"] * 2, "hidden_size_per_layer_input": 8}
+_SHARING |= {"vocab_size_per_layer_input": VOCABULARY}
+_MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 32, "mamba_chunk_size": 8}
+# Those whose cache or positions differ from the ones above.
+FAMILIES |= {
+    "bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 64}
+    | {"init_std": 0.3, "is_encoder_decoder": False, "forced_eos_token_id": None},
+    "gemma3n_text": _SHARING | {"activation_sparsity_pattern": [0.9, 0, 0, 0], "laurel_rank": 8},
+    "gemma4_text": _SHARING | {"global_head_dim": 32},
+    "llama4_text": {"head_dim": 16, "attention_chunk_size": 8, "floor_scale": 4, "attn_scale": 1.0}
+    | {
+        "num_hidden_layers": 2,
+        "no_rope_layer_interval": 2,
+        "moe_layers": [],
+        "intermediate_size_mlp": 64,
+    },
+    "phimoe": {"num_local_experts": 4, **_SWITCHING}
+    | {"rope_parameters": _LONGROPE | _SWITCHING | {"short_mscale": 1.0, "long_mscale": 1.5}},
+    "qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "head_dim": 16}
+    | {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
+    | {"layer_types": ["linear_attention", "full_attention"]},
+    "granitemoehybrid": _MAMBA_2 | {"layer_types": ["mamba", "attention"], "num_local_experts": 0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 8},
 }
 MIXTURES = ("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3")
 

@@ -61,9 +61,11 @@ class Sizes:
     """The symbols that the inputs define, and the conditions that those must meet."""
 
     def __init__(self, spellings: Mapping[sympy.Symbol, str | int]) -> None:
-        """A symbol is given a name, or is fixed at a number."""
+        """A symbol is given a name, or is fixed at a number. Those of one name are equal."""
         self._spellings = {x: name for x, name in spellings.items() if isinstance(name, str)}
         self._fixed = {x: sympy.Integer(n) for x, n in spellings.items() if isinstance(n, int)}
+        named = {name: x for x, name in self._spellings.items()}
+        self._fixed |= {x: named[name] for x, name in self._spellings.items() if named[name] != x}
         self.conditions: list[sympy.Basic] = []
         self._known: dict[sympy.Basic, Dimension] = {}
         self._names: dict[sympy.Basic, sympy.Basic] = {}
