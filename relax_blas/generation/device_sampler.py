@@ -67,7 +67,7 @@ class DeviceSampler:
         assert model.stream
         self._stream, self._device = model.stream, model.device
         self._vocabulary = model.manifest.vocabulary
-        self.kernel = model.library["sample"]
+        self.kernel = model.library.get_function("sample", query_imports=True)
         self._rows = np.zeros((seats, ROW_WORDS), "int32")
         # By seat and name. Each is allocated when a request in that seat first needs it.
         self._arrays: dict[tuple[int, str], Tensor] = {}

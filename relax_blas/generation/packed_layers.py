@@ -28,6 +28,8 @@ _PACKED = {"packed_sequence_mask_function", "remap_positions_for_packed_sequence
 _WINDOW, _CHUNK = "sliding_window_overlay", "chunked_overlay"
 # Tensors that models pass on to any attention, and that eager attention does not read.
 _UNREAD = {"position_ids", "cache_position", "token_type_ids"}
+# A layer's pages of keys and of values, and the number of its page table.
+_Pages = tuple[torch.Tensor, torch.Tensor, int]
 
 
 class _Mask(NamedTuple):
@@ -55,14 +57,20 @@ class Packing:
     max_length: int
     # As `step_inputs` names them.
     inputs: dict[str, torch.Tensor]
-    # For each layer its keys' pages, its values', and the number of its page table.
-    pages: list[tuple[torch.Tensor, torch.Tensor, int]] | None = None
+    pages: list[_Pages] | None = None
     # The recurrent states, with a row for each seat.
     pools: list[torch.Tensor] | None = None
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[Any] = field(default_factory=list)
     states: list[tuple[str, list[int]]] = field(default_factory=list)
-    # The key and the value that each of `layers` wrote.
-    written: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    # By the ids of a key and a value: their pages, and themselves, which keeps the ids unique.
+    written: dict[Any, tuple[_Pages, torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+
+    def next_pages(self, layer: Layer, query: torch.Tensor) -> _Pages:
+        self.layers.append(layer)
+        if self.pages is not None:
+            return self.pages[len(self.layers) - 1]
+        keys, values = (query.new_empty(1, layer.heads, 1, n) for n in layer[-2:])
+        return keys, values, 0
 
     def pool(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         self.states.append((dtype_name(dtype), [*map(int, shape)]))
@@ -173,19 +181,13 @@ def _attention(
     window, chunk = _reach(attention_mask, packing.max_length)
     layer = Layer(window, dtype_name(query.dtype), key.shape[1], key.shape[3], value.shape[3])
     # A layer that is given an earlier one's keys and values shares its pages.
-    pairs = zip(packing.written, packing.layers, strict=True)
-    same = [k is key and v is value and own == layer for (k, v), own in pairs]
-    index = same.index(True) if any(same) else len(same)
-    if not any(same):
-        packing.layers.append(layer)
-        packing.written.append((key, value))
-    if packing.pages is None:
-        return query.new_empty(1, query.shape[2], query.shape[1], layer.value_dim), None
-    (*pages, group), inputs = packing.pages[index], packing.inputs
+    if is_new := (identity := (id(key), id(value), layer)) not in packing.written:
+        packing.written[identity] = packing.next_pages(layer, query), key, value
+    (*pages, group), inputs = packing.written[identity][0], packing.inputs
     query, key, value = (x.squeeze(0).transpose(0, 1).to(query.dtype) for x in (query, key, value))
     result = paged_attention(
         query,
-        *((None, None) if any(same) else (key, value)),
+        *((key, value) if is_new else (None, None)),
         *pages,
         inputs[f"slots_{group}"],
         inputs[f"page_table_{group}"],

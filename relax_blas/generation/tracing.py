@@ -22,6 +22,7 @@ from .folder import MAX_SEQUENCES, SHORT_STEP, Manifest, StepShape, step_inputs
 from .independence import check_independence
 from .packed_layers import Packing, call_packed, packed_layers
 from .positions import fixed_frequencies, rope_switch
+from .repeats import Repeats, expand_repeats
 from .static_tracing import export_static
 
 # All differ, so that torch sees no two as one.
@@ -38,7 +39,7 @@ class _PackedStep(torch.nn.Module):
 
     def __init__(self, model: Any, manifest: Manifest) -> None:
         super().__init__()
-        self.model, self.manifest = model, manifest
+        self.model, self.manifest, self.repeats = model, manifest, Repeats(model)
         # For each layer, the index of its keys among the caches.
         self.places: list[int] = []
 
@@ -48,7 +49,8 @@ class _PackedStep(torch.nn.Module):
         pages = [(caches[i], caches[i + 1], n) for i, n in zip(self.places, groups, strict=True)]
         named = dict(zip(step_inputs(manifest, _EXAMPLE), inputs, strict=True))
         pools = caches[len(manifest.caches) :]
-        return self.run(Packing(manifest.max_length, named, pages, pools), sampled)
+        with self.repeats.skipping():
+            return self.run(Packing(manifest.max_length, named, pages, pools), sampled)
 
     def run(self, packing: Packing, sampled: torch.Tensor) -> torch.Tensor:
         ids, rows = packing.inputs["ids"], packing.inputs["logit_rows"].long()
@@ -67,8 +69,10 @@ def _export_packed(
     step, sampled = _PackedStep(model, manifest), integers(MAX_SEQUENCES)
     # A run on fake tensors tells what the layers keep.
     with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
-        inputs = {name: integers(*shape) for name, shape in step_inputs(manifest, _EXAMPLE).items()}
-        logits = step.run(packing := Packing(manifest.max_length, inputs), sampled)
+        shapes = step_inputs(replace(manifest, windows=[None]), _EXAMPLE)
+        packing = Packing(manifest.max_length, {k: integers(*x) for k, x in shapes.items()})
+        with step.repeats.recording(packing):
+            logits = step.run(packing, sampled)
     if not ((layers := packing.layers) or packing.states):
         raise ModelError("its attention does not go through transformers' AttentionInterface")
     windows = list(dict.fromkeys(layer.window for layer in layers))
@@ -93,12 +97,13 @@ def _export_packed(
     dims = step_inputs(manifest, StepShape(*map(torch.export.Dim, StepShape._fields)))
     pages = {window: torch.export.Dim(f"pages_{i}") for i, window in enumerate(windows)}
     seats = torch.export.Dim("seats")
-    shapes = (
+    dynamic = (
         [dict(enumerate(shape)) for shape in dims.values()],
         None,
         [{0: pages[window]} for window in manifest.windows] + [{0: seats}] * len(manifest.states),
     )
-    program = exported(step, (examples, sampled, caches), shapes)
+    program = exported(step, (examples, sampled, caches), dynamic)
+    expand_repeats(program.graph)
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     given = {k: nodes[x] for k, x in zip(dims, program.graph_signature.user_inputs, strict=False)}
     check_independence(program.graph, given)

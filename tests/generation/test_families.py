@@ -11,7 +11,7 @@ import transformers
 
 from relax_blas import ModelError, TextGenerator
 from relax_blas.frontends.torch.importer import exported
-from relax_blas.generation import paged_runner
+from relax_blas.generation import paged_runner, repeats
 from relax_blas.generation.compiling import compile_checkpoint, compile_model
 from relax_blas.generation.independence import check_independence
 from relax_blas.generation.packed_layers import cache_argument
@@ -186,3 +186,14 @@ def test_an_fp8_cache_has_the_error_of_rounded_keys_and_values(target, tmp_path)
 
     prompts = [*PROMPTS, list(range(4, 66))]
     lm.assert_as_accurate(generator, rounding, copy.deepcopy(model).double(), prompts, 5)
+
+
+def test_only_a_layer_that_computes_the_same_is_copied(cpu, tmp_path, monkeypatch):
+    """These layers differ only in their weights, and one also in a number."""
+    model, copied = lm.build("llama", num_hidden_layers=4), []
+    model.model.layers[2].self_attn.scaling *= 3
+    repeat = repeats._repeat
+    monkeypatch.setattr(repeats, "_repeat", lambda *x: copied.append(None) or repeat(*x))
+    compile_model(model, lm.byte_tokenizer(), tmp_path, 32, cpu.target)
+    tokens = lm.by_prompt(TextGenerator(tmp_path).tokens(PROMPTS, 12), 3)
+    assert (tokens, len(copied)) == ([lm.greedy(model, prompt, 12) for prompt in PROMPTS], 2)

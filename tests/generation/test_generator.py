@@ -1,5 +1,6 @@
 """`TextGenerator`, the commands, and the folder between them."""
 
+import copy
 import io
 import itertools
 import json
@@ -292,8 +293,20 @@ def test_only_a_compiled_folder_is_replaced(checkpoint, compiled, tmp_path, caps
     }
 
 
-def test_a_checkpoint_is_compiled_once_into_the_cache(model, checkpoint, monkeypatch):
+def test_a_checkpoint_and_its_adapter_are_compiled_once(model, checkpoint, tmp_path, monkeypatch):
+    adapted, layer = copy.deepcopy(model), "model.layers.0.mlp.down_proj"
+    factors = {
+        f"{layer}.lora_A.weight": torch.randn(2, 64),
+        f"{layer}.lora_B.weight": torch.randn(32, 2),
+    }
+    safetensors.torch.save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 2}')
+    adapted.get_submodule(layer).weight.data += torch.matmul(*reversed(factors.values()))
+    options = {"target": "llvm", "max_length": LENGTH, "adapter": tmp_path}
     for _ in range(2):
-        generator = TextGenerator(checkpoint, target="llvm", max_length=LENGTH)
-        assert generator.generate("a", 4) == reply(model, "a", 4)
-        monkeypatch.setattr(compiling, "compile_checkpoint", None)
+        generator = TextGenerator(checkpoint, **options)
+        assert generator.generate("a", 6) == reply(adapted, "a", 6) != reply(model, "a", 6)
+        monkeypatch.setattr(compiling, "compile_checkpoint", lambda *_, **__: 1 / 0)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 3}')
+    with pytest.raises(ZeroDivisionError):
+        TextGenerator(checkpoint, **options)

@@ -136,7 +136,7 @@ def assert_as_on_host(size, dtype, repeats, place, run):
         assert (results["token"][index], sampled[index]) == (token, max(token, 0)), own.settings
         if (index, "seen") in seen:
             bits = np.unpackbits(seen[index, "seen"](), bitorder="little")
-            assert set(np.flatnonzero(bits)) == {*own.tokens, token}
+            assert set(np.flatnonzero(bits)) == {*own.tokens, token} - {sampling.NO_TOKEN}
         if (count := own.settings.logprobs) is not None:
             exact = scipy.special.log_softmax(row.astype(float))
             host = sampling.logprobs_of(row.astype("float32"), token, count)

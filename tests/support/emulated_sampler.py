@@ -75,6 +75,9 @@ def runner_as_on_a_gpu(model, folder, monkeypatch):
 
     for module in device_sampler, paged_runner:
         monkeypatch.setattr(module, "Pinned", _pinned)
-    changes = {"stream": _Stream(), "library": {"sample": sample}}
+    changes = {
+        "stream": _Stream(),
+        "library": SimpleNamespace(get_function=lambda *_, **__: sample),
+    }
     methods = {"on_device": model.on_device, "wait": model.wait}
     return paged_runner.PagedRunner(SimpleNamespace(**vars(model) | changes | methods), None, True)
