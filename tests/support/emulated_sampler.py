@@ -28,7 +28,7 @@ extern "C" int Launch(void* logits, void* rows, void* sampled, int vocabulary, u
   test::Params params{logits, rows, sampled, vocabulary};
   void* arguments[] = {&params};
   const cudaLaunchConfig_t config{{blocks}, {1024}};
-  return cudaLaunchKernelExC(&config, nullptr, arguments);
+  return cudaLaunchKernelExC(&config, "Kernel", arguments);
 }
 #endif
 """
