@@ -12,6 +12,7 @@ from overheads import measure_row
 from relax_blas.generation import ROUNDINGS
 from relax_blas.generation.checkpoint_files import locate
 from relax_blas.generation.checkpoints import load_model, load_tokenizer
+from relax_blas.generation.quantized.activations import quantize_activations
 
 _MODEL, _TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024
 _TEXT = Path(__file__).parents[1] / "LICENSE"
@@ -23,6 +24,7 @@ def perplexity_rows() -> Iterator[dict]:
     ids = torch.tensor([load_tokenizer(folder).encode(text)[:_TOKENS]])
     for kind in None, *ROUNDINGS:
         model = FirstOutput(load_model(folder, None, kind), use_cache=False)
+        quantize_activations(model, target)
         built = tvm.compile(relax_blas.from_torch(model, (ids,)), target, relax_pipeline="blas")
         main = tvm.relax.VirtualMachine(built, tvm.cpu())["main"]
         logits = torch.from_dlpack(main(tvm.runtime.tensor(ids.numpy())))[0, :-1]

@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     language.add_argument(
         "--quantize",
         choices=ROUNDINGS,
-        help="weight-only quantization of a language model, by rounding to nearest",
+        help="round a language model's weights to nearest; -dynamic also rounds its activations",
     )
     language.add_argument(
         "--kv-dtype", choices=KV_DTYPES, help="the dtype of the KV cache (default: the model's)"
