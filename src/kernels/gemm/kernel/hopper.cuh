@@ -3,8 +3,8 @@
 // For each batch and product it stores epilogue(a @ b.T), accumulating in float32 or int32. One
 // producer thread fills the pipeline by TMA, helped by its warpgroup for routed rows and block
 // scales. One or two consumer warpgroups run the mainloop and the epilogue. Any M, N and K are
-// correct, as TMA fills the edges with zeros. Until the stream's previous kernel has finished,
-// global memory is only prefetched. The order of each sum is fixed.
+// correct, as TMA fills the edges with zeros. It touches no global memory until the stream's
+// previous kernel has finished. The order of each sum is fixed.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -111,10 +111,6 @@ __device__ void RunHopper(const Params<L>& params) {
   if (is_producer && cute::elect_one_sync()) {
     if (!L::kIsRouted) cute::prefetch_tma_descriptor(&params.a_map.tensor);
     for (const Map& map : params.b_maps) cute::prefetch_tma_descriptor(&map.tensor);
-    // Such a launch is short, and waits for its weights from the start.
-    if (!L::kIsRouted && params.weights_read_once) {
-      PrefetchWeights(params, Locate(params, blockIdx.x / L::kCluster, rank));
-    }
   } else if (warp == 0) {
     const Pipeline<L> pipeline{shared};
     if (threadIdx.x < L::kStages) {

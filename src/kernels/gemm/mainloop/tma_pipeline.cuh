@@ -123,19 +123,4 @@ __device__ void FillStages(const Tile& tile, Pipeline<L>& pipeline, Load load) {
   }
 }
 
-// Starts the weights of the first stages on their way into L2. One thread calls it. L2 is coherent,
-// so this is correct even while the previous kernel writes the weights.
-template <typename L>
-__device__ void PrefetchWeights(const Params<L>& params, const Tile& tile) {
-  for (int block = tile.first_k; block < min(tile.end_k, tile.first_k + L::kStages); ++block) {
-#pragma unroll
-    for (int row = 0; row < L::kTileN; row += L::kBBox) {
-      const Map& map = params.b_maps[WeightAt<L>(tile, row)];
-      const int n = tile.column + row % L::kOutputN, k = block * L::kBlockK;
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map.tensor, L::kBKMajor ? k : n, L::kBKMajor ? n : k,
-                                             tile.batch * map.batched);
-    }
-  }
-}
-
 }  // namespace relax_blas::gemm
