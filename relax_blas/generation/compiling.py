@@ -83,11 +83,11 @@ def compile_model(
         sizes={},
         **tokenizer_settings(tokenizer),
     )
-    options = {"tune": tune, **quantize_activations(model, target)}
+    quantize_activations(model, target)
     with stage("Tracing the model and writing its weights"):
         mod, manifest = trace(model, manifest, folder / WEIGHTS, kv_dtype)
     with stage("Tuning and compiling" if tune else "Compiling"):
-        report = build_library(mod, target, options, folder / LIBRARY)
+        report = build_library(mod, target, {"tune": tune}, folder / LIBRARY)
     tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))
     backends = [x.backend for x in report.operations if x.kind == "paged_attention"]
     manifest = replace(

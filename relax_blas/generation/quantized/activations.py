@@ -20,8 +20,8 @@ _FEATURES = {torch.float8_e4m3fn: "e4m3", torch.int8: "int8"}
 _BLOCK = 128
 
 
-def quantize_activations(model: Any, target: tvm.target.Target) -> dict[str, Any]:
-    """Changes the layers that the target can multiply in 8 bits. Returns options for `Offload`.
+def quantize_activations(model: Any, target: tvm.target.Target) -> None:
+    """Changes the layers that the target can multiply in 8 bits.
 
     The others keep their activations in the model's dtype.
     """
@@ -42,7 +42,6 @@ def quantize_activations(model: Any, target: tvm.target.Target) -> dict[str, Any
         module.register_buffer("input_scale", scale)
         mode = partial(_QuantizingInputs, module, activations)
         module.forward = partial(_forward_in, mode, module.forward)
-    return {}
 
 
 def _can_multiply(

@@ -101,6 +101,26 @@ def test_gemms_merge_as_they_do_in_bf16(name):
     assert not fusions
 
 
+def wide_product(a, b):
+    return torch.ops.higher_order.out_dtype(torch.ops.aten.mm.default, torch.int32, a, b)
+
+
+@pytest.mark.skipif(bool(BACKENDS["cutlass"].missing_tool()), reason="needs nvcc")
+def test_int8_as_torchao_spells_it_for_a_gpu():
+    x = torch.randn(24, WIDTH).bfloat16()
+    model = quantized(Projections(), "int8", "cpu")
+    exact, allowed = exact_product(model.q, x)
+
+    def scaled(a, b, scales):
+        return wide_product(a, b) * scales.expand(len(a), b.shape[1])
+
+    with mock.patch("torchao.kernel.intmm._int_scaled_matmul_cpu", scaled), torch.no_grad():
+        report = relax_blas.explain(relax_blas.from_torch(model, (x,)), cuda_target())
+        ours = torch.compile(nn.Sequential(model.q), backend="relax_blas", fullgraph=True)(x)
+    assert sorted(each.kind for each in report.operations) == ["gemm"] * 3 + ["rows"] * 3, report
+    assert ((ours - exact).abs() <= allowed).all()
+
+
 def test_fast_accumulation_needs_the_leave_of_every_matmul():
     def graph(*flags):
         graph = torch.fx.Graph()

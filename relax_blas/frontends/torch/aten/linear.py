@@ -1,6 +1,7 @@
 """Matrix products, FP8 ones included."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ....descriptions.dtypes import E8M0
 from ....ir.queries import dtype_of, shape_of
 from ....ir.shapes import is_single
 from ...errors import ModelError
-from .registry import Site, lowers
+from .registry import LOWERINGS, Site, lowers
 
 
 @lowers("mm", "bmm", "matmul", "mm.dtype", "bmm.dtype")
@@ -24,6 +25,21 @@ def _matmul(site: Site, a: relax.Expr, b: relax.Expr, _out_dtype: Any = None) ->
 @lowers("_int_mm")
 def _integer_matmul(site: Site, a: relax.Expr, b: relax.Expr) -> relax.Expr:
     return site.emit(relax.op.matmul(a, b, "int32"))
+
+
+def _with_out_dtype(site: Site, operator: Any, _dtype: Any, *operands: relax.Expr) -> relax.Expr:
+    """`torch.ops.higher_order.out_dtype`, with which torchao multiplies int8 on a GPU."""
+    if str(operator) != "aten.mm.default":
+        raise ModelError(f"out_dtype of {operator} is not supported")
+    names = (site.dtype, *map(dtype_of, operands))
+    if names == ("int32", "int8", "int8"):
+        return _integer_matmul(site, *operands)
+    wide = reduce(torch.promote_types, (getattr(torch, name) for name in names))
+    a, b = (site.cast(x, str(wide).removeprefix("torch.")) for x in operands)
+    return site.cast(site.emit(relax.op.matmul(a, b)), site.dtype)
+
+
+LOWERINGS["out_dtype"] = _with_out_dtype
 
 
 @lowers("linear")
@@ -93,5 +109,6 @@ def _torchao_blocks(site: Site, a: Any, a_scale: Any, b: Any, b_scale: Any, bloc
     if block != 128:
         raise ModelError(f"blocks of {block} are not supported")
     rows = math.prod(shape_of(a)[:-1])
-    a, a_scale = (site.reshape(x, [rows, shape_of(x)[-1]]) for x in (a, a_scale))
+    a = site.reshape(a, [rows, k := shape_of(a)[-1]])
+    a_scale = site.reshape(a_scale, [rows, (k + block - 1) // block])
     return site.reshape(site.emit(ops.mm_fp8(a, b, a_scale, b_scale, site.dtype)), site.shape)

@@ -67,6 +67,8 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 def _schema_arguments(node: fx.Node) -> list[Any]:
     """A node's arguments in the order of its schema, with the defaults filled in."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return [*node.args]
     rest = node.target._schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
 
