@@ -1,5 +1,7 @@
 """Finds the inputs of an AOTAutograd graph that are better overwritten by the graph itself."""
 
+import operator
+
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
@@ -8,11 +10,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .views import owner
 
-_PARTIAL_WRITES = ("index_put", "index_copy", "scatter", "slice_scatter", "select_scatter")
+_IN_PLACE = {
+    *("index_put", "index_copy", "scatter", "slice_scatter", "select_scatter"),
+    "linear_attention",
+}
 
 
 def updates_of(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """Each input with its new value, if the graph writes to a part of any.
+    """Each input with its new value, if the graph can compute any in place.
 
     Otherwise torch copies them after the call, so that a call that fails can be made again.
     """
@@ -25,8 +30,12 @@ def updates_of(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         old = inputs.get(role.mutated_input) if isinstance(role, InputMutationAOTOutput) else None
         if old is not None and new not in updates.values() and _can_replace(old, new):
             updates[old] = new
-    operators = (getattr(owner(new).target, "__name__", "") for new in updates.values())
-    return updates if any(name.split(".")[0] in _PARTIAL_WRITES for name in operators) else {}
+    return updates if any(_operator(owner(new)) in _IN_PLACE for new in updates.values()) else {}
+
+
+def _operator(node: fx.Node) -> str:
+    call = node.args[0] if node.target is operator.getitem else node
+    return getattr(call.target, "__name__", "").split(".")[0]
 
 
 def _can_replace(old: fx.Node, new: fx.Node) -> bool:

@@ -22,7 +22,8 @@ from ...ir.linear_attention import (
     span_of,
 )
 from ...ir.queries import as_index, dtype_of, shape_of
-from ...ir.shapes import same_size
+from ...ir.shapes import same_size, simplify
+from ...matching.graph import upper_bounds
 from ..rules import Rewrite
 from .table import EXPANSIONS
 
@@ -30,6 +31,7 @@ from .table import EXPANSIONS
 _CPU_COLUMNS = 32
 _ELEMENTS = {"float32": "kFloat32", "float16": "kFloat16", "bfloat16": "kBfloat16"}
 _WARPS, _CHUNK, _PREPARED_WORDS = 4, 16, 304
+_MOST_STEPS = 64
 _HEADERS = "relax_blas/include/kernels/linear_attention"
 _FUNCTION = """
 #ifndef {name}_DEFINED
@@ -116,6 +118,14 @@ def _owner(x: Operands, chunk: Any) -> Any:
     return bounds[0]
 
 
+def _is_short(tokens: Any, function: relax.Function) -> bool:
+    """A function for so few tokens mostly decodes, and a second launch would slow that."""
+    bounds = upper_bounds(function)
+    known = {x: bounds[x.name] for x in tir.symbols_in(tokens) if x.name in bounds}
+    most = simplify(tir.substitute(as_index(tokens), known))
+    return isinstance(most, int) and most <= _MOST_STEPS
+
+
 class _CudaKernels:
     def __init__(self, rewrite: Rewrite, composite: LinearAttention, x: Operands) -> None:
         self._rewrite, self._composite, self._x = rewrite, composite, x
@@ -138,6 +148,7 @@ class _CudaKernels:
             and key_dim <= 128
             and self._value_dim % 16 == 0
             and not same_size(self._tokens, self._sequences)
+            and not _is_short(self._tokens, rewrite.function)
         )
         self._constants = {
             "kKeyHeads": key_heads,

@@ -194,6 +194,24 @@ struct Chunk {
   }
 };
 
+// Brings a later chunk into the cache, since the registers can look only one chunk ahead.
+template <typename C>
+__device__ __forceinline__ void Prefetch(const Operands& x, const Span& span, int start, int column,
+                                         const Prepared* prepared) {
+  const int lane = threadIdx.x % 32, token = start + lane % kChunk;
+  if (token >= span.length) return;
+  auto line = [](const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); };
+  const auto* rows = static_cast<const unsigned short*>(lane < kChunk ? x.query : x.key);
+#pragma unroll
+  for (int i = 0; i < C::kKeyDim; i += 64)
+    line(rows + KeyOffset<C>(span.first + token, span.head) + i);
+  const auto* value = static_cast<const unsigned short*>(x.value) + column;
+  const char* chunk = reinterpret_cast<const char*>(prepared + (0LL + start / kChunk) * C::kHeads);
+  line(lane < kChunk
+           ? static_cast<const void*>(value + ValueOffset<C>(span.first + token, span.head))
+           : chunk + lane % kChunk * (sizeof(Prepared) / kChunk));
+}
+
 // One warp takes columns 16 * tile and on. The head's chunks are C::kHeads apart in `prepared`.
 template <typename C>
 __device__ __forceinline__ void Scan(const Operands& x, const Span& span, int tile,
@@ -218,6 +236,7 @@ __device__ __forceinline__ void Scan(const Operands& x, const Span& span, int ti
 
   for (int start = 0; start < span.length; start += kChunk) {
     const Chunk chunk = next;
+    Prefetch<C>(x, span, start + 3 * kChunk, column, prepared);
     next.Load<C>(x, span, start + kChunk, column, prepared);
     float residual[2][4] = {}, output[2][4] = {}, update[2][4] = {};
     unsigned operand[4], transposed_key[kTiles][2];
@@ -251,6 +270,14 @@ __device__ __forceinline__ void Scan(const Operands& x, const Span& span, int ti
     for (int half = 0; half < 2; ++half) {
       MultiplyAdd(operand, chunk.matrices[0] + 2 * half, update[half]);
       MultiplyAdd(operand, chunk.matrices[1] + 2 * half, output[half]);
+    }
+    if (C::kDelta) {  // An error in the state lasts, so it also gets what R has lost to rounding.
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        residual[i / 4][i % 4] -= Upcast<kBfloat16>(operand[i / 2], i % 2);
+      AsOperand(residual[0], residual[1], operand);
+      MultiplyAdd(operand, chunk.matrices[0], update[0]);
+      MultiplyAdd(operand, chunk.matrices[0] + 2, update[1]);
     }
     AsOperand(update[0], update[1], operand);
 #pragma unroll
