@@ -17,6 +17,7 @@ from ..backends import BACKENDS
 from ..host.devices import best_target, cuda_obstacle, device_count, device_info
 from ..host.progress import stage
 from ..loading import load
+from ..loading.compiling import compile_module
 from ..loading.library import target_kind_of, write_library
 from ..loading.model import Model
 from ..loading.model_files import import_model
@@ -46,7 +47,7 @@ def _build(mod: tvm.IRModule, target: Target, tune: bool) -> tvm.runtime.Executa
         report = explain(mod, target, tune=tune)
     print(report, flush=True)
     with stage("Compiling"):
-        return tvm.compile(mod, target, relax_pipeline=relax.get_pipeline("blas", tune=tune))
+        return compile_module(mod, target, tune=tune)
 
 
 def _device(kind: str) -> tvm.runtime.Device:

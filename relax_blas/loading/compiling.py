@@ -45,12 +45,21 @@ def cached_library(
     return library_from_bytes(binary, path)
 
 
+def compile_module(mod: tvm.IRModule, target: tvm.target.Target, **options: Any) -> Any:
+    """TVM's own failed checks speak of its internals, so they are only the cause of the error."""
+    try:
+        return tvm.compile(mod, target, relax_pipeline=relax.get_pipeline("blas", **options))
+    except tvm.error.InternalError as error:
+        failure = f"the model was imported, but cannot be compiled for {target.kind.name}"
+        raise ModelError(f"{failure}; this is a bug in relax_blas, so please report it") from error
+
+
 def _checksums(path: Path) -> list[str]:
     return list(map(file_checksum, files_of(path)))
 
 
 def _compiled(mod: tvm.IRModule, target: tvm.target.Target, options: dict[str, Any]) -> bytes:
-    executable = tvm.compile(mod, target, relax_pipeline=relax.get_pipeline("blas", **options))
+    executable = compile_module(mod, target, **options)
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "model.so")
         executable.export_library(str(library), workspace_dir=folder)

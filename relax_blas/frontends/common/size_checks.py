@@ -3,6 +3,7 @@
 Kernels index without bounds checks, so a size that the model rules out must stop before them.
 """
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,13 +14,18 @@ from ... import tir
 from ...ir.queries import as_index
 
 
-def check_binding(
-    blocks: relax.BlockBuilder, name: str, condition: Any, wording: str
-) -> relax.Binding:
+def check_binding(blocks: relax.BlockBuilder, condition: Any, wording: str) -> relax.Binding:
     """A call of a new host function of this `name`, which raises unless the condition holds."""
+    name = unused_name(blocks, "check_size")
     blocks.add_func(tir.host_assertion(name, f"the model requires {wording}"), name)
     holds = relax.prim_value(as_index(condition).astype("int64"))
     return impure_binding(name, [holds], relax.TupleType([]))
+
+
+def unused_name(blocks: relax.BlockBuilder, stem: str) -> str:
+    """For a public function. A builder's unique names ignore the module that it started from."""
+    taken = {var.name_hint for var in blocks.get().get_global_vars()}
+    return next(name for n in itertools.count() if (name := f"{stem}_{n}") not in taken)
 
 
 def impure_binding(name: str, args: Sequence[relax.Expr], ty: Any) -> relax.Binding:
@@ -52,8 +58,7 @@ def with_checks(
     if not checks and not definitions:
         return mod
     blocks, main = relax.BlockBuilder(mod), mod["main"]
-    taken = sum(var.name_hint.startswith("check_size_") for var in mod.get_global_vars())
-    bindings = [check_binding(blocks, f"check_size_{n}", *x) for n, x in enumerate(checks, taken)]
+    bindings = [check_binding(blocks, *check) for check in checks]
     for variable, value in definitions:
         # Through a call, or TVM would put the expression back in place of the variable.
         shape = impure_binding("ffi.Shape", [relax.prim_value(value)], relax.ShapeType(ndim=1))
@@ -82,7 +87,7 @@ def checked_bindings(
 
     def add_decided() -> None:
         for check in (x for x in waiting if is_decided_by(x, defined)):
-            result.append(check_binding(blocks, blocks.get_unique_name("check_inner_size"), *check))
+            result.append(check_binding(blocks, *check))
         waiting[:] = [x for x in waiting if not is_decided_by(x, defined)]
 
     add_decided()

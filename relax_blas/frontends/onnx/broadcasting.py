@@ -34,6 +34,9 @@ def with_equal_sizes(name: str, inputs: list[Any], attrs: Any, sizes: SizeTracke
     shapes = [shape_of(x) for x in inputs if has_shape(x)]
     if all(map(is_static, shapes)):
         return inputs
+    if name in _ELEMENTWISE and sizes.one_or:
+        inputs = [sizes.expanded(x, shapes) if has_shape(x) else x for x in inputs]
+        shapes = [shape_of(x) for x in inputs if has_shape(x)]
     for group in filter(None, _groups(name, shapes, attrs)):
         own = [shape[axis] for shape, axis in group]
         agreed = next((size for size in own if isinstance(size, int)), own[0])

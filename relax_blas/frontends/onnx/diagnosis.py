@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 from tvm import relax
 
 from ...ir.queries import dtype_of, has_shape, shape_of
 from ..errors import first_line
+from .definitions import type_proto
 from .protos import STANDARD_DOMAINS, attributes_of
 from .sizes import LARGEST_SHAPE, constant
 
@@ -39,13 +39,7 @@ def _validation_error(node: Any, inputs: Sequence[Any], opset: int) -> str | Non
     is_standard = node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type, opset)
     if not is_standard or not all(map(has_shape, named.values())):
         return None
-    types = {
-        name: onnx.helper.make_tensor_type_proto(
-            onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype_of(x))),
-            [size if isinstance(size, int) else str(size) for size in shape_of(x)],
-        )
-        for name, x in named.items()
-    }
+    types = {name: type_proto(x) for name, x in named.items()}
     data = {
         name: onnx.numpy_helper.from_array(value, name)
         for name, x in named.items()

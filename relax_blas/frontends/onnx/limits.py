@@ -7,24 +7,27 @@ import numpy as np
 import onnx
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from ...ir.queries import has_shape, is_empty, is_float, shape_of
+from ...ir.queries import is_float
 from ..errors import ModelError
+from .definitions import has_definition
 from .operators.registry import CONVERTERS, OnnxNode
 from .protos import graphs_in, label_of, nodes_in, operator_of
 from .sizes import constant
 
 TVM_CONVERTERS = onnx_frontend._get_convert_map()
 TVM_CONVERTERS["com.microsoft.MatMulInteger16"] = TVM_CONVERTERS["MatMulInteger16"]
-CONTROL_FLOW = ("If", "Loop", "Scan")
+_CONTROL_FLOW = ("If", "Loop", "Scan")
 # TVM's `MeanVarianceNormalization` gives NaN for an input whose elements are all equal.
-_SUPPORTED = {*TVM_CONVERTERS, *CONVERTERS, *CONTROL_FLOW} - {"MeanVarianceNormalization"}
+CONVERTED = {*TVM_CONVERTERS, *CONVERTERS, *_CONTROL_FLOW} - {"MeanVarianceNormalization"}
+WITHOUT_GPU_KERNELS = ("Compress", "NonMaxSuppression", "NonZero", "RoiAlign", "Unique")
 # The outputs that we do not compute, by the suffix of an operator's name. The first match counts.
 _MISSING_OUTPUTS = {
     "EmbedLayerNormalization": slice(0),
     "SkipLayerNormalization": slice(1, 3),
     "SkipSimplifiedLayerNormalization": slice(1, 3),
+    "SimplifiedLayerNormalization": slice(1, None),
+    "LayerNormalization": slice(0),
     "Normalization": slice(1, None),
-    "Dropout": slice(1, None),
     "MaxPool": slice(1, None),
     "MultiHeadAttention": slice(3, None),
     "GroupQueryAttention": slice(3, None),
@@ -44,7 +47,6 @@ _FIRST_OPSETS = {"Cast": 6, "Pad": 2, "Reshape": 5, "Tile": 6, "Upsample": 7}
 # The inputs that TVM's converters need to know during the import, by position.
 _CONSTANT_INPUTS = {
     "AffineGrid": {1: "size"},
-    "CumSum": {1: "axis"},
     "NonMaxSuppression": {2: "limit", 3: "IoU threshold", 4: "score threshold"},
     "SequenceAt": {1: "position"},
     "SequenceErase": {1: "position"},
@@ -63,9 +65,16 @@ def refusal(node: Any, reason: str) -> ModelError:
     return ModelError(f"cannot import {label_of(node)}: {reason}")
 
 
-def check_graph(graph: Any, taken: Iterable[str]) -> None:
+def may_branch(node: Any) -> bool:
+    """The definitions of some operators hold branches and loops too."""
+    name = operator_of(node)
+    return name in (*_CONTROL_FLOW, "LinearAttention") or name not in CONVERTED
+
+
+def check_graph(graph: Any, taken: Iterable[str], opset: int) -> None:
     """`taken` names the initializers that have been taken out of the graph to be parameters."""
-    if unsupported := [node for node in nodes_in(graph) if operator_of(node) not in _SUPPORTED]:
+    others = (node for node in nodes_in(graph) if operator_of(node) not in CONVERTED)
+    if unsupported := [node for node in others if not has_definition(node, opset)]:
         first_nodes = {operator_of(node): label_of(node) for node in reversed(unsupported)}
         raise ModelError(f"unsupported operator: {', '.join(sorted(first_nodes.values()))}")
     for where, code in _declared_types(graph):
@@ -150,12 +159,10 @@ def _reason_by_tables(node: OnnxNode) -> str | None:
 
 def _reason_by_operator(node: OnnxNode) -> str | None:
     name, attrs = node.name, node.attrs
-    if name.startswith("Reduce") and has_shape(node.x) and is_empty(shape_of(node.x)):
-        return "a reduction of an empty tensor is not supported"
     if name in ("BatchNormalization", "Dropout") and _is_training(node):
         return "training mode is not supported"
-    if name == "Mod" and is_float(node.dtype) and not attrs.get("fmod"):
-        return "floats need fmod=1"
+    if name == "Mod" and is_float(node.dtype) and not attrs.get("fmod") and node.opset < 28:
+        return "before opset 28, floats need fmod=1"
     if name == "LRN" and attrs["size"] % 2 == 0:
         return "an even size is not supported"
     if name == "RoiAlign" and attrs.get("mode") == b"max":

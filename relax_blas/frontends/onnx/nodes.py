@@ -20,7 +20,7 @@ from ..common.writes import WriteLog
 from ..errors import ModelError
 from .broadcasting import with_equal_sizes
 from .diagnosis import reason_for_failure
-from .limits import TVM_CONVERTERS, Attributes, check_node, refusal
+from .limits import CONVERTED, TVM_CONVERTERS, Attributes, check_node, refusal
 from .operators.registry import CONVERTERS, SHAPE_ARITHMETIC, OnnxNode
 from .protos import attributes_of, label_of, operator_of
 from .sizes import SizeTracker
@@ -43,8 +43,13 @@ class NodeConverter:
         # The cache of `OnnxNode.once`. A branch has its own copy.
         self.emitted: dict[Any, Any] = {}
 
-    def convert(self, node: Any, inputs: Sequence[Any]) -> list[Any]:
-        """The node's outputs. Any failure is a `ModelError` that names the node."""
+    def convert(self, node: Any, inputs: Sequence[Any]) -> list[Any] | None:
+        """The node's outputs, or None if it is left to its definition in other operators.
+
+        Any failure is a `ModelError` that names the node.
+        """
+        if operator_of(node) not in CONVERTED:
+            return None
         self.sizes.node = label_of(node)
         try:
             return self._outputs(node, inputs)
@@ -53,7 +58,7 @@ class NodeConverter:
         except Exception as error:
             raise refusal(node, reason_for_failure(node, inputs, self._opset)) from error
 
-    def _outputs(self, proto: Any, given: Sequence[Any]) -> list[Any]:
+    def _outputs(self, proto: Any, given: Sequence[Any]) -> list[Any] | None:
         name, blocks, count = operator_of(proto), self._builder.blocks, len(proto.output)
         attrs = Attributes(attributes_of(proto) | {"tvm_custom": {"num_outputs": count}})
         # TVM's `onnx_input` list gives None for an index past its end, which is an absent input.
@@ -72,6 +77,8 @@ class NodeConverter:
         if result is None:
             check_node(node)
             result = CONVERTERS[name](node) if name in CONVERTERS else by_tvm(inputs)
+        if result is NotImplemented:
+            return None
         attrs.check_all_read(name, self._opset)
         result = self._bound(result)
         has_several = isinstance(result, relax.Tuple) and name not in _SEQUENCE_RESULTS

@@ -16,7 +16,8 @@ from tvm import relax
 from ... import tir
 from ...ir.builder import Builder
 from ...ir.queries import as_index, dtype_of, is_constant, shape_of
-from ...ir.shapes import Dimension, is_static, same_size, simplify
+from ...ir.shapes import Dimension, is_static, same_shape, same_size, simplify
+from ..common.slicing import tile
 from ..errors import ModelError
 
 # A constant with more elements is data, not a shape, and is not computed with during the import.
@@ -82,6 +83,8 @@ class SizeTracker:
         self._values: dict[relax.Expr, np.ndarray] = {}
         self._defined = 0
         self.scope = BranchScope()
+        # Each of these symbols is 1 or the size that it maps to, and is broadcast to that size.
+        self.one_or: dict[tir.Variable, Dimension] = {}
         # The label of the node that is being imported, for the wording of its checks.
         self.node = ""
 
@@ -132,6 +135,16 @@ class SizeTracker:
     def require_equal(self, a: Dimension, b: Dimension) -> None:
         if not same_size(a, b):
             self.require(tir.equal(a, b), f"{a} == {b}")
+
+    def expanded(self, x: relax.Expr, others: Sequence[Sequence[Dimension]]) -> relax.Expr:
+        """`x`, broadcast wherever a size in `one_or` meets its larger value in these shapes."""
+        shape = shape_of(x)
+        for axis in range(-len(shape), 0):
+            full = None if isinstance(shape[axis], int) else self.one_or.get(shape[axis])
+            beside = (other[axis] for other in others if -axis <= len(other))
+            if full is not None and any(same_size(size, full) for size in beside):
+                shape[axis] = full
+        return x if same_shape(shape, shape_of(x)) else tile(self._builder, x, shape)
 
     def resized(self, x: relax.Expr, shape: Sequence[Dimension]) -> relax.Expr:
         """`x` with its sizes renamed to `shape`. Each call checks that they are equal."""

@@ -15,16 +15,19 @@ from ...ir.builder import Builder, closed_on_error
 from ...ir.queries import dtype_of, has_shape
 from ...ir.shapes import same_size, simplify
 from ...transform.interfaces import with_output_names
+from ...transform.lowering import CPU_ONLY
 from ..common.entry_points import Held
 from ..common.outlining import outlined, recorded
 from ..errors import ModelError, first_line
 from .control_flow import with_size_checks
+from .definitions import definition_of
+from .diagnosis import reason_for_failure
 from .inputs import input_types
-from .limits import CONTROL_FLOW, check_graph, refusal
+from .limits import WITHOUT_GPU_KERNELS, check_graph, may_branch, refusal
 from .loops import LoopConverter
 from .nodes import NodeConverter
 from .ownership import ResultCopier, with_caches_in_place
-from .protos import STANDARD_DOMAINS, attributes_of, label_of, operator_of
+from .protos import STANDARD_DOMAINS, attributes_of, label_of, nodes_in, operator_of
 from .sizes import BranchScope, SizeCheck, as_condition, key_of
 
 # Each `If` whose branches differ in rank doubles the code that follows it.
@@ -40,14 +43,14 @@ def translate(
 ) -> tvm.IRModule:
     """Adds the model to `earlier` as `main`, which takes the inputs and then each weight once."""
     graph, blocks = model.graph, relax.BlockBuilder(earlier)
-    check_graph(graph, weights)
     opset = next((x.version for x in model.opset_import if x.domain in STANDARD_DOMAINS), 1)
+    check_graph(graph, weights, opset)
     inputs = {name: relax.Var(name, ty) for name, ty in input_types(graph, sizes).items()}
     held = {each.name: relax.Var(each.name, each.ty) for each in weights.values()}
     parameters = [*inputs.values(), *held.values()]
     values = inputs | {name: held[each.name] for name, each in weights.items()}
     walk = _GraphConverter(Builder(blocks), opset, values, parameters)
-    has_branches = any(operator_of(node) in CONTROL_FLOW for node in graph.node)
+    has_branches = any(map(may_branch, graph.node))
 
     with closed_on_error(blocks), blocks.function("main", parameters, {"num_input": len(inputs)}):
         if has_branches:
@@ -62,11 +65,13 @@ def translate(
     mod = relax.transform.DeadCodeElimination()(mod)
     checks = walk.nodes.sizes.scope.checks.values()
     mod = with_size_checks(mod, checks, _sizes_in(parameters), has_branches)
+    if node := next((x for x in nodes_in(graph) if operator_of(x) in WITHOUT_GPU_KERNELS), None):
+        mod["main"] = mod["main"].with_attr(CPU_ONLY, label_of(node))
     return with_output_names(mod, _outputs_of(graph))
 
 
 class _EndOfBranch(NamedTuple):
-    """The step that follows the nodes of an inlined branch, and binds the outputs of its `If`."""
+    """The step that follows the nodes of an inlined branch or function, and binds its outputs."""
 
     results: list[str]
     outputs: Sequence[str]
@@ -105,7 +110,10 @@ class _GraphConverter:
             elif operator_of(step) in ("Loop", "Scan"):
                 self._bind(step, self._loop(step))
             elif operator_of(step) != "If":
-                self._bind(step, self.nodes.convert(step, self._inputs_of(step)))
+                if (results := self.nodes.convert(step, self._inputs_of(step))) is None:
+                    pending.extendleft(reversed(self._definition(step)))
+                else:
+                    self._bind(step, results)
             elif (result := self._if(step, pending, outputs)) is not None:
                 return result
         results = [self._output(name) for name in outputs]
@@ -128,6 +136,17 @@ class _GraphConverter:
 
     def _bind(self, node: Any, results: Sequence[Any]) -> None:
         self._values.update(zip(node.output, results, strict=False))
+
+    def _definition(self, node: Any) -> list[Any]:
+        """The steps of the function that defines a node. They see only its inputs."""
+        inputs, outer = self._inputs_of(node), self._values
+        if (function := definition_of(node, inputs, self._opset)) is None:
+            raise refusal(node, reason_for_failure(node, inputs, self._opset))
+        self._values = dict.fromkeys(function.input) | dict(
+            zip(function.input, inputs, strict=False)
+        )
+        used = {own: name for own, name in zip(function.output, node.output, strict=False) if name}
+        return [*function.node, _EndOfBranch(list(used), list(used.values()), outer)]
 
     def _if(self, node: Any, pending: deque[Any], outputs: Sequence[str]) -> relax.Expr | None:
         """Converts an `If`. If it consumes the `pending` steps too, returns the graph's result."""

@@ -7,8 +7,14 @@ from .primitives import PRIMITIVES
 from .routers import fuse_routers
 from .sorts import SORTS
 
+# An importer's attribute of a function: the first of its model's nodes that no GPU can run.
+CPU_ONLY = "relax_blas.cpu_only"
+
 
 def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    for function in mod.functions.values() if target.kind.name != "llvm" else ():
+        if CPU_ONLY in function.attrs:
+            raise ValueError(f"{function.attrs[CPU_ONLY]} runs only on the CPU; compile for llvm")
     # A layer may be lowered to primitives that need lowering in turn.
     mod = PRIMITIVES.apply(LAYERS.apply(mod, target), target)
     return SORTS.apply(fuse_routers(mod, target), target)

@@ -57,6 +57,14 @@ def is_imported(case, feeds, target):
             step = float(ml_dtypes.finfo(actual[0].dtype).eps)
             assert_same([x.astype("float64") for x in actual], exact, step, case.atol, case.name)
             return True
+        if case.name.startswith("test_dft"):
+            # The result on record has float32's noise where the exact one is zero.
+            whole, wide = prepared(case, None)[:2]
+            wide = [x.astype("float64") if x.dtype == "float32" else x for x in wide]
+            given = dict(zip([each.name for each in whole.graph.input], wide, strict=True))
+            exact = ReferenceEvaluator(whole).run(None, given)
+            assert_same([x.astype("float64") for x in actual], exact, case.rtol, case.atol)
+            return True
         if "_expanded" not in case.name:
             raise
         # The result on record is the operator's. Spelled out in steps, each of which rounds, it

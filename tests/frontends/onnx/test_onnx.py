@@ -227,7 +227,7 @@ def test_exported_transformers(target, tmp_path, name, dtype, exporter, opset, s
         (make_node("Relu", ["x"], ["y"], domain="mine"), "unsupported operator: mine.Relu"),
         (make_node("MatMul", ["x", "x"], ["y"], "square"), "cannot import MatMul square"),
         (make_node("Add", ["x", "z"], ["y"]), "reads z, which nothing defines"),
-        (make_node("LayerNormalization", ["x", "x"], ["n", "y"]), "the output y is not supported"),
+        (make_node("MaxPool", ["x"], ["n", "y"]), "the output y is not supported"),
     ],
 )
 def test_what_cannot_be_imported_is_named(node, message, capsys):

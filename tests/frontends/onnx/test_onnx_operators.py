@@ -78,18 +78,14 @@ def fed(name, *inputs):
 
 POOLING = {"kernel_shape": [2, 2], "dilations": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
 REFUSED = {
-    "detect_negative=0 is not": single("IsInf", detect_negative=0),
     "antialias=1 is not": single("Resize", None, None, [1, 4, 3, 3], mode="linear", antialias=1),
     "even size": single("LRN", size=2),
     "scales must be positive": single("Resize", None, np.float32([1, 1, 0, 2])),
     "training mode": single("Dropout", np.float32(0.5), True),
-    "Dropout .*: the output y is not": single("Dropout", outputs=["kept", "y"]),
-    "unsupported operator: MeanVariance": single("MeanVarianceNormalization"),
     "fmod=1": single("Mod", np.float32(2)),
     "mode=max": single("RoiAlign", np.float32([[0, 0, 2, 2]]), [0], mode="max"),
     "dilations with ceil_mode": single("AveragePool", **POOLING),
-    "reduction of an empty": single("ReduceMax", [1], shape=[2, 0]),
-    "depends on a tensor's values": fed("Expand", "z"),
+    "axes depend on a tensor's values": fed("Pad", "z", "", "z"),
     "IoU threshold must be a constant": fed("NonMaxSuppression", "x", "", "z"),
 }
 

@@ -1,12 +1,13 @@
 """Constants, casts and quantization."""
 
+import ml_dtypes
 import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ....descriptions.dtypes import FP8
+from ....descriptions.dtypes import FP8, itemsize, largest
 from ....ir.builder import Builder
-from ....ir.fp8_codes import saturate
+from ....ir.fp8_codes import reinterpret, saturate
 from ....ir.queries import compute_dtype, dtype_of, is_float, shape_of
 from ....ir.shapes import same_size
 from ...common.slicing import replaced, window
@@ -38,9 +39,9 @@ def _cast(node: OnnxNode) -> relax.Expr:
     dtype = dtype_named(node.attrs["to"]) if node.name == "Cast" else dtype_of(node.inputs[1])
     if dtype.startswith("float8") and dtype not in (*FP8, node.dtype):
         raise ModelError(f"a cast to {dtype} is not supported")
-    if dtype not in FP8:
-        node.attrs.get("saturate")  # It affects only FP8.
-    value = constant(node.x)
+    saturates, value = node.attrs.get("saturate", 1) or dtype not in FP8, constant(node.x)
+    if not saturates:
+        return _overflowing_cast(node.builder, node.x, dtype)
     if value is None or dtype == node.dtype:
         return node.builder.cast(node.x, dtype)
     if is_float(node.dtype):
@@ -49,6 +50,28 @@ def _cast(node: OnnxNode) -> relax.Expr:
         if dtype in FP8:
             return relax.const(np.asarray(saturate(value.astype("float64"), dtype)), dtype)
         return relax.const(value.astype(dtype), dtype)
+
+
+def _overflowing_cast(builder: Builder, x: relax.Expr, dtype: str) -> relax.Expr:
+    """To FP8. What would round beyond the largest value becomes infinite, or else NaN."""
+    x, top = builder.cast(x, "float32"), np.float32(largest(dtype))
+    limit = top + np.float32(2 ** np.floor(np.log2(top)) * float(ml_dtypes.finfo(dtype).eps) / 2)
+    # A tie rounds to the even code, which may be on either side.
+    limit = limit if limit.astype(dtype) == top else np.nextafter(limit, np.float32(0))
+    above, below = map(relax.const, np.array([np.inf, -np.inf]).astype(dtype).view("uint8"))
+    codes = reinterpret(builder.cast(x, dtype), "uint8")
+    codes = op.where(x < relax.const(-limit), below, op.where(x > relax.const(limit), above, codes))
+    return reinterpret(builder.emit(codes), dtype)
+
+
+@converts("BitCast")
+def _bit_cast(node: OnnxNode) -> relax.Expr:
+    dtype = dtype_named(node.attrs["to"])
+    if itemsize(dtype) != itemsize(node.dtype):
+        raise ModelError(f"{node.dtype} and {dtype} differ in width")
+    x = node.builder.cast(node.x, "uint8") if node.dtype == "bool" else node.x
+    bits = node.builder.emit(reinterpret(x, "uint8" if dtype == "bool" else dtype))
+    return node.builder.cast(bits, dtype)
 
 
 def _broadcastable(node: OnnxNode, parameter: relax.Expr, dtype: str) -> relax.Expr:
@@ -123,10 +146,10 @@ def require_8_bits(*operands: relax.Expr) -> None:
 def _quantize_dynamically(node: OnnxNode) -> relax.Expr:
     """TVM's converter divides by zero when all of `x` is zero."""
     builder, x = node.builder, node.x
-    zero, largest = relax.const(0, "float32"), relax.const(255, "float32")
+    zero, highest = relax.const(0, "float32"), relax.const(255, "float32")
     low = builder.emit(op.minimum(op.min(x), zero))
     span = builder.emit(op.maximum(op.max(x), zero) - low)
-    scale = builder.emit(op.where(op.equal(span, zero), largest, span) / largest)
+    scale = builder.emit(op.where(op.equal(span, zero), highest, span) / highest)
     zero_point = builder.emit(op.round(op.clip(-low / scale, 0, 255)))
     values = builder.emit(op.clip(op.round(x / scale) + zero_point, 0, 255))
     return relax.Tuple([builder.cast(values, "uint8"), scale, builder.cast(zero_point, "uint8")])

@@ -8,7 +8,8 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ....ir.queries import compute_dtype, is_float, shape_of
+from ....ir.formulas import expm1, log1p
+from ....ir.queries import compute_dtype, dtype_of, is_float, shape_of
 from ..sizes import constant, small_constant
 from .registry import OnnxNode, converts, in_float32
 
@@ -30,7 +31,34 @@ def _round(node: OnnxNode) -> relax.Expr:
 @converts("IsNaN", "IsInf")
 def _classify(node: OnnxNode) -> relax.Expr:
     x = node.x if node.dtype == "float64" else node.builder.cast(node.x, "float32")
+    if node.name == "IsInf":
+        signs = {-math.inf: "detect_negative", math.inf: "detect_positive"}
+        wanted = [value for value, name in signs.items() if node.attrs.get(name, 1)]
+        if len(wanted) < 2:  # Nothing equals NaN.
+            return op.equal(x, relax.const(next(iter(wanted), math.nan), dtype_of(x)))
     return node.by_tvm([x])
+
+
+@converts("Log1p")
+def _log1p(node: OnnxNode) -> relax.Expr:
+    return node.result(node.builder.precisely(log1p, node.x))
+
+
+@converts("Expm1")
+def _expm1(node: OnnxNode) -> relax.Expr:
+    return node.result(expm1(node.builder.upcast(node.x)))
+
+
+@converts("Mod")
+def _remainder(node: OnnxNode) -> relax.Expr:
+    if not is_float(node.dtype) or node.attrs.get("fmod"):
+        return node.by_tvm(node.inputs)
+    a, b = map(node.builder.upcast, node.inputs)
+    rest, zero = node.builder.emit(op.mod(a, b)), relax.const(0, dtype_of(a))
+    # C's remainder has the dividend's sign, and this one has the divisor's, even if it is zero.
+    moved = op.where(op.not_equal(rest < zero, b < zero), rest + b, rest)
+    signed_zero = op.where(b < zero, relax.const(-0.0, dtype_of(a)), zero)
+    return node.result(op.where(op.equal(rest, zero), signed_zero, moved))
 
 
 def _where_nan(node: OnnxNode, x: relax.Expr, a: relax.Expr, b: relax.Expr) -> relax.Expr:
@@ -61,6 +89,12 @@ def _sum(node: OnnxNode) -> relax.Expr:
 def _power(node: OnnxNode) -> relax.Expr:
     exponent = node.inputs[1]
     value = constant(exponent) if exponent.ty.ndim == 0 else None
+    if not is_float(node.dtype) and (value is None or value.item() not in range(65)):
+        # In float64, as onnxruntime computes it. A GPU's `pow` may fall just short of an integer.
+        exponent = node.builder.cast(exponent, "float64")
+        power = node.builder.precisely(op.power, node.x, exponent)
+        is_whole = op.equal(op.floor(op.abs(exponent)), exponent)
+        return node.result(op.where(is_whole, op.round(power), power))
     exponent = exponent if value is None else value.item()
     return node.builder.cast(
         node.builder.power(node.x, exponent, compute_dtype(node.dtype)), node.dtype

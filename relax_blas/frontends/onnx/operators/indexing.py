@@ -7,7 +7,7 @@ from tvm import relax
 
 from .... import tir
 from ....ir.gathering import Locate, gather, valid_indices
-from ....ir.queries import shape_of
+from ....ir.queries import is_empty, shape_of
 from ....ir.shapes import Dimension, simplify
 from ...common.slicing import replaced, window
 from ...errors import ModelError
@@ -111,6 +111,27 @@ def _one_hot(node: OnnxNode) -> relax.Expr:
 
     shape = [*shape_of(ids)[:axis], size, *shape_of(ids)[axis:]]
     return builder.compute("one_hot", shape, element, builder.cast(ids, "int64"), values, size)
+
+
+@converts("ReverseSequence")
+def _reverse_sequences(node: OnnxNode) -> relax.Expr:
+    shape, time = shape_of(node.x), node.attrs.get("time_axis", 0)
+    if {time, batch := node.attrs.get("batch_axis", 1)} != {0, 1}:
+        raise ModelError("time_axis and batch_axis must be 0 and 1, in either order")
+    lengths = node.fitted(node.inputs[1], [shape[batch]], "sequence_lens")
+
+    def element(i: list[Any], x: Any, lengths: Any) -> Any:
+        length = lengths(i[batch])
+        return x(*replaced(i, time, tir.select(i[time] < length, length - 1 - i[time], i[time])))
+
+    lengths = in_range(node.builder, lengths, 0, shape[time] + 1)
+    return node.builder.compute("reversed", shape, element, node.x, lengths)
+
+
+@converts("Trilu")
+def _triangle(node: OnnxNode) -> relax.Expr:
+    node.attrs.get("upper")
+    return node.x if is_empty(shape_of(node.x)) else node.by_tvm(node.inputs)
 
 
 @converts("Compress")

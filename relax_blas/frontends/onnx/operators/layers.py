@@ -1,11 +1,13 @@
 """Matmuls, softmax and the normalizations."""
 
 from tvm import relax
+from tvm.relax import op
 
 from ....ir.queries import dtype_of, is_empty, is_float, shape_of
 from ...common.normalization import normalize, softmax
 from ...common.slicing import replaced
 from ...errors import ModelError
+from ..protos import dtype_named
 from .registry import OnnxNode, converts, in_float32
 
 converts("BatchNormalization", "LRN")(in_float32)
@@ -37,7 +39,7 @@ def _gemm(node: OnnxNode) -> relax.Expr:
 
 @converts("Einsum")
 def _einsum(node: OnnxNode) -> relax.Expr:
-    return relax.op.einsum(list(node.inputs), node.attrs["equation"].decode().replace(" ", ""))
+    return op.einsum(list(node.inputs), node.attrs["equation"].decode().replace(" ", ""))
 
 
 @converts("Softmax")
@@ -53,7 +55,24 @@ def _normalize(node: OnnxNode) -> relax.Expr:
     rank, epsilon = x.ty.ndim - node.axis(-1), node.attrs.get("epsilon", 1e-5)
     centre = node.name == "LayerNormalization"
     result = normalize(builder, x, rank, weight, bias, epsilon, centre=centre)
-    return node.outputs(builder.cast(result, dtype_of(weight)))
+    if not centre or node.output_count == 1:
+        return node.outputs(builder.cast(result, dtype_of(weight)))
+    wide, axes = builder.upcast(x), list(range(-rank, 0))
+    variance = op.variance(wide, axes, keepdims=True) + relax.const(epsilon, dtype_of(wide))
+    statistics = map(builder.emit, (op.mean(wide, axes, keepdims=True), op.rsqrt(variance)))
+    stashed = (builder.cast(x, dtype_named(node.attrs.get("stash_type", 1))) for x in statistics)
+    return node.outputs(builder.cast(result, dtype_of(weight)), *stashed)
+
+
+@converts("LpNormalization")
+def _normalize_length(node: OnnxNode) -> relax.Expr:
+    x, axis, power = node.builder.upcast(node.x), node.axis(-1), node.attrs.get("p", 2)
+    if power not in (1, 2):
+        raise ModelError("p must be 1 or 2")
+    total = op.sum(op.abs(x) if power == 1 else x * x, axis, keepdims=True)
+    length = node.builder.emit(total if power == 1 else op.sqrt(total))
+    zero = relax.const(0, dtype_of(x))
+    return node.result(op.where(op.equal(length, zero), zero, x / length))
 
 
 @converts("GroupNormalization")
@@ -82,4 +101,5 @@ def _normalize_instances(node: OnnxNode) -> relax.Expr:
 @converts("Dropout")
 def _dropout(node: OnnxNode) -> relax.Expr:
     node.attrs.get("ratio")  # It affects only training, which `check_node` has refused.
-    return node.outputs(node.x)
+    kept = relax.const(1, "bool" if node.opset >= 10 else node.dtype)
+    return node.outputs(node.x, node.builder.broadcast(kept, shape_of(node.x)))

@@ -11,6 +11,7 @@ from tvm.relax import op
 from .... import tir
 from ....ir.queries import as_index, compute_dtype, is_float, shape_of
 from ....ir.shapes import Dimension, simplify
+from ...common.size_checks import unused_name
 from ...errors import ModelError
 from ..protos import dtype_named
 from .registry import OnnxNode, converts
@@ -35,7 +36,7 @@ def _hashed(constants: Any, key: Any, counter: Any) -> Any:
 def _entropy(node: OnnxNode) -> list[Any]:
     """Two sizes, which a kernel on any device can take, drawn by the system at each call."""
     blocks, sizes = node.builder.blocks, [node.sizes.variable() for _ in range(2)]
-    name = blocks.get_unique_name(_ENTROPY)
+    name = unused_name(blocks, _ENTROPY)
     blocks.add_func(tir.host_entropy(name), name)
     drawn = [op.call_pure_packed(name, ty_args=size.ty) for size in sizes]
     shape = op.call_pure_packed("ffi.Shape", *drawn, ty_args=relax.ShapeType(ndim=len(sizes)))

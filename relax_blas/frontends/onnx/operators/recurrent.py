@@ -1,4 +1,4 @@
-"""`RNN`, `GRU` and `LSTM`."""
+"""`RNN`, `GRU`, `LSTM` and `LinearAttention`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,9 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ir.queries import as_index, compute_dtype, is_constant, shape_of
+from ....ir.linear_attention import Operands, linear_attention
+from ....ir.queries import as_index, compute_dtype, dtype_of, is_constant, is_empty, shape_of
+from ....ir.shapes import equals
 from ....ir.writing import copy_of
 from ...common.recurrent import GRU, LSTM, Activation, Elman, recurrent_layer
 from ...common.slicing import window
@@ -147,3 +149,44 @@ def _activate(node: OnnxNode, name: str, parameters: list[float], x: relax.Expr)
             return op.tanh(x * numbers[1]) * numbers[0]
     attrs = dict(zip(["alpha"], parameters, strict=False))
     return CONVERTERS[name](replace(node, name=name, inputs=[x], attrs=attrs))
+
+
+@converts("LinearAttention")
+def _linear_attention(node: OnnxNode) -> relax.Expr:
+    """Several queries for one state, and the states after each token, are left to ONNX's loop."""
+    builder, attrs, (query, key, value, state, decay, beta) = (
+        node.builder,
+        node.attrs,
+        (node.inputs[i] for i in range(6)),
+    )
+    rule = node.choice("update_rule", "gated_delta", "linear", "gated", "delta")
+    key_heads, tokens = attrs["kv_num_heads"], shape_of(query)[:2]
+    heads = attrs.get("v_num_heads") or key_heads
+    if attrs["q_num_heads"] != key_heads or node.output_count > 2 or is_empty(tokens):
+        return NotImplemented
+    if (decay is not None, beta is not None) != ("gated" in rule, "delta" in rule):
+        raise ModelError(f"its decay and beta do not fit update_rule={rule}")
+    attrs.get("chunk_size")  # Only a hint.
+
+    def by_heads(x: relax.Expr, count: int) -> relax.Expr:
+        return node.sizes.reshaped(x, [*tokens, count, shape_of(x)[2] // count])
+
+    def gate(x: relax.Expr | None, default: float) -> relax.Expr:
+        if x is None:
+            return builder.broadcast(relax.const(default, "float32"), [*tokens, heads])
+        x = node.fitted(x, [*tokens, width := shape_of(x)[2]], "a gate")
+        is_by_head = equals(width, 1) or equals(width, heads)
+        return builder.broadcast(x, [*tokens, heads]) if is_by_head else by_heads(x, heads)
+
+    query, key, value = map(by_heads, (query, key, value), (key_heads, key_heads, heads))
+    if state is not None:
+        state = node.fitted(state, [tokens[0], *shape_of(state)[1:]], "past_state")
+    operands = Operands(query, key, value, gate(decay, 0), gate(beta, 1), None, state)
+    scale = attrs.get("scale") or int(shape_of(key)[3]) ** -0.5
+    output, last = linear_attention(builder, operands, scale=scale, delta="delta" in rule)
+    output = builder.reshape(
+        builder.cast(output, node.dtype), [*tokens, heads * shape_of(value)[3]]
+    )
+    return node.outputs(
+        output, builder.cast(last, node.dtype if state is None else dtype_of(state))
+    )

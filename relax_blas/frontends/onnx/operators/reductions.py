@@ -1,6 +1,7 @@
 """Reductions, scans, and the operators that sort or search an axis."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,22 +9,25 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ir.queries import as_index, compute_dtype, dtype_of, is_float, shape_of
+from ....ir.queries import as_index, compute_dtype, dtype_of, is_empty, is_float, shape_of
 from ....ir.shapes import equals
 from ...common.slicing import replaced, window
 from ...errors import ModelError
+from .axes import around_axis, split_for_reduction
 from .registry import OnnxNode, checked_axis, converts, in_float32
 
-converts("CumSum", "GlobalAveragePool", "GlobalLpPool")(in_float32)
+converts("GlobalAveragePool", "GlobalLpPool")(in_float32)
 
 
-def _axes(node: OnnxNode) -> list[int]:
-    axes, rank = node.known(1, "axes", []), node.x.ty.ndim
-    if axes is None:
-        raise ModelError("its axes must be constants")
-    if not node.attrs.get("noop_with_empty_axes") and not axes:
-        axes = range(rank)
-    return sorted({checked_axis(axis, rank) for axis in axes})
+@converts("CumSum", "CumProd")
+def _scan(node: OnnxNode) -> relax.Expr:
+    builder, flip = (
+        node.builder,
+        partial(op.flip, axis=1) if node.attrs.get("reverse") else lambda x: x,
+    )
+    x, scan = builder.upcast(around_axis(node, 1).x), getattr(op, node.name.lower())
+    result = scan(flip(x), 1, dtype_of(x), bool(node.attrs.get("exclusive")))
+    return builder.reshape(node.result(flip(result)), shape_of(node.x))
 
 
 def _compute_dtype(node: OnnxNode) -> str:
@@ -36,8 +40,38 @@ def _compute_dtype(node: OnnxNode) -> str:
 @converts("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceSumSquare")
 @converts("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 def _reduce(node: OnnxNode) -> relax.Expr:
-    builder, axes, keep = node.builder, _axes(node), bool(node.attrs.get("keepdims", 1))
-    x = builder.cast(node.x, _compute_dtype(node))
+    axes, keep, rank = (
+        node.known(1, "axes", []),
+        bool(node.attrs.get("keepdims", 1)),
+        node.x.ty.ndim,
+    )
+    if not node.attrs.get("noop_with_empty_axes") and axes == []:
+        axes = range(rank)
+    if axes is not None:
+        return _reduced(node, node.x, sorted({checked_axis(axis, rank) for axis in axes}), keep)
+    split, shape = split_for_reduction(node, 1, keep)
+    if is_empty(shape_of(node.x)):
+        return node.builder.broadcast(_of_nothing(node), shape)
+    x = node.builder.reshape(node.x, split)
+    return node.sizes.reshaped(_reduced(node, x, list(range(1, 2 * rank, 2)), False), shape)
+
+
+def _of_nothing(node: OnnxNode) -> relax.Expr:
+    """The reduction of no elements."""
+    low, high, mean = -math.inf, math.inf, math.nan
+    if not is_float(node.dtype):
+        limits = None if node.dtype == "bool" else np.iinfo(node.dtype)
+        low, high, mean = (limits.min, limits.max, 0) if limits else (0, 1, 0)
+    values = {"Max": low, "LogSum": low, "LogSumExp": low, "Min": high, "Prod": 1, "Mean": mean}
+    return node.builder.tensor(values.get(node.name.removeprefix("Reduce"), 0), node.dtype)
+
+
+def _reduced(node: OnnxNode, x: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
+    builder, sizes = node.builder, enumerate(shape_of(x))
+    if is_empty(shape_of(x)):
+        shape = [1 if axis in axes else n for axis, n in sizes if keep or axis not in axes]
+        return builder.broadcast(_of_nothing(node), shape)
+    x = builder.cast(x, _compute_dtype(node))
 
     def over_axes(reduction: Any, terms: relax.Expr, keep: bool = keep) -> relax.Expr:
         # With `noop_with_empty_axes` only the reduction is skipped, not the square or the log.

@@ -123,6 +123,7 @@ class OnnxNode:
         return self.sizes.resized(x, shape)
 
 
+# It may give NotImplemented, which leaves the node to ONNX's definition of its operator.
 Converter = Callable[[OnnxNode], Any]
 CONVERTERS: dict[str, Converter] = {}
 # These are tried first. Each gives None unless its inputs have values that `SizeTracker` knows.

@@ -213,6 +213,8 @@ def _range(node: OnnxNode) -> relax.Expr:
 
 @converts("DepthToSpace", "SpaceToDepth")
 def _move_blocks(node: OnnxNode) -> relax.Expr:
+    if node.name == "SpaceToDepth" and node.attrs.get("mode") == b"CRD":
+        return NotImplemented
     block, shape = node.attrs["blocksize"], shape_of(node.x)
     sizes, divisor = (shape[1:2], block**2) if node.name == "DepthToSpace" else (shape[2:], block)
     for size in sizes:

@@ -8,7 +8,7 @@ import torch
 from tvm import relax
 from tvm.relax import op
 
-from ....ir.formulas import log1p
+from ....ir.formulas import expm1, log1p
 from ....ir.queries import compute_dtype, dtype_of, is_float, is_tensor
 from .registry import Site, lowers
 
@@ -30,21 +30,12 @@ def _precise_log1p(site: Site, x: relax.Expr) -> relax.Expr:
     return site.cast(site.precisely(log1p, x), compute_dtype(site.dtype))
 
 
-def _expm1(x: relax.Expr) -> relax.Expr:
-    # Near zero, where exp(x) - 1 cancels, the Taylor series is exact to float64.
-    series = _like(x, 1)
-    for n in range(8, 1, -1):
-        series = op.add(_like(x, 1), op.multiply(op.divide(x, _like(x, n)), series))
-    small = op.less(op.abs(x), _like(x, 0.05))
-    return op.where(small, op.multiply(x, series), op.subtract(op.exp(x), _like(x, 1)))
-
-
 for _name, _function in {
     "abs": op.abs,
     "atan": op.atan,
     "erf": op.erf,
     "exp": op.exp,
-    "expm1": _expm1,
+    "expm1": expm1,
     "log": op.log,
     "log10": lambda x: op.divide(op.log(x), _like(x, math.log(10))),
     "log2": lambda x: op.divide(op.log(x), _like(x, math.log(2))),
