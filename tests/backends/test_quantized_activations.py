@@ -95,7 +95,13 @@ def compute(request):
 
 @pytest.mark.parametrize(
     ("dtype", "per", "k"),
-    [(E4M3, "row", 520), ("int8", "row", 40000), (E5M2, 128, 384), (E4M3, "tensor", 264)],
+    [
+        (E4M3, "row", 520),
+        ("int8", "row", 40000),
+        pytest.param("int8", "row", 40001, marks=pytest.mark.exhaustive),
+        (E5M2, 128, 384),
+        (E4M3, "tensor", 264),
+    ],
 )
 def test_codes_and_scales(compute, dtype, per, k):
     arrays = {"x": hard_rows(5, k)}

@@ -1,6 +1,7 @@
 """Prints an elementwise expression as the body of a CUDA device function."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...descriptions.activations import ACTIVATIONS
@@ -59,6 +60,7 @@ _FORMS = {
     "store": _Form("stored[{index}] = {}"),
     **{name: _activation(name) for name in ACTIVATIONS},
 }
+_BYTE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 _LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
@@ -75,6 +77,19 @@ def check(expressions: Iterable[Expr[Operand]], more: Iterable[str] = ()) -> str
     if any(x.op == "cast" and x.dtype not in ("float16", "bfloat16") for x in nodes):
         return "it rounds to f16 and bf16 only"
     return unsupported(nodes, (*ELEMENTWISE, *more))
+
+
+def before_packing(x: Expr[Operand], dtype: str) -> Expr[Operand]:
+    """Without the last steps that a store of bytes takes by itself: it rounds, and saturates."""
+    if dtype not in _BYTE_RANGES:
+        return x
+    if x.op == "round":
+        return before_packing(x.args[0], dtype)
+    if x.op not in ("max", "min") or x.other.op != "constant" or (bound := x.other.value or 0) % 1:
+        return x
+    inner, (least, most) = before_packing(x.args[0], dtype), _BYTE_RANGES[dtype]
+    is_needed = bound > least if x.op == "max" else bound < most
+    return replace(x, args=(inner, x.other)) if is_needed else inner
 
 
 def body(

@@ -32,12 +32,7 @@ __device__ inline float Decode(Element element, uint32_t bits) {
   return is_wide ? __uint_as_float(bits) : Upcast(element, bits);
 }
 
-// The sum leaves a whole number in its low bits, at a quarter of the cost of `cvt`. NaN becomes 0.
-__device__ inline uint32_t LowByte(float x) {
-  return __float_as_uint((x == x ? x : 0) + 0x1.8p23f) & 255;
-}
-
-// Two neighbours in the low 16 or 32 bits. FP8 saturates, and integers must be in range.
+// Two neighbours in the low 16 or 32 bits. Bytes saturate, and as an integer NaN is 0.
 template <Element kElement>
 __device__ uint32_t Pack(float first, float second) {
   uint32_t wide = 0;
@@ -46,8 +41,14 @@ __device__ uint32_t Pack(float first, float second) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(wide) : "f"(second), "f"(first));
   } else if constexpr (kElement == Element::kBF16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(wide) : "f"(second), "f"(first));
-  } else if constexpr (kElement == Element::kI8 || kElement == Element::kU8) {
-    wide = LowByte(first) | LowByte(second) << 8;
+  } else if constexpr (kElement == Element::kI8) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(wide)
+        : "r"(__float2int_rn(second)), "r"(__float2int_rn(first)));
+  } else if constexpr (kElement == Element::kU8) {
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(wide)
+        : "r"(__float2int_rn(second)), "r"(__float2int_rn(first)));
   } else if constexpr (kElement == Element::kE4M3) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
     wide = EncodeE4M3(first) | EncodeE4M3(second) << 8;

@@ -45,6 +45,23 @@ __device__ inline float DivideByScale(float x, float y) {
   return fabsf(refined) > 0 ? refined : rough;  // Refining loses infinities and the sign of zero.
 }
 
+// The same in half the time, for ordinary numbers. If any was not, all must be divided again.
+class QuickDivisions {
+ public:
+  __device__ float operator()(float x, float y) {
+    float inverse = y > 0x1p-100f && y < 0x1p100f ? y : NAN;
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
+    const float rough = x * inverse, refined = fmaf(-fmaf(rough, y, -x), inverse, rough);
+    sum_ += refined;
+    return refined;
+  }
+
+  __device__ bool AreRight() const { return fabsf(sum_) < INFINITY; }
+
+ private:
+  float sum_ = 0;
+};
+
 __device__ inline float SquareRoot(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -40,6 +40,8 @@ class Chunk {
     return Upcast(slot.element, j % 2 ? pair >> 16 : pair);
   }
 
+  __device__ __forceinline__ uint32_t word(int index) const { return words_[index]; }
+
  private:
   __device__ __forceinline__ void LoadBytes(const char* from, int bytes, int word) {
     if (bytes >= 16) {

@@ -205,28 +205,36 @@ class Worker {
     StoreFragment<S::kOutput>();
   }
 
-  // Turns the fragment into codes. The thread with a row's or a block's first chunk stores its
-  // scales.
   __device__ __forceinline__ void Quantize() {
     if constexpr (C::kReduction != Reduction::kAbsMax && !C::kScaleBlock) {
       peak_.Accumulate(fragment_);
       peak_.AllReduce(team_);
     }
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const float amax = C::kScaleBlock ? BlockMaximum(i) : peak_.amax;
-      float scales[C::kScales + 1];
+    for (int i = 0; i < kChunks; ++i)
+      QuantizeChunk(i, C::kScaleBlock ? BlockMaximum(i) : peak_.amax);
+  }
+
+  // Turns a chunk into codes. The thread with a row's or a block's first chunk stores its scales.
+  __device__ __forceinline__ void QuantizeChunk(int i, float amax) {
+    float scales[C::kScales + 1], codes[kWidth];
+    auto compute = [&](auto&& divide) {
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
         float in[S::kCount];
 #pragma unroll
         for (int index = S::kAfter; index < S::kTables; ++index) in[index] = Input(index, i, j);
-        fragment_.x[i][j] = C::Quantize(fragment_.x[i][j], amax, in, scales);
+        codes[j] = C::Quantize(fragment_.x[i][j], amax, in, scales, divide);
       }
-      const Column column = ColumnOf(i);
-      const bool is_first = C::kScaleBlock ? !(column & (C::kScaleBlock - 1)) : !i && !column;
-      if (is_first && fragment_.valid[i]) StoreScales<S::kScales>(column, scales);
-    }
+    };
+    QuickDivisions quick;
+    compute(quick);
+    if (!quick.AreRight()) compute([](float x, float y) { return DivideByScale(x, y); });
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) fragment_.x[i][j] = codes[j];
+    const Column column = ColumnOf(i);
+    const bool is_first = C::kScaleBlock ? !(column & (C::kScaleBlock - 1)) : !i && !column;
+    if (is_first && fragment_.valid[i]) StoreScales<S::kScales>(column, scales);
   }
 
   __device__ __forceinline__ float BlockMaximum(int chunk) const {
@@ -268,12 +276,15 @@ class Worker {
   }
 
   template <int kIndex>
+  __device__ __forceinline__ void StoreChunk(int i) const {
+    if (fragment_.valid[i])
+      Store<C::GetSlot(kIndex).element>(Address(kIndex, ColumnOf(i)), fragment_.x[i]);
+  }
+
+  template <int kIndex>
   __device__ __forceinline__ void StoreFragment() const {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      if (fragment_.valid[i])
-        Store<C::GetSlot(kIndex).element>(Address(kIndex, ColumnOf(i)), fragment_.x[i]);
-    }
+    for (int i = 0; i < kChunks; ++i) StoreChunk<kIndex>(i);
   }
 
   const Params<C>& params_;

@@ -84,6 +84,10 @@ inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
 
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __ffs(uint32_t x) { return __builtin_ffs(x); }
+inline int __float2int_rn(float x) { return isnan(x) ? 0 : fmin(fmax(rint(x), -0x1p31), 0x7fffffff); }
+inline uint32_t __vmaxu2(uint32_t x, uint32_t y) {
+  return (x > y ? x : y) & 0xffff0000 | uint16_t(uint16_t(x) > uint16_t(y) ? x : y);
+}
 inline uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selector) {
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i) {
@@ -178,6 +182,11 @@ inline void cvt(const char*, uint32_t& tf32, float x) {
 inline void cvt(const char* text, float& to, uint16_t x) { to = Upcast(text, x); }
 inline void cvt(const char* text, uint32_t& to, float high, float low) {
   to = Round(text, high) << 16 | Round(text, low);
+}
+inline void cvt(const char* text, uint32_t& bytes, int high, int low) {
+  const int least = Has(text, "s8") ? -128 : 0;
+  auto byte = [&](int x) { return (x < least ? least : x > least + 255 ? least + 255 : x) & 255; };
+  bytes = byte(high) << 8 | byte(low);
 }
 // Rounds to the nearest FP8 code, and saturates.
 inline uint32_t RoundToFp8(const char* text, float x) {

@@ -123,9 +123,9 @@ def beats_library(gemm: Gemm) -> bool:
         and weight_bytes >= 1 << 20
     ):
         return True
-    if m is not None and m <= (256 if gemm.scaling else 32) and weight_bytes >= 4 << 20:
+    if m is not None and m <= 32 and weight_bytes >= 4 << 20:
         return True
-    if gemm.scaling:  # cuBLASLt takes block scales one batch at a time.
-        return bool(gemm.batch)
+    if gemm.scaling or (gemm.is_fp8 and gemm.batch):
+        return True
     scales = (x.other.operand for x in gemm.epilogue_operators() if is_scale(x) and x.other.operand)
     return gemm.is_fp8 and not all(scale.is_scalar for scale in scales)

@@ -141,7 +141,7 @@ def _fits_gather(gemm: Gemm, tactic: HopperTactic) -> bool:
     is_alone = tactic.cluster_m * tactic.cluster_n * tactic.split_k == 1
     if tactic.schedule == "streaming" or not is_alone:
         return False
-    return tactic.tile_m <= 128 and tactic.tile_n <= (128 if gemm.is_fp8 else 256)
+    return tactic.tile_m <= 128
 
 
 def _all_tactics(gemm: Gemm, m: int) -> Iterator[HopperTactic]:
@@ -154,6 +154,8 @@ def _all_tactics(gemm: Gemm, m: int) -> Iterator[HopperTactic]:
             if (cluster[0] == 1 or m > tile[0]) and tile[0] <= max(2 * m - 1, 64):
                 yield HopperTactic(schedule, *tile, *cluster)
     if _STREAMING_ROWS < m <= 512:
+        if itemsize(gemm.a.dtype) == 1 and not (gemm.is_gated or gemm.routing):
+            yield HopperTactic("cooperative", 128, 96)
         for columns, split_k in product((64, 128), (2, 4)):
             yield HopperTactic("cooperative", 128, columns, split_k=split_k)
 

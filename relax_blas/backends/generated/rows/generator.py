@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ....descriptions.dtypes import itemsize
 from ....descriptions.expressions import ARITHMETIC, INPUT
 from ....descriptions.rows import Rows
 from ....descriptions.sizes import ceil_div
@@ -21,11 +22,15 @@ _MAX_THREADS = 1024
 _MAX_TENSORS = 10
 # A tactic says how many elements of a row each thread holds.
 _TACTICS = {f"{count} per thread": count for count in (8, 16, 24, 32)}
+_PACKED_TACTICS = {f"{count} packed per thread": count for count in (16, 32, 48, 64)}
+# So few that each has the registers for that.
+_PACKED_THREADS = 768
 
 _ROWS = Kernel("rows", "kMaxThreads")
 _GROUP_NORM = Kernel(
     "rows", "kGroupNormThreads, kGroupNormBlocks", "group_norm.cuh", "RunGroupNorm"
 )
+_QUANTIZATION = Kernel("rows", str(_PACKED_THREADS), "quantize.cuh", "RunQuantization")
 _MEMBERS = """
 {slots}
 #ifdef __CUDACC__
@@ -38,7 +43,9 @@ _MEMBERS = """
   __device__ static float Paired(float x, float partner, const float* in) {{
 {paired}  }}
 
-  __device__ static float Quantize(float x, float amax, const float* in, float* stored) {{
+  template <typename Divisions>
+  __device__ static float Quantize(float x, float amax, const float* in, float* stored,
+                                   Divisions& DivideByScale) {{
 {codes}  }}
 #endif
 """
@@ -90,6 +97,10 @@ class RowsGenerator(Generator[Rows]):
         has_fixed_work = (rows.norm and rows.norm.op == "layer_norm") or (length or 0) >= 8192
         ideal = 32 if is_busy and has_room and has_fixed_work else 16
 
+        if _is_plain_quantization(rows):
+            fitting = (x for x, count in _PACKED_TACTICS.items() if _holds_packed(rows, count))
+            return sorted(fitting, key=lambda x: abs(_PACKED_TACTICS[x] - (64 if is_busy else 16)))
+
         def cost(count: int) -> tuple[bool, float]:
             held = _team_size(ceil_div(length, count)) * count / length if length else 1
             return _is_long(rows, count), held + abs(count - ideal) / 32
@@ -100,13 +111,14 @@ class RowsGenerator(Generator[Rows]):
 
     def source(self, rows: Rows, architecture: str, tactic: str) -> Source:
         kernel = _GROUP_NORM if as_slabs(rows).group_size else _ROWS
+        kernel = _QUANTIZATION if tactic in _PACKED_TACTICS else kernel
         text = kernel.text(tactic, *self.config(rows, architecture, tactic), self.arguments(rows))
         return Source(text, architecture, memory_bytes=256 << 20, embeds_cubin=True)
 
     def config(self, rows: Rows, architecture: str, tactic: str) -> tuple[dict[str, object], str]:
         """The constants of the kernel's `Config`, and the C++ of its other members."""
         rows, group_size = as_slabs(rows)
-        branch, elements = rows.branches[0], _TACTICS[tactic]
+        branch, elements = rows.branches[0], (_TACTICS | _PACKED_TACTICS)[tactic]
         is_nested = any(slot.nest == "Nested" for _, slot in slots(rows, branch))
         width, may_be_unaligned = chunk_width(rows)
         rotation, signs = "None", (0, 0)
@@ -148,7 +160,7 @@ class RowsGenerator(Generator[Rows]):
             after=printing.body(stages.after, dtype, first_load=inputs_before),
             paired=printing.body(stages.paired or INPUT, dtype, ("x", "partner")),
             codes=printing.body(
-                quantization.codes if quantization else INPUT,
+                printing.before_packing(quantization.codes, dtype) if quantization else INPUT,
                 dtype,
                 ("x", "amax"),
                 inputs_before + len(stages.after.operands),
@@ -167,6 +179,25 @@ def _check_quantization(rows: Rows) -> str | None:
     if not any(_can_quantize(rows, count) for count in _TACTICS.values()):
         return "after a norm it quantizes only a short row, whole or in aligned blocks"
     return None
+
+
+def _holds_packed(rows: Rows, elements: int) -> bool:
+    return rows.length.static is not None and rows.length.static <= _PACKED_THREADS * elements
+
+
+def _is_plain_quantization(rows: Rows) -> bool:
+    """Whether it is one that src/kernels/rows/quantize.cuh takes."""
+    stages = stages_of(rows.branches[0])
+    if not stages.quantization or rows.norm or not _holds_packed(rows, 64):
+        return False
+    (source, slot), *_ = slots(rows, rows.branches[0])
+    return (
+        stages.before.op == "load"
+        and stages.after.op == "input"
+        and (len(stages.operands_of("load")), chunk_width(rows)) == (1, (8, False))
+        and (itemsize(source.dtype), slot.access) == (2, "Contiguous")
+        and not (stages.kept or stages.quantization.kept or stages.quantization.block)
+    )
 
 
 def _can_quantize(rows: Rows, elements: int) -> bool:

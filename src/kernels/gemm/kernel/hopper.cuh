@@ -142,10 +142,9 @@ __device__ void RunHopper(const Params<L>& params) {
                    [&](int block) { LoadBoxes(params, tile, rank, pipeline, block); });
       });
     } else if (L::kBlockScaled && !is_producer) {
-      ProduceTiles(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
-        LoadBlockScales(params, tile, pipeline);
-      });
-      asm volatile("cp.async.wait_all;" ::: "memory");
+      ScaleLoader<L> scales(params, shared);
+      ProduceTiles(params, shared, rank, [&](const Tile& tile, Pipeline<L>&) { scales.Load(tile); });
+      scales.Publish();
     }
     __syncwarp();
     if constexpr (L::kSplitK > 1) cute::cluster_sync();

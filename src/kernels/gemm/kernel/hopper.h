@@ -81,8 +81,9 @@ struct HopperLayout : BaseLayout<C> {
   static constexpr int kSegmentN = std::gcd(kOutputN, 128), kSegments = C::kTileN / kSegmentN;
   static constexpr int kScaleBytes = C::kBlockScaled ? (kScaleRows + 4) * 4 : 0;
   // The scales of so many k-blocks are copied at once, as a row's lie in one sector. So their ring
-  // is longer than that of the stages.
-  static constexpr int kScaleGroup = 8, kSpareScaleBytes = (kScaleGroup - 1) * kScaleBytes;
+  // is longer than that of the stages: by two groups, as they are copied a group early.
+  static constexpr int kScaleGroup = 8, kSpareSlots = 2 * kScaleGroup;
+  static constexpr int kSpareScaleBytes = kSpareSlots * kScaleBytes;
   static constexpr int kColumnBytes =
       kWarpgroups * CountInputs<C>(Access::kPerColumn) * kOutputN * 4;
   static constexpr int kMaxStages = 24, kBarrierBytes = (2 * kMaxStages + 8) * 8;
@@ -99,7 +100,7 @@ struct HopperLayout : BaseLayout<C> {
   static constexpr int kStages =
       std::min(kMaxStages, (kFreeBytes - kBuffers * kBufferBytes) / kStageBytes);
 
-  static constexpr int kScaleSlots = kStages + kScaleGroup - 1;
+  static constexpr int kScaleSlots = kStages + kSpareSlots;
 
   static constexpr int kBOffset = kStages * kABytes;
   static constexpr int kBufferOffset = kBOffset + kStages * kBBytes;

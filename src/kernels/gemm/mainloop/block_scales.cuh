@@ -48,27 +48,49 @@ class ScaleCopier {
   const uint32_t slot_;
 };
 
-// The producers after the first warp call this. Each warp arrives once at every stage.
+// The producers after the first warp. They copy each group's scales a whole group early, so that no
+// stage waits for them, and each of their warps arrives once at every stage.
 template <typename L>
-__device__ void LoadBlockScales(const Params<L>& params, const Tile& tile, Pipeline<L>& pipeline) {
-  constexpr int kStep = L::kScaleProducers / L::kScaleGroup;
-  const uint32_t own = threadIdx.x - L::kConsumers - 32;
-  const int first = own / L::kScaleGroup, rows = tile.rows();
-  FillStages(tile, pipeline, [&](int block) {
-    Barrier& full = pipeline.full(pipeline.stage);
-    if (ScaleCopier<L>::IsDue(tile, block)) {
-      const ScaleCopier<L> copier(params, tile, pipeline, block, own % L::kScaleGroup);
+class ScaleLoader {
+ public:
+  __device__ ScaleLoader(const Params<L>& params, char* shared) : params_(params), ahead_{shared}, behind_{shared} {}
+
+  __device__ void Load(const Tile& tile) {
+    constexpr int kStep = L::kScaleProducers / L::kScaleGroup;
+    const int first = Own() / L::kScaleGroup, rows = tile.rows();
+#pragma unroll 1
+    for (int block = tile.first_k; block < tile.end_k; block += L::kScaleGroup) {
+      const ScaleCopier<L> copier(params_, tile, ahead_, block, Own() % L::kScaleGroup);
+#ifndef NOCOPY
       if (copier.HasBlock()) {
         if (first < L::kSegments) copier.CopySegment(first);
 #pragma unroll 4
         for (int line = first; line < rows; line += kStep) copier.CopyRow(line, tile.row + line);
       }
-      // Keeps the stage from becoming full until these copies have landed.
-      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&full));
+#endif
+      Publish();
+      unpublished_ = min(L::kScaleGroup, tile.end_k - block);
+      ahead_.Skip(unpublished_);
     }
-    __syncwarp();
-    if (own % 32 == 0) full.arrive();
-  });
-}
+  }
+
+  // Hands over the k-blocks of the group before the latest copies. A last call follows all tiles.
+  __device__ void Publish() {
+    asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+#pragma unroll 1
+    for (; unpublished_ > 0; --unpublished_, behind_.Advance()) {
+      behind_.AwaitEmpty();
+      __syncwarp();
+      if (Own() % 32 == 0) behind_.full(behind_.stage).arrive();
+    }
+  }
+
+ private:
+  static __device__ uint32_t Own() { return threadIdx.x - L::kConsumers - 32; }
+
+  const Params<L>& params_;
+  Pipeline<L> ahead_, behind_;
+  int unpublished_ = 0;
+};
 
 }  // namespace relax_blas::gemm
