@@ -68,10 +68,10 @@ def rounded(x, activations):
     [
         ("llama", "fp8-dynamic"),
         ("gpt2", "int8-dynamic"),
-        ("llama", "compressed w8a8 static int8"),
+        exhaustive("llama", "compressed w8a8 static int8"),
         exhaustive("llama", "compressed w8a8 int8"),
         exhaustive("llama", "compressed w8a8 fp8"),
-        ("llama", "fp8 with dynamic blocks"),
+        exhaustive("llama", "fp8 with dynamic blocks"),
         ("llama", "fp8 with static scales"),
     ],
 )
@@ -98,7 +98,7 @@ def test_a_layer_multiplies_its_codes(target, tmp_path, family, name):
         exhaustive("llama", "int8-dynamic", 4),
         exhaustive("llama", "fp8 with static scales", 4),
         exhaustive("llama", "compressed w8a8 static int8", 4),
-        ("qwen3_moe", "fp8 with dynamic blocks", 4),
+        exhaustive("qwen3_moe", "fp8 with dynamic blocks", 4),
         exhaustive("qwen3_moe", "fp8-dynamic", 4),
     ],
 )

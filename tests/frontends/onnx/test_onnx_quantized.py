@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import tvm
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import relax_blas
 from support.cases.weight_only import packed
@@ -117,6 +118,22 @@ def test_integer_products(target, dtype):
     assert entry_of(model, target).dtypes.startswith(("i8", "u8"))
     levels = np.round(exact * 0.25 * weights["w_scale"] / 64) + 100
     np.testing.assert_array_equal(build(model, target)(x)[0], np.clip(levels, 0, 255))
+
+
+def test_dynamic_quantization_as_onnx_runtime_writes_it(target):
+    codes, weights, _ = integer_operands("int8")
+    x = (codes - 100.0).astype("float32") / 8
+    nodes = [
+        helper.make_node("DynamicQuantizeLinear", ["x"], ["a", "a_scale", "a_zero"]),
+        helper.make_node("MatMulInteger", ["a", "w", "a_zero", "w_zero"], ["sums"]),
+        helper.make_node("Cast", ["sums"], ["floats"], to=TensorProto.FLOAT),
+        helper.make_node("Mul", ["a_scale", "w_scale"], ["scales"]),
+        helper.make_node("Mul", ["floats", "scales"], ["y"]),
+    ]
+    model = model_of(nodes, x, {name: weights[name] for name in ("w", "w_zero", "w_scale")})
+    assert entry_of(model, target).dtypes.startswith(("i8", "u8"))
+    (wanted,) = ReferenceEvaluator(model).run(None, {"x": x})
+    np.testing.assert_allclose(build(model, target)(x)[0], wanted, 2**-22)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

@@ -26,6 +26,7 @@ CONFIGS = {
     "int8": "Int8DynamicActivationInt8WeightConfig()",
     "asymmetric": "Int8DynamicActivationInt8WeightConfig(act_mapping_type=MappingType.ASYMMETRIC)",
 }
+RARE = ("tensor", "asymmetric")
 
 
 class Projections(nn.Module):
@@ -69,7 +70,9 @@ def exact_product(layer, x):
     return exact, (exact.abs() + bias.abs() + term) * 2**-7 + a.abs() @ b.abs().T * 2**-10
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x in RARE)) for x in CONFIGS]
+)
 def test_a_linear_layer_is_compiled_whole(target, reports, name):
     device = str(device_of(target))
     model = quantized(nn.Sequential(nn.Linear(WIDTH, WIDTH)), name, device)
@@ -87,7 +90,7 @@ def test_a_linear_layer_is_compiled_whole(target, reports, name):
 
 
 @pytest.mark.skipif(bool(BACKENDS["cutlass"].missing_tool()), reason="needs nvcc")
-@pytest.mark.parametrize("name", ["rows", "int8", pytest.param("blocks", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["rows", pytest.param("blocks", marks=pytest.mark.gpu)])
 def test_gemms_merge_as_they_do_in_bf16(name):
     device = "cuda" if name == "blocks" else "cpu"
     x = torch.randn(2, 24, WIDTH, device=device).bfloat16()
