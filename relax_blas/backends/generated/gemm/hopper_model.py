@@ -30,6 +30,8 @@ class Costs:
     line_contended: float = 1.9
     # What multicast leaves of the cost of a weight's line. For A it saves nothing measurable.
     multicast: float = 0.96
+    # And of all loads, in a long int8 launch whose warpgroups take turns.
+    integer_loads: float = 0.6
     # The least that a k-block takes.
     block: float = 180
     # Waiting for an FP8 k-block, and adding each of its columns in float32.
@@ -48,6 +50,8 @@ class Costs:
     split_row: float = 40
     # Streaming launches start while the previous one runs, if they leave it room.
     overlap: float = 1100
+    # For 16 rows of bytes: to cut the work finer than into 64 strips of 64 columns.
+    fine_strips: float = 1.3
     dram_bytes_per_cycle: float = 1800
     # How softly the slowest of several overlapping things bounds the time.
     sharpness: float = 3.9
@@ -79,6 +83,8 @@ def cycles(
         mma = slowest(mma, (mma + promotion) / groups)
     lines = min(tactic.tile_m, m) + tactic.tile_n * (costs.multicast if tactic.cluster_m > 1 else 1)
     loads = lines * (costs.line_loaded + costs.line_contended * busy)
+    if gemm.a.dtype == "int8" and tactic.schedule == "pingpong" and pair > 1 and waves > 2:
+        loads *= costs.integer_loads
     main = k_blocks * slowest(mma, loads, costs.block / groups)
 
     matrices = sum(label(x) == "residual" for x in gemm.epilogue_operators())
@@ -95,7 +101,10 @@ def cycles(
     columns = sum(_typical(product.n) for product in gemm.products)
     traffic = batch * ((m + columns) * k_bytes + m * columns * 2 * (1 + matrices))
     start = costs.launch + costs.cluster * (pair > 1) - costs.overlap * (streaming and waves == 1)
-    return start + slowest(compute, traffic / costs.dram_bytes_per_cycle)
+    is_fine = columns >= 4096 and (tactic.tile_n < 64 or tactic.split_k > 1)
+    is_fine &= tactic.tile_m == 16 and itemsize(gemm.a.dtype) == 1
+    time = slowest(compute, traffic / costs.dram_bytes_per_cycle)
+    return start + time * (costs.fine_strips if is_fine else 1)
 
 
 def _activations(gemm: Gemm) -> int:
