@@ -38,6 +38,13 @@ __device__ void Fence(T (&registers)[kCount]) {
   for (T& value : registers) cute::warpgroup_fence_operand(value);
 }
 
+// stmatrix: the inverse of `sm80::LoadMatrices`, for fragments of accumulators.
+__device__ inline void StoreMatrices(void* row, const uint32_t (&x)[4]) {
+  const uint32_t address = __cvta_generic_to_shared(row);
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
+}
+
 // The row within a block of 64 where a thread's accumulators start.
 __device__ inline int ThreadRow() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 

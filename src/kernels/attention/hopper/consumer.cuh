@@ -17,7 +17,7 @@ class Consumer {
  public:
   __device__ Consumer(const Problem<C>& problem, char* shared, Control<C>& control, int warpgroup)
       : problem_(problem),
-        base_(cute::cast_smem_ptr_to_uint(shared)),
+        base_(SharedAddress(shared)),
         warpgroup_(warpgroup),
         queries_{control.queries},
         keys_{control.keys},
@@ -83,12 +83,12 @@ class Consumer {
 
   // Named barriers pass the tensor cores from one warpgroup to the next.
   __device__ void AwaitTurn() const {
-    if (takes_turns_) NamedBarrier::sync(256, kTurnBarrier + warpgroup_);
+    if (takes_turns_) SyncNamed(256, kTurnBarrier + warpgroup_);
   }
 
   __device__ void PassTurn() const {
     const int next = warpgroup_ + 1 == L::kConsumers ? 0 : warpgroup_ + 1;
-    if (takes_turns_) NamedBarrier::arrive(256, kTurnBarrier + next);
+    if (takes_turns_) ArriveNamed(256, kTurnBarrier + next);
   }
 
   __device__ void GemmQK(Scores& scores) const {

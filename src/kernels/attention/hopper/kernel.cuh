@@ -5,8 +5,6 @@
 // results are deterministic.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
-
 #include "kernels/attention/hopper/consumer.cuh"
 #include "kernels/sm80/overlap.cuh"
 
@@ -24,7 +22,7 @@ __device__ void Run(const Params<C>& params) {
     control.Init();
   } else if (threadIdx.x == 32 && params.problem.keys) {
     for (const HeadMap* map : {&params.query, &params.key, &params.value}) {
-      cute::prefetch_tma_descriptor(&map->tensor);
+      PrefetchMap(&map->tensor);
     }
   }
   __syncthreads();
@@ -32,13 +30,13 @@ __device__ void Run(const Params<C>& params) {
   AdmitNextKernel();
 
   if (warp < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    ShrinkRegisters<kProducerRegisters>();
     if (threadIdx.x == 0) LoadTiles(params, shared, control);
     if constexpr (C::kScansMask) {
       if (warp > 0) ScanMasks(params, control, threadIdx.x - 32);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / L::kConsumers / 8 * 8>();
+    GrowRegisters<(512 - kProducerRegisters) / L::kConsumers / 8 * 8>();
     Consumer<C> consumer(params.problem, shared, control, warp / 4 - 1);
     auto spans = RingOf(control.spans);
     ForEachBlock(params.problem, params.schedule, [&](const QueryBlock& block) {

@@ -6,18 +6,13 @@
 // masks.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "kernels/attention/hopper/layout.h"
 #include "kernels/attention/hopper/scheduler.cuh"
+#include "kernels/sm90/tma.cuh"
 
 namespace relax_blas::attention::hopper {
 
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
-using cutlass::arch::NamedBarrier;
+using namespace sm90;
 
 constexpr int kScanWarps = 3, kSpanSlots = 2;
 // Named barriers. Consumer warpgroup i waits for its turn on `kTurnBarrier` + i.
@@ -28,7 +23,7 @@ struct Barriers {
   Barrier full[kSlots], empty[kSlots];
 
   __device__ void Init(int readers) {
-    for (int slot = 0; slot < kSlots; ++slot) full[slot].init(1), empty[slot].init(readers);
+    for (int slot = 0; slot < kSlots; ++slot) full[slot].Init(1), empty[slot].Init(readers);
   }
 };
 
@@ -45,7 +40,7 @@ struct Control {
     constexpr int kWarps = 4 * Layout<C>::kConsumers;
     queries.Init(kWarps), keys.Init(kWarps), values.Init(kWarps);
     if (C::kScansMask) spans.Init(kWarps + 1);
-    cutlass::arch::fence_view_async_shared();
+    FenceAsyncProxy();
   }
 };
 
@@ -56,14 +51,14 @@ struct Ring {
   uint32_t slot = 0, phase = 0;
 
   __device__ Barrier& full() const { return barriers.full[slot]; }
-  __device__ void AwaitEmpty() const { barriers.empty[slot].wait(phase ^ 1); }
-  __device__ void AwaitFull() const { full().wait(phase); }
+  __device__ void AwaitEmpty() const { barriers.empty[slot].Wait(phase ^ 1); }
+  __device__ void AwaitFull() const { full().Wait(phase); }
   __device__ void Advance() {
     if (++slot == kSlots) slot = 0, phase ^= 1;
   }
   // Each consumer warp arrives once.
   __device__ void Release() {
-    if (threadIdx.x % 32 == 0) barriers.empty[slot].arrive();
+    if (threadIdx.x % 32 == 0) barriers.empty[slot].Arrive();
     Advance();
   }
 };
@@ -97,11 +92,11 @@ __device__ void ScanMasks(const Params<C>& params, Control<C>& control, int thre
     const SpanFinder<C> finder(params.problem, block);
     const Span span = finder.template Scan<kScanWarps>(
         finder.Candidates(), thread, control.scan_scratch[spans.slot],
-        [] { NamedBarrier::sync(32 * kScanWarps, kScanBarrier); });
+        [] { SyncNamed(32 * kScanWarps, kScanBarrier); });
     if (thread == 0) {
       spans.AwaitEmpty();
       control.span[spans.slot] = span;
-      spans.full().arrive();
+      spans.full().Arrive();
     }
     __syncwarp();
     spans.Advance();
@@ -113,14 +108,12 @@ __device__ void Load(const HeadMap& map, Ring<kSlots>& ring, char* first_slot, i
                      int head, int row) {
   constexpr int kSlabBytes = kRows * kLineBytes;
   ring.AwaitEmpty();
-  ring.full().arrive_and_expect_tx(kSlabs * kSlabBytes);
+  ring.full().ArriveAndExpect(kSlabs * kSlabBytes);
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
-    cute::SM90_TMA_LOAD_4D::copy(&map.tensor, reinterpret_cast<uint64_t*>(&ring.full()),
-                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                 first_slot + (ring.slot * kSlabs + slab) * kSlabBytes,
-                                 slab * kSlabColumns, row, head * map.head_step,
-                                 sequence * map.sequence_step);
+    TmaLoad(&map.tensor, ring.full(), CacheHint::kNormal,
+            first_slot + (ring.slot * kSlabs + slab) * kSlabBytes, slab * kSlabColumns, row,
+            head * map.head_step, sequence * map.sequence_step);
   }
   ring.Advance();
 }

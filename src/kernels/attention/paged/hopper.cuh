@@ -5,8 +5,6 @@
 // page each. Its loads run on from one item into the next, so short items keep the memory busy too.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
-
 #include "kernels/attention/hopper/consumer.cuh"
 #include "kernels/attention/paged/hopper.h"
 #include "kernels/attention/paged/scheduler.cuh"
@@ -43,7 +41,7 @@ class PagedProducer {
       if (threadIdx.x == 0) {
         works.AwaitEmpty();
         control_.work[works.slot] = work;
-        works.full().arrive();
+        works.full().Arrive();
         Load(work);
       }
       __syncwarp();
@@ -53,7 +51,6 @@ class PagedProducer {
 
  private:
   using L = Layout<C>;
-  using Hint = cute::TMA::CacheHintSm90;
   static constexpr int kBoxes = C::kBlockN / paged::kPageRows;
 
   // For each box of a tile, its first row among all pages, and how many of its rows hold keys.
@@ -75,18 +72,17 @@ class PagedProducer {
 
   template <int kSlabs>
   __device__ void LoadTile(const CUtensorMap& map, Ring<L::kStages>& ring, int first_slot,
-                           const Tile& tile, Hint hint) const {
+                           const Tile& tile, CacheHint hint) const {
     constexpr int kSlabBytes = C::kBlockN * kLineBytes;
     ring.AwaitEmpty();
-    ring.full().arrive_and_expect_tx(kSlabs * kSlabBytes);
+    ring.full().ArriveAndExpect(kSlabs * kSlabBytes);
     char* slot = shared_ + first_slot + ring.slot * kSlabs * kSlabBytes;
 #pragma unroll
     for (int i = 0; i < kBoxes * kSlabs; ++i) {
       const int box = i / kSlabs, slab = i % kSlabs, count = tile.counts[box];
-      cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&ring.full()), uint64_t(hint),
-                                   slot + slab * kSlabBytes + box * paged::kPageRows * kLineBytes,
-                                   slab * kSlabColumns, kRagged - count, tile.rows[box] + count,
-                                   int{kRagged});
+      TmaLoad(&map, ring.full(), hint,
+              slot + slab * kSlabBytes + box * paged::kPageRows * kLineBytes, slab * kSlabColumns,
+              kRagged - count, tile.rows[box] + count, int{kRagged});
     }
     ring.Advance();
   }
@@ -96,14 +92,13 @@ class PagedProducer {
     const bool is_single = work.rows == C::kGroup;
     const int rows = (is_single ? 1 : kBlockTokens<C>)*C::kGroup;
     queries_.AwaitEmpty();
-    queries_.full().arrive_and_expect_tx(L::kKeySlabs * rows * kLineBytes);
+    queries_.full().ArriveAndExpect(L::kKeySlabs * rows * kLineBytes);
 #pragma unroll
     for (int slab = 0; slab < L::kKeySlabs; ++slab) {
-      cute::SM90_TMA_LOAD_3D::copy(
-          is_single ? &params_.one_query : &params_.queries,
-          reinterpret_cast<uint64_t*>(&queries_.full()), uint64_t(Hint::EVICT_NORMAL),
-          shared_ + queries_.slot * L::kQueryBytes + slab * C::kBlockM * kLineBytes,
-          slab * kSlabColumns, work.kv_head * C::kGroup, work.first_row / C::kGroup);
+      TmaLoad(is_single ? &params_.one_query : &params_.queries, queries_.full(),
+              CacheHint::kNormal,
+              shared_ + queries_.slot * L::kQueryBytes + slab * C::kBlockM * kLineBytes,
+              slab * kSlabColumns, work.kv_head * C::kGroup, work.first_row / C::kGroup);
     }
     queries_.Advance();
   }
@@ -112,7 +107,7 @@ class PagedProducer {
   __device__ void Load(const paged::Work& work) {
     const int tiles = TileCount<C>(work.ToSpan());
     // A decoding sequence's keys are read once, and should not evict those of prompts.
-    const Hint hint = work.rows == C::kGroup ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+    const CacheHint hint = work.rows == C::kGroup ? CacheHint::kEvictFirst : CacheHint::kNormal;
     Tile keys, values;
 #pragma unroll 1
     for (int i = 0, start = LastTileStart<C>(work.ToSpan()); tiles && i <= tiles; ++i) {
@@ -150,7 +145,7 @@ __device__ void ConsumePaged(const PagedParams<C>& params, char* shared, PagedCo
     consumer.Run(work.Block<C>(), work.ToSpan(), work.Partials<C>(params.workspace, blockIdx.x));
     if (work.splits > 1) {
       paged::MergeSplits<C, kThreads>(problem, params.workspace, work, thread, control.is_last,
-                                      [] { NamedBarrier::sync(kThreads, kMergeBarrier); });
+                                      [] { SyncNamed(kThreads, kMergeBarrier); });
     }
     __syncwarp();
     works.Release();
@@ -173,13 +168,13 @@ __device__ void RunPaged(const PagedParams<C>& params) {
     control.Init();
   } else if (threadIdx.x == 32 && params.problem.keys) {
     for (auto* map : {&params.queries, &params.one_query, &params.keys, &params.values}) {
-      cute::prefetch_tma_descriptor(map);
+      PrefetchMap(map);
     }
   }
   __syncthreads();
 
   if (warp < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    ShrinkRegisters<kProducerRegisters>();
     if (warp == 0) {
       PagedProducer<C>(params, shared, control).Run();
     } else {
@@ -187,7 +182,7 @@ __device__ void RunPaged(const PagedParams<C>& params) {
       paged::ClearFillers(params.problem, threadIdx.x - 32, 96);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / L::kConsumers / 8 * 8>();
+    GrowRegisters<(512 - kProducerRegisters) / L::kConsumers / 8 * 8>();
     ConsumePaged(params, shared, control, warp / 4 - 1);
   }
 }

@@ -5,11 +5,11 @@
 // same buffers. A layout without buffers stores from registers.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm90.hpp>
-
 #include "kernels/gemm/epilogue/registers.cuh"
 #include "kernels/gemm/mainloop/tma_pipeline.cuh"
+#include "kernels/sm80/mma.cuh"
+#include "kernels/sm90/tma.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace relax_blas::gemm {
 
@@ -40,7 +40,7 @@ class TmaEpilogue : RegisterEpilogue<L> {
       for (int chunk = 0; chunk < L::kChunks; ++chunk) {
         if (L::kHasTile && chunk % L::kBuffers == 0) {
           if (chunk > 0) LoadInputTile(chunk);
-          TileLoaded().wait(state_.phase);
+          TileLoaded().Wait(state_.phase);
           state_.phase ^= 1;
         }
         StoreThroughBuffer(accumulators, chunk);
@@ -67,16 +67,15 @@ class TmaEpilogue : RegisterEpilogue<L> {
     if (Lane() == 0) {
       const Map& map = output_.input_map;
       const int count = min(L::kBuffers, L::kChunks - first);
-      cute::tma_store_wait<0>();
-      TileLoaded().arrive_and_expect_tx(count * L::kChunkBytes);
+      AwaitStores<0>();
+      TileLoaded().ArriveAndExpect(count * L::kChunkBytes);
 #pragma unroll
       for (int chunk = first; chunk < L::kChunks; ++chunk) {
         if (chunk < first + count) {
           LoadBox<true, 1>(map, TileLoaded(), Buffer(chunk - first), tile_.batch, ChunkRow(chunk),
                            ChunkColumn(chunk));
         } else if (first == 0) {
-          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map.tensor, ChunkColumn(chunk), ChunkRow(chunk),
-                                                 tile_.batch * map.batched);
+          TmaPrefetch(&map.tensor, ChunkColumn(chunk), ChunkRow(chunk), tile_.batch * map.batched);
         }
       }
     }
@@ -87,11 +86,10 @@ class TmaEpilogue : RegisterEpilogue<L> {
     char* buffer = Buffer((L::kHasTile ? chunk : state_.buffer++) % L::kBuffers);
     // For ldmatrix and stmatrix, each lane points at one row of four 8x8 matrices, swizzled for
     // TMA.
-    auto address = [&](int step) -> cute::uint128_t& {
+    auto address = [&](int step) {
       const int row = Lane() % 16, vector = 2 * step + Lane() / 16;
       const int swizzle = L::kChunkN == 64 ? row % 8 : row / 2 % 4;
-      return *reinterpret_cast<cute::uint128_t*>(buffer + row * L::kChunkN * 2 +
-                                                 (vector ^ swizzle) * 16);
+      return buffer + row * L::kChunkN * 2 + (vector ^ swizzle) * 16;
     };
     constexpr int kSteps = L::kChunkN / 16;
     uint32_t bits[kSteps][4] = {};
@@ -99,7 +97,7 @@ class TmaEpilogue : RegisterEpilogue<L> {
     for (int step = 0; step < kSteps; ++step) {
       auto& quad = bits[step];
       if constexpr (L::kHasTile) {
-        cute::SM75_U32x4_LDSM_N::copy(address(step), quad[0], quad[1], quad[2], quad[3]);
+        sm80::LoadMatrices<false>(address(step), quad);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -109,21 +107,20 @@ class TmaEpilogue : RegisterEpilogue<L> {
       }
     }
     if constexpr (!L::kHasTile) {
-      if (L::kTmaStore && Lane() == 0) cute::tma_store_wait<L::kBuffers - 1>();
+      if (L::kTmaStore && Lane() == 0) AwaitStores<L::kBuffers - 1>();
       __syncwarp();
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const auto& quad = bits[step];
-      cute::SM90_U32x4_STSM_N::copy(quad[0], quad[1], quad[2], quad[3], address(step));
+      StoreMatrices(address(step), quad);
     }
     if constexpr (L::kStoresLines) return StoreLines(buffer, chunk);
-    cute::tma_store_fence();
+    FenceAsyncProxy();
     __syncwarp();
     if (Lane() == 0) {
-      cute::SM90_TMA_STORE_3D::copy(&output_.map.tensor, buffer, ChunkColumn(chunk),
-                                    ChunkRow(chunk), tile_.batch);
-      cute::tma_store_arrive();
+      TmaStore(&output_.map.tensor, buffer, ChunkColumn(chunk), ChunkRow(chunk), tile_.batch);
+      CommitStores();
     }
     __syncwarp();
   }

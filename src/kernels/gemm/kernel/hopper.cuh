@@ -7,8 +7,6 @@
 // previous kernel has finished. The order of each sum is fixed.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
-
 #include "kernels/gemm/epilogue/tma.cuh"
 #include "kernels/gemm/kernel/hopper.h"
 #include "kernels/gemm/mainloop/gather.cuh"
@@ -50,11 +48,11 @@ __device__ void ConsumeTiles(const Params<L>& params, char* shared, int rank, in
     TmaEpilogue<L> epilogue(params, tile, tile.row + first_row + ThreadRow(), shared, state);
     if (L::kPingPong && unit != first) {
       pipeline.Skip(params.k_blocks);
-      NamedBarrier::sync(L::kConsumers, kTurnBarrier + group);
+      SyncNamed(L::kConsumers, kTurnBarrier + group);
     }
     auto pass_turn = [&] {
       if (L::kPingPong && unit + stride < units) {
-        NamedBarrier::arrive(L::kConsumers, kTurnBarrier + 1 - group);
+        ArriveNamed(L::kConsumers, kTurnBarrier + 1 - group);
       }
     };
     Accumulators<L> accumulators;
@@ -68,13 +66,13 @@ __device__ void ConsumeTiles(const Params<L>& params, char* shared, int rank, in
     if constexpr (L::kSplitK > 1) {  // Such a cluster has one unit.
       ReduceSplitK<L>(shared, rank, accumulators);
       __syncwarp();
-      cute::cluster_arrive();
+      ClusterArrive();
       if (rank == 0) epilogue.Run(accumulators);
       break;
     }
     epilogue.Run(accumulators);
   }
-  if (L::kTmaStore && threadIdx.x % 32 == 0) cute::tma_store_wait<0>();
+  if (L::kTmaStore && threadIdx.x % 32 == 0) AwaitStores<0>();
 }
 
 // Groups the rows of the experts that this block will visit. The whole block calls it, and the
@@ -94,7 +92,7 @@ __device__ void GroupOwnRows(const Params<L>& params, char* shared) {
       __syncwarp();
     }
   });
-  cutlass::arch::fence_view_async_shared();
+  FenceAsyncProxy();
 }
 
 template <typename L>
@@ -104,39 +102,39 @@ __device__ void RunHopper(const Params<L>& params) {
     if (params.padding.count) return AwaitPreviousKernel(), AdmitNextKernel(), Pad(params.padding);
   }
   if constexpr (L::kIsRouted) GroupOwnRows(params, shared);
-  const int rank = L::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
+  const int rank = L::kCluster > 1 ? RankInCluster() : 0;
   // The shuffle tells the compiler that this is warp-uniform.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool is_producer = warp == L::kConsumers / 32;
-  if (is_producer && cute::elect_one_sync()) {
-    if (!L::kIsRouted) cute::prefetch_tma_descriptor(&params.a_map.tensor);
-    for (const Map& map : params.b_maps) cute::prefetch_tma_descriptor(&map.tensor);
+  if (is_producer && ElectOne()) {
+    if (!L::kIsRouted) PrefetchMap(&params.a_map.tensor);
+    for (const Map& map : params.b_maps) PrefetchMap(&map.tensor);
   } else if (warp == 0) {
     const Pipeline<L> pipeline{shared};
     if (threadIdx.x < L::kStages) {
-      pipeline.full(threadIdx.x).init(L::kArrivals);
-      pipeline.empty(threadIdx.x).init(4 * L::kGroupsPerTile * L::kMulticast);
+      pipeline.full(threadIdx.x).Init(L::kArrivals);
+      pipeline.empty(threadIdx.x).Init(4 * L::kGroupsPerTile * L::kMulticast);
     }
-    if (threadIdx.x < L::kConsumers / 32) pipeline.tile_loaded(threadIdx.x).init(1);
-    cutlass::arch::fence_view_async_shared();
-    cutlass::arch::fence_barrier_init();
+    if (threadIdx.x < L::kConsumers / 32) pipeline.tile_loaded(threadIdx.x).Init(1);
+    FenceAsyncProxy();
+    FenceBarrierInit();
   }
   __syncthreads();
   if constexpr (L::kMulticast > 1) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
+    ClusterArriveRelaxed();
+    ClusterWait();
   }
 
   // A block must not exit while another may reach into its shared memory.
   if (warp >= L::kConsumers / 32) {
-    if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_dealloc<L::kProducerRegisters>();
+    if constexpr (!L::kStreaming) ShrinkRegisters<L::kProducerRegisters>();
     if constexpr (L::kIsRouted) {
       ProduceTiles(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
         LoadRouted(params, tile, pipeline,
                    [&](int block) { LoadBoxes(params, tile, rank, pipeline, block); });
       });
       asm volatile("cp.async.wait_all;" ::: "memory");
-    } else if (is_producer && cute::elect_one_sync()) {
+    } else if (is_producer && ElectOne()) {
       ProduceTiles(params, shared, rank, [&](const Tile& tile, Pipeline<L>& pipeline) {
         FillStages(tile, pipeline,
                    [&](int block) { LoadBoxes(params, tile, rank, pipeline, block); });
@@ -147,14 +145,14 @@ __device__ void RunHopper(const Params<L>& params) {
       scales.Publish();
     }
     __syncwarp();
-    if constexpr (L::kSplitK > 1) cute::cluster_sync();
-    if constexpr (L::kCluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+    if constexpr (L::kSplitK > 1) ClusterArrive(), ClusterWait();
+    if constexpr (L::kCluster > 1) ClusterArriveRelaxed(), ClusterWait();
   } else {
-    if constexpr (!L::kStreaming) cutlass::arch::warpgroup_reg_alloc<L::kConsumerRegisters>();
+    if constexpr (!L::kStreaming) GrowRegisters<L::kConsumerRegisters>();
     ConsumeTiles(params, shared, rank, warp / 4);
     __syncwarp();
-    if constexpr (L::kMulticast > 1) cute::cluster_arrive_relaxed();
-    if constexpr (L::kCluster > 1) cute::cluster_wait();
+    if constexpr (L::kMulticast > 1) ClusterArriveRelaxed();
+    if constexpr (L::kCluster > 1) ClusterWait();
   }
 }
 

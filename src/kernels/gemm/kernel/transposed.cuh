@@ -7,8 +7,6 @@
 // fixed.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
-
 #include "kernels/gemm/epilogue/shared_memory.cuh"
 #include "kernels/gemm/kernel/transposed.h"
 #include "kernels/gemm/mainloop/gather.cuh"
@@ -38,12 +36,12 @@ __device__ void ConsumeTile(const Params<L>& params, const Tile& tile, char* sha
   AccumulateTransposed(params, tile, shared, accumulators);
   WritePartials<L>(accumulators, rows, shared);
   SharedMemoryEpilogue<L> epilogue(params, tile, rank);
-  if constexpr (L::kSplitK > 1) __syncwarp(), cute::cluster_arrive();
+  if constexpr (L::kSplitK > 1) __syncwarp(), ClusterArrive();
   epilogue.Load(0);
   if constexpr (L::kSplitK > 1) {
-    cute::cluster_wait();
+    ClusterWait();
   } else {
-    NamedBarrier::sync(L::kConsumers, kConsumersBarrier);
+    SyncNamed(L::kConsumers, kConsumersBarrier);
   }
 #pragma unroll 1
   for (int first = 0; first < rows; first += epilogue.kRowsPerRound) {
@@ -57,21 +55,21 @@ __device__ void ConsumeTile(const Params<L>& params, const Tile& tile, char* sha
 template <typename L>
 __device__ void RunTransposed(const Params<L>& params) {
   extern __shared__ __align__(1024) char shared[];
-  const int rank = L::kCluster > 1 ? cute::block_rank_in_cluster() : 0;
+  const int rank = L::kCluster > 1 ? RankInCluster() : 0;
   // The shuffle tells the compiler that this is warp-uniform.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool is_producer = warp == L::kConsumers / 32;
   Tile tile;
   if constexpr (!L::kIsRouted) tile = Locate(params, blockIdx.x / L::kCluster, rank);
-  if (!L::kIsRouted && is_producer && cute::elect_one_sync()) {
-    cute::prefetch_tma_descriptor(&params.a_map.tensor);
+  if (!L::kIsRouted && is_producer && ElectOne()) {
+    PrefetchMap(&params.a_map.tensor);
     PrefetchCodes(params, tile);
   } else if (threadIdx.x < L::kStages) {
     const Pipeline<L> pipeline{shared};
-    pipeline.full(threadIdx.x).init(1 + L::kIsRouted * L::kProducerThreads);
-    pipeline.empty(threadIdx.x).init(L::kConsumers / 32);
-    cutlass::arch::fence_view_async_shared();
-    cutlass::arch::fence_barrier_init();
+    pipeline.full(threadIdx.x).Init(1 + L::kIsRouted * L::kProducerThreads);
+    pipeline.empty(threadIdx.x).Init(L::kConsumers / 32);
+    FenceAsyncProxy();
+    FenceBarrierInit();
   }
   __syncthreads();
   AwaitPreviousKernel();
@@ -81,16 +79,15 @@ __device__ void RunTransposed(const Params<L>& params) {
   }
 
   if (warp >= L::kConsumers / 32) {
-    if constexpr (L::kIsLarge) cutlass::arch::warpgroup_reg_dealloc<56>();
-    if (L::kIsRouted || (is_producer && cute::elect_one_sync())) ProduceTile(params, tile, shared);
-    if constexpr (L::kSplitK > 1)
-      __syncwarp(), cute::cluster_arrive_relaxed(), cute::cluster_wait();
+    if constexpr (L::kIsLarge) ShrinkRegisters<56>();
+    if (L::kIsRouted || (is_producer && ElectOne())) ProduceTile(params, tile, shared);
+    if constexpr (L::kSplitK > 1) __syncwarp(), ClusterArriveRelaxed(), ClusterWait();
   } else {
-    if constexpr (L::kIsLarge) cutlass::arch::warpgroup_reg_alloc<224>();
+    if constexpr (L::kIsLarge) GrowRegisters<224>();
     ConsumeTile(params, tile, shared, rank);
   }
   // A block must not exit while another may read its partials.
-  if constexpr (L::kSplitK > 1) __syncwarp(), cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  if constexpr (L::kSplitK > 1) __syncwarp(), ClusterArriveRelaxed(), ClusterWait();
 }
 
 }  // namespace relax_blas::gemm

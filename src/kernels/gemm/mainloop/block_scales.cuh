@@ -18,7 +18,7 @@ class ScaleCopier {
       : params_(params),
         tile_(tile),
         block_(block + ahead),
-        slot_(cute::cast_smem_ptr_to_uint(pipeline.scales(ahead))) {}
+        slot_(SharedAddress(pipeline.scales(ahead))) {}
 
   static __device__ bool IsDue(const Tile& tile, int block) {
     return (block - tile.first_k) % uint32_t{L::kScaleGroup} == 0;
@@ -53,7 +53,8 @@ class ScaleCopier {
 template <typename L>
 class ScaleLoader {
  public:
-  __device__ ScaleLoader(const Params<L>& params, char* shared) : params_(params), ahead_{shared}, behind_{shared} {}
+  __device__ ScaleLoader(const Params<L>& params, char* shared)
+      : params_(params), ahead_{shared}, behind_{shared} {}
 
   __device__ void Load(const Tile& tile) {
     constexpr int kStep = L::kScaleProducers / L::kScaleGroup;
@@ -81,7 +82,7 @@ class ScaleLoader {
     for (; unpublished_ > 0; --unpublished_, behind_.Advance()) {
       behind_.AwaitEmpty();
       __syncwarp();
-      if (Own() % 32 == 0) behind_.full(behind_.stage).arrive();
+      if (Own() % 32 == 0) behind_.full(behind_.stage).Arrive();
     }
   }
 

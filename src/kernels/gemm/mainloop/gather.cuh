@@ -45,8 +45,7 @@ class RowGather {
     if constexpr (L::kBlockScaled) {
       if (ScaleCopier<L>::IsDue(tile_, block)) CopyScales(block, pipeline);
     }
-    cutlass::arch::cpasync_barrier_arrive_noinc(
-        reinterpret_cast<uint64_t*>(&pipeline.full(pipeline.stage)));
+    pipeline.full(pipeline.stage).ArriveAfterCopies();
   }
 
  private:

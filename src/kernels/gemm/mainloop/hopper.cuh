@@ -12,8 +12,8 @@ namespace relax_blas::gemm {
 // Issues the MMAs of one k-block for 64 rows.
 template <typename L, typename T>
 __device__ void MultiplyStage(const Pipeline<L>& pipeline, int row, T* accumulators, bool add) {
-  const uint32_t a = cute::cast_smem_ptr_to_uint(pipeline.a()) + row * kLineBytes;
-  const uint32_t b = cute::cast_smem_ptr_to_uint(pipeline.b());
+  const uint32_t a = SharedAddress(pipeline.a()) + row * kLineBytes;
+  const uint32_t b = SharedAddress(pipeline.b());
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     Issue<typename L::Mma>(Describe<L::kAKMajor>(a, step), Describe<L::kBKMajor>(b, step),
@@ -79,7 +79,7 @@ template <typename L, int kStageBytes>
 class StageDescriptor {
  public:
   __device__ explicit StageDescriptor(const char* stage)
-      : low_(Describe<true>(cute::cast_smem_ptr_to_uint(stage), 0)) {}
+      : low_(Describe<true>(SharedAddress(stage), 0)) {}
 
   __device__ uint64_t At(int line, int step) const {
     return Describe<true>(0, 0) >> 32 << 32 | low_ + line * kLineBytes / 16 + 2 * step;
@@ -159,7 +159,7 @@ __device__ void ReduceSplitK(char* shared, int rank, Accumulators<L>& accumulato
   static_assert(L::kRowBlocks * kQuads * L::kConsumers * 16 <= L::kBufferOffset);
   auto* partials = reinterpret_cast<float4*>(shared) + threadIdx.x;
   const bool has_rows = ThreadRow() < L::kTileM;
-  NamedBarrier::sync(L::kConsumers, kConsumersBarrier);  // The stages are no longer read.
+  SyncNamed(L::kConsumers, kConsumersBarrier);  // The stages are no longer read.
   if (rank > 0 && has_rows) {
 #pragma unroll
     for (int i = 0; i < L::kRowBlocks * kQuads; ++i) {
@@ -168,7 +168,7 @@ __device__ void ReduceSplitK(char* shared, int rank, Accumulators<L>& accumulato
     }
   }
   __syncwarp();
-  cute::cluster_sync();
+  ClusterArrive(), ClusterWait();
   if (rank == 0 && has_rows) {
 #pragma unroll
     for (int other = 1; other < L::kSplitK; ++other) {

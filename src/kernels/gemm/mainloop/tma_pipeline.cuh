@@ -6,20 +6,13 @@
 // the end of the ring.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "kernels/gemm/mainloop/tensor_maps.h"
 #include "kernels/gemm/scheduler/tiles.cuh"
+#include "kernels/sm90/tma.cuh"
 
 namespace relax_blas::gemm {
 
 using namespace sm90;
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
-using CacheHint = cute::TMA::CacheHintSm90;
-using cutlass::arch::NamedBarrier;
 
 // Named barriers, after the two of epilogue/registers.cuh. Each warpgroup has a turn barrier.
 constexpr int kTurnBarrier = 2, kConsumersBarrier = 4;
@@ -55,9 +48,9 @@ struct Pipeline {
   }
 
   // Rows that cp.async has copied need no proxy fence either. CUTLASS's kernels have none.
-  __device__ void AwaitFull() const { full(stage).wait(phase); }
+  __device__ void AwaitFull() const { full(stage).Wait(phase); }
 
-  __device__ void AwaitEmpty() const { empty(stage).wait(phase ^ 1); }
+  __device__ void AwaitEmpty() const { empty(stage).Wait(phase ^ 1); }
 
   __device__ void Skip(uint32_t count) {
     phase ^= (stage + count) / L::kStages & 1;
@@ -69,9 +62,9 @@ struct Pipeline {
   __device__ void Release(int index) const {
     const uint32_t lane = threadIdx.x % 32;
     if constexpr (L::kMulticast > 1) {
-      empty(index).arrive(lane, lane < L::kMulticast);
+      if (lane < L::kMulticast) empty(index).ArriveIn(lane);
     } else if (lane == 0) {
-      empty(index).arrive();
+      empty(index).Arrive();
     }
   }
 };
@@ -79,15 +72,12 @@ struct Pipeline {
 // One TMA copy, which is multicast if two blocks share it.
 template <bool kKMajor, int kSharedBy>
 __device__ void LoadBox(const Map& map, Barrier& full, char* destination, int batch, int row, int k,
-                        CacheHint hint = CacheHint::EVICT_NORMAL) {
-  auto* barrier = reinterpret_cast<uint64_t*>(&full);
+                        CacheHint hint = CacheHint::kNormal) {
   const int inner = kKMajor ? k : row, outer = kKMajor ? row : k;
   if constexpr (kSharedBy > 1) {
-    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map.tensor, barrier, 0b11, uint64_t(hint), destination,
-                                           inner, outer, batch * map.batched);
+    TmaLoadForPair(&map.tensor, full, hint, destination, inner, outer, batch * map.batched);
   } else {
-    cute::SM90_TMA_LOAD_3D::copy(&map.tensor, barrier, uint64_t(hint), destination, inner, outer,
-                                 batch * map.batched);
+    TmaLoad(&map.tensor, full, hint, destination, inner, outer, batch * map.batched);
   }
 }
 
@@ -95,10 +85,10 @@ __device__ void LoadBox(const Map& map, Barrier& full, char* destination, int ba
 template <typename L>
 __device__ void LoadBoxes(const Params<L>& params, const Tile& tile, int rank,
                           const Pipeline<L>& pipeline, int block) {
-  const auto hint = params.weights_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+  const auto hint = params.weights_read_once ? CacheHint::kEvictFirst : CacheHint::kNormal;
   const int k = block * L::kBlockK;
   Barrier& full = pipeline.full(pipeline.stage);
-  full.arrive_and_expect_tx(!L::kIsRouted * L::kABytes + L::kBBytes);
+  full.ArriveAndExpect(!L::kIsRouted * L::kABytes + L::kBBytes);
 #pragma unroll
   for (int row = 0; row < !L::kIsRouted * L::kTileM; row += L::kABox) {
     if (L::kClusterN > 1 && row / L::kABox % 2 != rank) continue;

@@ -20,8 +20,7 @@ __device__ void PrefetchCodes(const Params<L>& params, const Tile& tile) {
 #pragma unroll
     for (int i = 0; i <= L::kGated; ++i) {
       const Map& map = params.b_maps[tile.output + i];
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map.tensor, block * L::kCodeBytes, tile.column,
-                                             tile.batch * map.batched);
+      TmaPrefetch(&map.tensor, block * L::kCodeBytes, tile.column, tile.batch * map.batched);
     }
   }
 }
@@ -30,9 +29,9 @@ __device__ void PrefetchCodes(const Params<L>& params, const Tile& tile) {
 template <typename L>
 __device__ void LoadCodesAndRows(const Params<L>& params, const Tile& tile,
                                  const Pipeline<L>& pipeline, int block) {
-  const auto hint = params.weights_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+  const auto hint = params.weights_read_once ? CacheHint::kEvictFirst : CacheHint::kNormal;
   Barrier& full = pipeline.full(pipeline.stage);
-  full.arrive_and_expect_tx(!L::kIsRouted * L::kABytes + L::kBBytes);
+  full.ArriveAndExpect(!L::kIsRouted * L::kABytes + L::kBBytes);
 #pragma unroll
   for (int i = 0; i <= L::kGated; ++i) {
     LoadBox<true, 1>(params.b_maps[tile.output + i], full, pipeline.b() + i * L::kBBytes / 2,
@@ -107,7 +106,7 @@ __device__ void AccumulateTransposed(const Params<L>& params, const Tile& tile, 
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
     pipeline.AwaitFull();
     codes.Load(pipeline, 0);
-    const uint32_t a = cute::cast_smem_ptr_to_uint(pipeline.a());
+    const uint32_t a = SharedAddress(pipeline.a());
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
       auto& own = weights[fragment % 2];
@@ -150,7 +149,7 @@ __device__ void AccumulateTransposed(const Params<L>& params, const Tile& tile, 
 // Transposes the accumulators into shared memory, over the stages. All consumers call it.
 template <typename L>
 __device__ void WritePartials(const Accumulators<L>& accumulators, int rows, char* shared) {
-  NamedBarrier::sync(L::kConsumers, kConsumersBarrier);  // The stages are no longer read.
+  SyncNamed(L::kConsumers, kConsumersBarrier);  // The stages are no longer read.
 #pragma unroll
   for (int each = 0; each < L::kRowBlocks * L::kAccumulators; ++each) {
     const int block = each / L::kAccumulators, index = each % L::kAccumulators;
@@ -169,14 +168,14 @@ __device__ float2 ReducePartials(char* shared, int row, int column, bool exist) 
   float2 sum{};
 #pragma unroll
   for (int rank = 0; rank < L::kSplitK; ++rank) {
-    const uint32_t address = cute::cast_smem_ptr_to_uint(own);
+    const uint32_t address = SharedAddress(own);
     float2 x{};
     if constexpr (L::kSplitK > 1) {
       // A branch would keep the loads from overlapping.
       asm volatile(
           "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.shared::cluster.v2.f32 {%0, %1}, [%2]; }"
           : "+f"(x.x), "+f"(x.y)
-          : "r"(cute::set_block_rank(address, rank)), "r"(int{exist}));
+          : "r"(AddressIn(address, rank)), "r"(int{exist}));
     } else if (exist) {
       x = *reinterpret_cast<float2*>(own);
     }
