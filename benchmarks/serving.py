@@ -18,6 +18,7 @@ import transformers
 
 import race
 from forward import FORWARD, LLAMA_1B
+from hybrids import QWEN3_5_2B
 from overheads import measure_row
 from relax_blas import TextGenerator
 from relax_blas.generation.compiling import compile_model
@@ -32,12 +33,14 @@ _QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2
 _QWEN3 |= {"vocab_size": 151936, "num_attention_heads": 16, "num_key_value_heads": 8}
 LANGUAGE_MODELS = {
     "Qwen3-0.6B": ("qwen3", _QWEN3 | {"tie_word_embeddings": True}),
+    "Qwen3.5-2B": ("qwen3_5_text", QWEN3_5_2B),
     "Llama-3.2-1B": ("llama", LLAMA_1B),
     "Llama-3-8B": ("llama", LLAMA_1B | _LLAMA_8B | {"tie_word_embeddings": False}),
 }
 GENERATED = [("Llama-3.2-1B", None), ("Llama-3-8B", None), ("Llama-3-8B", "int4")]
+GENERATED += [("Qwen3.5-2B", None)]
 BESIDE_VLLM = [("Qwen3-0.6B", None), ("Llama-3-8B", None), ("Llama-3-8B", "fp8-dynamic")]
-_PROMPT, _NEW_TOKENS = 128, 256
+_PROMPT, _NEW_TOKENS, _DEVICE = 128, 256, "cuda"
 # Enough for the largest load, and little enough for both contenders to share an H100.
 CACHE_BYTES = 22 << 30
 _CHAT_TOKENS, _TURN_TOKENS = 2000, 40
@@ -64,16 +67,16 @@ class Generating:
     """A model's shapes with random weights, compiled as the command does. No token ends a text."""
 
     def __init__(self, name: str, rounding: str | None, cache_bytes: int = CACHE_BYTES) -> None:
-        config = config_of(name)
-        with torch.device("cuda"):
+        config, self._rounding = config_of(name), rounding
+        with torch.device(_DEVICE):
             model = transformers.AutoModelForCausalLM.from_config(config).eval()
         self._name, self._prompt = f"{name} in {rounding or 'bf16'}", Load([_PROMPT], []).ids()[0]
         # The reference has 4-bit weights too, since they change the logits beyond recognition.
         if rounding == "int4":
             quantize_model(model, rounding)
         with torch.no_grad():
-            ids = torch.tensor([self._prompt + [7] * 7], device="cuda")
-            logits = model(ids, logits_to_keep=8).logits[0].float().cpu()
+            ids = torch.tensor([self._prompt + [7] * 7], device=_DEVICE)
+            self._logits = model(ids, logits_to_keep=8).logits[0].float().cpu()
         if rounding not in (None, "int4"):
             quantize_model(model, rounding)
         # A step reads one row of an embedding that is not also the last layer.
@@ -86,6 +89,12 @@ class Generating:
         with tempfile.TemporaryDirectory() as folder:
             compile_model(model, tokenizer, Path(folder), MAX_LENGTH, best_target())
             self.generator = TextGenerator(folder, cache_bytes=cache_bytes, prefix_caching=False)
+        # The objects that compiling has left would make each full collection take a second.
+        del model
+        gc.collect(), gc.freeze()
+
+    def check(self) -> None:
+        logits, rounding = self._logits, self._rounding
         # The bias forces the tokens that torch was given, and leaves the log-probabilities alone.
         (reply,) = self.generator.generate([self._prompt], 8, logit_bias={7: 1e4}, logprobs=1)
         likeliest = logits[range(8), [next(iter(each)) for each in reply.top_logprobs]]
@@ -93,9 +102,6 @@ class Generating:
         slack = 1.5 if rounding == "fp8-dynamic" else 0.3
         if not (likeliest >= logits.amax(1) - slack * logits.std()).all():
             raise AssertionError(f"{self._name} gives a token that torch finds unlikely")
-        # The objects that compiling has left would make each full collection take a second.
-        del model
-        gc.collect(), gc.freeze()
 
     def allocate_cache(self) -> None:
         """As vLLM does when it starts."""
@@ -117,11 +123,16 @@ class Generating:
             return self.generator.statistics.tokens_per_second
 
         tokens = median(rate() for _ in range(3))
+        rows = [
+            measure_row(f"{self._name}, batch 1", tokens, "tokens/s"),
+            measure_row(f"{self._name}, its weights read at", tokens * self._bytes / 1e12, "TB/s"),
+        ]
+        if self.generator._manifest.states:  # Such a model reuses no prefix.
+            return rows
         fresh, third = map(median, zip(*self._chats(), strict=True))
         chat = f"{self._name}, the first token after a chat of {_CHAT_TOKENS}"
         return [
-            measure_row(f"{self._name}, batch 1", tokens, "tokens/s"),
-            measure_row(f"{self._name}, its weights read at", tokens * self._bytes / 1e12, "TB/s"),
+            *rows,
             measure_row(f"{chat}, as a fresh prompt", 1e3 * fresh, "ms"),
             measure_row(f"{chat}, in its third turn", 1e3 * third, "ms"),
         ]
@@ -191,6 +202,7 @@ def rows() -> Iterator[dict]:
                 stops.callback(each.stop)
             for each in contenders.values():
                 each.answer()
+            contenders["untuned"]("check")
             contenders["untuned"]("allocate_cache")
             for workload, load in LOADS.items():
                 seconds = {key: each("seconds", load) for key, each in contenders.items()}
@@ -202,6 +214,7 @@ def generation_rows() -> Iterator[dict]:
     for remote in remotes:
         remote.answer()
     for remote in remotes:
+        remote("check")
         yield from remote("rows")
         remote.stop()
 

@@ -1,6 +1,6 @@
 """The loads of the generation table, and vLLM as a contender in a process of its own.
 
-vLLM pins another tvm-ffi, so this file imports nothing of the project. `$VLLM_PYTHON` is the
+vLLM pins another tvm-ffi, so this file imports nothing of the project. `$PYTHON_OF_VLLM` is the
 command that starts its interpreter. It answers each line of its input with one of JSON.
 """
 
@@ -64,7 +64,7 @@ class Vllm:
     """
 
     def __init__(self, folder: str, is_fp8: bool, cache_bytes: int) -> None:
-        python = shlex.split(os.environ.get("VLLM_PYTHON", sys.executable))
+        python = shlex.split(os.environ.get("PYTHON_OF_VLLM", sys.executable))
         command = [*python, __file__, folder, "fp8" * is_fp8, str(cache_bytes)]
         self._process = subprocess.Popen(command, stdin=-1, stdout=-1, text=True)
 
