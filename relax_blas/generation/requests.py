@@ -36,9 +36,9 @@ class Statistics:
 
     @property
     def tokens_per_second(self) -> float:
-        if self.decoded_tokens:
+        if self.decode_seconds:
             return self.decoded_tokens / self.decode_seconds
-        return self.new_tokens / self.prefill_seconds if self.new_tokens else 0.0
+        return self.new_tokens / self.prefill_seconds if self.prefill_seconds else 0.0
 
 
 class Reply(str):
