@@ -110,9 +110,9 @@ class Generating:
             runner.reserve([group.pages for group in runner.limits.groups], 0)
 
     def seconds(self, load: Load) -> float:
-        def generate(prompts: list[list[int]]) -> list[int]:
+        def generate(prompts: list[list[int]], lengths: list[int]) -> list[int]:
             settings = {"temperature": load.temperature, "top_p": load.top_p}
-            replies = self.generator.generate(prompts, load.replies, **settings)
+            replies = self.generator.generate(prompts, lengths, **settings)
             return [len(reply.tokens) for reply in replies]
 
         return seconds_of(load, generate)

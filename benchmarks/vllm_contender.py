@@ -45,12 +45,14 @@ LOADS = {
 }
 
 
-def seconds_of(load: Load, generate: Callable[[list[list[int]]], list[int]]) -> float:
-    """The least of a few turns by the wall clock. `generate` gives the length of each reply."""
+def seconds_of(load: Load, generate: Callable[[list[list[int]], list[int]], list[int]]) -> float:
+    """The least of a few turns by the wall clock. `generate` takes and gives lengths."""
     prompts, times = load.ids(), []
+    # vLLM compiles a sampling kernel when it is first needed.
+    generate([ids[:8] for ids in prompts], [3] * len(prompts))
     while len(times) < _MOST_TURNS and sum(times) < _SECONDS_OF_TURNS:
         start = time.perf_counter()
-        lengths = generate(prompts)
+        lengths = generate(prompts, load.replies)
         times.append(time.perf_counter() - start)
         if lengths != load.replies:
             raise AssertionError(f"the replies have {lengths} tokens, not {load.replies}")
@@ -102,9 +104,9 @@ def _serve(folder: str, quantization: str, cache_bytes: str) -> None:
 
     def seconds(load: Load) -> float:
         own = {"temperature": load.temperature, "top_p": load.top_p, "detokenize": False}
-        settings = [SamplingParams(max_tokens=n, ignore_eos=True, **own) for n in load.replies]
 
-        def generate(prompts: list[list[int]]) -> list[int]:
+        def generate(prompts: list[list[int]], lengths: list[int]) -> list[int]:
+            settings = [SamplingParams(max_tokens=n, ignore_eos=True, **own) for n in lengths]
             given = [{"prompt_token_ids": ids} for ids in prompts]
             results = engine.generate(given, settings, use_tqdm=False)
             return [len(each.outputs[0].token_ids) for each in results]

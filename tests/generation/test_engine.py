@@ -191,13 +191,16 @@ def test_an_abandoned_call_frees_its_pages(generator, greedy, monkeypatch, how):
         if len(steps) == 4 and how == "interrupted":
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         if len(steps) == 4:
-            is_abandoned.wait()
+            is_abandoned.wait(20)
         return launch(*arguments)
 
     monkeypatch.setattr(runner, "launch", held)
     if how == "interrupted":
+        # A shell's background job ignores the signal.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             generator.generate([[5]] * 300, **_ENDLESS)
+        signal.signal(signal.SIGINT, handler)
     else:
         stream = generator.tokens([[5]] * 300, **_ENDLESS)
         next(stream)

@@ -253,6 +253,8 @@ class Logits {
     Rank low = BlockReduce(own && better == k - 1 ? own : 0, Max{});
     while (low < high) {
       const Rank middle = low + (high - low + 1) / 2;
+      // Nearly all tokens are below both bounds, and need only one comparison.
+      const float lowest = LogitOf(low);
       int count = 0;
       // The complement of the lowest rank from `middle` up, and the highest below it.
       Rank above = 0, below = 0;
@@ -262,6 +264,7 @@ class Logits {
           continue;
         }
         ForEachIn(chunk, [&](float logit, int token) {
+          if (logit < lowest) return;
           const Rank rank = RankOf(logit, token);
           count += rank >= middle;
           above = Max{}(above, rank >= middle ? ~rank : 0);
