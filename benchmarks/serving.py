@@ -66,7 +66,7 @@ def config_of(name: str) -> transformers.PreTrainedConfig:
 class Generating:
     """A model's shapes with random weights, compiled as the command does. No token ends a text."""
 
-    def __init__(self, name: str, rounding: str | None, cache_bytes: int = CACHE_BYTES) -> None:
+    def __init__(self, name: str, rounding: str | None) -> None:
         config, self._rounding = config_of(name), rounding
         with torch.device(_DEVICE):
             model = transformers.AutoModelForCausalLM.from_config(config).eval()
@@ -86,14 +86,16 @@ class Generating:
         vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary)
         model.cpu(), torch.cuda.empty_cache()
-        with tempfile.TemporaryDirectory() as folder:
-            compile_model(model, tokenizer, Path(folder), MAX_LENGTH, best_target())
-            self.generator = TextGenerator(folder, cache_bytes=cache_bytes, prefix_caching=False)
+        self.folder = tempfile.TemporaryDirectory()
+        compile_model(model, tokenizer, Path(self.folder.name), MAX_LENGTH, best_target())
         # The objects that compiling has left would make each full collection take a second.
         del model
         gc.collect(), gc.freeze()
 
-    def check(self) -> None:
+    def load(self, cache_bytes: int = CACHE_BYTES) -> None:
+        """Loads the model and checks its tokens."""
+        with self.folder as folder:
+            self.generator = TextGenerator(folder, cache_bytes=cache_bytes, prefix_caching=False)
         logits, rounding = self._logits, self._rounding
         # The bias forces the tokens that torch was given, and leaves the log-probabilities alone.
         (reply,) = self.generator.generate([self._prompt], 8, logit_bias={7: 1e4}, logprobs=1)
@@ -202,7 +204,7 @@ def rows() -> Iterator[dict]:
                 stops.callback(each.stop)
             for each in contenders.values():
                 each.answer()
-            contenders["untuned"]("check")
+            contenders["untuned"]("load")
             contenders["untuned"]("allocate_cache")
             for workload, load in LOADS.items():
                 seconds = {key: each("seconds", load) for key, each in contenders.items()}
@@ -214,7 +216,7 @@ def generation_rows() -> Iterator[dict]:
     for remote in remotes:
         remote.answer()
     for remote in remotes:
-        remote("check")
+        remote("load")
         yield from remote("rows")
         remote.stop()
 
