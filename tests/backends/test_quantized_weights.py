@@ -38,7 +38,7 @@ KERNELS = [
 
 def load_whole(platform, mod):
     """One launch must compute everything."""
-    offloaded = platform.offload(mod)
+    offloaded = platform.offload(platform.require_features(mod))
     calls = [line for line in offloaded["main"].script().splitlines() if "= R." in line]
     assert [line for line in calls if "R.reshape" not in line] == [
         line for line in calls if "call_dps_packed" in line

@@ -9,6 +9,7 @@ import pytest
 import tvm
 import tvm_ffi
 
+from relax_blas import device_info
 from runtime.test_runtime import biased
 from support.cases.fp8 import scaled
 from support.graphs import Graph
@@ -27,7 +28,9 @@ def gpu(request):
 
 
 def staged(g):
-    """On cuBLASLt this needs scratch memory."""
+    """On cuBLASLt this needs scratch memory. Without FP8, a long K makes our own kernel need it."""
+    if device_info().capability < (8, 9):
+        return g.linear(256, 512, 4096, "bfloat16")
     return scaled(g, "vector", batch=(4,), m=256, n=512, k=1024)
 
 
@@ -181,6 +184,8 @@ def test_out_of_memory_then_success(cublas):
 
 
 def test_exit_after_an_illegal_address(gpu):
+    if device_info().capability < (8, 9):
+        pytest.skip("its operands are FP8")
     done = run_python(
         """
         import torch, tvm_ffi

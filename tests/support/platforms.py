@@ -45,12 +45,17 @@ class Platform:
         remarks = (entry.reason or entry.note or "" for entry in self.explain(mod).entries)
         return any(re.search(f"it has no .* on {architecture}", remark) for remark in remarks)
 
+    def require_features(self, mod):
+        if self.lacks_a_feature(mod):
+            pytest.skip(f"{self.backend} lacks a feature on this GPU")
+        return mod
+
     def load(self, offloaded):
         return relax.VirtualMachine(tvm.compile(offloaded, self.target), self.device)
 
     def compile(self, build, **sizes):
         """A VM for the graph of `build`, whose every matmul the backend must take."""
-        offloaded = self.offload(module_of(build, **sizes))
+        offloaded = self.offload(self.require_features(module_of(build, **sizes)))
         assert "R.matmul(" not in offloaded["main"].script()
         return self.load(offloaded)
 
@@ -71,7 +76,7 @@ class Platform:
     def check(self, graph, outputs, offloaded=True, **options):
         """Compiles, runs and compares. `offloaded=None` lets the backend decline, with a reason."""
         mod = graph.module(as_list(outputs))
-        report = self.explain(mod, **options)
+        report = self.explain(self.require_features(mod) if offloaded else mod, **options)
         assert report.entries
         for entry in report.entries:
             assert entry.backend or entry.reason
@@ -85,7 +90,8 @@ class Platform:
 
     def function(self, graph, outputs):
         """The runtime module and the function of a graph that is offloaded whole."""
-        (module,) = self.offload(graph.module(as_list(outputs))).attrs["external_mods"]
+        mod = self.require_features(graph.module(as_list(outputs)))
+        (module,) = self.offload(mod).attrs["external_mods"]
         return module, module[module["get_symbol"]()]
 
     def described(self, mod):

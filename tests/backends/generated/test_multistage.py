@@ -128,6 +128,18 @@ def test_tail_tiles(cutlass, build, tactic):
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("build", dict(CASES), ids=name_of)
+def test_every_tile_that_is_offered(cutlass, build):
+    architecture, graph = relax_blas.device_info().arch, Graph(m=150)
+    partition = relax_blas.Partition(cutlass.target, ["cutlass"], tf32=True)
+    (gemm,) = gemms_in(partition(cutlass.require_features(module_of(build, m=1))))
+    outputs = build(graph)
+    for tactic in multistage.tactics(gemm, architecture, 150, 1, 64):
+        cutlass.verify(load(cutlass, build, tactic), graph, outputs)
+
+
+@pytest.mark.gpu
 def test_shared_tiles_repeat_exactly(cutlass):
     """Sizes alternate, so that one's partial sums lie where the other has its flags."""
     vm, graphs = load(cutlass, long_k, dict(CASES)[long_k]), [Graph(m=40), Graph(m=300)]

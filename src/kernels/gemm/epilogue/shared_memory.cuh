@@ -98,23 +98,31 @@ class SharedMemoryEpilogue {
       accumulators[i][half] =
           reduce(row, own_column_ + half * L::kOutputN, row < rows && column < output_.n);
     }
+    const Operand& target = output_.operand;
+    char* to = nullptr;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (first + own_row_ + i * kRowStep >= rows || column >= output_.n) break;
-      const Operand& target = output_.operand;
-      const int64_t start = tile_.batch * target.batch_stride + rows_[i] * target.row_stride;
+      const bool exists = first + own_row_ + i * kRowStep < rows && column < output_.n;
+      // Wide stores are for large tiles, whose rows overlap better without a branch between them.
+      if (!exists && kWidth < 4) break;
+      if (L::kIsRouted || i == 0) {
+        const int64_t offset = Offset(target, tile_.batch, rows_[i], 0) + column;
+        to = static_cast<char*>(target.data) + offset * SizeOf(L::kOutput);
+      } else {
+        to += target.row_stride * (kRowStep * SizeOf(L::kOutput));
+      }
       const Sums &gate = accumulators[i][0], &x = accumulators[i][L::kGated];
       const float left = ApplyToBits<L>(gate.x, x.x, inputs_[i][0]);
       if constexpr (kWidth == 1) {
-        StoreOne<L::kOutput>(target.data, start + column, left);
+        StoreOne<L::kOutput>(to, 0, left);
       } else {
         const float right = ApplyToBits<L>(gate.y, x.y, inputs_[i][1]);
         if constexpr (kWidth == 2) {
-          StorePair<L::kOutput>(target.data, start + column, {left, right});
+          StorePair<L::kOutput>(to, 0, {left, right});
         } else {
-          StoreFour<L::kOutput>(target.data, start + column,
-                                {left, right, ApplyToBits<L>(gate.z, x.z, inputs_[i][2]),
-                                 ApplyToBits<L>(gate.w, x.w, inputs_[i][3])});
+          const float4 results{left, right, ApplyToBits<L>(gate.z, x.z, inputs_[i][2]),
+                               ApplyToBits<L>(gate.w, x.w, inputs_[i][3])};
+          if (exists) StoreFour<L::kOutput>(to, 0, results);
         }
       }
     }
