@@ -24,6 +24,7 @@ from ..frontends.errors import ModelError
 from .builder import Builder
 from .composites import Composite
 from .queries import as_index, compute_dtype, dtype_of, is_float, shape_of
+from .sequences import Sequences, Spread
 from .shapes import differ, is_static
 
 _NORM_EPSILON = 1e-6
@@ -45,8 +46,7 @@ class Operands(NamedTuple):
     rates: Any = None
     # [batch, heads, key_dim, value_dim]. Absent, it is zeros.
     state: Any = None
-    # With these the batch is 1, and sequence s has the tokens from starts[s] to before
-    # starts[s + 1]. It updates state[rows[s]] in place, from zeros if its first position is 0.
+    # Those of `Sequences`. With them, the rows of `state` are updated in place.
     starts: Any = None
     rows: Any = None
     positions: Any = None
@@ -55,47 +55,9 @@ class Operands(NamedTuple):
     def present(self) -> dict[str, Any]:
         return {name: x for name, x in self._asdict().items() if x is not None}
 
-
-class Span(NamedTuple):
-    """Where a kernel finds a sequence. Tokens are numbered through the whole batch."""
-
-    first: Any
-    length: Any
-    row: Any
-    is_fresh: Any
-
-
-def sequence_count(x: Operands) -> Any:
-    return (x.value if x.rows is None else x.rows).shape[0]
-
-
-def first_token(x: Operands, sequence: Any) -> Any:
-    length = x.value.shape[1]
-    if x.starts is None:
-        return sequence * length
-    return tir.clamp(x.starts[sequence].astype("int64"), 0, length)
-
-
-def span_of(x: Operands, sequence: Any) -> Span:
-    """Entries out of range are clamped, so that no kernel leaves its buffers."""
-    first = first_token(x, sequence)
-    if x.starts is None:
-        return Span(first, x.value.shape[1], sequence, tir.const(x.state is None, "bool"))
-    length = tir.maximum(first_token(x, sequence + 1) - first, 0)
-    is_fresh = tir.if_then_else(length > 0, tir.equal(x.positions[first], 0), False)
-    row = tir.clamp(x.rows[sequence].astype("int64"), 0, x.state.shape[0] - 1)
-    return Span(*map(register, (first, length, row, is_fresh)))
-
-
-def register(value: Any) -> Any:
-    """Computes a value once."""
-    cell = tir.private([1], tir.dtype_of(value))
-    cell[0] = value
-    return cell[0]
-
-
-# Emits `body(i)` for each i below a count, on any threads.
-Spread = Callable[[Any, Callable[[Any], None]], None]
+    @property
+    def sequences(self) -> Sequences:
+        return Sequences(self.value, self.state, self.starts, self.rows, self.positions)
 
 
 @dataclass(frozen=True)
@@ -139,7 +101,7 @@ class LinearAttention(Composite):
         x = x._replace(**scaled, value=builder.upcast(x.value))
 
         def kernel(x: Operands, output: Any, final: Any) -> None:
-            shape = [sequence_count(x), int(output.shape[2]), int(output.shape[3]) // columns]
+            shape = [x.sequences.total, int(output.shape[2]), int(output.shape[3]) // columns]
             walk = partial(self._walk, x, output, final, columns)
             spread(math.prod(shape), lambda i: walk(*tir.unflatten(i, shape)))
 
@@ -180,7 +142,7 @@ class LinearAttention(Composite):
         self, x: Operands, output: Any, final: Any, width: int, sequence: Any, head: Any, tile: Any
     ) -> None:
         (key_heads, key_dim), heads = map(int, x.key.shape[2:]), int(x.value.shape[2])
-        span, dtype = span_of(x, sequence), output.dtype
+        span, dtype = x.sequences.span(sequence), output.dtype
         zero, by_channel = tir.const(0, dtype), x.rates is not None or len(x.log_decay.shape) == 4
         state = tir.private([key_dim, width], dtype)
         decays = tir.private([key_dim if by_channel else 1], dtype)
@@ -196,7 +158,7 @@ class LinearAttention(Composite):
 
         with elements() as at:
             kept = zero if x.state is None else x.state[stored(*at)]
-            state[at] = tir.if_then_else(span.is_fresh, zero, kept)
+            state[at] = tir.if_then_else(tir.equal(span.position, 0), zero, kept)
         with tir.serial(span.length) as step:
             token = [sequence, step] if x.starts is None else [0, span.first + step]
             own, shared = [*token, head], [*token, head // (heads // key_heads)]

@@ -12,6 +12,7 @@ import relax_blas
 from relax_blas import tir
 from relax_blas.ir.builder import Builder
 from relax_blas.ir.linear_attention import Operands, linear_attention
+from relax_blas.ir.packed_convolution import PackedConvolution
 from support.platforms import compiles, cuda_target, modules_of_kind
 
 exhaustive = pytest.mark.exhaustive
@@ -177,6 +178,47 @@ def test_packed_sequences_update_their_rows(target, case):
     assert_close(output, np.concatenate(outputs, 1), in_chunks)
     assert_close(tensors.state.numpy(), states, in_chunks)
     np.testing.assert_array_equal(tensors.state.numpy()[[1, 4, 5]], x.state[[1, 4, 5]])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "taps", "dilation", "is_decoding"),
+    [
+        ("bfloat16", 4, 1, False),
+        ("float16", 4, 1, True),
+        pytest.param("float32", 3, 9, False, marks=exhaustive),
+    ],
+)
+def test_a_packed_convolution_carries_its_history(target, dtype, taps, dilation, is_decoding):
+    generator, ring = np.random.default_rng(0), (taps - 1) * dilation
+    shapes = (3, 60, 40), (40, taps), (40,)
+    whole, weight, bias = (generator.normal(size=shape).astype(dtype) for shape in shapes)
+    padded = np.pad(whole.astype(float), [(0, 0), (ring, 0), (0, 0)])
+    windows = (padded[:, i * dilation :][:, :60] * weight[:, i].astype(float) for i in range(taps))
+    expected = sum(windows) + bias.astype(float)
+
+    sequences = tir.symbol("sequences")
+    tokens = sequences if is_decoding else tir.symbol("tokens")
+    types = [([1, tokens, 40], dtype), ([4, ring, 40], dtype)]
+    types += [([size], "int32") for size in (sequences + 1, sequences, tokens)]
+    blocks, given = relax.BlockBuilder(), [relax.Var("x", relax.TensorType(*ty)) for ty in types]
+    with blocks.function("main", given):
+        constants = relax.const(weight, dtype), relax.const(bias, dtype)
+        call = PackedConvolution(dilation).call(Builder(blocks), [*given, *constants])
+        blocks.emit_func_output(blocks.emit(call)[0])
+    device = tvm.device_from_target(target)
+    main = relax.VirtualMachine(tvm.compile(blocks.get(), target), device)["main"]
+
+    histories, done = tvm.runtime.tensor(np.full((4, ring, 40), np.nan, dtype), device), [0, 0, 0]
+    mixed = [{0: 2, 2: 1}, {1: 35, 0: 1, 2: 16}, {2: 33, 1: 0, 0: 17}, {0: 20, 1: 2}]
+    for counts in [{2: 1}] + [{0: 1, 2: 1}] * 5 if is_decoding else mixed:
+        owners = [s for s, count in counts.items() for _ in range(count)]
+        positions = [done[s] + i for s, count in counts.items() for i in range(count)]
+        places = np.cumsum([0, *counts.values()]), [3 - s for s in counts], positions
+        arrays = whole[owners, positions][None], *map(np.int32, places)
+        x, *others = (tvm.runtime.tensor(array, device) for array in arrays)
+        assert_close(main(x, histories, *others).numpy()[0], expected[owners, positions], False)
+        done = [count + counts.get(s, 0) for s, count in enumerate(done)]
+    assert np.isnan(histories.numpy()[0].astype(float)).all()
 
 
 def test_stock_tvm_compiles_the_composite(target):

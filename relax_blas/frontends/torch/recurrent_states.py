@@ -1,13 +1,18 @@
 """Where a hybrid model's layers keep their states: with the caller, or in rows of pools."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .aten.linear_attention import linear_attention, packed_linear_attention, state_dtype
+from .aten.linear_attention import (
+    linear_attention,
+    packed_convolution,
+    packed_linear_attention,
+    state_dtype,
+)
 
 
 def _alike(operands: Sequence[Any]) -> list[Any]:
@@ -69,34 +74,14 @@ class PackedStates(DenseStates):
         places = pool, self._starts, self._rows, self._positions
         return packed_linear_attention(*given, *places, scale, delta, normalizes), None
 
-    @cached_property
-    def _tokens(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each token's number, its sequence's first token, and that sequence's row."""
-        numbers = torch.arange(self._positions.shape[0], device=self._positions.device)
-        sequences = (self._starts[1:] <= numbers[:, None]).sum(1)
-        return numbers, self._starts[sequences], self._rows[sequences]
-
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, dilation: int
-    ) -> Tensor:
-        """A row of the pool is a ring, which has the input of position p at p % history."""
+    ) -> Any:
         from transformers.activations import ACT2FN
 
-        inputs, wide = x[0].mT.to(weight.dtype), state_dtype(weight.dtype)
-        history, taps = (weight.shape[1] - 1) * dilation, weight.to(wide).flip(1).unbind(1)
-        total = inputs * taps[0] + (0 if bias is None else bias.to(wide))
-        if history:
-            pool = self._pool((history, weight.shape[0]), weight.dtype)
-            (numbers, firsts, rows), positions = self._tokens, self._positions
-            for distance, tap in zip(range(dilation, history + 1, dilation), taps[1:], strict=True):
-                earlier = (numbers - distance).clamp(min=0)
-                kept = pool[rows, (positions + (history - distance)) % history]
-                kept = torch.where((positions >= distance)[:, None], kept, 0)
-                is_here = (numbers - distance >= firsts)[:, None]
-                total = total + torch.where(is_here, inputs[earlier], kept) * tap
-            # A sequence with fewer tokens than the ring writes its first one several times.
-            last = self._starts[1:, None] - 1 - torch.arange(history, device=x.device)
-            last = torch.maximum(last, self._starts[:-1, None])
-            pool[self._rows[:, None], positions[last] % history] = inputs[last]
-        total = total.to(weight.dtype)
-        return (total if activation is None else ACT2FN[activation](total)).to(x.dtype).mT[None]
+        if not (history := (weight.shape[1] - 1) * dilation):
+            return NotImplemented
+        pool = self._pool((history, weight.shape[0]), weight.dtype)
+        places = pool, self._starts, self._rows, self._positions
+        result = packed_convolution(x.mT.to(weight.dtype), *places, weight, bias, dilation)
+        return (result if activation is None else ACT2FN[activation](result)).to(x.dtype).mT

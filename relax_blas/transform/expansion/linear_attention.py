@@ -1,4 +1,7 @@
-"""Chooses the kernels of linear attention. Those for CUDA are in src/kernels/linear_attention."""
+"""Chooses the kernels of linear attention, and of the convolution before it.
+
+Those in CUDA C++ are in src/kernels/linear_attention.
+"""
 
 import hashlib
 import math
@@ -12,16 +15,10 @@ from tvm import relax
 
 from ... import tir
 from ...host import arch, libraries
-from ...ir.linear_attention import (
-    LinearAttention,
-    Operands,
-    Span,
-    first_token,
-    register,
-    sequence_count,
-    span_of,
-)
+from ...ir.linear_attention import LinearAttention, Operands
+from ...ir.packed_convolution import PackedConvolution
 from ...ir.queries import as_index, dtype_of, shape_of
+from ...ir.sequences import Span
 from ...ir.shapes import same_size, simplify
 from ...matching.graph import upper_bounds
 from ..rules import Rewrite
@@ -72,6 +69,14 @@ def _linear_attention(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
     return composite.sequential(rewrite, arguments, _on_threads)
 
 
+@EXPANSIONS.on(PackedConvolution.name)
+def _packed_convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
+    composite, arguments = PackedConvolution.of(call), list(call.args)
+    if rewrite.target.kind.name == "llvm":
+        return composite.sequential(rewrite, arguments, _in_order, shape_of(arguments[0])[2])
+    return composite.sequential(rewrite, arguments, _on_threads)
+
+
 def _in_order(count: Any, body: Callable[[Any], None]) -> None:
     with tir.serial(count) as i:
         body(i)
@@ -83,11 +88,11 @@ def _on_threads(count: Any, body: Callable[[Any], None]) -> None:
 
 
 @contextmanager
-def _each_warp(shape: Sequence[Any]) -> Iterator[list[Any]]:
+def _each_warp(shape: Sequence[Any], warps: int = _WARPS) -> Iterator[list[Any]]:
     count = as_index(math.prod(shape))
     with (
-        tir.grid((count + _WARPS - 1) // _WARPS, 32 * _WARPS) as (block, thread),
-        tir.when((warp := block * _WARPS + thread // 32) < count),
+        tir.grid((count + warps - 1) // warps, 32 * warps) as (block, thread),
+        tir.when((warp := block * warps + thread // 32) < count),
     ):
         yield tir.unflatten(warp, shape)
 
@@ -99,23 +104,6 @@ def _header(name: str) -> str:
         raise ImportError("relax_blas's kernel headers are missing; install the package with pip")
     text = (folder / name).read_text()
     return re.sub(r'#include ".*/(.*)"', lambda found: _header(found[1]), text)
-
-
-def _first_chunk(x: Operands, sequence: Any) -> Any:
-    """Where a sequence's prepared chunks start. Each sequence may add one that is not full."""
-    return first_token(x, sequence) // _CHUNK + sequence
-
-
-def _owner(x: Operands, chunk: Any) -> Any:
-    """The last sequence whose chunks start at or before this one, by bisection."""
-    bounds = tir.local([2], "int64")
-    bounds[0], bounds[1] = tir.const(0), as_index(sequence_count(x))
-    with tir.while_true(bounds[0] + 1 < bounds[1]):
-        middle = register((bounds[0] + bounds[1]) // 2)
-        is_before = register(_first_chunk(x, middle) <= chunk)
-        bounds[0] = tir.select(is_before, middle, bounds[0])
-        bounds[1] = tir.select(is_before, bounds[1], middle)
-    return bounds[0]
 
 
 def _is_short(tokens: Any, function: relax.Function) -> bool:
@@ -168,8 +156,10 @@ class _CudaKernels:
     def in_steps(self) -> relax.Call:
         def kernel(x: Operands, output: Any, final: Any) -> None:
             tiles = self._value_dim * self._key_lanes // 32
-            with _each_warp([sequence_count(x), self._heads, tiles]) as (sequence, head, tile):
-                self._call("step", x, span_of(x, sequence), head, tile, final=final, output=output)
+            with _each_warp([x.sequences.total, self._heads, tiles]) as (sequence, head, tile):
+                self._call(
+                    "step", x, x.sequences.span(sequence), head, tile, final=final, output=output
+                )
 
         return self._composite.launch(self._rewrite, "step", kernel, self._x)
 
@@ -177,17 +167,16 @@ class _CudaKernels:
         def prepare(buffers: list[Any]) -> None:
             x, chunks = self._composite.operands(buffers[:-1]), buffers[-1]
             with _each_warp([chunks.shape[0], self._heads]) as (chunk, head):
-                sequence = _owner(x, chunk)
-                span = span_of(x, sequence)
-                done = register((chunk - _first_chunk(x, sequence)) * _CHUNK)
+                span, done = x.sequences.locate(chunk, _CHUNK)
                 rest = span._replace(first=span.first + done, length=span.length - done)
-                with tir.when(tir.all_of(done >= 0, done < span.length)):
+                with tir.when(done < span.length):
                     self._call("prepare", x, rest, head, chunk=chunk, chunks=chunks)
 
         def scan(x: Operands, chunks: Any, output: Any, final: Any) -> None:
-            shape = [sequence_count(x), self._heads, self._value_dim // 16]
-            with _each_warp(shape) as (sequence, head, tile):
-                span, first = span_of(x, sequence), _first_chunk(x, sequence)
+            shape = [x.sequences.total, self._heads, self._value_dim // 16]
+            # One sequence has few warps, and they run faster on an SM each.
+            with _each_warp(shape, warps=1) as (sequence, head, tile):
+                span, first = x.sequences.span(sequence), x.sequences.first_chunk(sequence, _CHUNK)
                 results = {"final": final, "output": output, "chunks": chunks}
                 self._call("chunks", x, span, head, tile, first, **results)
 
@@ -220,5 +209,13 @@ class _CudaKernels:
         named = x.present | buffers
         pointers = (named.get(each, x.value) for each in ("state", "final", "output", "chunks"))
         chunk, state = (as_index(n * self._heads + head) for n in (chunk, span.row))
-        sizes = chunk, span.first, span.length, head, state, span.is_fresh, as_index(tile)
+        sizes = (
+            chunk,
+            span.first,
+            span.length,
+            head,
+            state,
+            tir.equal(span.position, 0),
+            as_index(tile),
+        )
         tir.cuda_statement(name, source, *x[:5], *pointers, *sizes)

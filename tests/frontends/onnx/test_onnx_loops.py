@@ -85,6 +85,7 @@ def test_no_steps_and_many_thousands(target):
     main = assert_as_onnxruntime(model, target, given, atol=3e-6)
     assert_same(main(normal(0, 1, 4), given["h"]), [normal(0, 1, 1, 8), given["h"]])
 
+    main(normal(2_000, 1, 4), given["h"])  # A GPU loads the kernels for many rows.
     x, before = normal(30_000, 1, 4), resident_bytes()
     y, last = main(x, given["h"])
     assert resident_bytes() - before < 32 << 20

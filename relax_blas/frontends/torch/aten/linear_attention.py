@@ -7,6 +7,7 @@ from torch import Tensor
 from tvm import relax
 
 from ....ir import linear_attention as ir
+from ....ir.packed_convolution import PackedConvolution
 from .registry import Site, lowers
 
 
@@ -92,6 +93,41 @@ def packed_linear_attention(
 @packed_linear_attention.register_fake
 def _packed_shape(_query: Any, _key: Any, value: Any, *_others: Any) -> Tensor:
     return value.new_empty(value.shape)
+
+
+@torch.library.custom_op("relax_blas::packed_convolution", mutates_args=())
+def packed_convolution(
+    x: Tensor,
+    histories: Tensor,
+    starts: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dilation: int,
+) -> Tensor:
+    """`PackedConvolution`. It too updates its `histories` in place without telling torch."""
+    output, ring = x.new_empty(x.shape), histories.shape[1]
+    for first, end, row in zip(starts.tolist(), starts[1:].tolist(), rows.tolist(), strict=False):
+        if first < end:
+            places = torch.arange(-ring, end - first, device=x.device) + positions[first]
+            kept = torch.where(places[:ring, None] >= 0, histories[row, places[:ring] % ring], 0)
+            inputs = torch.cat([kept, x[0, first:end]])
+            own = torch.conv1d(inputs.T, weight[:, None], bias, 1, 0, dilation, len(weight))
+            output[0, first:end], histories.data[row, places[-ring:] % ring] = own.T, inputs[-ring:]
+    return output
+
+
+@packed_convolution.register_fake
+def _convolved_shape(x: Any, *_others: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@lowers("relax_blas.packed_convolution.default")
+def _packed_convolution(site: Site, *arguments: Any) -> relax.Expr:
+    *tensors, dilation = (x for x in arguments if x is not None)
+    results = site.blocks.emit(PackedConvolution(dilation).call(site, tensors))
+    return site.blocks.emit(results[0])
 
 
 @lowers("relax_blas.linear_attention.default")
