@@ -18,6 +18,7 @@ STEPS = {
     "one long sequence": [(1, 2500)],
     "a chunk after a long prefix": [(70, 1800)],
     "many sequences": [(1 + (i % 9 == 0), 2 + i * 37 % 150) for i in range(70)],
+    "first tokens": [(1, 1), (1, 1)],
     "only fillers": [(0, 0)],
 }
 
@@ -239,5 +240,6 @@ LAYERS = {
     "chunks_and_cap": Layer(3, 3, 80, chunk=96, softcap=3.0, rotary=32),
     "fp8": Layer(head_dim=128, fp8=True, rotary=128, norm=True),
     "alibi_narrow_values": Layer(2, 2, 192, 128, alibi=True, page_size=128),
+    "smallest_heads": Layer(head_dim=8, dtype="float16", rotary=8),
     "shared_cache": Layer(head_dim=256, causal=False, writes=False),
 }

@@ -4,8 +4,8 @@
 // e^(score - row_max). When row_max grows, row_sum and the output's accumulators are rescaled to
 // match. A row that is all -inf has a row_sum of zero, and a NaN or +inf makes it NaN.
 //
-// With `C::kLazyRescale`, as in FlashAttention-4, row_max stays as it is until an exponential would
-// pass 2^8. Most tiles then need no rescaling.
+// As in FlashAttention-4, row_max stays as it is until an exponential would pass 2^8. Most tiles
+// then need no rescaling.
 #pragma once
 
 #include "kernels/attention/scores.cuh"
@@ -58,7 +58,7 @@ class OnlineSoftmax {
       }
       row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 1));
       row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 2));
-      if (C::kLazyRescale && (row_max - row_max_[r]) * ScaleLog2() <= 8) row_max = row_max_[r];
+      if ((row_max - row_max_[r]) * ScaleLog2() <= 8) row_max = row_max_[r];
       const float previous = row_max_[r];
       row_max_[r] = row_max;
       rescale_[r] = Exp2(C::kScaleInSoftmax ? __fmul_rn(previous, ScaleLog2()) - Offset(r)

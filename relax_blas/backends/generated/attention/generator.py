@@ -7,7 +7,7 @@ from ....descriptions.dtypes import HALF, itemsize
 from ....descriptions.sizes import ONE, ZERO, ceil_div
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
-from ...base import Priority, Support, Verified
+from ...base import Priority, Support, verified_on
 from ..arguments import Fields
 from ..compiler import Source
 from ..frame import Kernel
@@ -30,9 +30,7 @@ _MMAS = """\
 
 class AttentionGenerator(Generator[Attention]):
     support = {
-        f"sm_{number}": Support(
-            ("f16", "bf16", "f32"), Verified.HARDWARE if number == 90 else Verified.COMPILED
-        )
+        f"sm_{number}": Support(("f16", "bf16", "f32"), verified_on(number))
         for number in ARCHITECTURES
         if number >= 80
     }
@@ -120,7 +118,7 @@ def config(
     constants = _constants(attention) | {"kBlockM": tactic.rows, "kBlockN": tactic.keys}
     members = biases.members(attention)
     if isinstance(tactic, tactics.Prefill):
-        constants |= {"kPingpong": tactic.pingpong, "kResidentBlocks": 1, "kLazyRescale": False}
+        constants |= {"kPingpong": tactic.pingpong, "kResidentBlocks": 1}
         width = ceil_div(attention.value_head_dim, 64) * 64
         element = ELEMENTS[attention.query.dtype]
         return constants, members + _MMAS.format(keys=tactic.keys, width=width, element=element)
@@ -129,7 +127,6 @@ def config(
         "kKeyWarps": tactic.key_warps,
         "kSlots": int(2 * tactic.stages),
         "kResidentBlocks": tactic.resident,
-        "kLazyRescale": True,
     }
     return constants, members
 

@@ -26,8 +26,6 @@ from .generator import LAUNCH_BOUNDS, AttentionGenerator, config, fields
 
 # `kMaxIndex` of src/kernels/attention/problem.h.
 _BEYOND_ANY_KEY = 1 << 30
-# A step that never has more tokens is mostly latency, of which the smallest tiles have least.
-_FEW_TOKENS = 64
 _ROWS, _DENSE = RowsGenerator(), AttentionGenerator()
 
 _SOURCE = """\
@@ -88,12 +86,11 @@ class PagedAttentionGenerator(Generator[PagedAttention]):
         """The same for any `m`, as the kernels adapt to the lengths themselves."""
         dense = _as_dense(attention)
         found: list[tactics.Prefill | tactics.Sm80] = []
-        if (attention.most_rows or _BEYOND_ANY_KEY) <= _FEW_TOKENS:
-            found += tactics.sm80_split(replace(dense, group=1), architecture, 1)[:1]
         if architecture == "sm_90" and dense.key.dtype in HALF and dense.group <= 128:
             is_small = dense.head_dim <= 192 and dense.value_head_dim <= 128
             found.append(tactics.Prefill(128, 128 if is_small else 64, True))
-        found += tactics.sm80_prefill(dense, architecture)
+        # The scheduler and a second mainloop leave no registers for a third CTA.
+        found += [x for x in tactics.sm80_prefill(dense, architecture) if x.resident <= 2]
         found += tactics.sm80_split(dense, architecture, 64)
         return list(map(str, found))
 

@@ -12,7 +12,7 @@ from ....descriptions.dtypes import HALF, itemsize
 from ....descriptions.sizes import ONE, ZERO, ceil_div
 from ....host.arch import shared_memory_bytes
 
-_DECODE_QUERIES, _SHORT_KEYS = 16, 256
+_DECODE_QUERIES = 16
 # What a CTA takes of an SM's shared memory besides its tiles: the driver's share, and variables.
 _RESERVED_BYTES, _STATIC_BYTES = 1024, 512
 
@@ -125,23 +125,23 @@ def _prefill(attention: Attention, m: int, batch: int, sm_count: int) -> list[Pr
 
 
 def sm80_prefill(attention: Attention, architecture: str) -> list[Sm80]:
-    """For many queries in half precision. Each shape has the most stages that fit, up to two.
+    """For many queries in half precision. Each shape has the most stages that fit and pay.
 
     A warp with 32 rows reads K and V from shared memory half as often. Two CTAs on an SM fall out
     of step, so that the softmax of one overlaps the MMAs of the other.
     """
     shapes = [(128, 64, 1, 16), (64, 64, 2, 16), (64, 32, 2, 16)]
+    if itemsize(attention.key.dtype) == 1:  # Decoding, for which FP8 pays, is faster with 64 rows.
+        shapes = shapes[1:]
     # Biases and boolean masks need registers of their own.
-    if attention.value_head_dim <= 128 and not attention.biases and not attention.mask.flags:
+    elif attention.value_head_dim <= 128 and not attention.biases and not attention.mask.flags:
         shapes = [(128, 64, 2, 32), (128, 32, 2, 32), *shapes]
-        # Short sequences are mostly prologue and epilogue, which a third CTA helps to hide.
         if attention.head_dim + attention.value_head_dim <= 128:
-            is_short = (attention.keys.static or _SHORT_KEYS + 1) <= _SHORT_KEYS
-            shapes.insert(0 if is_short else 1, (128, 32, 3, 32))
-    # An FP8 cache needs twice the stages to keep as many bytes in flight.
-    most = 8 // itemsize(attention.key.dtype)
+            shapes.insert(0, (128, 64, 3, 32))
     found: list[Sm80] = []
     for rows, keys, resident, warp_rows in shapes if attention.query.dtype in HALF else ():
+        # An FP8 cache needs twice the stages to keep as many bytes in flight.
+        most = 3 if resident == 3 else 8 // itemsize(attention.key.dtype)
         deepest_first = (
             Sm80(rows, keys, 1, x / 2, resident, warp_rows) for x in range(most, 1, -1)
         )

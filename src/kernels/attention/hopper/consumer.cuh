@@ -28,11 +28,12 @@ class Consumer {
   // Stores its rows of the output or, if `partials` is not null, of the partial results there.
   __device__ void Run(const QueryBlock& block, const Span& span, float* partials) {
     if constexpr (C::kPaged) {
-      // A decoding sequence has rows for one warpgroup only.
-      takes_turns_ = C::kPingpong && block.rows > 64;
-      if (64 * warpgroup_ >= block.rows) return Skip(TileCount<C>(span));
+      // A decoding sequence has rows for one warpgroup only, so they take such blocks in turn.
+      const bool is_shared = block.rows > 64;
+      takes_turns_ = C::kPingpong && is_shared, own_row_ = is_shared ? 64 * warpgroup_ : 0;
+      if (!is_shared && (owner_ ^= 1) != warpgroup_) return Skip(TileCount<C>(span));
     }
-    const int first_row = 64 * warpgroup_ + threadIdx.x % 128 / 32 * 16;
+    const int first_row = own_row_ + threadIdx.x % 128 / 32 * 16;
     OnlineSoftmax<C> softmax(problem_.scale);
     OutputAccumulators acc_o = {};
     if (int tiles = TileCount<C>(span)) {
@@ -67,7 +68,7 @@ class Consumer {
         softmax_step();
         AwaitPV(probabilities, acc_o);
         fragment::ToOperand<C::kElement>(scores, probabilities);
-        if (!C::kLazyRescale || __any_sync(kAllLanes, softmax.HasGrown())) softmax.Rescale(acc_o);
+        if (__any_sync(kAllLanes, softmax.HasGrown())) softmax.Rescale(acc_o);
       }
       GemmPV(probabilities, acc_o);
       AwaitPV(probabilities, acc_o);
@@ -92,7 +93,7 @@ class Consumer {
   }
 
   __device__ void GemmQK(Scores& scores) const {
-    const uint32_t query = base_ + queries_.slot * L::kQueryBytes + warpgroup_ * 64 * kLineBytes;
+    const uint32_t query = base_ + queries_.slot * L::kQueryBytes + own_row_ * kLineBytes;
     const uint32_t key = base_ + L::kKeyOffset + keys_.slot * L::kKeyBytes;
     const uint64_t a = sm90::Describe<true>(query, 0), b = sm90::Describe<true>(key, 0);
     cute::warpgroup_arrive();
@@ -142,6 +143,8 @@ class Consumer {
   Ring<L::kQueryStages> queries_;
   Ring<L::kStages> keys_, values_;
   bool takes_turns_ = C::kPingpong;
+  // Its first row of the block, and the warpgroup that took the last block of at most 64 rows.
+  int own_row_ = 64 * warpgroup_, owner_ = 1;
 };
 
 }  // namespace relax_blas::attention::hopper

@@ -103,23 +103,29 @@ class PagedProducer {
     queries_.Advance();
   }
 
-  // The order is that of their use: K0, Q, K1, V0, K2, V1 and so on.
+  __device__ void LoadValues() {
+    LoadTile<L::kValueSlabs>(params_.values, values_, L::kValueOffset, pending_, hint_);
+    is_pending_ = false;
+  }
+
+  // The order is that of their use: K0, Q, K1, V0, K2, V1 and so on. An item's last V is left
+  // pending if it would wait for a slot, so that the next item is found meanwhile.
   __device__ void Load(const paged::Work& work) {
-    const int tiles = TileCount<C>(work.ToSpan());
-    // A decoding sequence's keys are read once, and should not evict those of prompts.
-    const CacheHint hint = work.rows == C::kGroup ? CacheHint::kEvictFirst : CacheHint::kNormal;
-    Tile keys, values;
+    const int tiles = TileCount<C>(work.ToSpan()), start = LastTileStart<C>(work.ToSpan());
 #pragma unroll 1
-    for (int i = 0, start = LastTileStart<C>(work.ToSpan()); tiles && i <= tiles; ++i) {
-      if (i < tiles) {
-        keys = Locate(work, start - i * C::kBlockN);
-        if (i == 0) AwaitPreviousKernel();
-        LoadTile<L::kKeySlabs>(params_.keys, keys_, L::kKeyOffset, keys, hint);
+    for (int i = 0; i < tiles; ++i) {
+      const Tile tile = Locate(work, start - i * C::kBlockN);
+      if (i == 0) {
+        if (is_pending_) LoadValues();
+        // A decoding sequence's keys are read once, and should not evict those of prompts.
+        hint_ = work.rows == C::kGroup ? CacheHint::kEvictFirst : CacheHint::kNormal;
+        AwaitPreviousKernel();
       }
-      i ? LoadTile<L::kValueSlabs>(params_.values, values_, L::kValueOffset, values, hint)
-        : LoadQueries(work);
-      values = keys;
+      LoadTile<L::kKeySlabs>(params_.keys, keys_, L::kKeyOffset, tile, hint_);
+      i ? LoadValues() : LoadQueries(work);
+      pending_ = tile, is_pending_ = true;
     }
+    if (is_pending_ && tiles <= L::kStages) LoadValues();
   }
 
   const PagedParams<C>& params_;
@@ -127,6 +133,10 @@ class PagedProducer {
   PagedControl<C>& control_;
   Ring<L::kQueryStages> queries_;
   Ring<L::kStages> keys_, values_;
+  // The tile whose K has been loaded last, and whether its V has not.
+  Tile pending_;
+  bool is_pending_ = false;
+  CacheHint hint_;
 };
 
 template <typename C>
@@ -136,19 +146,17 @@ __device__ void ConsumePaged(const PagedParams<C>& params, char* shared, PagedCo
   const Problem<C>& problem = params.problem;
   const int thread = threadIdx.x - 128;
   Consumer<C> consumer(problem, shared, control, warpgroup);
-  auto works = RingOf(control.works);
-  works.AwaitFull();
-  paged::PrefetchShortItem<C, kThreads>(problem, control.work[0], thread);
   AwaitPreviousKernel();
-  for (; control.work[works.slot].rows; works.AwaitFull()) {
+  for (auto works = RingOf(control.works);; works.Release()) {
+    works.AwaitFull();
     const paged::Work& work = control.work[works.slot];
+    if (!work.rows) return;
     consumer.Run(work.Block<C>(), work.ToSpan(), work.Partials<C>(params.workspace, blockIdx.x));
     if (work.splits > 1) {
       paged::MergeSplits<C, kThreads>(problem, params.workspace, work, thread, control.is_last,
                                       [] { SyncNamed(kThreads, kMergeBarrier); });
     }
     __syncwarp();
-    works.Release();
   }
 }
 

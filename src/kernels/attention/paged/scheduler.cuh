@@ -8,8 +8,8 @@
 // mix of lengths is balanced. An item that straddles shares is split, and the CTA that finishes its
 // split last merges them all.
 //
-// The blocks of prompts are dealt whole, through a counter, longest first. If there are any, only
-// half of the CTAs stream, so that work bound by memory overlaps work bound by the tensor cores.
+// The blocks of prompts are dealt whole, through a counter and longest first, to the CTAs that have
+// finished their shares.
 //
 // No CTA waits for another. A split depends only on the lengths, so results are deterministic.
 #pragma once
@@ -17,7 +17,6 @@
 #include "kernels/attention/output.cuh"
 #include "kernels/attention/paged/layout.h"
 #include "kernels/attention/schedule.h"
-#include "kernels/sm80/loads.cuh"
 #include "kernels/sm80/overlap.cuh"
 
 namespace relax_blas::attention::paged {
@@ -74,27 +73,26 @@ class Scheduler {
     const int units = totals[0] + (streams_chunks_ ? totals[1] : 0);
     const int weight =
         __reduce_max_sync(kAllLanes, max(heaviest[0], streams_chunks_ ? heaviest[1] : 0));
-    const int ctas = dealt_ ? (gridDim.x + 1) / 2 : gridDim.x;
     // One CTA merges an item, in a time that grows with its splits and its rows. The square root
     // makes that about as long as a split takes.
     const int fewest = max(int(sqrtf(float(weight / C::kBlockN))), kFewestSplitKeys / C::kBlockN);
-    share_ = max((units + ctas - 1) / ctas, max(fewest, 1));
-    cursor_ = min(int(blockIdx.x), ctas) * share_, limit_ = min(cursor_ + share_, units);
-    first_sequence_ = passed_ = 0, is_dealing_ = false;
+    share_ = max(int((units + gridDim.x - 1) / gridDim.x), max(fewest, 1));
+    cursor_ = blockIdx.x * share_, limit_ = min(cursor_ + share_, units);
+    first_sequence_ = passed_ = end_ = 0, is_dealing_ = false;
   }
 
   __device__ Work Next(const Problem<C>& problem, const Workspace& workspace) {
     for (;;) {
-      if (!is_dealing_ && cursor_ >= limit_) first_sequence_ = passed_ = 0, is_dealing_ = true;
+      if (!is_dealing_ && cursor_ >= limit_)
+        first_sequence_ = passed_ = end_ = 0, is_dealing_ = true;
       if (is_dealing_ && !TakeItem(workspace)) return {};
-      int begin;
-      const Sequence x = Seek(problem, begin);
-      if (!x.rows) return {};
-      const int units = is_dealing_ ? 1 : x.ItemUnits(), item = (cursor_ - begin) / units;
+      if (cursor_ >= end_ && !Seek(problem)) return {};
+      const Sequence& x = sequence_;
+      const int units = is_dealing_ ? 1 : x.ItemUnits(), item = (cursor_ - begin_) / units;
       Work work = ItemOf(problem, x, item);
       if (is_dealing_) return work;
       // An item's units are its cost of starting, and then its tiles.
-      const int end = begin + (item + 1) * units, first = end - x.Tiles();
+      const int end = begin_ + (item + 1) * units, first = end - x.Tiles();
       const bool is_whole = x.keys.end - x.keys.begin <= kMostUnsplitKeys;
       const int from = max(cursor_, first), to = min(limit_, end);
       cursor_ = end;
@@ -142,9 +140,9 @@ class Scheduler {
     return cursor_ < dealt_;
   }
 
-  // The sequence at the cursor, and where it begins among the streamed units or the dealt items.
-  // The cursor only rises, so the search goes on from the last 32 sequences that it looked at.
-  __device__ Sequence Seek(const Problem<C>& problem, int& begin) {
+  // Finds the sequence at the cursor. That only rises, so the search goes on from the last 32
+  // sequences that it looked at.
+  __device__ bool Seek(const Problem<C>& problem) {
     const int lane = threadIdx.x % 32;
     for (; first_sequence_ < problem.sequences; first_sequence_ += 32) {
       const Sequence x = Read(problem, min(first_sequence_ + lane, problem.sequences - 1));
@@ -161,13 +159,14 @@ class Scheduler {
       end += passed_;
       if (const uint32_t beyond = __ballot_sync(kAllLanes, end > cursor_)) {
         auto found = [&](int own) { return __shfl_sync(kAllLanes, own, __ffs(beyond) - 1); };
-        begin = found(end - size);
-        return {found(x.index), found(x.first_row), found(x.rows), found(x.shift),
-                Range{found(x.keys.begin), found(x.keys.end)}};
+        begin_ = found(end - size), end_ = found(end);
+        sequence_ = {found(x.index), found(x.first_row), found(x.rows), found(x.shift),
+                     Range{found(x.keys.begin), found(x.keys.end)}};
+        return true;
       }
       passed_ = __shfl_sync(kAllLanes, end, 31);
     }
-    return {};
+    return false;
   }
 
   // A sequence's items are in the order of schedule.h, and have all their keys.
@@ -187,23 +186,43 @@ class Scheduler {
 
   // The CTA streams the units [cursor_, limit_), and then takes the dealt item `cursor_`.
   int share_, cursor_, limit_, dealt_;
+  // The sequence at the cursor has the units or items [begin_, end_).
+  Sequence sequence_;
+  int begin_, end_;
   // The units or items before this sequence.
   int first_sequence_, passed_;
   bool streams_chunks_, is_dealing_;
 };
 
-// Starts to fetch a short item's keys and values into L2, which may precede the write of new ones.
-template <typename C, int kThreads>
-__device__ void PrefetchShortItem(const Problem<C>& problem, const Work& work, int thread) {
-  if (work.keys.end - work.keys.begin > kMostUnsplitKeys) return;
-  for (int key = work.keys.begin + thread; key < work.keys.end; key += kThreads) {
-    const int64_t row = problem.RowOf(problem.PageOf(work.sequence, key), work.kv_head, key);
-    auto prefetch = [&](const Tensor& pages, int bytes) {
+// Each thread merges `kAtOnce` vectors at a time, with the loads of `kBatch` splits in flight.
+template <typename C, int kThreads, int kAtOnce, int kBatch>
+__device__ void MergeVectors(const Problem<C>& problem, const Workspace& workspace,
+                             const Work& work, int thread) {
+  constexpr int kVectors = C::kHeadDimV / 4;
+  const QueryBlock block = work.Block<C>();
+  const int count = block.rows * kVectors;
+  for (int first = thread; first < count; first += kAtOnce * kThreads) {
+    Partial merged[kAtOnce];
+    for (int split = 0; split < work.splits; split += kBatch) {
+      Partial loaded[kAtOnce][kBatch];
 #pragma unroll
-      for (int i = 0; i < bytes; i += 64) relax_blas::sm80::Prefetch(pages.data + row * bytes + i);
-    };
-    prefetch(problem.key, C::kHeadDim * SizeOf(C::kCache));
-    prefetch(problem.value, C::kHeadDimV * SizeOf(C::kCache));
+      for (int i = 0; i < kAtOnce * kBatch; ++i) {
+        const int index = min(first + i / kBatch * kThreads, count - 1), own = split + i % kBatch;
+        if (own >= work.splits) continue;
+        const float* rows = work.Partials<C>(workspace, work.first_cta + own);
+        loaded[i / kBatch][i % kBatch] =
+            Partial::Read<C>(rows + index / kVectors * kPartialFloats<C>, index % kVectors * 4);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) merged[i].Merge(loaded[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int index = first + i * kThreads, row = index / kVectors;
+      if (index >= count) break;
+      merged[i].StoreOutput(problem, block.sequence, block.Head(row), block.Query(row),
+                            index % kVectors * 4);
+    }
   }
 }
 
@@ -212,7 +231,6 @@ __device__ void PrefetchShortItem(const Problem<C>& problem, const Work& work, i
 template <typename C, int kThreads, typename Sync>
 __device__ void MergeSplits(const Problem<C>& problem, const Workspace& workspace, const Work& work,
                             int thread, bool& is_last, Sync sync) {
-  constexpr int kVectors = C::kHeadDimV / 4;
   sync();
   if (thread == 0) {
     __threadfence();
@@ -221,15 +239,9 @@ __device__ void MergeSplits(const Problem<C>& problem, const Workspace& workspac
   }
   sync();
   if (!is_last) return;
-  const QueryBlock block = work.Block<C>();
-  for (int index = thread; index < block.rows * kVectors; index += kThreads) {
-    const int row = index / kVectors, column = index % kVectors * 4;
-    Partial merged;
-    merged.MergeRows<C, 16>(column, 0, 1, work.splits, [&](int split) {
-      return work.Partials<C>(workspace, work.first_cta + split) + row * kPartialFloats<C>;
-    });
-    merged.StoreOutput(problem, block.sequence, block.Head(row), block.Query(row), column);
-  }
+  work.rows* C::kHeadDimV / 4 > 2 * kThreads
+      ? MergeVectors<C, kThreads, 4, 4>(problem, workspace, work, thread)
+      : MergeVectors<C, kThreads, 1, 16>(problem, workspace, work, thread);
 }
 
 // `threads` threads of each CTA store zeros for the tokens after the last sequence.

@@ -34,7 +34,6 @@ __device__ void RunPaged(const PagedParams<C>& params) {
     }
     __syncthreads();
     if (!work.rows) break;
-    if (is_first) paged::PrefetchShortItem<C, L::kThreads>(problem, work, threadIdx.x);
     float* partials = work.Partials<C>(params.workspace, blockIdx.x);
     if (C::kBlockM == 16 || work.rows <= 16) {
       Attend<C, Decoding>(problem, work.Block<C>(), work.ToSpan(), shared, partials);

@@ -52,6 +52,7 @@ __device__ void CombineSplits(const Params<C>& params) {
   const int item = index / params.rows, row = index % params.rows;
   const QueryBlock block = BlockOf(params, min(item, params.schedule.items - 1));
   const bool in_bounds = item < params.schedule.items && row < block.rows;
+  const int head = block.Head(row), query = block.Query(row);
   AwaitPreviousKernel();
   Partial merged;
   merged.MergeRows<C, 4>(
@@ -63,7 +64,7 @@ __device__ void CombineSplits(const Params<C>& params) {
     merged.Merge(other);
   }
   if (in_bounds && lane == 0) {
-    merged.StoreOutput(params.problem, block.sequence, block.Head(row), block.Query(row), column);
+    merged.StoreOutput(params.problem, block.sequence, head, query, column);
   }
 }
 
@@ -74,7 +75,7 @@ __device__ void Run(const Params<C>& params) {
   if (params.combines) return CombineSplits(params);
   const int split = blockIdx.x % params.splits, item = blockIdx.x / params.splits;
   const QueryBlock block = BlockOf(params, item);
-  AwaitPreviousKernel();
+  if (C::kScansMask) AwaitPreviousKernel();
   Attend<C, ChosenTiling<C>>(params.problem, block, SpanOfSplit(params, block, split), shared,
                              params.splits > 1 ? PartialsOf(params, item, split) : nullptr);
 }

@@ -17,7 +17,7 @@ using namespace relax_blas::sm80;
 template <typename C, typename T>
 class Loader {
  public:
-  // Fills all slots but one.
+  // Waits for the previous kernel, and fills the slots that are not about to be read.
   __device__ Loader(const Problem<C>& problem, const QueryBlock& block, Range keys, char* shared)
       : problem_(problem),
         shared_(shared),
@@ -27,30 +27,33 @@ class Loader {
         start_(keys.begin) {
     if constexpr (C::kPaged) {
       if (!keys.empty()) page_ = problem.PageOf(sequence_, start_);
-      AwaitPreviousKernel();
     }
     CopyQuery(block);
 #pragma unroll 1
     for (int i = 0; i < (T::kSlots - 1) / 2; ++i) CopyNext<false>(), CopyNext<true>();
-    if (T::kSlots % 2 == 0) CopyNext<false>();
+    if (T::kSlots % 2 == 0 && !kPairs) CopyNext<false>();
   }
 
   // Until Q and the oldest tile have arrived.
   __device__ void Await() const {
-    AwaitCopies<T::kSlots - 2>();
+    AwaitCopies<T::kSlots - (kPairs ? 4 : 2)>();
     __syncthreads();
   }
 
   // Waits for the next tile of K or of V, and returns its offset. The previous tile is overwritten.
   template <bool kValues>
   __device__ int Next() {
+    if (kPairs && kValues) return slot_ + L::kSlotBytes;
     Await();
+    if constexpr (kPairs) CopyNext<false>();
     CopyNext<kValues == T::kSlots % 2>();
     return slot_;
   }
 
  private:
   using L = Layout<C>;
+  // A deep ring can afford to move by a tile of K and one of V at once, which halves the barriers.
+  static constexpr bool kPairs = T::kSlots >= 6 && T::kSlots % 2 == 0;
 
   // The threads that copy one row, a chunk each: a power of two.
   template <typename Rows>
@@ -83,6 +86,7 @@ class Loader {
       const int own = first + batch + lane;
       const auto located = reinterpret_cast<uint64_t>(
           problem_.query.At(block.sequence, block.Head(own), block.Query(own)));
+      AwaitPreviousKernel();
 #pragma unroll 4
       for (int i = 0; i < Least(32, kWarpRows - batch); i += 32 / kLanes) {
         const int index = i + lane / kLanes, row = first + batch + index, chunk = lane % kLanes;
