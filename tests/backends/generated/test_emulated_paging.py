@@ -30,16 +30,15 @@ def test_every_key_counts_once_in_any_mix(emulator, cpu):
         sequences += [(0, 0)] * 30 * (seed % 2) + [(1, 690)]
         Step(layer, sequences, gap=0, seed=seed).check(cpu, partial(main, sm_count=sm_count))
         splits.update(emulator.workspace.view("int32")[1 : 1 + sm_count])
-    assert {0, 2, 3} <= splits
+    assert {0, 2} <= splits and max(splits) > 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("layer", "tactic"),
     [
         (Layer(3, 1, 64, 24, rotary=32, norm=True), "sm80 64x32/1 s1.5 r1 w32"),
-        pytest.param(
-            Layer(3, 1, 48, 128, fp8=True), "sm80 64x32/1 s2 r1 w32", marks=pytest.mark.exhaustive
-        ),
+        (Layer(3, 1, 48, 128, fp8=True), "sm80 64x32/1 s3 r1 w32"),
     ],
 )
 def test_tensor_cores(emulator, cpu, layer, tactic):

@@ -253,6 +253,7 @@ ATTENTION_FAMILIES = {
     "prefill": ("f16", "prefill 128x128 turns"),
     "prefill, scanned": ("left_padding", "prefill 192x128 turns"),
     "sm80": ("masked_bias", "sm80 64x64/1 s3 r2"),
+    "sm80, many queries": ("f16", "sm80 128x64/1 s1.5 r2 w32"),
     "sm80, cache": ("cache", "sm80 16x64/4 s3 r1"),
     "sm80, f32": ("f32", "sm80 32x32/2 s2 r2"),
 }
