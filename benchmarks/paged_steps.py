@@ -55,6 +55,7 @@ STEPS = [
     Step("decode", "1 of 2048", _decoding([2048])),
     Step("decode", "1 of 32768", _decoding([32768])),
     Step("decode", "16 of 200", _decoding([200] * 16)),
+    Step("decode", "256 of 35", _decoding([35] * 256)),
     Step("decode", "64 of 200", _decoding([200] * 64)),
     Step("decode", "1 of 16384 and 31 of 60", _decoding([16384] + [60] * 31)),
     Step("decode", "256 of 100 to 1280", _CROWD),

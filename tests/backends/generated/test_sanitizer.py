@@ -30,6 +30,7 @@ HELPERS = [
     lambda g: mx(g, n=96, k=160),
 ]
 
+PAGED_FAMILIES = {"paged": "smallest_heads", "paged, FP8": "fp8"}
 SM80_FAMILIES = {"sm80 16x16/8": bias_gelu_residual, "sm80 32x32/4": qkv}
 WEIGHT_ONLY_FAMILIES = {
     "weight-only, sm80": (weight_only.merged_gate, "sm80 8x16/8"),
@@ -70,6 +71,14 @@ def run_sizes(platform, build, all_sizes):
         platform.verify(vm, graph, build(graph))
 
 
+def run_steps(platform, name):
+    from support.paged_attention import LAYERS, STEPS, Step  # It imports torch, which is slow.
+
+    main = platform.load(platform.offload(LAYERS[name].imported()))["main"]
+    for sequences in STEPS.values():
+        Step(LAYERS[name], sequences).check(platform, main)
+
+
 def run_family(family):
     if family == "helpers":
         for build in HELPERS:
@@ -91,6 +100,8 @@ def run_family(family):
     elif family in ROWS_FAMILIES:
         build, _, sizes = ROWS_CASES[family]
         run_sizes(platform_for("cutlass"), build, [sizes])
+    elif family in PAGED_FAMILIES:
+        run_steps(platform_for("cutlass"), PAGED_FAMILIES[family])
     elif family in ATTENTION_FAMILIES:
         case, tactic = ATTENTION_FAMILIES[family]
         tile = parse(tactic)
@@ -113,6 +124,7 @@ def run_family(family):
         *WEIGHT_ONLY_FAMILIES,
         *MULTISTAGE_FAMILIES,
         *ATTENTION_FAMILIES,
+        *PAGED_FAMILIES,
         *ROWS_FAMILIES,
         "depthwise",
         "helpers",
