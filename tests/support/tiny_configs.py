@@ -31,7 +31,8 @@ _SIZES = {
     4: """num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads
         encoder_attention_heads num_key_value_heads num_local_experts num_experts n_routed_experts
         moe_num_experts mamba_n_heads mamba_num_heads linear_num_value_heads linear_num_heads""",
-    2: "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts linear_num_key_heads index_n_heads",
+    2: """num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts index_n_heads
+        linear_num_key_heads""",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
