@@ -55,7 +55,7 @@ class Vetter(Tuner):
             try:
                 self._build(plans)
                 results = self._record(graph, plans)
-            except RuntimeError as error:  # Such as that the model has left the GPU no memory.
+            except Exception as error:  # noqa: BLE001  The model may have left the GPU no memory.
                 message = f"{first.backend.name} could not be checked on {first.match.description}"
                 warnings.warn(f"{message}: {error}", stacklevel=2)
                 return next((x for x in plans if not is_untried(x[0], self._device)), plans[0])
