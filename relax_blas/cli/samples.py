@@ -11,6 +11,9 @@ from tvm import relax
 
 from .. import ops
 from ..descriptions.dtypes import E8M0, FNUZ_FP8, OCP_FP8
+from ..descriptions.paged_attention import PAGE_SIZE
+from ..ir.builder import Builder
+from ..ir.paged_attention import PagedAttentionComposite
 
 op = relax.op
 F16, BF16, F32 = "float16", "bfloat16", "float32"
@@ -68,6 +71,10 @@ def _int4(m: int) -> Sample:
 def _attention(name: str, queries: int, keys: int, mask: str | None) -> Sample:
     inputs = [([2, length, 4, 64], F16) for length in (queries, keys, keys)]
     return Sample("attention", name, partial(op.nn.attention, causal_mask=mask), inputs)
+
+
+def _paged_attention(*inputs: relax.Expr) -> relax.Expr:
+    return PagedAttentionComposite(0.125).call(Builder(relax.BlockBuilder.current()), inputs)
 
 
 def _convolution(name: str, groups: int) -> Sample:
@@ -133,6 +140,17 @@ SAMPLES = (
     ),
     _attention("causal prefill", 200, 200, "TopLeft"),
     _attention("decode", 1, 1100, None),
+    Sample(
+        "paged_attention",
+        "prompt and decodes",
+        _paged_attention,
+        [
+            ([200, 4, 64], F16),
+            *[([40, 2, PAGE_SIZE, 64], F16)] * 2,
+            *((shape, "int32") for shape in ([200], [4, 12], [5], [4])),
+            *[([200, 2, 64], F16)] * 2,
+        ],
+    ),
     Sample("rows", "RMS norm", op.nn.rms_norm, [([37, 1000], BF16), ([1000], BF16)]),
     Sample("rows", "softmax", op.nn.softmax, [([37, 1000], F32)]),
     _convolution("3x3", 1),

@@ -16,6 +16,9 @@ from ..descriptions.sizes import Size
 class Reference(ABC, Generic[Kind]):
     """Computes a sample of the outputs in float64 from `inputs`, at these values of the symbols."""
 
+    # Whether times on made-up inputs can rank its tactics.
+    is_tunable = True
+
     def __init__(self, description: Kind, symbols: list[int], inputs: Sequence[np.ndarray]) -> None:
         self._symbols, self._inputs = symbols, inputs
 

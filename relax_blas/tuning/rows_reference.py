@@ -16,6 +16,18 @@ from .reference import Reference, evenly_spaced
 _SAMPLES = 8
 
 
+def row_offsets(
+    x: Expr[Operand], rows: np.ndarray, nest: Sequence[int], symbols: list[int]
+) -> np.ndarray:
+    """Where a node's operand has each column of these rows, given by their indices."""
+    assert x.operand
+    if x.pairing:
+        nest = [2, x.pairing.width // 2][:: -1 if x.pairing.interleaved else 1]
+    strides = np.array([stride.value(symbols) for stride in x.operand.strides])
+    columns = strides[-2:] @ np.indices(nest).reshape(2, -1)
+    return x.operand.offset.value(symbols) + np.add.outer(rows @ strides[:-2], columns)
+
+
 class RowsReference(Reference[Rows]):
     def __init__(self, rows: Rows, symbols: list[int], inputs: Sequence[np.ndarray]) -> None:
         super().__init__(rows, symbols, inputs)
@@ -39,14 +51,7 @@ class RowsReference(Reference[Rows]):
         )
 
     def _offsets(self, x: Expr[Operand]) -> np.ndarray:
-        assert x.operand
-        nest = self._columns
-        if x.pairing:
-            nest = [2, x.pairing.width // 2][:: -1 if x.pairing.interleaved else 1]
-        strides = np.array(self._sizes(x.operand.strides))
-        columns = strides[-2:] @ np.indices(nest).reshape(2, -1)
-        start = x.operand.offset.value(self._symbols)
-        return start + np.add.outer(self._index @ strides[:-2], columns)
+        return row_offsets(x, self._index, self._columns, self._symbols)
 
     def _read(self, x: Expr[Operand]) -> np.ndarray:
         assert x.operand

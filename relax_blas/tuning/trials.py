@@ -18,6 +18,7 @@ from ..descriptions.attention import Attention
 from ..descriptions.conv import Conv
 from ..descriptions.dtypes import E8M0, itemsize
 from ..descriptions.gemm import Gemm
+from ..descriptions.paged_attention import PagedAttention
 from ..descriptions.rows import Rows
 from ..descriptions.signature import Description
 from ..host.devices import Device
@@ -25,12 +26,14 @@ from . import stopwatch
 from .attention_reference import AttentionReference
 from .conv_reference import ConvReference
 from .gemm_reference import GemmReference
+from .paged_attention_reference import PagedAttentionReference
 from .reference import Reference
 from .rows_reference import RowsReference
 
 REFERENCES: dict[str, type[Reference[Any]]] = {
     Gemm.kind: GemmReference,
     Attention.kind: AttentionReference,
+    PagedAttention.kind: PagedAttentionReference,
     Rows.kind: RowsReference,
     Conv.kind: ConvReference,
 }

@@ -74,11 +74,7 @@ class Tuner:
 
     def choose(self, graph: Graph, plans: list[Plan]) -> Plan:
         description = _widest(plans).match.description
-        if (
-            description.kind not in trials.REFERENCES
-        ):  # Its time depends on its data, not its sizes.
-            return plans[0]
-        if is_empty(plans):
+        if not trials.REFERENCES[description.kind].is_tunable or is_empty(plans):
             return plans[0]
         key = self._key(plans)
         gpu = self._device.info.name if self._device.info else None

@@ -13,7 +13,7 @@ from ..backends.generated import compiler
 from ..host import run_as
 from ..host.devices import Device
 from ..matching.graph import Graph
-from . import records, trials
+from . import records
 from .plans import Launch, Plan
 from .tuner import Tuner, is_empty
 
@@ -45,8 +45,7 @@ class Vetter(Tuner):
 
     def choose(self, graph: Graph, plans: list[Plan]) -> Plan:
         first = plans[0][0]
-        has_reference = first.match.description.kind in trials.REFERENCES
-        if not (is_untried(first, self._device) and has_reference) or is_empty(plans):
+        if not is_untried(first, self._device) or is_empty(plans):
             return plans[0]
         assert self._device.info
         if path := self._folder.find(self._key(plans), self._device.info.name):

@@ -26,6 +26,7 @@ def test_the_cpu_is_right_on_each_kind(capsys):
     assert {*re.findall(r"^  (\w+) .* ok", table, re.MULTILINE)} == {
         "gemm",
         "attention",
+        "paged_attention",
         "rows",
         "conv",
         "fusion",
