@@ -90,7 +90,8 @@ def _fusion_is_right(target: Target, device: tvm.runtime.Device) -> bool:
 
 
 def _test(device: tvm.runtime.Device) -> Outcomes:
-    target, outcomes = Target.from_device(device), {}
+    target = Target.from_device(device)
+    outcomes: Outcomes = {}
     for backend in registry.select(None, target.kind.name):
         # `info` has said what the others lack.
         if libraries.own_library(f"_{backend.library}") and backend.version():

@@ -102,8 +102,8 @@ class Backends:
             answers = [self._longest(x, finder.graph, matches) for x in self.serving(finder.kind)]
             if launches := [answer for answer in answers if isinstance(answer, Launch)]:
                 if declined:
-                    why = {"note": declined.reason, "overhead": declined.overhead}
-                    launches = [replace(launch, **why) for launch in launches]
+                    note, overhead = declined.reason, declined.overhead
+                    launches = [replace(x, note=note, overhead=overhead) for x in launches]
                 return Offer(finder.kind, var, matches, launches, is_fallback=bool(declined))
             reason = "; ".join(map(str, answers)) or f"no backend that was named has {finder.kind}"
             least = matches[-1] if matches else None
