@@ -27,7 +27,7 @@ _CAUSAL = {"and_masks", "causal_mask_function"}
 _PACKED = {"packed_sequence_mask_function", "remap_positions_for_packed_sequence"}
 _WINDOW, _CHUNK = "sliding_window_overlay", "chunked_overlay"
 # Tensors that models pass on to any attention, and that eager attention does not read.
-_UNREAD = {"position_ids", "cache_position", "token_type_ids"}
+_UNREAD = {"position_ids", "cache_position", "token_type_ids", "logits_to_keep"}
 # A layer's pages of keys and of values, and the number of its page table.
 _Pages = tuple[torch.Tensor, torch.Tensor, int]
 

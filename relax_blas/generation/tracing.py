@@ -124,11 +124,16 @@ def trace(
 ) -> tuple[tvm.IRModule, Manifest]:
     """The module, and `manifest` with all that describes the module's functions."""
     _prepare_experts(model)
+    # It would print a traceback for each error that is reported here in one line.
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
     try:
         return _traced(model, manifest, weights_file, kv_dtype)
     except ModelError as error:
         kind = model.config.model_type
         raise ModelError(f"the model type {kind} is not supported: {error}") from error
+    finally:
+        logger.disabled = was_disabled
 
 
 def _traced(
