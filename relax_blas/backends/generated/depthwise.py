@@ -11,7 +11,7 @@ from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, ceil_div
 from ...host.arch import ARCHITECTURES
 from ...host.devices import Device
-from ..base import Priority, Support, Verified
+from ..base import Priority, Support, verified_on
 from . import printing
 from .arguments import Fields
 from .compiler import Source
@@ -41,9 +41,7 @@ _MEMBERS = """
 
 class DepthwiseGenerator(Generator[Conv]):
     support = {
-        f"sm_{number}": Support(
-            ("f16", "bf16", "f32"), Verified.HARDWARE if number == 90 else Verified.COMPILED
-        )
+        f"sm_{number}": Support(("f16", "bf16", "f32"), verified_on(number))
         for number in ARCHITECTURES
         if number >= 80
     }

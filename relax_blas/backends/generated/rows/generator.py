@@ -8,7 +8,7 @@ from ....descriptions.rows import Rows
 from ....descriptions.sizes import ceil_div
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
-from ...base import Support, Verified
+from ...base import Support, verified_on
 from .. import printing
 from ..arguments import Fields
 from ..compiler import Source
@@ -53,8 +53,7 @@ _MEMBERS = """
 
 def _support(capability: int) -> Support:
     fp8 = ("e4m3", "e5m2") if capability >= 89 else ()
-    verified = Verified.HARDWARE if capability == 90 else Verified.COMPILED
-    return Support(("f16", "bf16", "f32", "int8", "uint8", *fp8), verified)
+    return Support(("f16", "bf16", "f32", "int8", "uint8", *fp8), verified_on(capability))
 
 
 class RowsGenerator(Generator[Rows]):
