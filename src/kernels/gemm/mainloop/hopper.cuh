@@ -59,19 +59,26 @@ __device__ void AccumulateIntegers(const Tile& tile, int first_row, Pipeline<L>&
   }
 }
 
-// The products of a k-block's scales for one MMA, by its segments and the thread's two rows.
+// A thread's scales for one k-block: of its two rows in each row block, and of each segment.
 template <typename L>
-using Factors = float[L::kMmaN / L::kSegmentN * 2];
-
-template <typename L>
-__device__ void ReadFactors(const Pipeline<L>& pipeline, int row, int column, Factors<L>& factors) {
+struct BlockScales {
+  __device__ void Read(const Pipeline<L>& pipeline, int row) {
+    if constexpr (L::kBlockScaled) {
 #pragma unroll
-  for (int each = 0; each < L::kMmaN / L::kSegmentN * 2; ++each) {
-    const int segment = column / L::kSegmentN + each / 2;
-    factors[each] = pipeline.scales()[row + each % 2 * 8 + ThreadRow()] *
-                    pipeline.scales()[L::kScaleRows + segment];
+      for (int i = 0; i < 2 * L::kRowBlocks; ++i)
+        rows[i] = pipeline.scales()[row + i / 2 * 64 + i % 2 * 8];
+#pragma unroll
+      for (int i = 0; i < L::kSegments; ++i) segments[i] = pipeline.scales()[L::kScaleRows + i];
+    }
   }
-}
+
+  __device__ float Factor(int row_block, int accumulator) const {
+    if constexpr (!L::kBlockScaled) return 1;
+    return rows[2 * row_block + accumulator / 2 % 2] * segments[accumulator / (L::kSegmentN / 2)];
+  }
+
+  float rows[2 * L::kRowBlocks], segments[L::kSegments];
+};
 
 // The descriptor of a K-major operand's stage. It moves along with the pipeline: to derive it from
 // the stage's number takes a chain of slow instructions, for which the tensor cores would wait.
@@ -95,7 +102,8 @@ class StageDescriptor {
 
 // FP8 tensor cores accumulate with 13 fraction bits, so each k-block is promoted: scaled and added
 // in float32. Meanwhile they work for the other warpgroup, but only for as long as one MMA of a
-// k-block takes. So all else is done while the warpgroup's own MMAs run.
+// k-block takes. So all else is done while the warpgroup's own MMAs run, and after the last has
+// been issued: to wait for a load between two of them costs a fifth of the speed.
 template <typename L, typename Issued>
 __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>& pipeline,
                                    Accumulators<L>& accumulators, Issued issued) {
@@ -104,43 +112,50 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
   for (int i = 0; i < L::kRowBlocks * L::kAccumulators; ++i) {
     accumulators[i / L::kAccumulators][i % L::kAccumulators] = 0;
   }
+  // The shuffles keep these in registers. Otherwise special registers are read between the MMAs.
+  const uint32_t lane = __shfl_sync(~0u, threadIdx.x % 32, threadIdx.x);
+  const int own_row = __shfl_sync(~0u, first_row + ThreadRow(), threadIdx.x);
+  pipeline.shared = static_cast<char*>(__cvta_shared_to_generic(
+      __shfl_sync(~0u, uint32_t(__cvta_generic_to_shared(pipeline.shared)), 0)));
   StageDescriptor<L, L::kABytes> a(pipeline.a() + first_row * kLineBytes);
   StageDescriptor<L, L::kBBytes> b(pipeline.b());
+  BlockScales<L> next;
   pipeline.AwaitFull();
+  next.Read(pipeline, own_row);
 #pragma unroll 1
   for (int left = tile.end_k - tile.first_k; left > 0; --left) {
     const int stage = pipeline.stage;
+    const BlockScales<L> scales = next;
 #pragma unroll
     for (int mma = 0; mma < kMmas; ++mma) {
-      const int row = mma / kParts * 64, column = mma % kParts * L::kMmaN;
+      const int row_block = mma / kParts, column = mma % kParts * L::kMmaN;
       float partial[L::kMmaN / 2];
       Fence(partial);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        Issue<typename L::Mma>(a.At(row, step), b.At(column, step), partial, step > 0,
+        Issue<typename L::Mma>(a.At(64 * row_block, step), b.At(column, step), partial, step > 0,
                                std::make_index_sequence<L::kMmaN / 2>());
       }
       cute::warpgroup_commit_batch();
-      Factors<L> factors;
-      if constexpr (L::kBlockScaled) {
-        ReadFactors(pipeline, first_row + row, column, factors);
-        Fence(factors);
-      }
       if (mma == kMmas - 1) {
+        __syncwarp();  // One lane releases the stage and its scales for all.
         pipeline.Advance();
         a.Follow(pipeline), b.Follow(pipeline);
-        left > 1 ? pipeline.AwaitFull() : issued();
-        __syncwarp();  // One lane releases the stage and its scales for all.
+        if (left > 1) {
+          pipeline.AwaitFull();
+          next.Read(pipeline, own_row);
+        } else {
+          issued();
+        }
       }
       cute::warpgroup_wait<0>();
       Fence(partial);
-      if (mma == kMmas - 1) pipeline.Release(stage);
+      if (mma == kMmas - 1) pipeline.Release(stage, lane);
 #pragma unroll
       for (int j = 0; j < L::kMmaN / 2; ++j) {
-        const float factor = L::kBlockScaled ? factors[j / (L::kSegmentN / 2) * 2 + j / 2 % 2] : 1;
-        float& sum = accumulators[mma / kParts][column / 2 + j];
-        sum = fmaf(partial[j], factor, sum);
+        float& sum = accumulators[row_block][column / 2 + j];
+        sum = fmaf(partial[j], scales.Factor(row_block, column / 2 + j), sum);
       }
     }
   }

@@ -59,8 +59,7 @@ struct Pipeline {
   }
 
   // Each consumer warp arrives at every block whose copies land in this stage.
-  __device__ void Release(int index) const {
-    const uint32_t lane = threadIdx.x % 32;
+  __device__ void Release(int index, uint32_t lane = threadIdx.x % 32) const {
     if constexpr (L::kMulticast > 1) {
       if (lane < L::kMulticast) empty(index).ArriveIn(lane);
     } else if (lane == 0) {
