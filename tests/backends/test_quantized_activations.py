@@ -16,7 +16,7 @@ from support.cases.int8 import INT8_CASES
 from support.cuda_emulator import Emulator
 from support.functions import function_of, run
 from support.graphs import Graph, as_list
-from support.platforms import cuda_target
+from support.platforms import cuda_target, with_tactic
 from support.values import E4M3, E5M2
 
 BF16 = "bfloat16"
@@ -110,6 +110,17 @@ def test_codes_and_scales(compute, dtype, per, k):
         lambda x: dict(zip("cs", ops.quantize(x, dtype, per), strict=True)), arrays, symbols
     )
     assert_quantizes(arrays["x"], *compute(mod, arrays, ["rows quantize"]), per)
+
+
+@pytest.mark.parametrize("dtype", ["int8", pytest.param(E4M3, marks=pytest.mark.exhaustive)])
+def test_many_packed_elements_in_a_thread(compute, dtype):
+    arrays = {"x": hard_rows(6, 4104)}
+    arrays["x"][5, 77] = np.nan
+    mod = function_of(lambda x: dict(zip("cs", ops.quantize(x, dtype), strict=True)), arrays)
+    with with_tactic("64 packed per thread", "rows"):
+        codes, scales = compute(mod, arrays, ["rows quantize"])
+    assert_quantizes(arrays["x"][:5], codes[:5], scales[:5], "row")
+    assert np.isnan(scales[5])
 
 
 @pytest.mark.parametrize(("dtype", "per", "k"), [("int8", "row", 1032), (E4M3, 128, 1152)])

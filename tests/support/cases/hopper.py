@@ -89,6 +89,7 @@ TACTICS = {
         "cooperative 256x128 cluster 1x2",
         "cooperative 128x192",
         "cooperative 128x256 cluster 2x1",
+        "cooperative 128x96",
         "streaming 16x64",
     ],
     FP8_BLOCKS: [
