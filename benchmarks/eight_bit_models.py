@@ -66,11 +66,12 @@ def prompt_row(remotes: dict[str, race.Remote]) -> dict:
 def rows() -> Iterator[dict | race.Failure]:
     yield from race.rows(TORCHAO, make=Quantized)
     remotes = {
-        name: race.Remote(Generating, "Llama-3-8B", rounding, 1 << 30)
+        name: race.Remote(Generating, "Llama-3-8B", rounding)
         for name, rounding in (("untuned", "fp8-dynamic"), ("our bf16", None))
     }
     for remote in remotes.values():
         remote.answer()
+        remote("load", 1 << 30)
     yield prompt_row(remotes)
     for remote in remotes.values():
         remote.stop()
