@@ -16,7 +16,7 @@ from relax_blas.generation.quantized.activations import quantize_activations
 from support import checkpoint_formats as formats
 from support import language_models as lm
 from support.models import compile_module
-from support.platforms import cuda_target
+from support.platforms import cuda_target, skip_on_a_gpu_without_fp8
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 IDS = torch.tensor([[5, 9, 200, 17, 33, 8]])
@@ -76,6 +76,8 @@ def rounded(x, activations):
     ],
 )
 def test_a_layer_multiplies_its_codes(target, tmp_path, family, name):
+    if "fp8" in name:
+        skip_on_a_gpu_without_fp8(target)
     model = loaded(tmp_path, family, name)
     quantize_activations(model, cuda_target())
     layer = quantized_layers(model)[0]

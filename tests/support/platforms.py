@@ -116,6 +116,11 @@ def platform_for(backend):
     return Platform(backend, tvm.target.Target.from_device(device), device)
 
 
+def skip_on_a_gpu_without_fp8(target):
+    if target.kind.name == "cuda" and int(target.attrs["arch"][3:].rstrip("af")) < 89:
+        pytest.skip("needs a GPU with FP8")
+
+
 def runs_on(tactic, architecture):
     return architecture == "sm_90" or not tactic.startswith(_HOPPER_TACTICS)
 

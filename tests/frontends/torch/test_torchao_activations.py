@@ -10,7 +10,7 @@ import relax_blas
 from relax_blas.backends import BACKENDS
 from relax_blas.frontends.torch.aten.linear import asked_precision
 from support.models import compile_module, device_of
-from support.platforms import cuda_target
+from support.platforms import cuda_target, skip_on_a_gpu_without_fp8
 
 torchao = pytest.importorskip("torchao.quantization")
 pytestmark = [
@@ -74,6 +74,8 @@ def exact_product(layer, x):
     "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x in RARE)) for x in CONFIGS]
 )
 def test_a_linear_layer_is_compiled_whole(target, reports, name):
+    if "Float8" in CONFIGS[name]:
+        skip_on_a_gpu_without_fp8(target)
     device = str(device_of(target))
     model = quantized(nn.Sequential(nn.Linear(WIDTH, WIDTH)), name, device)
     x = torch.randn(24, WIDTH, device=device).bfloat16()

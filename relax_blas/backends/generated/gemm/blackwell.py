@@ -56,7 +56,7 @@ _TACTICS = {
 _OPERAND_TYPES = {"float8_e4m3fn": "E4m3", "float8_e5m2": "E5m2"}
 _FLOATS = (*HALF, "float32")
 _OPERATORS = ("multiply", "divide", "add")
-_MAX_STEPS = 6  # gemm::kMaxInputs
+_MAX_STEPS = 6  # Within gemm::kMaxInputs.
 # By an input's strides along rows and columns.
 _ACCESSES: dict[tuple[Size, ...], str] = {
     (ZERO, ZERO): "PerBatch",
