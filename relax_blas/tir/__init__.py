@@ -23,6 +23,7 @@ from .kernels import (
     kernel_of,
     scheduled_kernel,
 )
+from .literals import with_exact_doubles
 from .nests import (
     Definition,
     Nest,

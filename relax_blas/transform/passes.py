@@ -23,8 +23,7 @@ from .folding import FOLDS
 from .freezing import hoist_frozen
 from .fusing import fuse, fusions_of
 from .legalized import holds_legalized_matmuls, raise_legalized
-from .lowering import lower
-from .lowering.checks import with_checks
+from .lowering import finish_kernels, lower
 from .packing import mark_packed, pass_packed
 from .planning import Planner
 from .repacking import keep_packed, repack_constants
@@ -111,7 +110,7 @@ class _Options:
         has_threads = has_runtime or any(each.kind == "relax_blas" for each in modules)
         fused, fusions = fuse(lowered, target, has_threads=has_threads)
         report.operations.extend(fusions)
-        result = with_checks(fused, target)
+        result = finish_kernels(fused, target)
         # A Relax module of which nothing is offloaded stays an ordinary one.
         was_legalized = holds_legalized_matmuls(mod)
         is_ours = "external_mods" in result.attrs or was_legalized

@@ -2,6 +2,8 @@
 
 import tvm
 
+from ... import tir
+from .checks import with_checks
 from .layers import LAYERS
 from .primitives import PRIMITIVES
 from .routers import fuse_routers
@@ -18,3 +20,14 @@ def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     # A layer may be lowered to primitives that need lowering in turn.
     mod = PRIMITIVES.apply(LAYERS.apply(mod, target), target)
     return SORTS.apply(fuse_routers(mod, target), target)
+
+
+def finish_kernels(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    """For after fusing, when all kernels have been printed."""
+    mod = with_checks(mod, target)
+    if target.kind.name == "cuda":
+        mod = mod.clone()
+        for name, function in mod.functions_items():
+            if tir.is_kernel(function):
+                mod[name] = tir.with_exact_doubles(function)
+    return mod

@@ -79,7 +79,8 @@ def test_without_a_seed_each_call_and_node_draws_anew(target):
     assert_follows(between, scipy.stats.uniform(-2, 7))
     assert_independent(first, second)
     assert_independent(first, later)
-    assert exact.tolist() == [(splitmix(splitmix(0, 0), 2 * i) >> 11) / 2**53 for i in range(COUNT)]
+    expected = [(splitmix(splitmix(0, 0), 2 * i) >> 11) / 2**53 for i in range(COUNT)]
+    np.testing.assert_array_equal(exact, expected)
 
 
 @pytest.mark.exhaustive
