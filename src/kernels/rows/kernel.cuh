@@ -157,10 +157,14 @@ class Worker {
     for (int i = 0; i < kChunks; ++i) {
 #pragma unroll
       for (int index = kFirst; index < kEnd; ++index) {
-        const bool exists = index < S::kTables ? fragment_.valid[i] : IsRotated(i);
+        // A table's column is clamped. ptxas 13.0 has turned a choice of column 0 there into a
+        // CS2R whose zeros were read before they had arrived.
+        const Column column = index >= S::kTables  ? min(ColumnOf(i), 2 * params_.inner - kWidth)
+                              : fragment_.valid[i] ? ColumnOf(i)
+                                                   : 0;
         const Tensor<C>& tensor = branch_.tensors[index];
-        inputs_[index][i].Load(C::GetSlot(index), Address(index, exists ? ColumnOf(i) : 0),
-                               tensor.outer, tensor.inner);
+        inputs_[index][i].Load(C::GetSlot(index), Address(index, column), tensor.outer,
+                               tensor.inner);
       }
     }
   }
