@@ -341,6 +341,10 @@ class ConvKernel final : public Kernel {
       : conv_(ParseConv(function, kRank)), method_(MethodOf(conv_)), program_(conv_.epilogue) {}
 
   void Run(BoundCall& call) final {
+    int64_t weights = conv_.filters * conv_.channels / conv_.groups;
+    for (const ConvAxis& axis : conv_.axes) weights *= axis.window;
+    if (conv_.packed)
+      MoveToHugePages(conv_.weight.Start(call), ByteCount(conv_.weight.dtype, weights));
     const PhaseAxis images{0, 1, call(conv_.images), 1, call(conv_.images), {{0, 0}}};
     std::vector<PhaseAxis> along[kRank];
     for (int i = 0; i < kRank; ++i) along[i] = PhasesAlong(conv_.axes[i], conv_.transposed, call);

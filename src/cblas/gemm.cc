@@ -269,6 +269,11 @@ class CblasGemm final : public Kernel {
   void Run(BoundCall& call) final {
     const BatchLoop loop(gemm_, call, /*stride_longest_axis=*/false);
     const GemmTasks tasks(gemm_, call, arithmetic_, loop.count());
+    for (const Product& product : gemm_.products) {
+      const Operand& b = product.b.operand;
+      const int64_t bytes = ByteCount(b.dtype, call(product.n) * call(gemm_.k));
+      if (product.b.packed) MoveToHugePages(b.Start(call), bytes);
+    }
     ShareTasks(tasks.count(), tasks.threads(), [&](Tasks& own) {
       GemmWorker worker(gemm_, programs_, arithmetic_, call, loop, tasks);
       for (int64_t index; (index = own.Next()) >= 0;) worker.Run(tasks[index]);
