@@ -15,7 +15,15 @@ def platform(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+def _cases():
+    """The CPU has one kernel for every layer, so a sample serves. A GPU compiles one for each."""
+    for name in LAYERS:
+        is_sample = name in ("qwen3_f32", "window_and_sinks", "fp8", "alibi_narrow_values")
+        yield pytest.param("cpu", name, marks=[] if is_sample else pytest.mark.exhaustive)
+        yield pytest.param("cutlass", name, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("platform", "name"), list(_cases()), indirect=["platform"])
 def test_layers(platform, name):
     layer = LAYERS[name]
     mod = layer.imported()
