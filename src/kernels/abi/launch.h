@@ -7,6 +7,8 @@
 // GPU, which may be a later one that runs an earlier one's code.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/abi/arguments.h"
 #include "kernels/abi/cubin.h"
 
@@ -15,8 +17,13 @@ namespace relax_blas::abi {
 struct Grid {
   dim3 blocks;
   int threads;
-  int shared_bytes = 0;  // At most that of the kernel's first launch.
+  int shared_bytes = 0;
   unsigned cluster = 1;
+  // The kernel's first launch must state the most that a later one takes, if that is more.
+  int most_shared_bytes = 0;
+  // The percentage of an SM's L1 that may be shared memory, or -1 for the driver's choice.
+  // Under overlapping launches no SM drains, and each would keep an earlier kernel's larger share.
+  int carveout = -1;
 };
 
 // Returns null, or what went wrong. The kernel's one parameter is `params`.
@@ -25,22 +32,28 @@ const char* Enqueue(const Call& call, const char* name, const Grid& grid, Params
   constexpr bool kHasAttributes = RELAX_BLAS_CAPABILITY >= 90;
   if (grid.shared_bytes > RELAX_BLAS_SHARED_BYTES) return "it needs too much shared memory";
   if (grid.cluster > 1 && !kHasAttributes) return "clusters need sm_90";
-  cudaLaunchAttribute attributes[2];
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  cudaLaunchAttribute attributes[3];
+  unsigned count = 0;
+  auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[count].id = id;
+    return attributes[count++].val;
+  };
+  add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+      1;
+  if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster, 1, 1};
+  if (grid.carveout >= 0) {
+    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = grid.carveout;
+  }
   const cudaLaunchConfig_t config{grid.blocks,
                                   dim3(grid.threads),
                                   static_cast<size_t>(grid.shared_bytes),
                                   static_cast<cudaStream_t>(call.stream),
                                   attributes,
-                                  !kHasAttributes    ? 0u
-                                  : grid.cluster > 1 ? 2u
-                                                     : 1u};
+                                  kHasAttributes ? count : 0};
   cudaKernel_t kernel;
   void* arguments[] = {&params};
-  cudaError_t error = Prepare<Params>(name, call.device, grid.shared_bytes, kernel);
+  const int granted = std::max(grid.shared_bytes, grid.most_shared_bytes);
+  cudaError_t error = Prepare<Params>(name, call.device, granted, kernel);
   if (!error) error = cudaLaunchKernelExC(&config, kernel, arguments);
   return error ? cudaGetErrorString(error) : nullptr;
 }

@@ -9,13 +9,24 @@
 
 namespace relax_blas::gemm {
 
+// A wave that starts early fills the first SMs to come free with two blocks each, and leaves others
+// idle. From this size on that costs more than the early start saves, so each block takes an SM.
+constexpr int64_t kLeastExclusiveWeights = 32 << 20;
+
 template <typename L>
 const char* Launch(const Problem& given) {
   const abi::Call& call = *given.call;
   Problem problem = given;
   Params<L> params{};
   auto enqueue = [&](int blocks, unsigned cluster = 1) {
-    const abi::Grid grid{dim3(blocks), L::kThreads, L::kSharedBytes, cluster};
+    abi::Grid grid{dim3(blocks), L::kThreads, L::kSharedBytes, cluster};
+    grid.carveout = L::kCarveout;
+    if constexpr (L::kExclusiveBytes > L::kSharedBytes) {
+      grid.most_shared_bytes = L::kExclusiveBytes;
+      if (blocks <= call.sm_count && problem.k * problem.products[0].n >= kLeastExclusiveWeights) {
+        grid.shared_bytes = L::kExclusiveBytes;
+      }
+    }
     return abi::Enqueue(call, "relax_blas_gemm", grid, params);
   };
   if constexpr (L::kMayPad) {

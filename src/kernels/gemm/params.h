@@ -58,6 +58,8 @@ struct BaseLayout : C {
   static constexpr Raster kRaster = Raster::kBands;
   static constexpr bool kIsPersistent = false, kStreamsK = false;
   static constexpr int kSharedBytes = 0;  // Of dynamic shared memory.
+  // So much of it that two blocks cannot share an SM; and `abi::Grid::carveout`.
+  static constexpr int kExclusiveBytes = 0, kCarveout = -1;
   static constexpr int64_t kMaxM = kIsRouted ? 1 << 30 : kMaxExtent;
   using TensorMap = Absent;
 };

@@ -108,6 +108,7 @@ struct HopperLayout : BaseLayout<C> {
   static constexpr int kColumnOffset = kScaleOffset + kScaleSlots * kScaleBytes;
   static constexpr int kBarrierOffset = kColumnOffset + kColumnBytes;
   static constexpr int kSharedBytes = kBarrierOffset + kBarrierBytes;
+  static constexpr int kExclusiveBytes = kStreaming ? 114 * 1024 : 0;
 
   static_assert(kStages >= 2, "the tile does not fit in shared memory");
   static_assert(kABox % 8 == 0 && C::kTileM % kABox == 0 && kBBox % 8 == 0 &&
