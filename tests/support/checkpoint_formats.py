@@ -189,7 +189,8 @@ def save_quantized(model, folder, name):
     path = lm.save(model, folder) / "model.safetensors"
     wide, narrow = safetensors.torch.load(path.read_bytes()), {}
     transposed = {x for x, module in model.named_modules() if type(module).__name__ == "Conv1D"}
-    for key, tensor in wide.items():
+    # safetensors gives them in another order each time, which would change the random codes.
+    for key, tensor in sorted(wide.items()):
         layer, _, last = key.rpartition(".")
         is_linear = last == "weight" and tensor.ndim == 2 and not _NOT_ROUNDED.search(key)
         if name == "mxfp4" and tensor.ndim == 3:
