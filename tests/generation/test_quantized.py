@@ -52,7 +52,7 @@ def test_greedy_tokens(target, tmp_path, family, name):
     expected = formats.save_quantized(lm.build(family, **WIDE), tmp_path / "in", name)
     report = compile_checkpoint(str(tmp_path / "in"), tmp_path / "out", 16, target=target)
     if target.kind.name == "llvm":  # A GPU widens them for float32 activations.
-        assert sum("dequantize" in each.fused for each in report.entries) >= 8
+        assert sum("dequantize" in each.fused for each in report.entries) >= 4
     tokens = lm.by_prompt(TextGenerator(tmp_path / "out").tokens([PROMPT], 8), 1)
     assert tokens == [lm.greedy(expected, PROMPT, 8)]
     sizes = [

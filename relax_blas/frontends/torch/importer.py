@@ -88,9 +88,9 @@ def import_programs(
     programs: Mapping[str, Any],
     as_parameters: bool,
     weights_file: str | os.PathLike[str] | None,
-    sizes: Mapping[str, Mapping[str, int]] | None = None,
+    sizes: Mapping[str, Mapping[str, int | str]] | None = None,
 ) -> tvm.IRModule:
-    """`sizes` fixes some named `Dim`s of a function, so that one program can serve several."""
+    """`sizes` fixes or equates named `Dim`s of a function, so that one program can serve several."""
     from .aten import to_numpy
     from .held import HeldTensors
 
