@@ -90,7 +90,7 @@ def import_programs(
     weights_file: str | os.PathLike[str] | None,
     sizes: Mapping[str, Mapping[str, int | str]] | None = None,
 ) -> tvm.IRModule:
-    """`sizes` fixes or equates named `Dim`s of a function, so that one program can serve several."""
+    """`sizes` fixes or equates named `Dim`s of a function, so one program can serve several."""
     from .aten import to_numpy
     from .held import HeldTensors
 
