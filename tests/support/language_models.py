@@ -46,7 +46,8 @@ _MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 32, "mamba_
 FAMILIES |= {
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 64}
     | {"init_std": 0.3, "is_encoder_decoder": False, "forced_eos_token_id": None},
-    "gemma3n_text": _SHARING | {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0], "laurel_rank": 8},
+    "gemma3n_text": _SHARING
+    | {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0], "laurel_rank": 8},
     "gemma4_text": _SHARING | {"global_head_dim": 32},
     "llama4_text": {"head_dim": 16, "attention_chunk_size": 8, "floor_scale": 4, "attn_scale": 1.0}
     | {
