@@ -36,7 +36,14 @@ from .nests import (
     same_position,
     stores_in,
 )
-from .opaque import call_opaque, cuda_statement, independent, private, while_true
+from .opaque import (
+    call_opaque,
+    cuda_statement,
+    independent,
+    private,
+    while_true,
+    without_scope_pragmas,
+)
 from .operators import composed, decomposed, is_instruction, shuffled
 from .printing import call_expression
 from .scalars import Scalars

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.script.ir_builder import tirx as T
@@ -76,3 +77,13 @@ def cuda_statement(name: str, source: str, *arguments: Buffer | Value) -> None:
     """Emits a call of the device function `name`, which `source` defines. A buffer is a pointer."""
     passed = (x.variable.data if isinstance(x, Buffer) else x for x in arguments)
     emit(tirx.Evaluate(cuda_func_call(name, *passed, source_code=source)))
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def without_scope_pragmas(kernel: tirx.PrimFunc, _mod: object, _context: object) -> tirx.PrimFunc:
+    """TVM's scatters group their statements under a pragma, of which its own codegen then warns."""
+
+    def unwrapped(statement: tirx.AttrStmt) -> Statement:
+        return statement.body if statement.attr_key == "pragma_scope" else statement
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.AttrStmt, unwrapped)))

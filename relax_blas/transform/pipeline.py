@@ -5,6 +5,7 @@ from typing import Any
 import tvm
 
 from ..target_libs import stock_pipeline
+from ..tir import without_scope_pragmas
 from .interfaces import interfaces_of, with_interfaces
 from .passes import Offload
 from .size_classes import with_size_classes
@@ -18,7 +19,8 @@ def blas_pipeline(target: tvm.target.Target | None = None, **options: Any) -> tv
         interfaces = interfaces_of(mod)
         mod = Offload(target, **options)(mod)
         chosen = tvm.target.Target(target or tvm.target.Target.current())
-        return with_interfaces(with_size_classes(stock_pipeline(chosen)(mod)), interfaces)
+        lowered = without_scope_pragmas(stock_pipeline(chosen)(mod))
+        return with_interfaces(with_size_classes(lowered), interfaces)
 
     return run
 
