@@ -23,7 +23,8 @@ from .queries import (
 )
 from .shapes import Dimension, inverse_order, same_size
 
-_COPY = "fresh_copy"
+# The attribute of a kernel that copies a tensor to new memory, and so must never become a view.
+FRESH_COPY = "relax_blas.fresh_copy"
 
 
 class Reindexing(NamedTuple):
@@ -119,7 +120,7 @@ def write_in_place(
     writes: Sequence[Write],
     definition: Definitions = lambda _: None,
     after: Sequence[relax.Expr] = (),
-    name: str = "write",
+    is_fresh: bool = False,
 ) -> list[relax.Expr]:
     """One kernel for writes whose values have one shape. It returns the targets as they then are.
 
@@ -141,7 +142,7 @@ def write_in_place(
 
     call = tir.call_scatter(
         builder.blocks,
-        name,
+        "write",
         stores,
         [as_index(size) for size in shape],
         targets,
@@ -149,7 +150,7 @@ def write_in_place(
         [write.bounds for write in writes],
         [[step.sizes for step in write.route] for write in writes],
         list(after),
-        attrs={ERROR_ATTRIBUTE: INDEX_ERROR},
+        attrs={ERROR_ATTRIBUTE: INDEX_ERROR} | ({FRESH_COPY: True} if is_fresh else {}),
     )
     result = builder.blocks.emit(call)
     if len(writes) == 1:
@@ -162,12 +163,7 @@ def copy_of(builder: Builder, x: relax.Expr) -> relax.Expr:
     shape = shape_of(x)
     sizes = relax.ShapeExpr([as_index(size) for size in shape])
     fresh = builder.emit(relax.op.builtin.alloc_tensor(sizes, dtype_of(x), 0))
-    return write_in_place(builder, [Write(fresh, x, shape)], name=_COPY)[0]
-
-
-def is_copy(call: Any) -> bool:
-    """Whether it calls a kernel that `copy_of` has emitted, or what that has been lowered to."""
-    return str(op_name(call)).startswith("call_tir") and call.args[0].name_hint.startswith(_COPY)
+    return write_in_place(builder, [Write(fresh, x, shape)], is_fresh=True)[0]
 
 
 def same_volume(a: relax.Expr, b: relax.Expr) -> bool:

@@ -23,7 +23,6 @@ from ..ir.queries import (
     op_name,
     values_read,
 )
-from ..ir.writing import is_copy
 from ..matching.effects import MAY_ONLY_RESHAPE, RESHAPES
 from .rules import typed_as
 from .templates import Template, Templates, is_number, tensor_like
@@ -89,8 +88,7 @@ class Staging:
         if (
             isinstance(var, relax.DataflowVar)
             and op_name(call) in MAY_ONLY_RESHAPE
-            and template.is_copy
-            and not is_copy(call)
+            and template.is_view
         ):
             self._view(var, given[0], call)
         elif not is_folded:

@@ -25,6 +25,7 @@ from ..ir.queries import (
     shape_of,
 )
 from ..ir.shapes import is_static
+from ..ir.writing import FRESH_COPY
 from .legalizing import legalized
 
 # A concatenation nests a branch for each, and reading those takes quadratic time.
@@ -38,12 +39,13 @@ class Template(NamedTuple):
     stages: list[Fusion]
     arguments: list[Tensor]
     results: list[Tensor]
+    needs_own_memory: bool = False
 
     @property
-    def is_copy(self) -> bool:
-        """Whether its result is its first argument, element for element."""
+    def is_view(self) -> bool:
+        """Whether its result is its first argument, element for element, and may share that."""
         (store,) = self.stages[0].stores
-        is_alone = len(self.stages) == 1 and self.arguments
+        is_alone = len(self.stages) == 1 and self.arguments and not self.needs_own_memory
         is_whole = is_alone and self.arguments[0].volume == store.tensor.volume
         return bool(is_whole and store.value is load(self.arguments[0], store.address))
 
@@ -122,7 +124,8 @@ class Templates:
             raise Unreadable
         if self._is_for_tvm(call, stages):
             raise Unreadable
-        return Template(stages, list(given.values()), list(results.values()))
+        is_fresh = FRESH_COPY in found[0].attrs
+        return Template(stages, list(given.values()), list(results.values()), is_fresh)
 
     def _is_for_tvm(self, call: relax.Call, stages: list[Fusion]) -> bool:
         """TVM tiles a GPU's matmuls and convolutions in shared memory, which a fusion does not.

@@ -4,6 +4,7 @@ import tvm
 
 from ... import tir
 from .checks import with_checks
+from .copies import COPIES
 from .layers import LAYERS
 from .primitives import PRIMITIVES
 from .routers import fuse_routers
@@ -19,7 +20,7 @@ def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
             raise ValueError(f"{function.attrs[CPU_ONLY]} runs only on the CPU; compile for llvm")
     # A layer may be lowered to primitives that need lowering in turn.
     mod = PRIMITIVES.apply(LAYERS.apply(mod, target), target)
-    return SORTS.apply(fuse_routers(mod, target), target)
+    return COPIES.apply(SORTS.apply(fuse_routers(mod, target), target), target)
 
 
 def finish_kernels(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:

@@ -5,9 +5,10 @@ import pytest
 import tvm
 from tvm import relax
 
-from relax_blas import from_onnx
+from relax_blas import Offload, from_onnx
 from relax_blas.frontends.errors import ModelError
 from support.onnx_nodes import assert_same, by_onnxruntime, model_of
+from support.platforms import cuda_target
 
 INPUTS = {
     "keys": np.ones((2, 4, 3), "float32"),
@@ -42,6 +43,13 @@ def test_only_the_inputs_that_are_named_change(target, in_place):
         assert_same(x.numpy(), expected[position] if name in in_place else INPUTS[name], name=name)
     # The old `values` are read after the write, so only `keys` needs no copy.
     assert (results[0].data_ptr() == given["keys"].data_ptr()) == ("keys" in in_place)
+
+
+def test_a_gpus_write_to_an_input_is_no_fresh_copy():
+    """The two have the same kernel, but only the copy may become a fusion."""
+    model = model_of(WRITES, INPUTS, {"first": [0], "second": [1]}, opset=24)
+    mod = Offload(cuda_target())(from_onnx(model, in_place=["values"]))
+    assert mod["main"].script().split("R.output(")[-2].count("R.call_tir_inplace(") == 1
 
 
 def test_results_share_no_memory_with_inputs_weights_or_each_other(target):

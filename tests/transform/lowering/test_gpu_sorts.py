@@ -116,7 +116,7 @@ def test_a_copy_is_a_fusion_in_memory_of_its_own():
             result = blocks.emit_output(copy_of(Builder(blocks), x))
         blocks.emit_func_output(result)
     (fusion,) = relax_blas.explain(blocks.get(), cuda_target()).operations
-    assert (fusion.kind, fusion.fused) == ("fusion", ("fresh_copy",))
+    assert (fusion.kind, fusion.fused) == ("fusion", ("copy",))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int64", "bool"])

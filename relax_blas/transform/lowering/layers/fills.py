@@ -1,4 +1,4 @@
-"""Makes large fills, and the copies that precede a write, part of the fusions."""
+"""Makes large fills part of the fusions."""
 
 import math
 
@@ -7,10 +7,8 @@ from tvm import relax
 from .... import tir
 from ....descriptions.dtypes import FP8
 from ....ir.queries import compute_dtype, dtype_of, has_shape, op_name, shape_of
-from ....ir.writing import is_copy
 from ...rules import Rewrite
 from ..primitives.kernels import scalar_value
-from ..usage import is_folded
 from .kernels import LAYERS
 
 _LARGEST_CONSTANT = 1 << 20
@@ -26,14 +24,3 @@ def _large_fill(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
     number = tir.const(value, compute_dtype(dtype))
     return rewrite.cast(rewrite.compute("full", shape_of(call), lambda _: number), dtype)
-
-
-@LAYERS.on("call_tir_inplace")
-def _copy(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """On a GPU, where TVM cannot fold a fusion, and would move one element with each thread."""
-    if not is_copy(call) or rewrite.target.kind.name not in ("cuda", "rocm"):
-        return None
-    x = call.args[1].fields[1]
-    if is_folded(rewrite.function, x) or dtype_of(x) in FP8:
-        return None
-    return rewrite.compute(call.args[0].name_hint, shape_of(x), lambda i, x: x(*i), x)
