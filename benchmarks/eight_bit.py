@@ -1,12 +1,10 @@
 """Linear layers with 8-bit activations beside vLLM's kernels, DeepGEMM and cuBLASLt, and models.
 
-`RELAX_BLAS_VLLM_PYTHON` names the Python that has vLLM, if this one has not.
+`$PYTHON_OF_VLLM` names the Python that has vLLM, if this one has not.
 """
 
 import json
-import os
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +18,7 @@ import eight_bit_peers as peers
 from gemms import with_one_output_buffer
 from relax_blas import ops
 from timing import capture, replay_microseconds, take_turns
+from vllm_contender import python_of_vllm
 
 _LINEAR_SIZES = [(16, 6144, 4096), (256, 6144, 4096), (2048, 4096, 4096), (2048, 4096, 14336)]
 _BLOCK_SIZES = [(64, 2048, 7168), (4096, 7168, 2048), (4096, 7168, 16384)]
@@ -68,7 +67,7 @@ def module_of(kind: str, operands: peers.Operands) -> tvm.IRModule:
 
 @contextmanager
 def vllm_process() -> Iterator[Ask]:
-    command = [os.environ.get("RELAX_BLAS_VLLM_PYTHON", sys.executable), peers.__file__]
+    command = [*python_of_vllm(), peers.__file__]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
@@ -78,7 +77,7 @@ def vllm_process() -> Iterator[Ask]:
             for line in process.stdout:
                 if line.startswith("answer "):
                     return float(line.split()[1])
-            raise RuntimeError("vLLM's process has ended; set RELAX_BLAS_VLLM_PYTHON")
+            raise RuntimeError("vLLM's process has ended; set PYTHON_OF_VLLM")
 
         yield ask
 

@@ -1,6 +1,6 @@
 """Times Marlin, vLLM's kernel for 4-bit weights, in a process of its own.
 
-vLLM needs another tvm-ffi than TVM does. `VLLM_PATH` may name the folder in which it is installed.
+vLLM needs another tvm-ffi than TVM does. `$PYTHON_OF_VLLM` may name a Python that has it.
 """
 
 import os
@@ -12,17 +12,17 @@ from functools import partial
 import torch
 
 import sm80_inputs
+from vllm_contender import python_of_vllm
 
 
 class Marlin:
     def __init__(self) -> None:
-        path = {"PYTHONPATH": folder} if (folder := os.environ.get("VLLM_PATH")) else {}
         self._process = subprocess.Popen(
-            [sys.executable, __file__],
+            [*python_of_vllm(), __file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env={**os.environ, **path, "VLLM_NO_USAGE_STATS": "1"},
+            env={**os.environ, "VLLM_NO_USAGE_STATS": "1"},
         )
 
     def microseconds(self, m: int, n: int, k: int) -> float:

@@ -1,11 +1,9 @@
 """A step's write to a paged KV cache and its attention, beside FlashAttention-3 as vLLM runs it.
 
-VLLM_PYTHON names a Python that has vLLM, if this one has not.
+`$PYTHON_OF_VLLM` names a Python that has vLLM, if this one has not.
 """
 
-import os
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
@@ -19,6 +17,7 @@ from paged_steps import PAGE, STEPS, Step, Tensors
 from relax_blas.frontends.torch.aten.paged_attention import paged_attention
 from relax_blas.host.devices import best_target
 from timing import take_turns
+from vllm_contender import python_of_vllm
 
 _PEER, _TURNS = "FlashAttention-3", 15
 # With an FP8 cache the peer also rounds the queries and the probabilities to FP8.
@@ -48,7 +47,7 @@ def compiled(heads: int, kv_heads: int, head_dim: int, cache_dtype: torch.dtype)
 
 class Peer:
     def __init__(self) -> None:
-        command = [os.environ.get("VLLM_PYTHON", sys.executable), paged_steps.__file__]
+        command = [*python_of_vllm(), paged_steps.__file__]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, text=True, **pipes)
 

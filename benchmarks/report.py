@@ -265,6 +265,11 @@ _LAYOUTS = {
     **{name: partial(_kernels, name, titles) for name, titles in _KERNEL_TITLES.items()},
     **{name: partial(_sweep, name) for name in (*SWEEPS, "draw")},
     "rows": _row_kernels,
+    "serving": partial(_beside_peers, "New tokens"),
+    **dict.fromkeys(
+        ["paged-attention", "8-bit", "8-bit-models", "hybrids", "sm80", "sm80-attention"],
+        partial(_beside_peers, "Size"),
+    ),
     **dict.fromkeys(
         ["cpu-models", "cpu-generation", "cpu-torch"], partial(_beside_peers, "Threads")
     ),
@@ -294,18 +299,29 @@ def _overheads(rows: list[dict]) -> str:
     )
 
 
+# For the project's README: what each suite measures, and its strongest peer.
+_HEADLINES = {
+    "forward": ("BERT, ViT, Whisper and Llama, which we tuned for", "torch, with `max-autotune`"),
+    "draw": ("Models drawn at random", "`torch.compile`"),
+    "between": ("Small graphs from between the matmuls", "torch eager or `torch.compile`"),
+    "8-bit": ("Matmuls with FP8 and int8 activations", "vLLM's kernels, DeepGEMM, cuBLASLt"),
+    "serving": ("Generation in bf16: Qwen3-0.6B, Llama-3-8B", "vLLM"),
+    "cpu-models": ("ONNX models on two CPU cores, f32 and int8", "onnxruntime"),
+    "cpu-generation": ("SmolLM2-135M on two CPU cores, 16 to 4 bits", "llama.cpp"),
+}
+
+
 def summary(results: dict) -> str:
-    """The table of whole models in the project's README."""
-    rows = (
-        (name, row)
-        for name in ("forward", "decode", "expert-models", "vision")
-        for row in results[name]["rows"]
-    )
-    cells = (
-        [row["workload"], row["size"], f"{lead(row):.2f}x" + " †" * bool(lacking(name, row))]
-        for name, row in rows
-    )
-    return _table(["Model", "Batch x size", "Our speed"], cells)
+    """The table in the project's README. It counts the rows that have every peer."""
+
+    def cells(name: str) -> list[object]:
+        rows = [row for row in results[name]["rows"] if not lacking(name, row)]
+        if name.startswith("cpu-"):
+            rows = [row for row in rows if row["size"] > 1]
+        leads = list(map(lead, rows))
+        return [*_HEADLINES[name], len(rows), f"{geometric_mean(leads):.2f}x", f"{min(leads):.2f}x"]
+
+    return _table(["Workload", "Peer", "Rows", "Our speed", "Worst"], map(cells, _HEADLINES))
 
 
 def tables(results: dict) -> str:

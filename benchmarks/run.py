@@ -26,12 +26,18 @@ import cpu_generation
 import cpu_models
 import cpu_torch
 import draw
+import eight_bit
+import eight_bit_models
 import gemms
+import hybrids
 import overheads
+import paged_attention
 import quality
 import race
 import report
 import serving
+import sm80
+import sm80_attention
 import sweep
 import transformers_suite
 from relax_blas.backends import BACKENDS
@@ -39,6 +45,13 @@ from suites import PROGRAM_SUITES, SUITES, SWEEPS, label, label_of_row, missing_
 
 _OTHERS = {
     "generation": serving.generation_rows,
+    "serving": serving.rows,
+    "paged-attention": paged_attention.rows,
+    "8-bit": eight_bit.rows,
+    "8-bit-models": eight_bit_models.rows,
+    "hybrids": hybrids.rows,
+    "sm80": sm80.rows,
+    "sm80-attention": sm80_attention.rows,
     "host": serving.host_rows,
     "models": transformers_suite.rows,
     "gpu-overheads": overheads.gpu_rows,

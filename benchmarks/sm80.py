@@ -81,9 +81,13 @@ def _measured() -> Iterator[dict]:
 
 
 def rows() -> Iterator[dict]:
+    return rows_as_sm80(__file__)
+
+
+def rows_as_sm80(script: str) -> Iterator[dict]:
     """From a process of its own, as TVM must be told the architecture before it is imported."""
     environment = {**os.environ, "RELAX_BLAS_RUN_AS": "sm_80"}
-    output = subprocess.check_output([sys.executable, __file__], env=environment, text=True)
+    output = subprocess.check_output([sys.executable, script], env=environment, text=True)
     return map(json.loads, output.splitlines())
 
 

@@ -1,8 +1,6 @@
-"""The prefill rows of the attention suite with sm_80's code, beside torch's FlashAttention-2.
+"""The prefill rows of the attention suite with sm_80's code, beside torch's FlashAttention-2."""
 
-On a later GPU, set RELAX_BLAS_RUN_AS=sm_80.
-"""
-
+import json
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -15,6 +13,7 @@ import relax_blas
 from layers import ATTENTION
 from programs import Program
 from relax_blas.host.devices import best_target
+from sm80 import rows_as_sm80
 from timing import capture, replay_microseconds, take_turns
 
 PREFILL = [program for program in ATTENTION if program.name != "decode"]
@@ -81,4 +80,9 @@ def prepared(program: Program) -> Callable[[], dict]:
 
 
 def rows() -> Iterator[dict]:
-    return (prepared(program)() for program in PREFILL)
+    return rows_as_sm80(__file__)
+
+
+if __name__ == "__main__":
+    for program in PREFILL:
+        print(json.dumps(prepared(program)()), flush=True)

@@ -59,6 +59,10 @@ def seconds_of(load: Load, generate: Callable[[list[list[int]], list[int]], list
     return min(times)
 
 
+def python_of_vllm() -> list[str]:
+    return shlex.split(os.environ.get("PYTHON_OF_VLLM", sys.executable))
+
+
 class Vllm:
     """With its defaults and its random weights, but without prefix caching.
 
@@ -66,8 +70,7 @@ class Vllm:
     """
 
     def __init__(self, folder: str, is_fp8: bool, cache_bytes: int) -> None:
-        python = shlex.split(os.environ.get("PYTHON_OF_VLLM", sys.executable))
-        command = [*python, __file__, folder, "fp8" * is_fp8, str(cache_bytes)]
+        command = [*python_of_vllm(), __file__, folder, "fp8" * is_fp8, str(cache_bytes)]
         self._process = subprocess.Popen(command, stdin=-1, stdout=-1, text=True)
 
     def answer(self) -> float | None:

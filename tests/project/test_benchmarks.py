@@ -4,7 +4,6 @@ import importlib
 import json
 import shutil
 from dataclasses import replace
-from statistics import geometric_mean
 
 import numpy as np
 import pytest
@@ -245,20 +244,7 @@ def test_vit_gives_the_peers_no_mask_to_stumble_on(run):
 
 
 def test_the_readme_has_the_recorded_headline(run):
-    rows = run.report.with_compiled_peer(RECORDED["fused"]["rows"])
-    readme = (ROOT / "README.md").read_text("utf-8")
-    for mode in "untuned", "tuned":
-        assert f"{run.report.mean(rows, mode):.2f}x" in readme
-    attention = run.report.mean_lead("attention", RECORDED["attention"]["rows"], "tuned")
-    assert f"{attention:.2f}x as fast as cuDNN" in readme
-    models = run.report.mean_lead("forward", RECORDED["forward"]["rows"])
-    assert f"Llama) run {models:.2f}x" in readme
-    assert run.report.summary(RECORDED) in readme
-    experts = run.report.mean_lead("experts", RECORDED["experts"]["rows"], "tuned")
-    assert f"{experts:.2f}x the best of torch and Liger" in readme
-    int4 = [row["microseconds"] for row in RECORDED["int4"]["rows"]]
-    lead = geometric_mean(times["Humming"] / times["tuned"] for times in int4)
-    assert f"{lead:.2f}x as fast as Humming" in readme
+    assert run.report.summary(RECORDED) in (ROOT / "README.md").read_text("utf-8")
 
 
 def test_fitting_finds_the_constants_behind_the_times(run):

@@ -84,7 +84,9 @@ inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
 
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __ffs(uint32_t x) { return __builtin_ffs(x); }
-inline int __float2int_rn(float x) { return isnan(x) ? 0 : fmin(fmax(rint(x), -0x1p31), 0x7fffffff); }
+inline int __float2int_rn(float x) {
+  return isnan(x) ? 0 : fmin(fmax(rint(x), -0x1p31), 0x7fffffff);
+}
 inline uint32_t __vmaxu2(uint32_t x, uint32_t y) {
   return (x > y ? x : y) & 0xffff0000 | uint16_t(uint16_t(x) > uint16_t(y) ? x : y);
 }

@@ -141,7 +141,8 @@ __device__ void RunHopper(const Params<L>& params) {
       });
     } else if (L::kBlockScaled && !is_producer) {
       ScaleLoader<L> scales(params, shared);
-      ProduceTiles(params, shared, rank, [&](const Tile& tile, Pipeline<L>&) { scales.Load(tile); });
+      ProduceTiles(params, shared, rank,
+                   [&](const Tile& tile, Pipeline<L>&) { scales.Load(tile); });
       scales.Publish();
     }
     __syncwarp();
