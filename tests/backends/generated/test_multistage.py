@@ -103,7 +103,7 @@ def emulator(tmp_path_factory):
 def test_on_the_emulator(emulator, build, tactic):
     main, graph = emulator.function(module_of(build, m=1), tactic, tf32=True), Graph(m=19)
     outputs = as_list(build(graph))
-    for result, value in zip(main(*graph.inputs, sm_count=5), outputs, strict=True):
+    for result, value in zip(main(*graph.inputs, sm_count=7), outputs, strict=True):
         assert_close(result, value)
     if build is long_k:
         assert emulator.launches[0].blocks > 4, "its tiles were not shared"
