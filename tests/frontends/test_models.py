@@ -52,7 +52,7 @@ BUILDS = [
 def test_every_matmul_is_offloaded_and_the_model_matches_torch(target, name, dtype, dynamic):
     device = device_of(target)
     model, mod = imported(name, dtype, dynamic, device)
-    assert_offloaded(relax_blas.explain(mod, target), models.MATMULS[name])
+    models.assert_model_offloaded(relax_blas.explain(mod, target), name)
     main = compile_module(mod, target)
     for batch, length in [(3, 13), (1, 4)] if dynamic else [(2, 8)]:
         args = models.inputs(name, batch, length, dtype, device)
@@ -88,7 +88,7 @@ def test_what_stays_with_tvm_compiles_for_cuda(monkeypatch, name, dtype):
     monkeypatch.setenv("TVM_CUDA_NVRTC_EXTRA_OPTS", shlex.quote(f"-I{headers}"))
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_90a", "libs": ["cublas"]})
     _, mod = imported(name, dtype, True, "cpu")
-    assert_offloaded(relax_blas.explain(mod, target), models.MATMULS[name])
+    models.assert_model_offloaded(relax_blas.explain(mod, target), name)
     (kernels,) = modules_of_kind("cuda", tvm.compile(mod, target).mod)
     assert nvcc.compile_cuda(kernels.inspect_source("cuda"), "cubin", "sm_90a").startswith(
         b"\x7fELF"

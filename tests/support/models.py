@@ -144,6 +144,13 @@ def assert_offloaded(report, matmuls):
     assert len(report.entries) == matmuls
 
 
+def assert_model_offloaded(report, name):
+    """The CPU convolves ViT's patches directly, where a GPU makes a matmul of them."""
+    direct = [each.backend for each in report.operations if each.kind == "conv"]
+    assert direct in ([], ["cblas"])
+    assert_offloaded(report, MATMULS[name] - len(direct))
+
+
 def fused_attentions(report):
     return sum(each.kind == "attention" and bool(each.backend) for each in report.operations)
 

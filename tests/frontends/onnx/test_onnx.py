@@ -213,7 +213,7 @@ def test_exported_transformers(target, tmp_path, name, dtype, exporter, opset, s
     torch.onnx.export(model, example, path, verbose=False, opset_version=opset, **options)
     mod = from_onnx(path, sizes)
     report = relax_blas.explain(mod, target)
-    assert_offloaded(report, models.MATMULS[name])
+    models.assert_model_offloaded(report, name)
     if target.kind.name == "llvm" or dtype != torch.float32:
         assert models.fused_attentions(report) == models.LAYERS
     args = models.inputs(name, 3, 5)

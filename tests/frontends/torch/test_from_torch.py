@@ -233,7 +233,11 @@ def test_convolution_and_pooling(target, dtype):
         ]
 
     x, w, bias = (torch.randn(shape).to(dtype) for shape in [(2, 4, 6, 6), (4, 4, 3, 3), (4,)])
-    assert_offloaded(relax_blas.explain(check(target, function, x, w, bias), target), 1)
+    report = relax_blas.explain(check(target, function, x, w, bias), target)
+    # Only a GPU makes a matmul of the first.
+    assert_offloaded(report, int(target.kind.name != "llvm"))
+    if target.kind.name == "llvm":
+        assert [each.backend for each in report.operations if each.kind == "conv"] == ["cblas"] * 5
 
 
 def test_output_padding_beyond_a_stride(cpu):

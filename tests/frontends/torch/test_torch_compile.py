@@ -47,7 +47,7 @@ def test_transformers(device, reports, name):
     for batch, length in [(2, 8), (3, 13)] if name == "llama" else [(2, 8)]:
         args = models.inputs(name, batch, length, torch.bfloat16, device)
         assert_as_accurate_as_torch(fast(*args), model, args)
-    assert_offloaded(reports()[0], models.MATMULS[name])
+    models.assert_model_offloaded(reports()[0], name)
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
