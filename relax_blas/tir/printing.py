@@ -124,6 +124,7 @@ class _Printer:
             "add": operator.add,
             "multiply": operator.mul,
             "select": select,
+            "round": partial(intrinsic, "nearbyint"),
             "cast": lambda x: scalars.rounded(x, node.dtype),
         }
         return functions[node.op]

@@ -191,6 +191,10 @@ UNSWEPT = {
         _efficient_attention_forward _flash_attention_forward _scaled_dot_product_cudnn_attention
         _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
     """,
+    "is a part of whole models, in other suites": """
+        out_dtype blockwise_fp8_gemm fake_quantize paged_attention
+        linear_attention packed_linear_attention packed_convolution recurrent
+    """,
     "takes weights that are packed for one device or one checkpoint": """
         _weight_int4pack_mm _weight_int4pack_mm_for_cpu _scaled_grouped_mm dequantize
     """,
@@ -220,7 +224,7 @@ def test_the_sweep_calls_every_operator_that_the_frontend_registers(run):
     assert len(set(map(str, programs))) == len(programs)
     # An operator in place, such as `copy_`, reaches the frontend without its underscore.
     called |= {name.removesuffix("_") for name in called}
-    registered = {name.split(".")[1] for name in LOWERINGS}
+    registered = {name.split(".")[:2][-1] for name in LOWERINGS}
     assert registered - called - set(" ".join(UNSWEPT.values()).split()) == set()
 
 

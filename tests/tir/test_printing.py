@@ -6,7 +6,14 @@ from scipy import special
 from tvm import relax
 
 from relax_blas import tir
-from relax_blas.descriptions.expressions import OPERATORS, Pairing, constant, load, node
+from relax_blas.descriptions.expressions import (
+    INTEGER_ARITHMETIC,
+    OPERATORS,
+    Pairing,
+    constant,
+    load,
+    node,
+)
 from support.functions import normal, run, without_libs
 from support.platforms import cuda_target, modules_of_kind
 
@@ -35,6 +42,7 @@ def graphs(half, x, row, table, ids):
         **{name: x.then(name, value=0.5) for name in ("layer_norm", "rms_norm")},
         "safe_softmax": hidden.then("safe_softmax"),
         "cast": x.then("cast", dtype="bfloat16"),
+        "round": x.then("round").then("add", constant(0.5)).then("round"),
         "gather": node("load_index", operand=ids).then("gather", operand=table),
         "halves": rotated(HALVES),
         "neighbours": rotated(NEIGHBOURS),
@@ -73,6 +81,7 @@ def references(half, x, row, table, ids):
         "rms_norm": norm(x),
         "safe_softmax": 0,
         "cast": x.astype("bfloat16").astype(float),
+        "round": np.round(np.round(x) + 0.5),
         "gather": np.take_along_axis(table, ids.astype(int), -1),
         "halves": rotated([4, 5, 6, 7, 0, 1, 2, 3], np.repeat([-1, 1], 4)),
         "neighbours": rotated([1, 0, 3, 2, 5, 4, 7, 6], np.tile([1, -1], 4)),
@@ -86,7 +95,8 @@ def module(kind, together):
     whole = stores[0]
     for store in stores[1:]:
         whole = whole.then("first", store)
-    assert {x.op for x in whole.nodes} == set(OPERATORS) - {"input"}
+    # Those are for the accumulators of a GEMM.
+    assert {x.op for x in whole.nodes} == set(OPERATORS) - {"input", *INTEGER_ARITHMETIC}
     blocks = relax.BlockBuilder()
     with blocks.function("main", given):
         calls = [
