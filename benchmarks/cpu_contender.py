@@ -45,12 +45,11 @@ def _onnxruntime(path: str, feed: str, threads: int) -> Iterator[Turn]:
 
 
 def _library(path: str, feed: str, _threads: int) -> Iterator[Turn]:
-    import tvm
+    from relax_blas import load
 
     yield
-    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"]
-    inputs = list(np.load(feed).values())
-    yield _repeated(lambda: main(*map(tvm.runtime.tensor, inputs)).numpy())
+    model, inputs = load(path), dict(np.load(feed))
+    yield _repeated(lambda: next(iter(model(**inputs).values())))
 
 
 def _llama_cpp(path: str, prompt: str, threads: int) -> Iterator[Turn]:
