@@ -45,6 +45,8 @@ def _onnxruntime(path: str, feed: str, threads: int) -> Iterator[Turn]:
 
 
 def _library(path: str, feed: str, _threads: int) -> Iterator[Turn]:
+    import tvm  # noqa: F401  (`load` would import it later.)
+
     from relax_blas import load
 
     yield
