@@ -17,9 +17,9 @@ from .values import Value, Variable, alike, dtype_of, is_static, is_symbol, like
 
 Kernel = Any
 # The attributes of a kernel that TVM fuses with nothing: 8 is `OpPatternKind.kOpaque`.
-_OPAQUE = {"op_pattern": 8}
+OPAQUE = {"op_pattern": 8}
 _IS_SCHEDULED = "tirx.is_scheduled"
-_SCHEDULED = {**_OPAQUE, _IS_SCHEDULED: True}
+SCHEDULED = {**OPAQUE, _IS_SCHEDULED: True}
 
 
 def is_kernel(function: Any) -> bool:
@@ -62,7 +62,7 @@ def call_scheduled(
         return te.extern(shapes, tensors, statement, name, dtypes)
 
     shapes = [[alike(size)[0] for size in shape] for shape, _ in outputs]
-    return call(blocks, name, definition, list(inputs), shapes, *sizes, attrs=_SCHEDULED)
+    return call(blocks, name, definition, list(inputs), shapes, *sizes, attrs=SCHEDULED)
 
 
 def scheduled_kernel(
@@ -72,21 +72,28 @@ def scheduled_kernel(
 
     Its parameters are the counters, the first `inputs` buffers, those symbols, and the rest.
     """
-
-    def declared(kind: relax.TensorType) -> Variable:
-        shape = [x if is_static(x) else symbol("n") for x in kind.shape.values]
-        return tirx.decl_buffer(shape, kind.dtype)
-
-    def whole() -> None:
-        with serial(1):  # A builder records one statement.
-            body(buffers, *leading)
-
     leading, buffers = [symbol("counter") for _ in range(counters)], list(map(declared, types))
-    statement = root_block(recorded(whole).body)
+    statement = root_block(statement_of(body, buffers, *leading))
     symbols = list(tirx.analysis.undefined_vars(statement, [*leading, *buffers]))
     kernel = tirx.PrimFunc([*leading, *buffers[:inputs], *symbols, *buffers[inputs:]], statement)
     kernel = substitute(kernel, {x: symbol(x.name, dtype_of(x)) for x in symbols})
-    return kernel.with_attrs({**_SCHEDULED, "tirx.noalias": True, "s_tir": True}), symbols
+    return kernel.with_attrs({**SCHEDULED, "tirx.noalias": True, "s_tir": True}), symbols
+
+
+def declared(ty: relax.TensorType) -> Variable:
+    """A kernel's parameter for such a tensor, with a new variable for each symbolic size."""
+    shape = [size if is_static(size) else symbol("n") for size in ty.shape.values]
+    return tirx.decl_buffer(shape, ty.dtype)
+
+
+def statement_of(body: Callable[..., None], *arguments: object) -> Statement:
+    """All that `body(*arguments)` emits."""
+
+    def whole() -> None:
+        with serial(1):  # A builder records one statement.
+            body(*arguments)
+
+    return recorded(whole).body
 
 
 def call_scatter(
@@ -129,7 +136,7 @@ def call_scatter(
     carrier, arguments, _ = relax.utils.gen_call_tir_inputs(definition, shape, targets, *args)
     body = tvm_ffi.structural_map(carrier.body, (s_tir.SBlock, with_stores))
     kernel = tirx.PrimFunc(carrier.params[:-1], body, attrs=carrier.attrs)
-    added = blocks.add_func(kernel.without_attr("tirx.noalias").with_attrs(_OPAQUE | attrs), name)
+    added = blocks.add_func(kernel.without_attr("tirx.noalias").with_attrs(OPAQUE | attrs), name)
     places, types = list(range(len(targets))), [x.ty for x in targets]
     return relax.op.call_tir_inplace(added, relax.Tuple(arguments), places, types)
 

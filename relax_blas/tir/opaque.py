@@ -9,9 +9,9 @@ from tvm import relax, s_tir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.script.ir_builder import tirx as T
 
-from .kernels import root_block
-from .statements import Buffer, Statement, emit, recorded, serial
-from .values import Value, Variable, alike, is_static, symbol
+from .kernels import OPAQUE, SCHEDULED, declared, root_block, statement_of
+from .statements import Buffer, Statement, emit
+from .values import Value, alike, symbol
 
 
 def call_opaque(
@@ -28,11 +28,10 @@ def call_opaque(
     """
     types = [inputs[x].ty if isinstance(x, int) else x for x in results]
     fresh = [x for x in results if not isinstance(x, int)]
-    parameters = list(map(_declared, [*(x.ty for x in inputs), *fresh]))
-    statement = root_block(_statement(body, list(map(Buffer, parameters))))
-    # 8 is `OpPatternKind.kOpaque`, with which TVM fuses nothing.
-    attributes = {"op_pattern": 8, "s_tir": True, "relax_blas.opaque": True}
-    attributes |= {"tirx.is_scheduled": True} if is_scheduled else {}
+    parameters = list(map(declared, [*(x.ty for x in inputs), *fresh]))
+    statement = root_block(statement_of(body, list(map(Buffer, parameters))))
+    attributes: dict[str, int] = {"s_tir": True, "relax_blas.opaque": True}
+    attributes |= SCHEDULED if is_scheduled else OPAQUE
     kernel = tirx.PrimFunc(parameters, statement).with_attrs(attributes)
     added = blocks.add_func(kernel, name)
     if len(fresh) == len(results):
@@ -41,24 +40,11 @@ def call_opaque(
     return relax.op.call_tir_inplace(added, relax.Tuple(inputs), places, types)
 
 
-def _declared(ty: relax.TensorType) -> Variable:
-    shape = [size if is_static(size) else symbol("n") for size in ty.shape.values]
-    return tirx.decl_buffer(shape, ty.dtype)
-
-
-def _statement(body: Callable[..., None], *arguments: object) -> Statement:
-    def whole() -> None:
-        with serial(1):  # A builder records one statement.
-            body(*arguments)
-
-    return recorded(whole).body
-
-
 def independent(count: Value, body: Callable[[Value], None]) -> None:
     """Emits `body(i)` for each i below `count`, in a loop that a scheduler may give to threads."""
     (count,), index, counter = alike(count), symbol("index"), symbol("counter")
     axis = tirx.IterVar(tvm.ir.Range(*alike(0, count)), index, tirx.IterVar.DataPar)
-    block = s_tir.SBlock([axis], [], [], "independent", _statement(body, index))
+    block = s_tir.SBlock([axis], [], [], "independent", statement_of(body, index))
     realized = s_tir.SBlockRealize([counter], True, block)
     emit(tirx.For(counter, *alike(0, count), tirx.ForKind.SERIAL, realized))
 

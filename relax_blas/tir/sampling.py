@@ -1,13 +1,11 @@
 """The kernel that samples tokens on CUDA: a shell for src/kernels/sampling/sample.cuh."""
 
-from typing import Any
-
 from tvm import tirx
-from tvm.backend.cuda.op import cuda_func_call
 
 from ..host.libraries import installed
-from .kernels import Kernel, root_block
-from .statements import emit, grid, recorded
+from .kernels import SCHEDULED, Kernel, root_block
+from .opaque import cuda_statement
+from .statements import Buffer, grid, recorded
 from .values import const, symbol
 
 _THREADS = 1024
@@ -40,9 +38,8 @@ def sampling_kernel(name: str, vocabulary: int, dtype: str, row_words: int) -> K
 
     def body() -> None:
         with grid(rows, _THREADS) as (block, _):
-            arguments: list[Any] = [*(x.data for x in buffers), vocabulary, block.astype("int32")]
-            source = sampling_source(dtype)
-            emit(tirx.Evaluate(cuda_func_call("relax_blas_sample", *arguments, source_code=source)))
+            arguments = [*map(Buffer, buffers), vocabulary, block.astype("int32")]
+            cuda_statement("relax_blas_sample", sampling_source(dtype), *arguments)
 
-    attributes = {"global_symbol": name, "tirx.is_scheduled": True, "op_pattern": 8, "s_tir": True}
+    attributes = {**SCHEDULED, "global_symbol": name, "s_tir": True}
     return tirx.PrimFunc(buffers, root_block(recorded(body))).with_attrs(attributes)
