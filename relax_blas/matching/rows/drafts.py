@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from tvm import relax
 
 from ...descriptions.dtypes import HALF, is_exact_upcast
-from ...descriptions.expressions import ARITHMETIC, NORMS, Expr, constant, load
+from ...descriptions.expressions import NORMS, Expr, constant, load
 from ...descriptions.sizes import ONE, ZERO
 from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
@@ -49,11 +49,6 @@ class Draft:
     @property
     def norm(self) -> Expr[Term] | None:
         return self.function.find(*NORMS)
-
-    @property
-    def has_producers(self) -> bool:
-        """Whether it computes what its norm reads, such as a residual sum."""
-        return bool(self.norm and any(x.op in ARITHMETIC for x in self.norm.nodes))
 
     @property
     def column_axes(self) -> list[int]:

@@ -50,11 +50,6 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()));
   }
 
-  // The same as an extra arrival, which `Init` does not count.
-  __device__ void ExpectCopies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()));
-  }
-
   __device__ uint32_t address() const { return SharedAddress(&state_); }
 
  private:

@@ -62,13 +62,11 @@ class ScaleLoader {
 #pragma unroll 1
     for (int block = tile.first_k; block < tile.end_k; block += L::kScaleGroup) {
       const ScaleCopier<L> copier(params_, tile, ahead_, block, Own() % L::kScaleGroup);
-#ifndef NOCOPY
       if (copier.HasBlock()) {
         if (first < L::kSegments) copier.CopySegment(first);
 #pragma unroll 4
         for (int line = first; line < rows; line += kStep) copier.CopyRow(line, tile.row + line);
       }
-#endif
       Publish();
       unpublished_ = min(L::kScaleGroup, tile.end_k - block);
       ahead_.Skip(unpublished_);
