@@ -6,8 +6,6 @@
 
 namespace relax_blas {
 
-inline bool IsByte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
-
 // The floats that `PackFloats` writes at most.
 inline int64_t PackedSize(const Weights& b, int64_t columns, int64_t channels) {
   return RoundUp(columns, Simd().tile_columns) * b.taps * channels;

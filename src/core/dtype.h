@@ -25,6 +25,7 @@ enum class DType : int {
 };
 
 constexpr bool IsNibble(DType dtype) { return dtype >= DType::kUInt4; }
+constexpr bool IsByte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
 
 constexpr int ItemSize(DType dtype) {
   switch (dtype) {

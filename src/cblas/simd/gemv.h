@@ -10,8 +10,6 @@
 namespace relax_blas::simd {
 namespace {
 
-constexpr bool IsByte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
-
 constexpr int PartsOf(DType dtype) {
   return IsNibble(dtype) ? 8 : IsByte(dtype) ? 4 : dtype == DType::kBFloat16 ? 2 : 1;
 }
