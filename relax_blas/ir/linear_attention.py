@@ -105,7 +105,9 @@ class LinearAttention(Composite):
             walk = partial(self._walk, x, output, final, columns)
             spread(math.prod(shape), lambda i: walk(*tir.unflatten(i, shape)))
 
-        results = builder.blocks.emit(self.launch(builder, "scan", kernel, x, [], is_scheduled))
+        # The composite's own kernel is still in the module when the scheduled one is added.
+        name = "scan" if is_scheduled else "body"
+        results = builder.blocks.emit(self.launch(builder, name, kernel, x, [], is_scheduled))
         output, state = (builder.blocks.emit(results[i]) for i in range(2))
         return relax.Tuple([builder.cast(output, dtype), state])
 
