@@ -18,7 +18,7 @@ from .dtypes import BYTES, itemsize
 from .gemm import Gemm
 from .operands import Operand
 from .signature import Argument, Description
-from .sizes import ONE, Size
+from .sizes import ONE, Size, ceil_div
 
 _COLUMNS = 16
 # The runtime spreads smaller groups of filters over the lanes instead.
@@ -42,10 +42,10 @@ class Panels:
         (groups, columns, *taps, channels), word = self.shape, 4 // itemsize(self.dtype)
         return (
             groups,
-            -(-columns // _COLUMNS),
+            ceil_div(columns, _COLUMNS),
             _COLUMNS,
             math.prod(taps),
-            -(-channels // word),
+            ceil_div(channels, word),
             word,
         )
 

@@ -78,3 +78,8 @@ class Symbol:
 
 def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
+
+
+def next_power_of_two(wanted: float) -> int:
+    """The first that is not below `wanted`."""
+    return 1 << (max(1, math.ceil(wanted)) - 1).bit_length()

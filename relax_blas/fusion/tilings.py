@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..descriptions.dtypes import itemsize
+from ..descriptions.sizes import next_power_of_two
 from .frames import Fusion
 from .grouping import Machine
 from .indices import Index, Node, ceil_div, flattened, new_axis, unflattened, volume
@@ -69,7 +70,7 @@ class Tiling:
 
 def _power_of_two(wanted: float, least: int, most: int) -> int:
     """The first that is not below `wanted`, within bounds."""
-    return max(least, min(most, 1 << (max(1, math.ceil(wanted)) - 1).bit_length()))
+    return max(least, min(most, next_power_of_two(wanted)))
 
 
 def _vector(fusion: Fusion, axes: Sequence[Node]) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 from tvm.runtime import Tensor
 
+from ..descriptions.sizes import ceil_div
 from .requests import Request
 from .runtime import CompiledModel, Pinned
 from .sampling import Logprobs, Sampled, exponent_scale, min_p_gap
@@ -44,7 +45,7 @@ def row_of(
         row["min_p_gap"] = min_p_gap(settings)
         row["top_k"] = settings.top_k if settings.top_k < vocabulary else 0
     if settings.repetition_penalty != 1:
-        seen = np.zeros(-(-vocabulary // 32) * 32, bool)
+        seen = np.zeros(ceil_div(vocabulary, 32) * 32, bool)
         seen[request.tokens] = True
         row["seen"] = place("seen", np.packbits(seen, bitorder="little"))
         row["penalty"] = min(settings.repetition_penalty, 1e38)

@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm.runtime import Tensor
 
-from ..descriptions.sizes import ceil_div
+from ..descriptions.sizes import ceil_div, next_power_of_two
 from .device_sampler import ROW_WORDS, DeviceSampler
 from .engine import CacheCannotGrowError
 from .folder import MAX_SEQUENCES, SHORT_STEP, StepShape, step_inputs
@@ -31,7 +31,7 @@ _ALIGNMENT = 16
 def _bucket(count: int) -> int:
     """The size to which a CUDA graph's tokens or sequences are padded."""
     if count <= 64:
-        return 1 << (count - 1).bit_length()
+        return next_power_of_two(count)
     unit = 32 if count <= 256 else 64
     return ceil_div(count, unit) * unit
 
@@ -150,7 +150,7 @@ class PagedRunner:
         if tokens <= (sequences if self._manifest.states else _MOST_GRAPH_TOKENS):
             tokens = min(_bucket(tokens), self.limits.step_tokens)
             sequences = _bucket(sequences)
-        width = 1 << (width - 1).bit_length()
+        width = next_power_of_two(width)
         width = max(width, _LEAST_WIDTH) if self._manifest.fuses_attention else width
         return StepShape(tokens, sequences, min(width, self._most_width))
 

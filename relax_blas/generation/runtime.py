@@ -14,6 +14,7 @@ from cuda.bindings.driver import CUevent_flags, CUstreamCaptureMode
 from tvm import relax
 from tvm.runtime import Tensor
 
+from ..descriptions.sizes import next_power_of_two
 from ..frontends.errors import ModelError, first_line
 from ..host.devices import DriverError, ask_driver
 from ..host.libraries import load_binary
@@ -48,7 +49,7 @@ class Scratch:
         index, self._count = self._count, self._count + 1
         if index == len(self.blocks) or self.blocks[index].shape[0] < size:
             # Powers of two keep a slowly rising size from replacing the block at every step.
-            block = tvm.runtime.empty([1 << (size - 1).bit_length()], "uint8", self._device)
+            block = tvm.runtime.empty([next_power_of_two(size)], "uint8", self._device)
             self.blocks[index : index + 1] = [block]
         return self.blocks[index]
 

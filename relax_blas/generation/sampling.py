@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from ..descriptions.sizes import ceil_div
 from .scheduler import Step
 from .settings import Settings
 
@@ -111,7 +112,7 @@ def _top(x: np.ndarray, count: int) -> np.ndarray:
 
 
 def draw(x: np.ndarray, settings: Settings, key: int, position: int) -> int:
-    chunks = np.zeros((-(-len(x) // CHUNK), CHUNK), "float32")
+    chunks = np.zeros((ceil_div(len(x), CHUNK), CHUNK), "float32")
     weights, largest = chunks.reshape(-1)[: len(x)], x.max()
     np.exp2((x - largest) * np.float32(exponent_scale(settings)), out=weights)
     if settings.top_k:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from ..descriptions.sizes import ceil_div
 from ..frontends.errors import first_line
 from .folder import Manifest
 
@@ -19,7 +20,7 @@ class Constraint:
     """The state of one reply. It copies its schema's matcher only once it runs."""
 
     def __init__(self, prototype: Any, vocabulary: int) -> None:
-        self._prototype, self._words = prototype, (vocabulary + 31) // 32
+        self._prototype, self._words = prototype, ceil_div(vocabulary, 32)
 
     @cached_property
     def _matcher(self) -> Any:

@@ -10,6 +10,7 @@ from tvm import relax
 
 from ... import tir
 from ...descriptions.dtypes import itemsize
+from ...descriptions.sizes import next_power_of_two
 from ...ir.queries import dtype_of, is_integer, shape_of
 from ..rules import Rewrite
 
@@ -56,10 +57,6 @@ def sorted_on_gpu(
     return given
 
 
-def _power_of_two(wanted: float) -> int:
-    return 1 << (max(1, math.ceil(wanted)) - 1).bit_length()
-
-
 @dataclass(frozen=True)
 class _Tiles:
     """A block sorts `abreast` tiles of `length` elements, which are sorted as signed words.
@@ -80,10 +77,10 @@ class _Tiles:
         words = {4: ("int64",), 8: ("int64", "int32")}.get(itemsize(dtype), ("int32",))
         tile = _SYMBOLIC_TILE
         if isinstance(length, int):
-            tile = min(max(_power_of_two(length), _HELD), _LONGEST_TILE)
+            tile = min(max(next_power_of_two(length), _HELD), _LONGEST_TILE)
         lines = math.prod(n if isinstance(n, int) else 64 for n in (outers, inners))
-        most = _SHARED_BYTES // _power_of_two(sum(map(itemsize, words))) // tile
-        abreast = max(min(most, _power_of_two(lines / _ENOUGH_BLOCKS)), 32 * _HELD // tile, 1)
+        most = _SHARED_BYTES // next_power_of_two(sum(map(itemsize, words))) // tile
+        abreast = max(min(most, next_power_of_two(lines / _ENOUGH_BLOCKS)), 32 * _HELD // tile, 1)
         return _Tiles(tile, abreast, words, descends, not isinstance(inners, int) or inners > 1)
 
     def _split(self, number: Any, count: int) -> tuple[Any, Any]:

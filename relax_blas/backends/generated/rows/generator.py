@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....descriptions.dtypes import itemsize
 from ....descriptions.expressions import ARITHMETIC, INPUT
 from ....descriptions.rows import Rows
-from ....descriptions.sizes import ceil_div
+from ....descriptions.sizes import ceil_div, next_power_of_two
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
 from ...base import Support, verified_on
@@ -224,7 +224,7 @@ def _axis_count(rows: Rows) -> int:
 
 
 def _team_size(wanted: int) -> int:
-    return ceil_div(wanted, 32) * 32 if wanted > 32 else 1 << (wanted - 1).bit_length()
+    return ceil_div(wanted, 32) * 32 if wanted > 32 else next_power_of_two(wanted)
 
 
 def _is_long(rows: Rows, elements: int) -> bool:
