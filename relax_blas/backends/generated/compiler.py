@@ -21,7 +21,8 @@ from ...host import arch, libraries
 from ...host.cache import entry_lock, entry_path, publish, read_sealed, sealed, trim
 from ...host.devices import assembled_for
 
-_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
+# -O is for the host code alone, which only fills in a launch's parameters.
+_FLAGS = ("-std=c++17", "-O1", "-DNDEBUG", "--expt-relaxed-constexpr")
 _LINK_FLAGS = ("-shared", "-cudart=none", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=-s")
 
 

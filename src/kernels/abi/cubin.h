@@ -6,9 +6,9 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <pthread.h>
 
 #include <cstdint>
-#include <mutex>
 
 asm(".pushsection .rodata; .balign 16; relax_blas_cubin: .incbin \"kernel.cubin\"; .popsection");
 extern "C" __attribute__((visibility("hidden"))) const char relax_blas_cubin[];
@@ -18,11 +18,12 @@ namespace relax_blas::abi {
 // Loads the kernel on first use, and grants it its shared memory on each device.
 template <typename Params>
 cudaError_t Prepare(const char* name, int device, int shared_bytes, cudaKernel_t& kernel) {
-  static std::mutex mutex;
+  // <mutex> would take a tenth of a kernel's compile time.
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
   static cudaKernel_t loaded = nullptr;
   static uint64_t prepared_devices = 0;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  std::lock_guard lock(mutex);
+  pthread_mutex_lock(&mutex);
   cudaError_t error = cudaSuccess;
   if (!loaded) {
     cudaLibrary_t library;
@@ -35,6 +36,7 @@ cudaError_t Prepare(const char* name, int device, int shared_bytes, cudaKernel_t
     if (!error) prepared_devices |= bit;
   }
   kernel = loaded;
+  pthread_mutex_unlock(&mutex);
   return error;
 }
 
