@@ -41,7 +41,7 @@ GENERATED = [("Llama-3.2-1B", None), ("Llama-3-8B", None), ("Llama-3-8B", "int4"
 GENERATED += [("Qwen3.5-2B", None)]
 BESIDE_VLLM = [("Qwen3-0.6B", None), ("Llama-3-8B", None), ("Llama-3-8B", "fp8-dynamic")]
 _PROMPT, _NEW_TOKENS, _DEVICE = 128, 256, "cuda"
-# Enough for the largest load, and little enough for both contenders to share an H100.
+# Both contenders then fit on one H100. The loads of 256 requests outgrow it with Llama-3-8B.
 CACHE_BYTES = 22 << 30
 _CHAT_TOKENS, _TURN_TOKENS = 2000, 40
 

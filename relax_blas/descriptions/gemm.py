@@ -143,6 +143,8 @@ class Gemm(Description):
         steps = super().row_steps
         if self.routing:  # Each expert gets only a share of the rows.
             return tuple(m * max(1, self.batch[0].factor // 4) for m in steps)
+        if self._has_large_weights:  # A tile too tall or too few tiles cost it up to a third.
+            steps = tuple(sorted((*steps, 128, 192, 512)))
         if self.is_weight_only:
             return (8, *steps)
         return (FEWEST_ROWS, *steps) if self.has_large_halves else steps
@@ -150,8 +152,11 @@ class Gemm(Description):
     @property
     def has_large_halves(self) -> bool:
         """Whether reading the weights, of f16 or bf16, takes several times as long as a launch."""
-        count = sum(product.n.factor for product in self.products) * self.k.factor
-        return self.products[0].b.dtype in HALF and count >= 12 << 20
+        return self.products[0].b.dtype in HALF and self._has_large_weights
+
+    @property
+    def _has_large_weights(self) -> bool:
+        return sum(product.n.factor for product in self.products) * self.k.factor >= 12 << 20
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

@@ -16,6 +16,8 @@ from .pages import PagePool, page_hash
 
 # In place of a page that has left its layers' window.
 _RELEASED = -1
+# The share of the running sequences that may wait for a page.
+_MOST_STALLED = 0.25
 
 
 class Group(NamedTuple):
@@ -88,9 +90,10 @@ class Step(Generic[Scheduled]):
 
 
 class Scheduler(Generic[Scheduled]):
-    """Running sequences come first, oldest first. When pages run out, the youngest is preempted.
+    """Running sequences come first, oldest first. One that gets no page stalls until another ends.
 
-    It waits again, and later recomputes whatever of its tokens is no longer cached.
+    If too many stall, the youngest is preempted. It waits again, and later recomputes whatever of
+    its tokens is no longer cached.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -106,8 +109,12 @@ class Scheduler(Generic[Scheduled]):
         self._added = self._turn = 0
 
     def add(self, sequences: Iterable[Scheduled]) -> None:
-        """Sequences that are added together take turns with those that wait already."""
-        for turn, sequence in enumerate(sequences, self._turn):
+        """Sequences that are added together take turns with those that wait already.
+
+        Those that may run longest go first, so that none is left to finish in a batch of its own.
+        """
+        longest_first = sorted(sequences, key=lambda x: x.length - x.final_length)
+        for turn, sequence in enumerate(longest_first, self._turn):
             self._added += 1
             sequence.priority = turn, self._added
             self._wait(sequence)
@@ -134,10 +141,12 @@ class Scheduler(Generic[Scheduled]):
             if wanted > 1 or not sequence.computed % size:
                 # Each later sequence keeps room for one token.
                 wanted = min(wanted, room - len(step.ids) - (len(running) - row - 1))
-                if not (wanted := self._reserve(sequence, wanted)):
-                    self._preempt(running.pop())
-                    continue
-            self._append(step, sequence, wanted)
+                wanted = self._reserve(sequence, wanted)
+            if wanted:
+                self._append(step, sequence, wanted)
+            elif row + 1 - len(step.sequences) > _MOST_STALLED * len(running):
+                self._preempt(running.pop())
+                continue
             row += 1
         while len(running) >= count and len(step.ids) < room and (new := self._admit()):
             step.admitted.append(new)

@@ -137,6 +137,28 @@ def test_a_long_prompt_goes_in_chunks_beside_a_decoding_sequence():
     assert [step.counts for step in device.steps[:4]] == [[1, 15], [1, 15], [1, 10], [1]]
 
 
+def _endless(length, count, how_many):
+    """Sequences that no end token cuts short."""
+    prompts = ([n] * length for n in range(1, 999))
+    fitting = (x for x in prompts if END not in alone(x, count))
+    return [Sequence(next(fitting), count) for _ in range(how_many)]
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_sequence_without_a_page_waits_for_one_and_is_not_computed_again(runs_ahead):
+    device = Device(Limits(64, 64, 4, 4, (Group(11),)), runs_ahead)
+    sequences = [*_endless(4, 7, 1), *_endless(2, 9, 3)]
+    device.finish(*sequences)
+    assert any(len(step.sequences) == 3 for step in device.steps[:8])
+    assert device.computed == sum(len(x.tokens) - 1 for x in sequences)
+
+
+def test_the_longest_reply_of_a_call_starts_first():
+    device = Device(Limits(64, 16, 2, 4, (Group(64),)))
+    device.finish(*_endless(1, 2, 4), *_endless(1, 8, 1))
+    assert len(device.steps) == 8
+
+
 def test_a_window_gives_its_old_pages_back():
     device = Device(Limits(64, 4, 1, 4, (Group(64), Group(64, 6))))
     device.finish(Sequence([1] * 60, 1))

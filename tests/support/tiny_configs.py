@@ -103,5 +103,9 @@ def tiny_model(family):
     torch.manual_seed(0)
     options = {"attn_implementation": "eager", "dtype": torch.float32}
     model = transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+    for weight in model.parameters():
+        # A router of zeros ties all its experts, and torch may choose any of them.
+        if weight.ndim > 1 and not weight.any():
+            torch.nn.init.normal_(weight, std=0.2)
     model.generation_config.forced_eos_token_id = None  # It would replace the last token.
     return model
