@@ -72,7 +72,8 @@ using Accumulators = float[L::kRowBlocks][L::kAccumulators];
 
 template <typename L>
 struct Params {
-  typename L::TensorMap a_map, b_maps[L::kProducts];
+  // The second has the short box that ends at the last row.
+  typename L::TensorMap a_map, a_edge_map, b_maps[L::kProducts];
   struct Output {
     typename L::TensorMap map, input_map;  // The second is for an input of `Access::kTile`.
     Operand operand, inputs[L::kInputs + 1];

@@ -28,7 +28,7 @@ def test_case(cutlass, name):
 def test_tail_tiles(cutlass, build, tactic):
     with with_tactic(tactic):
         vm = cutlass.compile(build, m=1)
-    for m in (1, 129, 257):
+    for m in (1, 100, 129, 257):
         graph = Graph(m=m)
         cutlass.verify(vm, graph, build(graph))
 

@@ -13,6 +13,7 @@ import relax_blas
 from support import language_models as lm
 from support.index_errors import raises_index_error
 from support.models import FirstOutput, Function, compile_module, device_of
+from support.platforms import skip_on_a_gpu_without_fp8
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_dynamo"),
@@ -177,6 +178,7 @@ def test_a_weight_gathered_for_each_row_is_not_copied(target):
 
 
 def test_scaled_groups(target):
+    skip_on_a_gpu_without_fp8(target)
     device = device_of(target)
     x, weights = (small_integers(*shape, device=device) for shape in ((20, 32), (3, 16, 32)))
     scales = [2.0 ** torch.randint(-1, 2, shape, device=device) for shape in ((20,), (3, 16))]
@@ -286,5 +288,7 @@ def test_a_layer_is_at_most_six_launches(cutlass, family, tokens):
         again = run(x)
         torch.cuda.synchronize()
     kernels = [x.name for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
-    assert 4 <= len(kernels) <= 6, kernels
+    # Off Hopper, each of the two GEMMs groups many routes in a launch before its own.
+    grouping = 2 * (tokens == 1000 and relax_blas.device_info().arch != "sm_90")
+    assert 4 <= len(kernels) <= 6 + grouping, kernels
     assert torch.equal(first, again)

@@ -18,6 +18,7 @@ from support.models import (
     compile_module,
     device_of,
 )
+from support.platforms import skip_on_a_gpu_without_fp8
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 E4M3 = torch.float8_e4m3fn
@@ -340,6 +341,7 @@ class ScaledLinear(nn.Module):
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("scales", [((), ()), ((16, 1), (1, 32))], ids=["tensor", "row"])
 def test_scaled_mm(target, scales, has_bias):
+    skip_on_a_gpu_without_fp8(target)
     # Small integers, so that the sums are exact even in a tensor core's short accumulator.
     x, weight = (torch.randint(-4, 5, (rows, 64)).to(E4M3) for rows in (16, 32))
     x_scale, weight_scale = (torch.rand(shape) + 0.5 for shape in scales)

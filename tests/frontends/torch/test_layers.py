@@ -14,6 +14,7 @@ from relax_blas.ir.composites import Composite
 from relax_blas.transform.canonical import canonicalize
 from support.functions import assert_near, candidates, offloaded, operators, run, without_libs
 from support.models import Function, device_of
+from support.platforms import skip_on_a_gpu_without_fp8
 
 aten = torch.ops.aten
 attend = F.scaled_dot_product_attention
@@ -271,6 +272,8 @@ def test_a_term_whose_factor_is_zero_is_not_read(target):
 
 
 def test_a_clamp_is_fused_and_keeps_nan(target):
+    skip_on_a_gpu_without_fp8(target)
+
     def function(x, w):
         normed = (F.rms_norm(x, [64]) * 300).clamp(-448, 448)
         return F.relu6(F.linear(x, w)), F.linear(w, x).clamp(2, 1), normed.to(torch.float8_e4m3fn)

@@ -56,6 +56,8 @@ def gated_blocks(g):
 
 FP8_VECTORS = partial(scaled, mode="vector", batch=(2,), k=528)
 FP8_BLOCKS = partial(scaled, mode="block", n=400, k=2432)
+# A row's scales are then copied four at a time.
+FP8_ALIGNED_BLOCKS = partial(scaled, mode="block", n=400, k=3584)
 FP8_INTO_FP8 = partial(scaled, mode="vector", k=272, out=E4M3, out_scale=True)
 TACTICS = {
     bias_gelu_residual: [
@@ -100,6 +102,11 @@ TACTICS = {
         "pingpong 64x128",
         "streaming 64x64 split 4",
     ],
+    FP8_ALIGNED_BLOCKS: [
+        "cooperative 128x256 cluster 2x1",
+        "pingpong 64x128",
+        "streaming 16x64 split 2",
+    ],
     gated_blocks: ["cooperative 128x256", "streaming 32x64 split 2"],
     FP8_INTO_FP8: ["cooperative 128x128"],
     int8.zero_points: ["pingpong 128x128 cluster 2x1", "streaming 16x64 split 2"],
@@ -117,7 +124,7 @@ FAMILIES = {
     "streaming, split K": (qkv, "streaming 64x32 split 4"),
     "odd columns": (odd_columns, "pingpong 128x128"),
     "padded": (odd_everything, "pingpong 64x128"),
-    "block scales": (FP8_BLOCKS, "cooperative 128x128 cluster 2x1"),
+    "block scales": (FP8_ALIGNED_BLOCKS, "cooperative 128x128 cluster 2x1"),
 }
 
 

@@ -3,7 +3,7 @@
 // For each batch and product it stores epilogue(a @ b.T), accumulating in float32 or int32. One
 // producer thread fills the pipeline by TMA, helped by its warpgroup for routed rows and block
 // scales. One or two consumer warpgroups run the mainloop and the epilogue. Any M, N and K are
-// correct, as TMA fills the edges with zeros. It touches no global memory until the stream's
+// correct, as TMA fills the edge along K with zeros. It touches no global memory until the stream's
 // previous kernel has finished. The order of each sum is fixed.
 #pragma once
 
@@ -107,8 +107,7 @@ __device__ void RunHopper(const Params<L>& params) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool is_producer = warp == L::kConsumers / 32;
   if (is_producer && ElectOne()) {
-    if (!L::kIsRouted) PrefetchMap(&params.a_map.tensor);
-    for (const Map& map : params.b_maps) PrefetchMap(&map.tensor);
+    PrefetchMaps(params);
   } else if (warp == 0) {
     const Pipeline<L> pipeline{shared};
     if (threadIdx.x < L::kStages) {

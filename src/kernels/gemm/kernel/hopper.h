@@ -83,7 +83,7 @@ struct HopperLayout : BaseLayout<C> {
   // The scales of so many k-blocks are copied at once, as a row's lie in one sector. So their ring
   // is longer than that of the stages: by two groups, as they are copied a group early.
   static constexpr int kScaleGroup = 8, kSpareSlots = 2 * kScaleGroup;
-  static constexpr int kSpareScaleBytes = kSpareSlots * kScaleBytes;
+  static constexpr int kSpareScaleBytes = (kSpareSlots + 3) * kScaleBytes;  // To whole quads.
   static constexpr int kColumnBytes =
       kWarpgroups * CountInputs<C>(Access::kPerColumn) * kOutputN * 4;
   static constexpr int kMaxStages = 24, kBarrierBytes = (2 * kMaxStages + 8) * 8;
@@ -100,7 +100,7 @@ struct HopperLayout : BaseLayout<C> {
   static constexpr int kStages =
       std::min(kMaxStages, (kFreeBytes - kBuffers * kBufferBytes) / kStageBytes);
 
-  static constexpr int kScaleSlots = kStages + kSpareSlots;
+  static constexpr int kScaleSlots = (kStages + kSpareSlots + 3) / 4 * 4;
 
   static constexpr int kBOffset = kStages * kABytes;
   static constexpr int kBufferOffset = kBOffset + kStages * kBBytes;

@@ -62,7 +62,7 @@ __device__ void RunTransposed(const Params<L>& params) {
   Tile tile;
   if constexpr (!L::kIsRouted) tile = Locate(params, blockIdx.x / L::kCluster, rank);
   if (!L::kIsRouted && is_producer && ElectOne()) {
-    PrefetchMap(&params.a_map.tensor);
+    PrefetchMaps(params);
     PrefetchCodes(params, tile);
   } else if (threadIdx.x < L::kStages) {
     const Pipeline<L> pipeline{shared};

@@ -1,16 +1,16 @@
 // Copies FP8's block scales into their ring in shared memory, with cp.async: they may have strides
 // that TMA cannot follow.
 //
-// Each line that a warp's copy touches takes a cycle of shared memory from the MMAs. So eight
-// threads copy a row's scales for `L::kScaleGroup` k-blocks at once, with the first of those.
+// Each copy takes time of shared memory from the MMAs. So a row's scales for `L::kScaleGroup`
+// k-blocks are copied at once, and four in each copy if they are adjacent and aligned.
 #pragma once
 
 #include "kernels/gemm/mainloop/tma_pipeline.cuh"
 
 namespace relax_blas::gemm {
 
-// One thread's share of a group's copies, which are those for the k-block `ahead` of `block`.
-template <typename L>
+// One thread's share of a group's copies: those for `kCount` k-blocks, from `ahead` of `block` on.
+template <typename L, int kCount = 1>
 class ScaleCopier {
  public:
   __device__ ScaleCopier(const Params<L>& params, const Tile& tile, const Pipeline<L>& pipeline,
@@ -18,7 +18,7 @@ class ScaleCopier {
       : params_(params),
         tile_(tile),
         block_(block + ahead),
-        slot_(SharedAddress(pipeline.scales(ahead))) {}
+        slot_(SharedAddress(pipeline.scale(0, ahead))) {}
 
   static __device__ bool IsDue(const Tile& tile, int block) {
     return (block - tile.first_k) % uint32_t{L::kScaleGroup} == 0;
@@ -38,8 +38,12 @@ class ScaleCopier {
  private:
   __device__ void Copy(int index, const Operand& scale, int row) const {
     const auto* source = static_cast<float*>(scale.data) + Offset(scale, tile_.batch, row, block_);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(slot_ + 4 * index), "l"(source)
-                 : "memory");
+    const uint32_t to = slot_ + 16 * index;
+    if constexpr (kCount == 4) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(source) : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(source) : "memory");
+    }
   }
 
   const Params<L>& params_;
@@ -57,16 +61,18 @@ class ScaleLoader {
       : params_(params), ahead_{shared}, behind_{shared} {}
 
   __device__ void Load(const Tile& tile) {
-    constexpr int kStep = L::kScaleProducers / L::kScaleGroup;
-    const int first = Own() / L::kScaleGroup, rows = tile.rows();
+    const Operand& scales = params_.a_scale;
+    const bool has_quads = scales.column_stride == 1 &&
+                           (reinterpret_cast<uintptr_t>(scales.data) / 4 | scales.batch_stride |
+                            scales.row_stride | tile.first_k | tile.end_k | ahead_.slot) %
+                                   4 ==
+                               0;
 #pragma unroll 1
     for (int block = tile.first_k; block < tile.end_k; block += L::kScaleGroup) {
       const ScaleCopier<L> copier(params_, tile, ahead_, block, Own() % L::kScaleGroup);
-      if (copier.HasBlock()) {
-        if (first < L::kSegments) copier.CopySegment(first);
-#pragma unroll 4
-        for (int line = first; line < rows; line += kStep) copier.CopyRow(line, tile.row + line);
-      }
+      const int segment = Own() / L::kScaleGroup;
+      if (copier.HasBlock() && segment < L::kSegments) copier.CopySegment(segment);
+      has_quads ? CopyRows<4>(tile, block) : CopyRows<1>(tile, block);
       Publish();
       unpublished_ = min(L::kScaleGroup, tile.end_k - block);
       ahead_.Skip(unpublished_);
@@ -86,6 +92,17 @@ class ScaleLoader {
 
  private:
   static __device__ uint32_t Own() { return threadIdx.x - L::kConsumers - 32; }
+
+  template <int kCount>
+  __device__ void CopyRows(const Tile& tile, int block) const {
+    constexpr int kThreads = L::kScaleGroup / kCount;  // For each row.
+    const ScaleCopier<L, kCount> copier(params_, tile, ahead_, block, Own() % kThreads * kCount);
+    if (!copier.HasBlock()) return;
+#pragma unroll 4
+    for (int line = Own() / kThreads; line < tile.rows(); line += L::kScaleProducers / kThreads) {
+      copier.CopyRow(line, tile.row + line);
+    }
+  }
 
   const Params<L>& params_;
   Pipeline<L> ahead_, behind_;

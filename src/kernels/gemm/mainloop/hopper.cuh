@@ -66,9 +66,12 @@ struct BlockScales {
     if constexpr (L::kBlockScaled) {
 #pragma unroll
       for (int i = 0; i < 2 * L::kRowBlocks; ++i)
-        rows[i] = pipeline.scales()[row + i / 2 * 64 + i % 2 * 8];
+        rows[i] = *pipeline.scale(row + i / 2 * 64 + i % 2 * 8);
 #pragma unroll
-      for (int i = 0; i < L::kSegments; ++i) segments[i] = pipeline.scales()[L::kScaleRows + i];
+      for (int i = 0; i < L::kSegments; ++i) {
+        // The shift gives zero. It keeps the value from a uniform register, whose move would wait.
+        segments[i] = *pipeline.scale(L::kScaleRows + i + (row >> 16));
+      }
     }
   }
 

@@ -22,6 +22,9 @@ bool EncodeTensorMaps(const Problem& problem, Params<L>& params) {
             : encode(map, x, kBytes, problem.k, rows, x.column_stride, kLineK, box);
   };
   if (!L::kIsRouted) matrix(params.a_map, problem.a, L::kAKMajor, problem.m, L::kABox);
+  if (const int rows = problem.m % L::kABox; !L::kIsRouted && L::kAKMajor && rows) {
+    matrix(params.a_edge_map, problem.a, true, problem.m, rows);
+  }
   for (int i = 0; i < L::kProducts; ++i) {
     const Operand& b = problem.products[i].b.values;
     const int64_t n = problem.products[i].n;

@@ -32,11 +32,13 @@ struct Pipeline {
   __device__ Barrier& tile_loaded(int warp) const { return barriers()[2 * L::kStages + warp]; }
   __device__ char* a() const { return shared + stage * L::kABytes; }
   __device__ char* b() const { return shared + L::kBOffset + stage * L::kBBytes; }
-  // The block scales of the k-block so many `ahead` of this one.
-  __device__ float* scales(uint32_t ahead = 0) const {
+  // A block scale of the k-block so many `ahead` of this one. `line` is a row, or a segment after
+  // `L::kScaleRows`. A line's scales for four slots are adjacent.
+  __device__ float* scale(int line, uint32_t ahead = 0) const {
     const uint32_t index =
         slot + ahead - (ahead && slot + ahead >= L::kScaleSlots) * L::kScaleSlots;
-    return reinterpret_cast<float*>(shared + L::kScaleOffset + index * L::kScaleBytes);
+    auto* quad = shared + L::kScaleOffset + index / 4 * 4 * L::kScaleBytes;
+    return reinterpret_cast<float*>(quad) + 4 * line + index % 4;
   }
 
   __device__ void Advance() {
@@ -80,6 +82,30 @@ __device__ void LoadBox(const Map& map, Barrier& full, char* destination, int ba
   }
 }
 
+// The rows of a tile of `a` that `LoadRows` copies. TMA takes twice as long to fill a row with
+// zeros as to load it, so those beyond the matrix keep stale data, and are not stored.
+template <typename L>
+__device__ int LoadedRows(const Tile& tile) {
+  return L::kIsRouted ? 0 : L::kAKMajor ? max(tile.rows(), 0) : L::kTileM;
+}
+
+// Copies the box of `a` that starts at the tile's row `first`.
+template <typename L, int kSharedBy>
+__device__ void LoadRows(const Params<L>& params, const Tile& tile, Barrier& full,
+                         char* destination, int first, int k) {
+  const int left = LoadedRows<L>(tile) - first;
+  if (left <= 0) return;
+  LoadBox<L::kAKMajor, kSharedBy>(left < L::kABox ? params.a_edge_map : params.a_map, full,
+                                  destination, tile.batch, tile.row + first, k);
+}
+
+template <typename L>
+__device__ void PrefetchMaps(const Params<L>& params) {
+  if (!L::kIsRouted)
+    PrefetchMap(&(params.m < L::kABox && L::kAKMajor ? params.a_edge_map : params.a_map).tensor);
+  for (const Map& map : params.b_maps) PrefetchMap(&map.tensor);
+}
+
 // Starts the TMA copies of one k-block. One thread calls it, once the stage is empty.
 template <typename L>
 __device__ void LoadBoxes(const Params<L>& params, const Tile& tile, int rank,
@@ -87,12 +113,11 @@ __device__ void LoadBoxes(const Params<L>& params, const Tile& tile, int rank,
   const auto hint = params.weights_read_once ? CacheHint::kEvictFirst : CacheHint::kNormal;
   const int k = block * L::kBlockK;
   Barrier& full = pipeline.full(pipeline.stage);
-  full.ArriveAndExpect(!L::kIsRouted * L::kABytes + L::kBBytes);
+  full.ArriveAndExpect(LoadedRows<L>(tile) * kLineBytes + L::kBBytes);
 #pragma unroll
   for (int row = 0; row < !L::kIsRouted * L::kTileM; row += L::kABox) {
     if (L::kClusterN > 1 && row / L::kABox % 2 != rank) continue;
-    LoadBox<L::kAKMajor, L::kClusterN>(params.a_map, full, pipeline.a() + row * kLineBytes,
-                                       tile.batch, tile.row + row, k);
+    LoadRows<L, L::kClusterN>(params, tile, full, pipeline.a() + row * kLineBytes, row, k);
   }
 #pragma unroll
   for (int row = 0; row < L::kTileN; row += L::kBBox) {

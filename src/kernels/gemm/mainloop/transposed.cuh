@@ -31,7 +31,7 @@ __device__ void LoadCodesAndRows(const Params<L>& params, const Tile& tile,
                                  const Pipeline<L>& pipeline, int block) {
   const auto hint = params.weights_read_once ? CacheHint::kEvictFirst : CacheHint::kNormal;
   Barrier& full = pipeline.full(pipeline.stage);
-  full.ArriveAndExpect(!L::kIsRouted * L::kABytes + L::kBBytes);
+  full.ArriveAndExpect(LoadedRows<L>(tile) * L::kBlockK * 2 + L::kBBytes);
 #pragma unroll
   for (int i = 0; i <= L::kGated; ++i) {
     LoadBox<true, 1>(params.b_maps[tile.output + i], full, pipeline.b() + i * L::kBBytes / 2,
@@ -39,8 +39,8 @@ __device__ void LoadCodesAndRows(const Params<L>& params, const Tile& tile,
   }
 #pragma unroll
   for (int slab = 0; slab < !L::kIsRouted * L::kBlockK / 64; ++slab) {
-    LoadBox<true, 1>(params.a_map, full, pipeline.a() + slab * L::kSlabBytes, tile.batch, tile.row,
-                     block * L::kBlockK + slab * 64);
+    LoadRows<L, 1>(params, tile, full, pipeline.a() + slab * L::kSlabBytes, 0,
+                   block * L::kBlockK + slab * 64);
   }
 }
 
