@@ -9,11 +9,13 @@ from tvm import relax
 from ...descriptions.dtypes import HALF
 from ...ir.convolution import CONVOLUTIONS, convolved, logical_axes
 from ...ir.queries import dtype_of, is_empty, op_name, shape_of
-from ...ir.shapes import inverse_order
+from ...ir.shapes import inverse_order, is_static
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
-from .convolution import operands_before_upcast
+from .convolution import ALIGNMENT, operands_before_upcast
 from .table import EXPANSIONS
+
+_MOST_COPIES = 4
 
 
 @EXPANSIONS.on(*CONVOLUTIONS)
@@ -45,12 +47,33 @@ def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None
         even = list(map(min, padding[:rank], padding[rank:]))
         rest = (padding[end + i] - even[i] for i in range(rank) for end in (0, rank))
         x, padding = rewrite.emit(relax.op.nn.pad(x, [0, 0, *rest, 0, 0])), even * 2
+    groups = int(call.attrs.groups)
+    if groups > 1 and not str(op_name(call)).endswith("transpose") and is_static(shape_of(weight)):
+        x, weight, groups = _with_fast_groups(rewrite, x, weight, groups)
     operands = (
         rewrite.cast(_moved(rewrite, operand, inverse_order(order)), dtype_of(given))
         for operand, order, given in zip((x, weight), stored, call.args, strict=False)
     )
-    result = _moved(rewrite, rewrite.emit(convolved(call, *operands, padding=padding)), stored[2])
-    return _moved(rewrite, result, inverse_order(stored[2]))
+    result = rewrite.emit(convolved(call, *operands, padding=padding, groups=groups))
+    return _moved(rewrite, _moved(rewrite, result, stored[2]), inverse_order(stored[2]))
+
+
+def _with_fast_groups(
+    rewrite: Rewrite, x: relax.Expr, weight: relax.Expr, groups: int
+) -> tuple[relax.Expr, relax.Expr, int]:
+    """cuDNN has only slow kernels for these groups. A wider copy of the images costs less."""
+    (filters, *_, channels), pixels = shape_of(weight), shape_of(x)[:-1]
+    if channels == 1 and 1 < filters // groups <= _MOST_COPIES:  # It becomes depthwise.
+        return rewrite.emit(relax.op.repeat(x, filters // groups, len(pixels))), weight, filters
+    zeros = -channels % ALIGNMENT
+    is_ragged = 0 < zeros < _MOST_COPIES * channels and filters // groups % ALIGNMENT == 0
+    if not is_ragged or dtype_of(x) not in HALF:
+        return x, weight, groups
+    x, weight = (
+        rewrite.emit(relax.op.nn.pad(each, [*[0, 0] * (each.ty.ndim - 1), 0, zeros]))
+        for each in (rewrite.reshape(x, [*pixels, groups, channels]), weight)
+    )
+    return rewrite.reshape(x, [*pixels, groups * (channels + zeros)]), weight, groups
 
 
 def _moved(rewrite: Rewrite, x: relax.Expr, order: list[int]) -> relax.Expr:

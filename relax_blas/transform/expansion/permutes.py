@@ -10,8 +10,9 @@ from operator import attrgetter
 from tvm import relax
 
 from ...descriptions.activations import ACTIVATIONS
+from ...ir.convolution import CONVOLUTIONS
 from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, permutation, shape_of
-from ...ir.shapes import inverse_order, same_size
+from ...ir.shapes import inverse_order, same_shape, same_size
 from ..patterns import before_upcast, keeps_shape, reduced_axes
 from ..rules import Rewrite
 from .table import EXPANSIONS
@@ -82,6 +83,29 @@ def _cancel_across_a_reshape(rewrite: Rewrite, call: relax.Call) -> relax.Expr |
     return rewrite.reshape(permute.args[0], shape_of(call)) if order == sorted(order) else None
 
 
+@EXPANSIONS.on("reshape")
+def _images_of_tokens(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    """`transpose(1, 2).reshape(...)` makes images of tokens, and their channels are last."""
+    swap = rewrite.graph.call(call.args[0], "permute_dims")
+    if swap is None or not has_shape(swap) or not has_shape(call) or call.ty.ndim < 4:
+        return None
+    batch, channels, *pixels = shape_of(call)
+    if permutation(swap) != [0, 2, 1] or not same_shape(shape_of(swap)[:2], [batch, channels]):
+        return None
+    if not _feeds_convolution(rewrite, rewrite.var):
+        return None
+    return from_channels_last(rewrite, rewrite.reshape(swap.args[0], [batch, *pixels, channels]))
+
+
+def _feeds_convolution(rewrite: Rewrite, var: relax.Var, depth: int = 8) -> bool:
+    """Directly, or through operators that a permute sinks through."""
+    users = [(x, op_name(rewrite.graph.values.get(x))) for x in rewrite.graph.users[var]]
+    further = (x for x, name in users if depth and name in (*_STEPS, *_POOLS, "strided_slice"))
+    return any(name in CONVOLUTIONS for _, name in users) or any(
+        _feeds_convolution(rewrite, x, depth - 1) for x in further
+    )
+
+
 def _source(rewrite: Rewrite, x: relax.Expr, order: list[int]) -> relax.Expr | None:
     permute = _trailing_permute(rewrite, x)
     return permute.args[0] if permute is not None and permutation(permute) == order else None
@@ -93,9 +117,12 @@ def _sink(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         if (permute := _trailing_permute(rewrite, x)) is None or not keeps_shape(call, x):
             continue
         order = permutation(permute)
-        if not all(
-            _is_small(y, order) or _source(rewrite, y, order) is not None for y in call.args
-        ):
+        others = [
+            y for y in call.args if not _is_small(y, order) and _source(rewrite, y, order) is None
+        ]
+        # One of them must be converted anyway, and the next convolution wants the channels last.
+        is_residual = order == _from_last(len(order)) and all(keeps_shape(call, y) for y in others)
+        if others and not (is_residual and _feeds_convolution(rewrite, rewrite.var)):
             continue
         users = {op_name(rewrite.graph.values.get(x)) for x in rewrite.graph.users[rewrite.var]}
         if op_name(call) == "astype" and dtype_of(call) == "float32" and users == {"reshape"}:
@@ -123,6 +150,8 @@ def _before(rewrite: Rewrite, x: relax.Expr, order: list[int]) -> relax.Expr:
         return source
     if not is_tensor(x) or x.ty.ndim == 0:
         return x
+    if not _is_small(x, order):
+        return rewrite.permute(x, inverse_order(order))
     shape = [*[1] * len(order), *shape_of(x)][-len(order) :]
     return rewrite.reshape(x, [shape[axis] for axis in inverse_order(order)])
 
@@ -152,6 +181,19 @@ def _sink_by_axes(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     options = {key: getattr(attrs, key) for key in _OPTIONS if hasattr(attrs, key)}
     result = attrgetter(name)(relax.op)(x, *call.args[1:], **options, layout=layout)
     return rewrite.permute(rewrite.emit(result), order)
+
+
+@EXPANSIONS.on("strided_slice")
+def _sink_through_slice(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
+    x, axes, *bounds = call.args
+    if (images := images_before(rewrite, x)) is None or not isinstance(axes, relax.Tuple):
+        return None
+    order = _from_last(images.ty.ndim)
+    moved = [order[int(axis.value)] for axis in axes.fields]
+    sliced = relax.op.strided_slice(
+        images, moved, *bounds, assume_inbound=call.attrs.assume_inbound
+    )
+    return from_channels_last(rewrite, rewrite.emit(sliced))
 
 
 @EXPANSIONS.on("nn.pad")

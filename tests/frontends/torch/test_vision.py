@@ -9,9 +9,12 @@ import transformers
 from torch import nn
 from torch.export import Dim
 from tvm import relax
+from tvm.target import Target
 
 import relax_blas
 from relax_blas.target_libs import stock_pipeline
+from relax_blas.transform.canonical import canonicalize
+from relax_blas.transform.expansion import EXPANSIONS
 from relax_blas.transform.external_allocator import compile_with_external_allocator
 from support.functions import operators
 from support.models import (
@@ -65,6 +68,37 @@ class Decoder(nn.Module):
         return self.convs[2](F.pad(self.convs[1](x), (0, 1, 2, 0)))
 
 
+class Branches(nn.Module):
+    """Slices of the channels, ragged groups, a squeeze, and tokens that become images again."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.ragged = nn.Conv2d(3, 28, 3), nn.Conv2d(12, 16, 3, padding=1, groups=2)
+        self.squeeze, self.linear = nn.Conv2d(32, 32, 1), nn.Linear(32, 32)
+        self.depthwise, self.doubling = (nn.Conv2d(32, n, 3, 1, 1, groups=32) for n in (32, 64))
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = torch.cat([x[:, :16], F.relu(self.ragged(x[:, 16:]))], 1)
+        x = x * self.squeeze(x.mean((2, 3), keepdim=True)).sigmoid()
+        tokens = self.linear(x.flatten(2).transpose(1, 2))
+        x = F.relu(tokens.transpose(1, 2).reshape(x.shape[0], 32, *x.shape[2:]))
+        return self.doubling(x + self.depthwise(x))
+
+
+class Residuals(nn.Module):
+    """Its first sum converts the input, and so does its first convolution."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(3, 3, size, padding="same") for size in (3, 1, 3, 3))
+
+    def forward(self, x):
+        for conv in self.convs:
+            x = x + conv(x)
+        return x
+
+
 def built(make, dtype, device="cpu"):
     model = make().eval()
     for norm in (x for x in model.modules() if isinstance(x, nn.BatchNorm2d)):
@@ -78,7 +112,7 @@ def assert_offloaded(report):
     assert [each.reason for each in report.operations if not each.backend] == []
 
 
-@pytest.mark.parametrize("make", [resnet, convnext, UNet, Decoder])
+@pytest.mark.parametrize("make", [resnet, convnext, UNet, Decoder, Branches, Residuals])
 def test_compiled(target, reports, make):
     model, x = built(make, torch.bfloat16, device_of(target))
     fast = torch.compile(model, backend="relax_blas", fullgraph=True)
@@ -99,12 +133,21 @@ def test_imported_with_a_symbolic_batch(target, make):
     assert_as_accurate_as_torch(compile_module(mod, target)(x)[0], model, (x,))
 
 
-@pytest.mark.parametrize("make", [resnet, convnext, UNet, Decoder])
+@pytest.mark.parametrize("make", [resnet, convnext, UNet, Decoder, Branches, Residuals])
 def test_images_are_permuted_only_at_the_edges(make):
     model, x = built(make, torch.bfloat16)
     partitioned = relax_blas.Partition(cuda_target())(relax_blas.from_torch(model, (x,)))
     main = relax.transform.FoldConstant()(partitioned)["main"].script()
-    assert main.count("R.permute_dims") <= 2, main
+    assert main.count("R.permute_dims") <= 2 + (make is Residuals), main
+
+
+@pytest.mark.parametrize("make", [Branches, Residuals])
+def test_the_expansions_for_a_gpu_compute_the_same_on_the_cpu(make):
+    model, x = built(make, torch.bfloat16)
+    mod = canonicalize(relax_blas.from_torch(model, (x,)), cuda_target())
+    expanded = EXPANSIONS.apply(mod, cuda_target())
+    assert make is Residuals or {"nn.pad", "repeat"} <= set(operators(expanded))
+    assert_as_accurate_as_torch(compile_module(expanded, Target("llvm"))(x)[0], model, (x,))
 
 
 def test_float32_weights_that_are_parameters_take_their_batch_norms():
