@@ -68,6 +68,21 @@ def test_imported_with_symbolic_sizes(target):
         compile_with_external_allocator(offloaded, cuda_target(), stock_pipeline(cuda_target()))
 
 
+def test_antialiasing(target):
+    def function(x):
+        options = [
+            {"size": (4, 5), "mode": "bilinear"},
+            {"size": (20, 17), "mode": "bicubic"},
+            {"size": (1, 6), "mode": "bicubic", "align_corners": True},
+            {"scale_factor": (0.37, 1.7), "mode": "bilinear"},
+        ]
+        return torch.cat([F.interpolate(x, antialias=True, **y).flatten(1) for y in options], 1)
+
+    x = torch.randn(2, 3, 13, 17, device=device_of(target))
+    result = torch.compile(function, backend="relax_blas", fullgraph=True)(x)
+    assert_as_accurate_as_torch(result, Function(function), (x,))
+
+
 def test_calls_that_torch_spells_out(target):
     def function(x):
         nearest = F.interpolate(x, scale_factor=1.7)

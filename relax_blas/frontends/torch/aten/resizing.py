@@ -1,5 +1,6 @@
 """`F.interpolate`, for which torch would gather each corner of every element from the source."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ir.queries import as_index, compute_dtype, op_name, shape_of
+from ....descriptions.dtypes import FLOAT
+from ....ir.queries import as_index, compute_dtype, dtype_of, op_name, shape_of
 from ....ir.resampling import cubic_weights, resampled
 from ....ir.shapes import inverse_order, is_static, same_size
 from ...errors import ModelError
@@ -107,6 +109,51 @@ def _interpolate(
         }
         x = resampled(site, site.upcast(x), shape, 4 if is_cubic else 2, by_axis)
     return site.permute(site.cast(x, site.dtype), inverse_order(order))
+
+
+def _antialiased(
+    is_cubic: bool, site: Site, x: relax.Expr, sizes: Any, corners: bool, *factors: Any
+) -> relax.Expr:
+    if not is_static([*shape_of(x)[2:], *sizes]) or site.dtype not in FLOAT:
+        raise ModelError("antialiasing needs floats, and constant heights and widths")
+    x = site.upcast(x)
+    for axis, size, factor in zip((2, 3), sizes, (*factors, None, None), strict=False):
+        shape = shape_of(x)
+        if corners:
+            scale = (shape[axis] - 1) / (size - 1) if size > 1 else 0
+        else:
+            scale = 1 / factor if factor else shape[axis] / size
+        # torch's own kernel leaves an axis alone whose length stays.
+        if size != shape[axis]:
+            count = 2 * math.ceil((1 + is_cubic) * max(scale, 1)) + 1
+            window = partial(_window, dtype_of(x), is_cubic, scale, count)
+            x = resampled(site, x, [*shape[:axis], size, *shape[axis + 1 :]], count, {axis: window})
+    return site.cast(x, site.dtype)
+
+
+lowers("aten._upsample_bilinear2d_aa.default")(partial(_antialiased, False))
+lowers("aten._upsample_bicubic2d_aa.default")(partial(_antialiased, True))
+
+
+def _window(
+    dtype: str, is_cubic: bool, scale: float, count: int, at: Any, length: Any, _: Any
+) -> tuple[Any, list[Any]]:
+    """The filter is stretched where the image shrinks, and its weights inside it sum to one."""
+    number, stretch = partial(tir.const, dtype=dtype), max(scale, 1)
+    center = (at.astype(dtype) + number(0.5)) * number(scale)
+    first = tir.maximum(tir.intrinsic("floor", center - number((1 + is_cubic) * stretch - 0.5)), 0)
+
+    def weight(place: Any) -> Any:
+        distance = tir.intrinsic("abs", (place - center + number(0.5)) * number(1 / stretch))
+        if is_cubic:
+            far = cubic_weights(tir.minimum(distance - 1, 1), number, -0.5)[0]
+            own = tir.select(distance < 1, cubic_weights(distance, number, -0.5)[1], far)
+        else:
+            own = tir.maximum(1 - distance, 0)
+        return tir.select(place < length.astype(dtype), own, 0)
+
+    weights = [weight(first + number(tap)) for tap in range(count)]
+    return first.astype("int64"), [each / tir.total(weights) for each in weights]
 
 
 def _neighbours(
