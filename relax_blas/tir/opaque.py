@@ -65,10 +65,7 @@ def cuda_statement(name: str, source: str, *arguments: Buffer | Value) -> None:
     emit(tirx.Evaluate(cuda_func_call(name, *passed, source_code=source)))
 
 
-@tirx.transform.prim_func_pass(opt_level=0)
-def without_scope_pragmas(kernel: tirx.PrimFunc, _mod: object, _context: object) -> tirx.PrimFunc:
-    """TVM's scatters group their statements under a pragma, of which its own codegen then warns."""
-
+def without_scope_pragmas(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     def unwrapped(statement: tirx.AttrStmt) -> Statement:
         return statement.body if statement.attr_key == "pragma_scope" else statement
 

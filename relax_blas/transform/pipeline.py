@@ -5,7 +5,6 @@ from typing import Any
 import tvm
 
 from ..target_libs import stock_pipeline
-from ..tir import without_scope_pragmas
 from .interfaces import interfaces_of, with_interfaces
 from .passes import Offload
 from .size_classes import with_size_classes
@@ -19,8 +18,7 @@ def blas_pipeline(target: tvm.target.Target | None = None, **options: Any) -> tv
         interfaces = interfaces_of(mod)
         mod = Offload(target, **options)(mod)
         chosen = tvm.target.Target(target or tvm.target.Target.current())
-        lowered = without_scope_pragmas(stock_pipeline(chosen)(mod))
-        return with_interfaces(with_size_classes(lowered), interfaces)
+        return with_interfaces(with_size_classes(stock_pipeline(chosen)(mod)), interfaces)
 
     return run
 

@@ -5,7 +5,7 @@ import pytest
 from support.cases.rows import CASES
 from support.functions import candidates, operators
 from support.graphs import Graph, as_list
-from support.platforms import platform_for
+from support.platforms import platform_for, skip_on_a_gpu_without_fp8
 
 
 @pytest.fixture(params=["cblas", pytest.param("cutlass", marks=pytest.mark.gpu)])
@@ -22,6 +22,8 @@ def launches(report):
 def test_cases(backend, name):
     if name == "many_long_rows" and backend.backend == "cblas":
         pytest.skip("only a GPU treats them differently from a few")
+    if name == "fp8_outputs":
+        skip_on_a_gpu_without_fp8(backend.target)
     build, fused, sizes = CASES[name]
     graph = Graph(**sizes)
     outputs = as_list(build(graph))

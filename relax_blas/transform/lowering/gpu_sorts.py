@@ -210,6 +210,12 @@ def count_while(is_before: Callable[[Any], Any], length: Any, most: int | None =
     return count[0]
 
 
+def precedes(theirs: Any, own: Any, is_earlier: Any, descends: bool) -> Any:
+    """Whether the element with the key `theirs` is sorted before that with `own`."""
+    wins = theirs > own if descends else theirs < own
+    return tir.any_of(wins, tir.all_of(tir.equal(theirs, own), is_earlier))
+
+
 def _merge(run: int, fan_in: int, descends: bool, *buffers: tir.Buffer) -> None:
     """Joins every `fan_in` sorted runs, or all if that is 0. A thread ranks its element in each."""
     source, origins, values, places = buffers
@@ -225,8 +231,7 @@ def _merge(run: int, fan_in: int, descends: bool, *buffers: tir.Buffer) -> None:
 
             def is_before(place: Any) -> Any:
                 theirs = sort_key(source[outer, first + place, inner])
-                wins = theirs > key[0] if descends else theirs < key[0]
-                return tir.any_of(wins, tir.all_of(tir.equal(theirs, key[0]), first < own))
+                return precedes(theirs, key[0], first < own, descends)
 
             with tir.when(tir.not_equal(first, own // run * run)):
                 rank[0] += count_while(is_before, tir.minimum(end - first, run), run)

@@ -21,7 +21,7 @@ from ...ir.queries import (
 )
 from ..patterns import before_upcast
 from ..rules import Rewrite, Rules
-from .gpu_sorts import sort_key, sorted_on_gpu
+from .gpu_sorts import precedes, sort_key, sorted_on_gpu
 
 SORTS = Rules()
 
@@ -56,12 +56,6 @@ def _sorted(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return results[str(attrs.ret_type) if is_top else "indices"]
 
 
-def _count_before(theirs: Any, own: Any, is_earlier: Any, descends: bool) -> Any:
-    """1 if the element with the key `theirs` is sorted before that with `own`, and otherwise 0."""
-    wins = theirs > own if descends else theirs < own
-    return tir.any_of(wins, tir.all_of(tir.equal(theirs, own), is_earlier)).astype("int32")
-
-
 def top_by_ranks(x: tir.Tensor, attrs: Any) -> list[tir.Tensor]:
     """`topk` in plain loops, for a kernel that keeps a row in shared memory."""
     axis = int(attrs.axis) % len(x.shape)
@@ -76,7 +70,8 @@ def top_by_ranks(x: tir.Tensor, attrs: Any) -> list[tir.Tensor]:
         )
 
     def is_before(i: Any, other: Any) -> Any:
-        return _count_before(at(keys, i, other), keys(*i), other < i[axis], bool(attrs.largest))
+        theirs, descends = at(keys, i, other), bool(attrs.largest)
+        return precedes(theirs, keys(*i), other < i[axis], descends).astype("int32")
 
     def place_if_ranked(i: Any, place: Any) -> Any:
         is_here = tir.equal(at(ranks, i, place), i[axis].astype("int32"))

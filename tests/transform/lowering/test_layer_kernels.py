@@ -5,7 +5,16 @@ import pytest
 from tvm.relax import op
 
 import relax_blas
-from support.functions import assert_near, exactly, function_of, normal, run, without_libs
+from support.functions import (
+    assert_near,
+    exactly,
+    function_of,
+    normal,
+    operators,
+    run,
+    without_libs,
+)
+from support.platforms import cuda_target
 
 
 def normalized(x, axes, centre=True):
@@ -137,3 +146,9 @@ def test_rows_of_any_shape_with_what_tvm_fuses_after_them(target, shape):
     }
     for runner in (run_lowered, run):
         assert_near(runner(function_of(build, arrays, {3: "n", 7: "m"}), target, arrays), expected)
+
+
+def test_a_declined_matmul_of_no_rows_needs_no_kernel_on_a_gpu():
+    arrays = normal("float8_e4m3fn", x=(0, 32), w=(32, 16))
+    mod = function_of(lambda x, w: {"y": op.exp(op.matmul(x, w, "float32"))}, arrays)
+    assert set(operators(relax_blas.Offload(cuda_target("sm_80"))(mod))) == {"memory.view"}

@@ -42,8 +42,7 @@ def _scatter_add(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     (x, _, values), ids = call.args, _valid(rewrite, call)
     results = [(shape_of(x), dtype)]
     if rewrite.target.kind.name == "llvm":
-        body = partial(_in_order, axis, adds=True)
-        return rewrite.launch("added", body, [x, ids, values], results)
+        return rewrite.launch("added", partial(_added_in_order, axis), [x, ids, values], results)
     # A GPU's atomics would add floats in another order on each run.
     shape, lengths = shape_of(ids), (shape_of(each)[axis] for each in (x, ids))
     if any(isinstance(length, int) and length <= _MOST_COMPARED for length in lengths):
@@ -56,19 +55,6 @@ def _scatter_add(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
 
 
 @rule("scatter_elements", "scatter_nd")
-def _overwrite(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """For the CPU, where compiling TVM's own kernel prints a warning."""
-    (x, _, values), dtype = call.args, dtype_of(call)
-    if call.attrs.reduction != "update" or rewrite.target.kind.name != "llvm":
-        return None
-    if dtype.startswith(("bfloat", "float8")) or any(is_empty(shape_of(x)) for x in call.args):
-        return None
-    axis = None if op_name(call) == "scatter_nd" else int(call.attrs.axis) % call.ty.ndim
-    arguments = [x, _valid(rewrite, call), values]
-    return rewrite.launch("scatter", partial(_in_order, axis), arguments, [(shape_of(x), dtype)])
-
-
-@rule("scatter_elements", "scatter_nd")
 def _scatter(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     x, ids, values = call.args
     if is_empty(shape_of(ids)) or (valid := _valid(rewrite, call)).same_as(ids):
@@ -76,22 +62,14 @@ def _scatter(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     return relax.Call(call.op, [x, valid, values], call.attrs)
 
 
-def _in_order(
-    axis: int | None, x: Buffer, ids: Buffer, values: Buffer, result: Buffer, adds: bool = False
-) -> None:
-    """Without an `axis`, the last axis of `ids` has an index for each of the first axes of `x`."""
+def _added_in_order(axis: int, x: Buffer, ids: Buffer, values: Buffer, result: Buffer) -> None:
     with tir.serial(1):
         with tir.serial(math.prod(x.shape)) as number:
             index = tir.unflatten(number, x.shape)
             result[index] = x[index]
-        with tir.serial(math.prod(values.shape if axis is None else ids.shape)) as number:
-            at = tir.unflatten(number, values.shape if axis is None else ids.shape)
-            if axis is None:
-                rank, depth = len(ids.shape) - 1, int(ids.shape[-1])
-                place = [*(ids[[*at[:rank], k]] for k in range(depth)), *at[rank:]]
-            else:
-                place = [*at[:axis], ids[at], *at[axis + 1 :]]
-            result[place] = result[place] + values[at] if adds else values[at]
+        with tir.serial(math.prod(ids.shape)) as number:
+            at = tir.unflatten(number, ids.shape)
+            result[[*at[:axis], ids[at], *at[axis + 1 :]]] += values[at]
 
 
 def _has_updates(axis: int, index: Sequence[Any], x: Any, ids: Any) -> Any:
