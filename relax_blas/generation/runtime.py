@@ -143,7 +143,8 @@ class CompiledModel:
         if not self.device.exist:
             raise ModelError(f"{folder} needs the device {self.device}, which is not here")
         try:
-            self.library = load_binary((folder / LIBRARY).read_bytes())
+            with (folder / LIBRARY).open("rb") as file:
+                self.library = load_binary(file)
         except RuntimeError as error:
             raise ModelError(f"cannot load {folder / LIBRARY}: {first_line(error)}") from error
         self.vm = relax.VirtualMachine(self.library, self.device)

@@ -10,7 +10,7 @@ import tempfile
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 CUDA_EXTRA = "pip install 'relax-blas[cuda]'"
 
@@ -45,7 +45,7 @@ def import_tvm_without_torch() -> None:
         sys.modules.pop("torch", None)
 
 
-def load_binary(binary: bytes, keep_loaded: bool = True) -> Any:
+def load_binary(binary: BinaryIO, keep_loaded: bool = True) -> Any:
     """Loads a TVM library from a fresh path, as dlopen returns the old one for a known path.
 
     Without `keep_loaded` it is unloaded, with its constants, once nothing refers to it.
@@ -54,7 +54,7 @@ def load_binary(binary: bytes, keep_loaded: bool = True) -> Any:
     import tvm_ffi
 
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        file.write(binary)
+        shutil.copyfileobj(binary, file)
         file.flush()
         return tvm_ffi.load_module(file.name, keep_loaded)
 

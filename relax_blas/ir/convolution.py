@@ -1,7 +1,11 @@
 """Reads and rebuilds the calls of Relax's convolutions."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from tvm import relax
 
+from .. import tir
 from .queries import dtype_of, op_name
 
 CONVOLUTIONS = tuple(f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose"))
@@ -16,6 +20,18 @@ def convolved(call: relax.Call, x: relax.Expr, weight: relax.Expr, **changes: ob
     options = {key: getattr(call.attrs, key) for key in _OPTIONS if hasattr(call.attrs, key)}
     convolve = getattr(relax.op.nn, call.op.name.rpartition(".")[2])
     return convolve(x, weight, **options | {"out_dtype": dtype_of(call)} | changes)
+
+
+def read_window(
+    images: tir.Tensor, at: Sequence[Any], taps: Sequence[Any], attrs: Any, fill: Any = 0
+) -> Any:
+    """An element of im2col. `images` are channels first, and `at` is (image, channel, *window)."""
+    steps = zip(at[2:], attrs.strides, taps, attrs.dilation, attrs.padding, strict=False)
+    places = [window * stride + tap * step - before for window, stride, tap, step, before in steps]
+    value = images(*at[:2], *places)
+    if not any(attrs.padding):
+        return value
+    return tir.if_then_else(tir.in_bounds(places, images.shape[2:]), value, fill)
 
 
 # Every pass hands a call's attributes on as they are, so their identity can mark a matmul.

@@ -1,6 +1,7 @@
 """Compiles a model file into the cache, unless it is there."""
 
 import contextlib
+import io
 import logging
 import tempfile
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..host.cache import cache_limit, entry_lock, entry_path, publish, read_seal
 from ..host.checksums import file_checksum
 from ..host.devices import best_target
 from ..transform.building import build_key
-from .library import library_from_bytes
+from .library import read_library
 from .model_files import files_of, import_model
 
 logger = logging.getLogger("relax_blas")
@@ -29,7 +30,7 @@ def cached_library(
     content = _checksums(path)
     entry = entry_path("models", [content, sorted(sizes.items()), build_key(target, options)])
     if binary := read_sealed(entry):
-        return library_from_bytes(binary, path)
+        return read_library(io.BytesIO(binary), path)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # The cache is read-only, which `publish` reports.
             stack.enter_context(entry_lock(entry))
@@ -42,7 +43,7 @@ def cached_library(
                 trim()
             except OSError as error:
                 logger.warning("relax_blas cannot keep a compiled model: %s", error)
-    return library_from_bytes(binary, path)
+    return read_library(io.BytesIO(binary), path)
 
 
 def compile_module(mod: tvm.IRModule, target: tvm.target.Target, **options: Any) -> Any:

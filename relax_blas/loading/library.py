@@ -78,10 +78,11 @@ def _check_intact(path: Path) -> None:
 def load_library(path: Path) -> tvm_ffi.Module:
     """Loads a private copy, so that the file may be replaced while the model runs."""
     _check_intact(path)
-    return library_from_bytes(path.read_bytes(), path)
+    with open_model(path) as file:
+        return read_library(file, path)
 
 
-def library_from_bytes(binary: bytes, path: Path) -> tvm_ffi.Module:
+def read_library(binary: BinaryIO, path: Path) -> tvm_ffi.Module:
     """`path` is what an error calls it."""
     try:
         library = load_binary(binary, keep_loaded=False)

@@ -111,3 +111,19 @@ def _computed_range(graph: Graph, var: relax.Var, depth: int) -> Range | None:
     if name == "right_shift":
         return (min(a, 0) >> c, max(b, 0) >> c) if 0 <= c < 64 else None
     return (a + c, b + d) if name == "add" else (a - d, b - c)
+
+
+def holds_codes(graph: Graph, x: relax.Expr, dtype: str) -> bool:
+    """Whether it is `clip(round(...) + zero)`, with whole numbers that are within `dtype`."""
+    low, high, numbers = -math.inf, math.inf, list[float]()
+    while (call := graph.producer(x)) is not None and (name := op_name(call)) != "round":
+        if name == "clip" and not numbers:
+            least, most = (getattr(bound, "value", 0.5) for bound in call.args[1:])
+            low, high = max(low, least), min(high, most)
+        elif name == "add" and (zero := graph.uniform(call.args[1])):
+            numbers.append(zero[0])
+        elif name not in ("astype", *RESHAPES):
+            return False
+        x = call.args[0]
+    is_whole = all(number % 1 == 0 for number in (low, high, *numbers))
+    return call is not None and is_whole and is_within((int(low), int(high)), limits_of(dtype))

@@ -1,6 +1,7 @@
 """Keeps what `torch.compile` builds on disk, so that another process need not build it again."""
 
 import hashlib
+import io
 import logging
 import pickle
 import tempfile
@@ -51,4 +52,4 @@ def _path(name: str) -> Path:
 def _load(entry: bytes) -> tvm_ffi.Module:
     report, binary = pickle.loads(entry)
     logger.info("%s", report)
-    return load_binary(binary)
+    return load_binary(io.BytesIO(binary))

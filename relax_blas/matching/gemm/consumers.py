@@ -6,7 +6,6 @@ any link, and a backend takes as many as it can.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,7 +18,7 @@ from ...descriptions.sizes import ZERO, volume
 from ...ir import fp8_codes
 from ...ir.queries import dtype_of, op_name
 from ..graph import Graph
-from ..integers import limits_of
+from ..integers import holds_codes
 from ..view import Shape, View
 from ..view_operators import view_change
 from .activations import as_activation
@@ -123,25 +122,9 @@ def _requantizing(graph: Graph, start: relax.Var) -> Link | None:
         return None
     if name == "round" and dtype_of(start) == "float32":
         return Link(user, (user,), INPUT.then("round"))
-    is_stored = dtype_of(user) in BYTES and _holds_codes(graph, start, dtype_of(user))
+    is_stored = dtype_of(user) in BYTES and holds_codes(graph, start, dtype_of(user))
     is_read = dtype_of(start) in BYTES and dtype_of(user) == "float32"
     return Link(user, (user,)) if name == "astype" and (is_stored or is_read) else None
-
-
-def _holds_codes(graph: Graph, x: relax.Expr, dtype: str) -> bool:
-    """Whether it is `clip(round(...) + zero)`, with whole numbers that are within `dtype`."""
-    if (clip := graph.call(x, "clip")) is None:
-        return False
-    bounds = [getattr(bound, "value", math.nan) for bound in clip.args[1:]]
-    least, most = limits_of(dtype)
-    if not all(least <= bound <= most and bound % 1 == 0 for bound in bounds):
-        return False
-    if (shifted := graph.call(clip.args[0], "add")) is None:
-        return graph.call(clip.args[0], "round") is not None
-    zero = graph.scalar(shifted.args[1])
-    return (
-        graph.call(shifted.args[0], "round") is not None and zero is not None and zero[0] % 1 == 0
-    )
 
 
 def _next(graph: Graph, start: relax.Var, frame: Shape, accumulator: str) -> Link | None:

@@ -7,7 +7,6 @@ formula of `max(abs(x))` over the last axes.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,7 +21,7 @@ from ...ir.queries import dtype_of, is_tensor, op_name
 from ..effects import RESHAPES
 from ..gemm.elementwise import formula
 from ..graph import Graph
-from ..integers import is_within, limits_of
+from ..integers import holds_codes
 from ..producers import Term
 from ..view import Shape, View
 from ..view_operators import Change, view_of
@@ -138,7 +137,7 @@ def read_quantization(
     activations = activations_of(graph, rounded[0]) if rounded else None
     if not rounded or activations is None or dtype_of(activations) not in READ_DTYPES:
         return
-    if dtype_of(codes) in BYTES and not _holds_codes(graph, rounded[0], dtype_of(codes)):
+    if dtype_of(codes) in BYTES and not holds_codes(graph, rounded[0], dtype_of(codes)):
         return
     maximum = _maximum(graph, rounded[0], activations, _MAX_DEPTH)
     reduction = None if maximum is None else graph.values[maximum]
@@ -156,22 +155,6 @@ def read_quantization(
     if source := best_reading(readings(graph, activations), partial(in_one_piece, frame, rank)):
         bare = Draft(codes, source, rank, INPUT, activations, ())
         yield from _Reader(graph, activations, maximum, bare, None).drafts(codes, *rounded)
-
-
-def _holds_codes(graph: Graph, x: relax.Expr, dtype: str) -> bool:
-    """Whether it is `clip(round(...) + zero)`, with whole numbers that are within `dtype`."""
-    low, high, numbers = -math.inf, math.inf, list[float]()
-    while (call := graph.producer(x)) is not None and (name := op_name(call)) != "round":
-        if name == "clip" and not numbers:
-            least, most = (getattr(bound, "value", 0.5) for bound in call.args[1:])
-            low, high = max(low, least), min(high, most)
-        elif name == "add" and (zero := graph.uniform(call.args[1])):
-            numbers.append(zero[0])
-        elif name not in ("astype", *RESHAPES):
-            return False
-        x = call.args[0]
-    is_whole = all(number % 1 == 0 for number in (low, high, *numbers))
-    return call is not None and is_whole and is_within((int(low), int(high)), limits_of(dtype))
 
 
 def _in_blocks(norm: Draft, length: Size | None) -> tuple[Draft, int | None] | None:

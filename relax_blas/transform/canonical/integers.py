@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from tvm import relax
 
-from ... import tir
 from ...descriptions.dtypes import BYTES
-from ...ir.convolution import convolved, logical_axes
+from ...ir.convolution import convolved, logical_axes, read_window
 from ...ir.integer_products import centered, int8_product
 from ...ir.queries import dtype_of, is_constant, is_empty, shape_of
 from ...ir.shapes import inverse_order, is_static, same_size
@@ -111,13 +110,8 @@ def _as_int8_matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     zero = relax.const(0, dtype_of(images)) if x.zero is None else _reshaped(rewrite, x.zero, [])
 
     def element(index: list[Any], images: Any, zero: Any) -> Any:
-        places = [
-            index[1 + i] * attrs.strides[i] + index[2 + rank + i] * step - attrs.padding[i]
-            for i, step in enumerate(attrs.dilation)
-        ]
-        value = images(index[0], index[1 + rank], *places)
-        inside = tir.in_bounds(places, images.shape[2:])
-        return tir.if_then_else(inside, value, zero()) if any(attrs.padding) else value
+        at = [index[0], index[1 + rank], *index[1 : 1 + rank]]
+        return read_window(images, at, index[2 + rank :], attrs, zero())
 
     windows = rewrite.compute("im2col", [batch, *grid, channels, *window], element, images, zero)
     rows = rewrite.reshape(windows, [batch, *grid, depth])

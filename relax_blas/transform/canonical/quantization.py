@@ -121,15 +121,17 @@ def without_repeated_quantizations(mod: tvm.IRModule, target: tvm.target.Target)
     operators: set[str] = set()
     for function in open_functions(mod).values():
         blocks = [(x, Graph(x.bindings)) for x in function.body.blocks]
-        found = [(x, _codes_in(graph)) for x, graph in blocks if isinstance(x, relax.DataflowBlock)]
+        found = [
+            (graph, _codes_in(graph)) for x, graph in blocks if isinstance(x, relax.DataflowBlock)
+        ]
         if all(len(codes) < 2 for _, codes in found):
             continue
         aliases = Aliases(has_in_place_calls(mod))
         for binding in (each for block, _ in blocks for each in block.bindings):
             aliases.add(binding)
         whole = Graph([each for block, _ in blocks for each in block.bindings], aliases)
-        for block, codes in found:
-            twins |= _twins(Graph(block.bindings), whole, codes)
+        for graph, codes in found:
+            twins |= _twins(graph, whole, codes)
         operators.update(str(op_name(whole.values[x])) for x in twins if x in whole.values)
     rules = Rules()
     rules.on(*operators)(lambda rewrite, _call: twins.get(rewrite.var))

@@ -10,7 +10,7 @@ from typing import Any
 from tvm import relax
 
 from ... import tir
-from ...ir.convolution import im2col_matmul
+from ...ir.convolution import im2col_matmul, read_window
 from ...ir.queries import compute_dtype, dtype_of, is_empty, permutation, shape_of
 from ...ir.shapes import Dimension, is_static, same_shape, same_size
 from ..patterns import all_before_upcast, is_known, is_real
@@ -20,7 +20,9 @@ from .table import EXPANSIONS
 # The most times that im2col may repeat the input, and the fewest output channels that repay it.
 _MAX_COPIES, _MIN_FEATURES = 8, 32
 # cuDNN has only slow kernels for fewer channels.
-_ALIGNMENT = 8
+ALIGNMENT = 8
+# Fewer leave much of a GEMM's tiles empty.
+_MIN_PIXELS = 256
 
 
 def _arranged(rewrite: Rewrite, x: relax.Expr, layout: str, wanted: str) -> relax.Expr:
@@ -55,7 +57,14 @@ def _is_worth_copying(attrs: Any, window: list[Dimension], sizes: dict[str, Dime
         return False
     if len(window) == 1:
         return window[0] <= _MAX_COPIES * attrs.strides[0] and sizes["O"] >= _MIN_FEATURES
-    return sizes["I"] < _ALIGNMENT and sizes["I"] * math.prod(window) <= 2 * sizes["O"]
+    return sizes["I"] < ALIGNMENT and sizes["I"] * math.prod(window) <= 2 * sizes["O"]
+
+
+def _suits_a_matmul_each(pixels: Dimension, channels: Dimension, is_on_gpu: bool) -> bool:
+    """Whether an image whose channels are first is a good right operand, as it lies."""
+    if not is_on_gpu or not is_static([pixels, channels]):
+        return not same_size(pixels, 1)
+    return pixels >= _MIN_PIXELS and pixels % ALIGNMENT == channels % ALIGNMENT == 0
 
 
 def _aligned_rows(
@@ -66,21 +75,18 @@ def _aligned_rows(
     `x` and `weight` have their channels last.
     """
     features, *inner = shape_of(weight)
-    length, (source, order) = math.prod(inner), _stored(rewrite, x)
+    length = math.prod(inner)
+    images = rewrite.permute(x, [0, len(inner), *range(1, len(inner))])
 
-    def element(index: list[Any], source: Any) -> Any:
-        (image, *pixel, k), at = index, dict[int, Any]()
+    def element(index: list[Any], images: Any) -> Any:
+        image, *pixel, k = index
         *taps, channel = tir.unflatten(k, inner)
-        places = [
-            pixel[i] * stride + taps[i] * attrs.dilation[i] - attrs.padding[i]
-            for i, stride in enumerate(attrs.strides)
-        ]
-        at.update(zip(order, [image, *places, channel], strict=True))
-        inside = tir.in_bounds([k, *places], [length, *(source.shape[i] for i in order[1:-1])])
-        return tir.if_then_else(inside, source(*map(at.get, sorted(at))), 0)
+        return tir.if_then_else(
+            k < length, read_window(images, [image, channel, *pixel], taps, attrs), 0
+        )
 
-    zeros = -length % _ALIGNMENT
-    rows = rewrite.compute("im2col", [shape_of(x)[0], *grid, length + zeros], element, source)
+    zeros = -length % ALIGNMENT
+    rows = rewrite.compute("im2col", [shape_of(x)[0], *grid, length + zeros], element, images)
     filters = rewrite.reshape(weight, [features, length])
     return [rows, rewrite.emit(relax.op.nn.pad(filters, [0, 0, 0, zeros])) if zeros else filters]
 
@@ -97,14 +103,7 @@ def _patches(
         return rewrite.reshape(x, shape)
 
     def element(index: list[Any], x: Any) -> Any:
-        places = [
-            index[2 + 2 * i] * stride + index[3 + 2 * i] * attrs.dilation[i] - attrs.padding[i]
-            for i, stride in enumerate(attrs.strides)
-        ]
-        if not any(attrs.padding):
-            return x(*index[:2], *places)
-        inside = tir.in_bounds(places, x.shape[2:])
-        return tir.if_then_else(inside, x(*index[:2], *places), 0)
+        return read_window(x, [*index[:2], *index[2::2]], index[3::2], attrs)
 
     return rewrite.compute("patches", shape, element, x)
 
@@ -148,12 +147,12 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     pointwise = is_tiled and set(window) == {1}
     is_moved_last = attrs.data_layout == first and _is_stored_as(rewrite, x, first, last)
     is_on_gpu = rewrite.target.kind.name == "cuda" and not integers
-    is_wide = not isinstance(sizes["I"], int) or sizes["I"] >= _ALIGNMENT
+    is_wide = not isinstance(sizes["I"], int) or sizes["I"] >= ALIGNMENT
     if is_on_gpu and is_moved_last and is_wide and len(window) > 1 and not pointwise:
         return None  # cuDNN reads such windows in place.
     batch, features, *grid = (shape_of(call)[attrs.out_layout.index(name)] for name in first)
     inner = sizes["I"] * math.prod(window)
-    is_ragged = not is_tiled or (isinstance(inner, int) and inner % _ALIGNMENT)
+    is_ragged = not is_tiled or (isinstance(inner, int) and inner % ALIGNMENT)
     if is_on_gpu and not is_wide and not pointwise and is_ragged:
         x = _arranged(rewrite, x, attrs.data_layout, last)
         weight = _arranged(rewrite, weight, attrs.kernel_layout, "O" + spatial + "I")
@@ -164,7 +163,8 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     summed = attrs.kernel_layout.replace("O", "")
     weight = _arranged(rewrite, weight, attrs.kernel_layout, "O" + summed)
     weight = rewrite.reshape(weight, [features, inner])
-    if pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first):
+    is_stored_first = pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first)
+    if is_stored_first and _suits_a_matmul_each(math.prod(grid), inner, is_on_gpu):
         x = _patches(rewrite, _arranged(rewrite, x, attrs.data_layout, first), grid, window, attrs)
         pixels = rewrite.reshape(x, [batch, inner, math.prod(grid)])
         result = _product(rewrite, weight, pixels, dtype)
@@ -181,7 +181,11 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
             tiled = "NI" + "".join(name.lower() + name for name in spatial)
             x = _patches(rewrite, x, grid, window, attrs)
             x = _arranged(rewrite, x, tiled, "N" + spatial.lower() + summed)
-        rows = rewrite.reshape(x, [batch, *grid, inner])
+        # Flattening converts channels that are first. A view of them would be a batch again.
+        leading = [batch * math.prod(grid)] if is_stored_first else [batch, *grid]
+        rows = rewrite.reshape(x, [*leading, inner])
         result = _product(rewrite, rows, rewrite.transpose(weight), dtype)
+        if is_stored_first:
+            result = rewrite.reshape(result, [batch, *grid, features])
         layout = last
     return _arranged(rewrite, rewrite.cast(result, dtype), layout, attrs.out_layout)

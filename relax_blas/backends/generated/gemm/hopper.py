@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 
 from ....descriptions.gemm import REQUANTIZATION, Gemm
-from ....descriptions.sizes import ZERO
 from ...base import Priority, Support, Verified
 from ..compiler import Source
-from . import configs, epilogue, hopper_model, loading, transposed
+from . import configs, epilogue, hopper_model, loading, problem, transposed
 from .hopper_tactics import (
     HopperTactic,
     has_aligned_rows,
@@ -32,23 +31,11 @@ _FEATURES = (
 SUPPORT = {"sm_90": Support(_FEATURES, Verified.HARDWARE)}
 TACTIC = re.compile("pingpong|cooperative|streaming|transposed")
 
-_LARGEST_SIZE = 2**31 - 1024
-
 
 def check(gemm: Gemm, architecture: str) -> str | None:
-    a, first, last = gemm.a, gemm.products[0], gemm.products[-1]
-    is_alike = gemm.is_fp8 or gemm.is_weight_only or first.b.dtype == a.dtype
-    if gemm.accumulator != ("int32" if a.dtype == "int8" else "float32") or not is_alike:
-        return f"it cannot multiply {a.dtype} by {first.b.dtype} in {gemm.accumulator}"
-    if gemm.scaling and not (gemm.is_fp8 or gemm.is_weight_only):
-        return "its block scales are for FP8 only"
-    if ZERO in (gemm.k, *(product.n for product in gemm.products)):
-        return "it needs N and K that are not zero"
-    if len(gemm.signature.written) > 1 and any(product.n.symbols for product in gemm.products):
-        return "outputs that share a launch need a constant N"
-    sizes = (gemm.m, gemm.k, *(product.n for product in gemm.products))
-    if any(size.factor > _LARGEST_SIZE for size in sizes):
-        return "its M, N and K must be below 2^31"
+    if reason := problem.check(gemm):
+        return reason
+    a, first = gemm.a, gemm.products[0]
     has_bytes = gemm.is_fp8 or a.dtype == "int8"
     if has_bytes and not all(matrix.k_major for matrix in gemm.matrices):
         return "8-bit operands must be K-major: store the right one as [N, K] and transpose it"
@@ -62,9 +49,6 @@ def check(gemm: Gemm, architecture: str) -> str | None:
     outputs = [product.output for product in gemm.products if product.output]
     if not all(output.offset.multiple_of(16) for output in outputs):
         return "an output must start a multiple of 16 elements into its tensor"
-    assert last.output
-    if last.output.dtype not in epilogue.OUTPUTS:
-        return f"it cannot write {last.output.dtype}"
     return loading.check(gemm) or epilogue.check(gemm)
 
 

@@ -7,12 +7,12 @@ import re
 from ....descriptions.dtypes import HALF, bits, itemsize
 from ....descriptions.gemm import REQUANTIZATION, Gemm
 from ....descriptions.operands import Operand
-from ....descriptions.sizes import ONE, ZERO
+from ....descriptions.sizes import ONE
 from ....host.arch import ARCHITECTURES
 from ...base import Priority, Support, verified_on
 from ..compiler import Source
 from ..text import WEIGHT_ELEMENTS
-from . import configs, epilogue, loading
+from . import configs, epilogue, loading, problem
 from .hopper_tactics import is_promoted
 from .multistage_tactics import MultistageTactic, ranked
 
@@ -31,26 +31,13 @@ SUPPORT = {
 TACTIC = re.compile("multistage")
 # These have wgmma or tcgen05, of whose speed mma.sync reaches only a part.
 _WITH_FASTER_MMA = ("sm_90", "sm_100", "sm_103", "sm_110")
-_LARGEST_SIZE = 2**31 - 1024
 
 
 def check(gemm: Gemm, architecture: str) -> str | None:
-    a, b, output = gemm.a, gemm.products[0].b, gemm.products[-1].output
-    assert output
-    is_alike = gemm.is_fp8 or gemm.is_weight_only or b.dtype == a.dtype
-    if gemm.accumulator != ("int32" if a.dtype == "int8" else "float32") or not is_alike:
-        return f"it cannot multiply {a.dtype} by {b.dtype} in {gemm.accumulator}"
-    if a.dtype == "float32" and not (gemm.tf32 or gemm.is_weight_only):
+    if reason := problem.check(gemm):
+        return reason
+    if gemm.a.dtype == "float32" and not (gemm.tf32 or gemm.is_weight_only):
         return "it has f32 only as TF32, which needs the option tf32"
-    if gemm.scaling and not (gemm.is_fp8 or gemm.is_weight_only):
-        return "its block scales are for FP8 only"
-    sizes = [product.n for product in gemm.products]
-    if ZERO in (gemm.k, *sizes) or any(x.factor > _LARGEST_SIZE for x in (gemm.m, gemm.k, *sizes)):
-        return "its N and K must not be zero, and M, N and K must be below 2^31"
-    if len(gemm.signature.written) > 1 and any(n.symbols for n in sizes):
-        return "outputs that share a launch need a constant N"
-    if output.dtype not in epilogue.OUTPUTS:
-        return f"it cannot write {output.dtype}"
     return loading.check(gemm) or _check_layouts(gemm) or epilogue.check(gemm)
 
 

@@ -1,4 +1,4 @@
-"""The values for `gemm::Arguments` of src/kernels/gemm/problem.h."""
+"""The values for `gemm::Arguments` of src/kernels/gemm/problem.h, and their limits."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from dataclasses import replace
 from ....descriptions.dtypes import NIBBLES
 from ....descriptions.gemm import Gemm, Product
 from ....descriptions.operands import Operand
-from ....descriptions.sizes import ONE
+from ....descriptions.sizes import ONE, ZERO
 from ..arguments import Fields, entry_source
+from .epilogue import OUTPUTS
+
+_LARGEST_SIZE = 2**31 - 1024
 
 
 def fields(gemm: Gemm) -> Fields:
@@ -48,3 +51,22 @@ def _in_bytes(codes: Operand) -> Operand:
         replace(size, factor=size.factor // 2) for size in (codes.offset, *codes.strides[:-1])
     )
     return replace(codes, offset=offset, strides=(*strides, ONE))
+
+
+def check(gemm: Gemm) -> str | None:
+    """What the kernels that share src/kernels/gemm/params.h all need."""
+    a, b, output = gemm.a, gemm.products[0].b, gemm.products[-1].output
+    assert output
+    is_alike = gemm.is_fp8 or gemm.is_weight_only or b.dtype == a.dtype
+    if gemm.accumulator != ("int32" if a.dtype == "int8" else "float32") or not is_alike:
+        return f"it cannot multiply {a.dtype} by {b.dtype} in {gemm.accumulator}"
+    if gemm.scaling and not (gemm.is_fp8 or gemm.is_weight_only):
+        return "its block scales are for FP8 only"
+    columns = [product.n for product in gemm.products]
+    if ZERO in (gemm.k, *columns):
+        return "it needs N and K that are not zero"
+    if len(gemm.signature.written) > 1 and any(n.symbols for n in columns):
+        return "outputs that share a launch need a constant N"
+    if any(size.factor > _LARGEST_SIZE for size in (gemm.m, gemm.k, *columns)):
+        return "its M, N and K must be below 2^31"
+    return None if output.dtype in OUTPUTS else f"it cannot write {output.dtype}"
