@@ -1,30 +1,25 @@
 """Turns a `transformers` checkpoint into the folder that `TextGenerator` reads."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tvm
 
-from ..frontends.errors import ModelError, require
-from ..host.cache import cache_limit, entry_lock, entry_path, model_in_use, remove_model, trim
+from ..frontends.errors import require
 from ..host.devices import best_target
 from ..host.progress import stage
-from ..transform.building import build_key, build_library
+from ..transform.building import build_library
 from ..transform.report import Report
 from . import DTYPES, KV_DTYPES, ROUNDINGS
 from .checkpoint_files import locate, locate_adapter
 from .checkpoints import load_model, load_tokenizer
-from .fingerprints import fingerprint
 from .folder import (
     LIBRARY,
     TOKENIZER,
     WEIGHTS,
-    DamagedFolderError,
     Manifest,
     checksum_of,
     replacing,
@@ -57,7 +52,8 @@ def compile_checkpoint(
             require("torch", "transformers")
             model = load_model(checkpoint, dtype, quantize, locate_adapter(adapter))
             tokenizer = load_tokenizer(checkpoint)
-        return compile_model(model, tokenizer, folder, max_length, _target(target), tune, kv_dtype)
+        target = best_target() if target is None else tvm.target.Target(target)
+        return compile_model(model, tokenizer, folder, max_length, target, tune, kv_dtype)
 
 
 def compile_model(
@@ -126,39 +122,3 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
             "eos": [tokenizer.eos_token_id] if tokenizer.add_eos_token else [],
         }
     return settings
-
-
-def load_from_cache(
-    source: str, load: Callable[[Path], None], target: Any = None, **options: Any
-) -> None:
-    """Calls `load` with a checkpoint's folder in the cache, compiling one if none is intact."""
-    cache_limit()  # A bad setting is reported before the minutes of compiling.
-    checkpoint, target = locate(source), _target(target)
-    sources = [checkpoint]
-    if adapter := locate_adapter(options.pop("adapter", None)):
-        sources.append(adapter)
-    content = [*map(fingerprint, sources)]
-    folder = entry_path("models", [checkpoint.resolve(), content, build_key(target, options)], "")
-
-    def is_loaded() -> bool:
-        with contextlib.suppress(FileNotFoundError, DamagedFolderError), model_in_use(folder):
-            load(folder)
-            return True
-        return False
-
-    if is_loaded():
-        return
-    with entry_lock(folder):
-        if is_loaded():  # Another process compiled it while we waited.
-            return
-        remove_model(folder)
-        compile_checkpoint(str(checkpoint), folder, target=target, adapter=adapter, **options)
-        if [*map(fingerprint, sources)] != content:
-            remove_model(folder)
-            raise ModelError(f"{checkpoint} changed while it was being compiled; try again")
-        trim()
-        load(folder)
-
-
-def _target(given: Any) -> tvm.target.Target:
-    return best_target() if given is None else tvm.target.Target(given)

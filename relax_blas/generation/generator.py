@@ -83,7 +83,7 @@ class TextGenerator:
         load = partial(self._load, device=device, cache_bytes=cache_bytes, reuses=prefix_caching)
         if not is_compiled(folder):
             import_tvm_without_torch()
-            from .compiling import load_from_cache
+            from .model_cache import load_from_cache
 
             load_from_cache(os.fspath(model), load, **options)
         elif options:

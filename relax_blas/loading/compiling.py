@@ -15,7 +15,7 @@ from ..frontends.errors import ModelError
 from ..host.cache import cache_limit, entry_lock, entry_path, publish, read_sealed, sealed, trim
 from ..host.checksums import file_checksum
 from ..host.devices import best_target
-from ..transform.building import build_key
+from ..transform.build_keys import build_key
 from .library import read_library
 from .model_files import files_of, import_model
 

@@ -89,8 +89,8 @@ class Finder(ABC):
         leaves more of the operands' producers to TVM.
         """
 
-    def is_better_in_a_fusion(self, match: Match) -> bool:
-        """Whether a GPU's fusion would save a pass over memory by taking its neighbor too."""
+    def is_better_in_a_fusion(self, match: Match, is_on_cpu: bool) -> bool:
+        """Whether a fusion is faster, as where it saves a pass over memory by taking a neighbor."""
         return False
 
     def is_optional(self, var: relax.Var) -> bool:

@@ -69,7 +69,7 @@ class Planner:
     def _chosen(self, finder: Finder, var: relax.Var) -> Plan | Declined:
         if isinstance(plans := self._plans(finder, var), Declined):
             return plans
-        if self.device.kind != "llvm" and finder.is_better_in_a_fusion(plans[0][0].match):
+        if finder.is_better_in_a_fusion(plans[0][0].match, self.device.kind == "llvm"):
             return []
         if plan := self._choose(finder.graph, plans) if self._choose else plans[0]:
             return plan

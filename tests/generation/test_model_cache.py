@@ -6,7 +6,7 @@ import os
 import pytest
 
 from relax_blas.frontends.errors import ModelError
-from relax_blas.generation import compiling, fingerprints, folder
+from relax_blas.generation import compiling, fingerprints, folder, model_cache
 from relax_blas.host import cache
 
 SIZE = 1 << 20
@@ -18,7 +18,7 @@ UNSAMPLED = 5000
 def compiled(tmp_path, monkeypatch):
     """Stands in for the compiler: a folder's library is the checkpoint's shard."""
     monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(compiling, "locate", lambda source: tmp_path / source)
+    monkeypatch.setattr(model_cache, "locate", lambda source: tmp_path / source)
     sources = []
 
     def compile_checkpoint(source, output, **_options):
@@ -54,7 +54,7 @@ def loaded_mark(path):
         folder.read_manifest(cached)
         marks.append((cached / folder.LIBRARY).read_bytes()[UNSAMPLED])
 
-    compiling.load_from_cache(str(path), load, "llvm")
+    model_cache.load_from_cache(str(path), load, "llvm")
     return marks[-1]
 
 
@@ -72,7 +72,7 @@ def test_a_warm_start_hashes_nothing_and_a_touch_compiles_nothing(compiled, tmp_
     loaded_mark(path)
     (path / "optimizer.pt").write_text("not read")
     monkeypatch.setattr(fingerprints, "file_checksum", None)
-    monkeypatch.setattr(compiling, "trim", None)
+    monkeypatch.setattr(model_cache, "trim", None)
     loaded_mark(path)
     assert len(compiled) == 1
 

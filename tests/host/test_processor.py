@@ -10,7 +10,7 @@ from tvm.target import codegen
 
 import relax_blas
 from relax_blas.cli import main
-from relax_blas.transform.building import build_key
+from relax_blas.transform.build_keys import build_key
 from relax_blas.transform.cpu_features import with_cpu_check
 from support.graphs import Graph
 

@@ -15,7 +15,8 @@ import tvm_ffi
 
 from ...host.cache import entry_path, publish, read_sealed, sealed, trim
 from ...host.libraries import load_binary
-from ...transform.building import build_key, build_library
+from ...transform.build_keys import build_key
+from ...transform.building import build_library
 
 logger = logging.getLogger("relax_blas")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from ...backends import BACKENDS, select
 from ...host import arch
 from ...host.cache import cache_folder
-from ...transform.building import build_key
+from ...transform.build_keys import build_key
 from ...transform.passes import Offload
 from ..errors import ModelError
 from .aten import decompositions
@@ -39,8 +38,6 @@ from .strides import keep_eager_strides
 from .tf32 import follow_switches
 from .updates import updates_of
 
-# Gathering them takes longer than compiling a small graph.
-_decompositions = functools.cache(decompositions)
 # `torch.compile` imports this module before it traces the model.
 wrap_recurrences()
 
@@ -115,7 +112,7 @@ def _compile(
         compiled = aot_autograd(
             fw_compiler=SerializableAOTDispatchCompiler(_Kept, compile_aten),
             bw_compiler=lambda aten, _: make_boxed_func(aten.forward),
-            decompositions=dict(_decompositions()),
+            decompositions=dict(decompositions()),
         )(graph, example_inputs)
     release_floats()
     return compiled

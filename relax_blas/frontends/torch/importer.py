@@ -64,7 +64,7 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
             # On CUDA, torch's choice of an attention kernel would put conditions on dynamic sizes.
             stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
         if args is None:
-            return model.run_decompositions(decompositions())
+            return model.run_decompositions(dict(decompositions()))
         if method != "main" and inspect.ismethod(getattr(model, method, None)):
             model = copy.copy(model)
             model.forward = getattr(model, method)
@@ -81,7 +81,7 @@ def exported(model: Any, args: Any, dynamic_shapes: Any, method: str = "main") -
                 # torch 2.11 cannot prove such things as min(8 * n, 16 * n) == 8 * n.
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
-        return program.run_decompositions(decompositions())
+        return program.run_decompositions(dict(decompositions()))
 
 
 def import_programs(

@@ -110,15 +110,16 @@ class RowsFinder(Finder):
                 return match
         return None
 
-    def is_better_in_a_fusion(self, match: Match) -> bool:
+    def is_better_in_a_fusion(self, match: Match, is_on_cpu: bool) -> bool:
         """A large norm of gathered rows, as of embeddings, or a softmax that is then scanned.
 
         A fusion is also faster for very many short rows, since it gives each fewer threads. And
-        it takes a quantization along, if it computes what that reads.
+        it takes a quantization along, if it computes what that reads. The CPU interprets each row,
+        which costs a rotary embedding's short ones several times their arithmetic.
         """
         graph, last = self.graph, match.outputs[-1]
         if last in self._quantizations and not cast(Rows, match.description).norm:
-            return any(self._is_fused(x) for x in match.inputs)
+            return not is_on_cpu and any(self._is_fused(x) for x in match.inputs)
         shape, anchor = graph.shape(last) or (), graph.values[match.parts[0].var]
         if (size := volume(shape).static or 0) < _LARGE:
             return False
@@ -126,7 +127,10 @@ class RowsFinder(Finder):
             x for x in match.inputs if is_gather(graph.value_of(x)) and graph.is_internal(x)
         )
         is_fed = any(volume(graph.shape(x) or ()).static == size for x in gathered)
-        is_plain = len(match.parts) == 1 and "rotary" not in match.parts[0].fused
+        is_rotary = "rotary" in match.parts[0].fused
+        if is_on_cpu:
+            return is_fed or is_rotary
+        is_plain = len(match.parts) == 1 and not is_rotary
         is_plain = is_plain and _reduces_last_axis(anchor) and anchor.ty.ndim == len(shape)
         is_short = is_plain and size >= _VERY_LARGE and shape[-1].factor <= _SHORT_ROW
         return is_fed or is_short or op_name(graph.consumer(last)) == "cumsum"

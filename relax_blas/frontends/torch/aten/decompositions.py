@@ -1,6 +1,7 @@
 """Chooses the operators that torch spells in simpler ones before they are translated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ def _grid_sample(x: torch.Tensor, grid: torch.Tensor, mode: int, *options: Any) 
     return NotImplemented if mode == _BICUBIC else grid_sampler_2d(x, grid, mode, *options)
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+@cache  # Gathering them takes longer than compiling a small graph.
+def decompositions() -> Mapping[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
     table.update(get_decompositions(_ALSO_DECOMPOSED))
     table[aten.grid_sampler_2d.default] = _grid_sample
