@@ -103,13 +103,15 @@ class TextGenerator:
         self._encoder = PromptEncoder(self._tokenizer, manifest)
         self._schemas = Schemas(self._tokenizer, manifest)
         import_tvm_without_torch()
+        from .dynamic_runner import DynamicRunner
         from .paged_runner import PagedRunner
         from .runtime import CompiledModel
         from .static_runner import StaticRunner
 
         model = CompiledModel(folder, manifest, device)
+        unpaged = DynamicRunner if "extend" in manifest.functions else StaticRunner
         runner: Runner = (
-            PagedRunner(model, cache_bytes, reuses) if manifest.page_size else StaticRunner(model)
+            PagedRunner(model, cache_bytes, reuses) if manifest.page_size else unpaged(model)
         )
         self._engine = Engine(runner)
 

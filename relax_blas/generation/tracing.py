@@ -18,6 +18,7 @@ from ..matching.graph import UPPER_BOUNDS
 from ..tir.sampling import MOST_SAMPLED_TOKENS, sampling_kernel
 from . import KV_DTYPES
 from .device_sampler import ROW_WORDS
+from .dynamic_tracing import export_dynamic
 from .folder import MAX_SEQUENCES, SHORT_STEP, Manifest, StepShape, step_inputs
 from .independence import check_independence
 from .packed_layers import Packing, call_packed, packed_layers
@@ -152,7 +153,7 @@ def _traced(
         if kv_dtype or manifest.rope_switch:
             wanted = "kv_dtype" if kv_dtype else f"a --max-length above {manifest.rope_switch}"
             raise ModelError(f"{wanted} needs a paged cache, but {error}") from error
-        return _traced_static(model, manifest, weights_file, error)
+        return _traced_unpacked(model, manifest, weights_file, error)
     programs = {"step": program}
     if manifest.device == "cuda" and manifest.states:
         # With one token for each sequence, a recurrence is a single kernel.
@@ -171,21 +172,41 @@ def _traced(
     return mod, replace(manifest, functions=["step", "short_step"])
 
 
-def _traced_static(
+def _traced_unpacked(
     model: Any, manifest: Manifest, weights_file: Path | None, why: ModelError
 ) -> tuple[tvm.IRModule, Manifest]:
-    try:
-        with (
-            as_model_error("it fails with a static cache"),
-            fixed_frequencies(model, manifest.max_length),
-        ):
-            program, caches, vocabulary = export_static(model, manifest.max_length)
-    except ModelError as error:
-        raise ModelError(f"{why}; and {error}") from error
-    logging.getLogger("relax_blas").warning(
-        "This %s model will run one sequence at a time, since %s", model.config.model_type, why
-    )
+    """A static cache is preferred, as its steps are CUDA graphs and copy nothing."""
+    reasons = [str(why)]
+    for kind, traced in ("static", _traced_static), ("dynamic", _traced_dynamic):
+        try:
+            with (
+                as_model_error(f"it fails with a {kind} cache"),
+                fixed_frequencies(model, manifest.max_length),
+            ):
+                result = traced(model, manifest, weights_file)
+        except ModelError as error:
+            reasons.append(str(error))
+            continue
+        logging.getLogger("relax_blas").warning(
+            "This %s model will run one sequence at a time, since %s", model.config.model_type, why
+        )
+        return result
+    raise ModelError("; and ".join(reasons)) from why
+
+
+def _traced_static(
+    model: Any, manifest: Manifest, weights_file: Path | None
+) -> tuple[tvm.IRModule, Manifest]:
+    program, caches, vocabulary = export_static(model, manifest.max_length)
     # Exporting is slow, so `decode` is the same program with a prompt of one token.
     programs = dict.fromkeys(["prefill", "decode"], program)
     mod = import_programs(programs, True, weights_file, {"decode": {"prompt": 1}})
     return mod, replace(manifest, caches=caches, vocabulary=vocabulary)
+
+
+def _traced_dynamic(
+    model: Any, manifest: Manifest, weights_file: Path | None
+) -> tuple[tvm.IRModule, Manifest]:
+    programs, vocabulary = export_dynamic(model, manifest.max_length)
+    mod = import_programs(programs, True, weights_file)
+    return mod, replace(manifest, functions=[*programs], vocabulary=vocabulary)

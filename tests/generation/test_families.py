@@ -13,12 +13,14 @@ from relax_blas import ModelError, TextGenerator
 from relax_blas.frontends.torch.importer import exported
 from relax_blas.generation import paged_runner, repeats
 from relax_blas.generation.compiling import compile_checkpoint, compile_model
+from relax_blas.generation.folder import read_manifest
 from relax_blas.generation.independence import check_independence
 from relax_blas.generation.packed_layers import cache_argument
 from relax_blas.generation.positions import longest_sequence
 from relax_blas.generation.scheduler import Group, Scheduler
 from support import language_models as lm
 from support.emulated_sampler import runner_as_on_a_gpu
+from support.tiny_configs import tiny_model
 
 PROMPTS = [[5, 9, 200, 17, 33, 8, 120, 64, 77], [42], [7, 7, 250, 3]]
 # The others differ from these only in operators that have tests of their own.
@@ -100,10 +102,15 @@ def test_yarn_goes_past_max_position_embeddings(target, tmp_path):
     assert lm.by_prompt(tokens, 1) == [lm.greedy(model, PROMPTS[0], 23)]
 
 
-def test_a_model_with_its_own_attention_runs_one_sequence_at_a_time(target, tmp_path, caplog):
-    model = lm.build("bloom")
+@pytest.mark.parametrize(("family", "function"), [("bloom", "decode"), ("xglm", "extend")])
+def test_a_model_with_its_own_attention_runs_one_sequence_at_a_time(
+    target, tmp_path, caplog, family, function
+):
+    model = lm.build(family) if family == "bloom" else tiny_model(family)
+    model.generation_config.eos_token_id = lm.END
     compile_model(model, lm.byte_tokenizer(), tmp_path, 32, target)
     assert "one sequence at a time" in caplog.text
+    assert function in read_manifest(tmp_path).functions
     generator, penalties = TextGenerator(tmp_path), [1.0, 3.0, 1.0]
     pairs = zip(PROMPTS, penalties, strict=True)
     expected = [lm.greedy(model, x, 12, repetition_penalty=penalty) for x, penalty in pairs]
