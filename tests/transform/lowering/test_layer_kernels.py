@@ -151,4 +151,5 @@ def test_rows_of_any_shape_with_what_tvm_fuses_after_them(target, shape):
 def test_a_declined_matmul_of_no_rows_needs_no_kernel_on_a_gpu():
     arrays = normal("float8_e4m3fn", x=(0, 32), w=(32, 16))
     mod = function_of(lambda x, w: {"y": op.exp(op.matmul(x, w, "float32"))}, arrays)
-    assert set(operators(relax_blas.Offload(cuda_target("sm_80"))(mod))) == {"memory.view"}
+    left = operators(relax_blas.Offload(cuda_target("sm_80"))(mod))
+    assert set(left) == {"memory.view", "null_value"}
