@@ -9,6 +9,7 @@ from ..rules import Rewrite, Rules
 from .checks import with_checks
 from .copies import COPIES
 from .empties import without_empty_results
+from .fp8 import FP8_ARITHMETIC
 from .layers import LAYERS
 from .primitives import PRIMITIVES
 from .routers import fuse_routers
@@ -23,7 +24,7 @@ def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     for function in mod.functions.values() if target.kind.name != "llvm" else ():
         if CPU_ONLY in function.attrs:
             raise ValueError(f"{function.attrs[CPU_ONLY]} runs only on the CPU; compile for llvm")
-    mod = without_empty_results(mod, target)
+    mod = FP8_ARITHMETIC.apply(without_empty_results(mod, target), target)
     # A layer may be lowered to primitives that need lowering in turn.
     mod = PRIMITIVES.apply(LAYERS.apply(mod, target), target)
     return COPIES.apply(SORTS.apply(fuse_routers(mod, target), target), target)
