@@ -8,7 +8,7 @@ from tvm import relax
 
 import relax_blas
 from relax_blas.backends.generated.gemm import generator
-from relax_blas.host.devices import DeviceInfo
+from relax_blas.host.devices import DeviceInfo, best_target
 from relax_blas.matching import graph as matching
 from relax_blas.matching.gemm.finder import GemmFinder
 from relax_blas.tuning import records, trials
@@ -257,4 +257,5 @@ def test_wrong_candidate_is_rejected(cutlass, tmp_path):
         mock.patch("relax_blas.tuning.tuner._TACTICS_PER_SIZE", 1),
         pytest.warns(UserWarning, match="gave a wrong result"),
     ):
-        assert _explain(_module(), tmp_path).entries[0].backend == "cublas"
+        report = relax_blas.explain(_module(), best_target(), tune=True, records=tmp_path)
+        assert report.entries[0].backend == "cublas"

@@ -51,7 +51,7 @@ def test_heads_that_outgrow_the_cache_are_all_visited(cutlass):
     cutlass.verify(vm, graph, build(graph))
 
 
-@pytest.mark.parametrize("tactic", ["prefill 128x128 turns", "sm80 16x64/4 s3 r1"])
+@pytest.mark.parametrize("tactic", ["prefill 128x128 turns", "sm80 16x32/2 s2 r2"])
 def test_keys_beyond_2_to_the_31_elements(cutlass, tactic):
     torch = pytest.importorskip("torch")
     vm = compiled(cutlass, partial(operator, heads=8, shared=8, head_dim=128), tactic)
