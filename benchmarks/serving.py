@@ -68,6 +68,10 @@ class Generating:
 
     def __init__(self, name: str, rounding: str | None) -> None:
         config, self._rounding = config_of(name), rounding
+        # With the usual 0.02, 32 random layers amplify FP8's rounding until torch's own emulation
+        # picks other tokens, and no check could tell right from wrong.
+        if rounding == "fp8-dynamic":
+            config.initializer_range = 0.01
         with torch.device(_DEVICE):
             model = transformers.AutoModelForCausalLM.from_config(config).eval()
         self._name, self._prompt = f"{name} in {rounding or 'bf16'}", Load([_PROMPT], []).ids()[0]
@@ -101,7 +105,7 @@ class Generating:
         (reply,) = self.generator.generate([self._prompt], 8, logit_bias={7: 1e4}, logprobs=1)
         likeliest = logits[range(8), [next(iter(each)) for each in reply.top_logprobs]]
         # Among 100,000 random logits the largest is 4 deviations above the mean.
-        slack = 1.5 if rounding == "fp8-dynamic" else 0.3
+        slack = 1.0 if rounding == "fp8-dynamic" else 0.3
         if not (likeliest >= logits.amax(1) - slack * logits.std()).all():
             raise AssertionError(f"{self._name} gives a token that torch finds unlikely")
 
