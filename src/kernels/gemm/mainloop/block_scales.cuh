@@ -82,6 +82,8 @@ class ScaleLoader {
   // Hands over the k-blocks of the group before the latest copies. A last call follows all tiles.
   __device__ void Publish() {
     asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+    // One lane arrives for its warp's copies. racecheck takes only a barrier as ordering them.
+    SyncNamed(L::kScaleProducers, kScalesBarrier);
 #pragma unroll 1
     for (; unpublished_ > 0; --unpublished_, behind_.Advance()) {
       behind_.AwaitEmpty();

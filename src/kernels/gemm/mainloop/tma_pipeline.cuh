@@ -15,7 +15,7 @@ namespace relax_blas::gemm {
 using namespace sm90;
 
 // Named barriers, after the two of epilogue/registers.cuh. Each warpgroup has a turn barrier.
-constexpr int kTurnBarrier = 2, kConsumersBarrier = 4;
+constexpr int kTurnBarrier = 2, kConsumersBarrier = 4, kScalesBarrier = 5;
 
 // A position in the ring of stages.
 template <typename L>
