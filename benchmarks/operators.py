@@ -246,6 +246,12 @@ def _interpolation(mode: str, factor: float) -> Operator:
     return Operator(lambda x: F.interpolate(x, scale_factor=factor, mode=mode))
 
 
+def _antialiased(mode: str) -> Operator:
+    return Operator(
+        lambda x: F.interpolate(x, scale_factor=0.5, mode=mode, antialias=True), _float32
+    )
+
+
 _VISION = {
     "convolution": _convolution(F.conv2d, 3, padding=1),
     "pointwise convolution": _convolution(F.conv2d, 1),
@@ -273,6 +279,7 @@ _VISION = {
         for mode in ("nearest", "bilinear", "bicubic")
         for factor in (0.5, 2)
     },
+    **{f"interpolate, {mode}, antialiased": _antialiased(mode) for mode in ("bilinear", "bicubic")},
 }
 
 
