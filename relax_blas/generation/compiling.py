@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 
 from ..frontends.errors import require
-from ..host.devices import best_target
+from ..host.devices import target_or_best
 from ..host.progress import stage
 from ..transform.building import build_library
 from ..transform.report import Report
@@ -52,7 +52,7 @@ def compile_checkpoint(
             require("torch", "transformers")
             model = load_model(checkpoint, dtype, quantize, locate_adapter(adapter))
             tokenizer = load_tokenizer(checkpoint)
-        target = best_target() if target is None else tvm.target.Target(target)
+        target = target_or_best(target)
         return compile_model(model, tokenizer, folder, max_length, target, tune, kv_dtype)
 
 

@@ -5,11 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import tvm
-
 from ..frontends.errors import ModelError
 from ..host.cache import cache_limit, entry_lock, entry_path, model_in_use, remove_model, trim
-from ..host.devices import best_target
+from ..host.devices import target_or_best
 from ..transform.build_keys import build_key
 from .checkpoint_files import locate, locate_adapter
 from .fingerprints import fingerprint
@@ -22,7 +20,7 @@ def load_from_cache(
     """Calls `load` with a checkpoint's folder in the cache, compiling one if none is intact."""
     cache_limit()  # A bad setting is reported before the minutes of compiling.
     checkpoint = locate(source)
-    target = best_target() if target is None else tvm.target.Target(target)
+    target = target_or_best(target)
     sources = [checkpoint]
     if adapter := locate_adapter(options.pop("adapter", None)):
         sources.append(adapter)

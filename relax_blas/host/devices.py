@@ -240,3 +240,7 @@ def best_target(index: int = 0) -> tvm.target.Target:
     if tvm.rocm(index).exist:
         return tvm.target.Target.from_device(tvm.rocm(index))
     return tvm.target.Target.from_device(tvm.cpu())
+
+
+def target_or_best(given: tvm.target.Target | str | None) -> tvm.target.Target:
+    return best_target() if given is None else tvm.target.Target(given)

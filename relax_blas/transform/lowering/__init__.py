@@ -1,23 +1,20 @@
 """The pass after offloading, which replaces operators that TVM computes wrongly or slowly."""
 
 import tvm
-from tvm import relax
 
 from ... import tir
-from ..legalizing import legalized
-from ..rules import Rewrite, Rules
 from .checks import with_checks
 from .copies import COPIES
 from .empties import without_empty_results
 from .fp8 import FP8_ARITHMETIC
 from .layers import LAYERS
 from .primitives import PRIMITIVES
+from .quiet_scatters import QUIET_SCATTERS
 from .routers import fuse_routers
 from .sorts import SORTS
 
 # An importer's attribute of a function: the first of its model's nodes that no GPU can run.
 CPU_ONLY = "relax_blas.cpu_only"
-_QUIET = Rules()
 
 
 def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
@@ -30,21 +27,9 @@ def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     return COPIES.apply(SORTS.apply(fuse_routers(mod, target), target), target)
 
 
-@_QUIET.on("scatter_elements", "scatter_nd")
-def _quiet_scatter(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
-    """TVM's own kernel, without the pragma of which its codegen prints a warning."""
-    with rewrite.target:
-        found = legalized(rewrite.blocks.get(), call)
-    if found is None:
-        return None
-    kernel, call = found
-    name = rewrite.blocks.add_func(tir.without_scope_pragmas(kernel), call.args[0].name_hint)
-    return relax.Call(call.op, [name, *call.args[1:]], call.attrs, call.ty_args)
-
-
 def finish_kernels(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     """For after fusing, when all kernels have been printed."""
-    mod = _QUIET.apply(with_checks(mod, target), target)
+    mod = QUIET_SCATTERS.apply(with_checks(mod, target), target)
     if target.kind.name == "cuda":
         mod = mod.clone()
         for name, function in mod.functions_items():

@@ -16,31 +16,26 @@ from ..rules import Rewrite, Rules
 FP8_ARITHMETIC = Rules()
 
 
-def _register(operators: list[str], rule: Callable[[Rewrite, relax.Call], relax.Expr]) -> None:
+def _register(operators: list[str], rule: Callable[..., relax.Expr]) -> None:
+    """`rule` also gets the call's operands, in float32."""
+
     @FP8_ARITHMETIC.on(*operators)
     def if_fp8(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         tensors = [x for x in (call, *call.args) if is_tensor(x)]
         if not any(dtype_of(x) in FP8 for x in tensors) or not all(map(has_shape, tensors)):
             return None
-        return rewrite.cast(rewrite.emit(rule(rewrite, call)), dtype_of(call))
+        operands = [rewrite.cast(x, "float32") if is_tensor(x) else x for x in call.args]
+        return rewrite.cast(rewrite.emit(rule(rewrite, call, *operands)), dtype_of(call))
 
 
-def _same_operator(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
-    operands = [rewrite.cast(x, "float32") if is_tensor(x) else x for x in call.args]
+def _same_operator(_: Rewrite, call: relax.Call, *operands: relax.Expr) -> relax.Expr:
     return relax.Call(call.op, operands, call.attrs)
 
 
-def _matmul(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
-    return relax.op.matmul(*(rewrite.cast(x, "float32") for x in call.args))
-
-
-def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
-    return convolved(call, *(rewrite.cast(x, "float32") for x in call.args), out_dtype="float32")
-
-
-def _quantization(rewrite: Rewrite, call: relax.Call) -> relax.Expr:
+def _quantization(
+    rewrite: Rewrite, call: relax.Call, x: relax.Expr, scale: relax.Expr, zero: relax.Expr
+) -> relax.Expr:
     """The scale and the zero point have one element, or one for each index of the axis."""
-    x, scale, zero = (rewrite.cast(each, "float32") for each in call.args)
     if x.ty.ndim:
         shape = [-1] + [1] * (x.ty.ndim - 1 - call.attrs.axis % x.ty.ndim)
         scale, zero = (rewrite.emit(relax.op.reshape(each, shape)) for each in (scale, zero))
@@ -53,6 +48,6 @@ _register(
     [*vars(relax.op.unary), *vars(relax.op.binary), *vars(relax.op.statistical)], _same_operator
 )
 _register(["argmax", "argmin", "nn.relu", "nn.gelu", "nn.silu", "nn.softmax"], _same_operator)
-_register(["matmul"], _matmul)
-_register([*CONVOLUTIONS], _convolution)
+_register(["matmul"], lambda _, _call, a, b: relax.op.matmul(a, b))
+_register([*CONVOLUTIONS], lambda _, call, x, w: convolved(call, x, w, out_dtype="float32"))
 _register(["quantize", "dequantize"], _quantization)

@@ -153,7 +153,8 @@ def _window(
         return tir.select(place < length.astype(dtype), own, 0)
 
     weights = [weight(first + number(tap)) for tap in range(count)]
-    return first.astype("int64"), [each / tir.total(weights) for each in weights]
+    total = tir.total(weights)
+    return first.astype("int64"), [each / total for each in weights]
 
 
 def _neighbours(
