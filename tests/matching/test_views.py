@@ -5,8 +5,9 @@ import pytest
 
 from relax_blas.matching.graph import Graph as Bindings
 from relax_blas.matching.producers import trace
-from support.cases.plain import CASES, selected, sliced, split
+from support.cases.plain import CASES
 from support.graphs import Graph, module_of
+from support.slices import selected, sliced, split
 
 
 def _moved(x, random):

@@ -84,9 +84,10 @@ class Platform:
         result = self.offload(mod, **options)
         fused = sum("matmul" in each.fused for each in report.operations if each.kind == "fusion")
         left = result["main"].script().count("R.matmul(") + fused
-        # One without a result needs no kernel.
+        # On a GPU, one without a result gets no kernel.
         is_empty = not any(value.exact.size for value in as_list(outputs))
-        assert is_empty or left == sum(entry.backend is None for entry in report.entries)
+        is_dropped = is_empty and self.target.kind.name != "llvm"
+        assert is_dropped or left == sum(entry.backend is None for entry in report.entries)
         self.verify(self.load(result), graph, outputs)
         return report
 

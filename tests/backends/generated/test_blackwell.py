@@ -18,8 +18,8 @@ from relax_blas import ops
 from relax_blas.backends.generated import compiler
 from relax_blas.backends.generated.gemm import blackwell, generator, hopper
 from support import cuda_recorder
+from support.cases.case import Case
 from support.cases.fp8 import built, mx, scaled, swizzled
-from support.cases.plain import Case
 from support.graphs import module_of
 from support.platforms import cuda_target, gemms_in, platform_for, with_tactic
 from support.processes import run_python

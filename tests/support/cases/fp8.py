@@ -8,7 +8,8 @@ import numpy as np
 from tvm import relax
 
 from relax_blas import ops
-from support.cases.plain import Case, split
+from support.cases.case import Case
+from support.slices import split
 from support.values import E4M3, E5M2, Value, op, product, rounding
 
 GPUS = ("cblas", "cublas", "cutlass")

@@ -4,7 +4,7 @@ from functools import partial
 
 from support.cases import int8
 from support.cases.fp8 import scaled
-from support.cases.plain import split
+from support.slices import split
 from support.values import E4M3
 
 BF16 = "bfloat16"
@@ -124,6 +124,7 @@ FAMILIES = {
     "streaming, split K": (qkv, "streaming 64x32 split 4"),
     "odd columns": (odd_columns, "pingpong 128x128"),
     "padded": (odd_everything, "pingpong 64x128"),
+    "unaligned block scales": (FP8_BLOCKS, "cooperative 128x128 cluster 2x1"),
     "block scales": (FP8_ALIGNED_BLOCKS, "cooperative 128x128 cluster 2x1"),
 }
 

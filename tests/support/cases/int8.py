@@ -3,7 +3,7 @@
 import numpy as np
 
 from relax_blas import ops
-from support.cases.plain import Case
+from support.cases.case import Case
 from support.values import Value, op, rounding
 
 BF16 = "bfloat16"

@@ -2,7 +2,7 @@
 
 from support.cases import hopper, weight_only
 from support.cases.fp8 import scaled
-from support.cases.plain import leading
+from support.slices import leading
 from support.values import E4M3, E5M2
 
 BF16, F16 = "bfloat16", "float16"

@@ -1,42 +1,14 @@
 """The graphs that every backend must get right. Each test file runs them on its own backend."""
 
 import math
-from dataclasses import dataclass, field
 from itertools import permutations, product
 
 import numpy as np
 from tvm import relax
 
-from support.graphs import Graph, as_list
+from support.cases.case import LIBRARIES, Case
+from support.slices import leading, selected, sliced, split
 from support.values import ACTIVATIONS, Value, op
-
-LIBRARIES = ("cblas", "cublas", "hipblas")
-
-
-@dataclass
-class Case:
-    build: callable
-    # The backends that must offload every matmul. Others may decline, but not be wrong.
-    taken_by: tuple = LIBRARIES
-    # What the first matmul fuses on each backend that is named.
-    fused: dict = field(default_factory=dict)
-    # One compiled module runs at each of these.
-    sizes: tuple = ({},)
-
-    def run(self, platform):
-        graph = Graph(**self.sizes[0])
-        outputs = self.build(graph)
-        is_supported = not platform.lacks_a_feature(graph.module(as_list(outputs)))
-        is_taken = is_supported and platform.backend in self.taken_by
-        report = platform.check(graph, outputs, is_taken or None)
-        if is_supported and platform.backend in self.fused:
-            assert report.entries[0].fused == self.fused[platform.backend]
-        if len(self.sizes) > 1:
-            vm = platform.load(platform.offload(graph.module(as_list(outputs))))
-            for sizes in self.sizes[1:]:
-                graph = Graph(**sizes)
-                platform.verify(vm, graph, self.build(graph))
-
 
 CASES = {}
 
@@ -48,39 +20,6 @@ def case(name, build, **options):
 
 def everywhere(*names):
     return dict.fromkeys((*LIBRARIES, "cutlass"), names)
-
-
-def leading(x, *shape):
-    """The first `shape` elements of each axis."""
-    axes, sizes = range(len(shape)), x.graph.concrete(shape)
-    ends = x.graph.symbolic(shape)
-    expr = op.strided_slice(x.expr, list(axes), [0 for _ in axes], ends, assume_inbound=True)
-    return x._moved(expr, lambda values: values[tuple(map(slice, sizes))])
-
-
-def sliced(x, axis, *bounds):
-    """`bounds` are those of a Python slice."""
-    start, stop, step = (*bounds, 1)[:3]
-    index = (*[slice(None)] * (axis % x.exact.ndim), slice(start, stop, step))
-    expr = op.strided_slice(x.expr, [axis], [start], [stop], [step])
-    return x._moved(expr, lambda values: values[index])
-
-
-def split(x, cuts, axis=-1):
-    """Into so many parts, or at these positions."""
-    parts = x.graph.emit(op.split(x.expr, cuts, axis))
-    if isinstance(cuts, int):
-        length = -(-x.exact.shape[axis] // cuts)
-        cuts = range(length, length * cuts, length)
-    return [
-        x._moved(relax.TupleGetItem(parts, i), lambda v, i=i: np.split(v, cuts, axis)[i])
-        for i in range(len(cuts) + 1)
-    ]
-
-
-def selected(x, axis, index):
-    expr = op.take(x.expr, relax.const(index, "int64"), axis)
-    return x._moved(expr, lambda values: values.take(index, axis))
 
 
 def _matmul(left, right, dtype="float32"):

@@ -3,8 +3,8 @@
 import numpy as np
 
 from relax_blas import ops
-from support.cases.plain import leading
 from support.graphs import Graph
+from support.slices import leading
 from support.values import ACTIVATIONS, E4M3, E5M2, Value
 
 _SIZES = (1, 2, 3, 8, 8, 16, 16, 32, "s", "t")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from relax_blas.descriptions.dtypes import FNUZ_FP8, OCP_FP8
+from support.cases.case import Case
 from support.cases.fp8 import fp8_cases, mx, scaled
-from support.cases.plain import Case
 from support.graphs import Graph
 
 

@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import tvm
 from tvm import relax
 from tvm.relax import op
 
 from relax_blas import Offload
+from support.functions import function_of, run
 
 
 def operators(dtype):
@@ -21,7 +21,7 @@ def operators(dtype):
 
     return {
         "matmul": (lambda x: op.matmul(x, eye), lambda x: x),
-        "wide matmul": (lambda x: op.matmul(x, eye, "float32"), lambda x: x),
+        "wide_matmul": (lambda x: op.matmul(x, eye, "float32"), lambda x: x),
         "convolution": (convolved, lambda x: x[None]),
         "dequantize": (lambda x: op.dequantize(x, scale, zero, 0), lambda x: x * scales[:, None]),
         "quantize": (
@@ -35,25 +35,18 @@ def operators(dtype):
     }
 
 
-def run(target, mod, x):
-    device = tvm.cpu() if target.kind.name == "llvm" else tvm.cuda()
-    vm = relax.VirtualMachine(tvm.compile(Offload(target, [])(mod), target), device)
-    return vm["main"](tvm.runtime.tensor(x, device))
+def without_backends(target, build, x):
+    return run(Offload(target, [])(function_of(build, {"x": x})), target, {"x": x})
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_values(target, dtype):
-    x = np.arange(256, dtype=np.uint8).reshape(16, 16).view(dtype)
+    x, table = np.arange(256, dtype=np.uint8).reshape(16, 16).view(dtype), operators(dtype)
     x[~np.isfinite(x)] = 0
-    var, table = relax.Var("x", relax.TensorType(x.shape, dtype)), operators(dtype)
-    builder = relax.BlockBuilder()
-    with builder.function("main", [var]):
-        with builder.dataflow():
-            outputs = builder.emit_output([build(var) for build, _ in table.values()])
-        builder.emit_func_output(outputs)
+    results = without_backends(target, lambda x: {name: table[name][0](x) for name in table}, x)
     largest = float(ml_dtypes.finfo(dtype).max)
-    for name, result in zip(table, run(target, builder.get(), x), strict=True):
-        got, exact = result.numpy(), table[name][1](x.astype(np.float64))
+    for name, got in zip(table, results, strict=True):
+        exact = table[name][1](x.astype(np.float64))
         if got.dtype == x.dtype:
             exact = np.clip(exact, -largest, largest).astype(dtype)
         np.testing.assert_array_equal(got.astype(np.float64), exact.astype(np.float64), name)
@@ -61,9 +54,5 @@ def test_values(target, dtype):
 
 def test_a_sum_is_rounded_once(target):
     x = np.ones((1, 64), "float8_e4m3fn")
-    var, builder = relax.Var("x", relax.TensorType(x.shape, "float8_e4m3fn")), relax.BlockBuilder()
-    with builder.function("main", [var]):
-        with builder.dataflow():
-            product = builder.emit_output(op.matmul(var, op.permute_dims(var)))
-        builder.emit_func_output(product)
-    assert run(target, builder.get(), x).numpy().item() == 64
+    (product,) = without_backends(target, lambda x: {"y": op.matmul(x, op.permute_dims(x))}, x)
+    assert product.item() == 64
