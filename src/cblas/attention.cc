@@ -157,7 +157,7 @@ class QueryBlock : AttentionRows {
   void ComputeBias(const Expression& bias, int64_t row, int64_t start, int64_t count,
                    float* result) const {
     // For a gather, `values` holds its indices at first.
-    auto read = [&](const Node& node, float* values, auto&&...) {
+    auto read = [&](const Node& node, float* values) {
       const Operand& operand = *node.operand;
       const int64_t step = call_(operand.strides[3]);
       ForEachRun(operand, row, start, count, [&](int64_t done, int64_t length, int64_t offset) {
@@ -172,13 +172,16 @@ class QueryBlock : AttentionRows {
           }
         });
       });
+      return RowValues<float>{values, false};
     };
-    if (bias.nodes.size() == 1) return read(bias.nodes[0], result);
-    auto load = [&](int position, float* values) {
-      read(bias.nodes[position], values);
-      return false;
-    };
-    Interpret<float>(bias, count, result, nullptr, load, read);
+    if (bias.nodes.size() == 1) return void(read(bias.nodes[0], result));
+    Interpret<float>(
+        bias, count, result, nullptr,
+        [&](int position, float* values) { return read(bias.nodes[position], values); },
+        [&](const Node& node, const RowValues<float>* earlier, float* values) {
+          if (node.op == Op::kGather) Spread(earlier[node.args[0]], count, values);
+          return read(node, values);
+        });
   }
 
   void ModifyScores(int64_t row, int64_t start, int64_t count, float* scores) const {
@@ -187,7 +190,7 @@ class QueryBlock : AttentionRows {
     alignas(64) float buffer[kKeyBlock];
     for (const Expression& bias : attention_.biases) {
       ComputeBias(bias, row, start, count, buffer);
-      kernels.apply(Op::kAdd, scores, count, buffer, true);
+      kernels.apply(Op::kAdd, scores, count, buffer, true, scores);
     }
     if (masked_) {
       const Mask& mask = attention_.mask;

@@ -26,7 +26,7 @@ class AttentionRows {
   void LoadQueries(const Strided& queries, Range rows, float scale) {
     float* scaled = scaled_ + rows.start * head_dim_;
     LoadMatrix(queries, rows.count, head_dim_, scaled, head_dim_);
-    Simd().apply(Op::kMultiply, scaled, rows.count * head_dim_, &scale, false);
+    ApplyInPlace(Op::kMultiply, scaled, rows.count * head_dim_, scale);
   }
 
   float* ScoresOf(int64_t row) const { return scores_ + row * score_pitch_; }
@@ -38,15 +38,13 @@ class AttentionRows {
   }
 
   static void Cap(float* scores, int64_t count, float cap) {
-    for (Op op : {Op::kDivide, Op::kTanh, Op::kMultiply}) {
-      Simd().apply(op, scores, count, &cap, false);
-    }
+    for (Op op : {Op::kDivide, Op::kTanh, Op::kMultiply}) ApplyInPlace(op, scores, count, cap);
   }
 
   // Turns a row's finished scores into unnormalized probabilities.
   void Exponentiate(int64_t row, int64_t count) {
     const float base = UpdateRowMax(row, Simd().row_max(ScoresOf(row), count));
-    row_sum_[row] += Simd().exp_and_sum(ScoresOf(row), count, base);
+    row_sum_[row] += Simd().exp_and_sum(ScoresOf(row), count, base, ScoresOf(row), {});
   }
 
   void MultiplyValues(const Strided& values, Range columns) {
@@ -61,7 +59,7 @@ class AttentionRows {
 
   void StoreRow(int64_t row, bool is_zero, DType dtype, char* data, int64_t offset) {
     float* out = accumulators_ + row * pitch_;
-    Simd().apply(Op::kDivide, out, value_head_dim_, row_sum_ + row, false);
+    ApplyInPlace(Op::kDivide, out, value_head_dim_, row_sum_[row]);
     if (is_zero) std::fill_n(out, value_head_dim_, 0.f);
     Store(dtype, data, offset, value_head_dim_, out);
   }
@@ -84,7 +82,7 @@ class AttentionRows {
         }
       };
       if (FewRows(rows_, b.channels, scratch).Multiply(b, rows_, read, {0, b.n}, product, pitch)) {
-        if (adds) Simd().apply(Op::kAdd, output, rows_ * pitch, product, true);
+        if (adds) Simd().apply(Op::kAdd, output, rows_ * pitch, product, true, output);
         return;
       }
     }
@@ -106,7 +104,7 @@ class AttentionRows {
       // Before the first score that counts, all is zero or NaN, and stays so.
       if (row_max_[row] != -INFINITY) {
         const float factor = std::exp(row_max_[row] - candidate);
-        Simd().apply(Op::kMultiply, accumulators_ + row * pitch_, pitch_, &factor, false);
+        ApplyInPlace(Op::kMultiply, accumulators_ + row * pitch_, pitch_, factor);
         row_sum_[row] *= factor;
       }
       row_max_[row] = candidate;

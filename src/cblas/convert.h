@@ -118,6 +118,10 @@ inline float NibbleAt(DType dtype, const void* data, int64_t index) {
 template <typename T>
 [[gnu::noinline]] void Load(DType dtype, void* data, int64_t offset, int64_t stride, int64_t count,
                             T* values) {
+  if (stride == 0 && count > 1) {
+    Load(dtype, data, offset, 0, 1, values);
+    return std::fill(values + 1, values + count, T(*values));
+  }
   if constexpr (std::is_same_v<T, float>) {
     if (stride == 1 && Simd().load(dtype, data, &offset, 1, count, values, 0)) return;
   }

@@ -200,7 +200,7 @@ void Epilogue::Run(simd::TileJob& job, simd::TileKernel kernel, Range columns) {
         float* x = values_ + row * pitch_;
         const int64_t count = is_dense ? rows_ * pitch_ : columns.count;
         node->op == Op::kCast ? RoundRow(node->dtype, x, count)
-                              : kernels.apply(node->op, x, count, x, false);
+                              : kernels.apply(node->op, x, count, x, false, x);
       }
     }
     kernel = kernels.finish, job.initial = values;

@@ -66,11 +66,11 @@ void FinishInDouble(const Expression& epilogue, int64_t rows, Range columns, dou
     auto load = [&](int position, double* loaded) {
       const Access& x = loads[position];
       Load(x.dtype, x.data, start(x), x.column_stride, x.column_stride ? columns.count : 1, loaded);
-      return x.column_stride == 0;
+      return RowValues<double>{loaded, x.column_stride == 0};
     };
     double* x = values + row * columns.count;
     Interpret(epilogue, columns.count, x, held ? held + row * columns.count : nullptr, load,
-              [](auto&&...) {});
+              [](auto&&...) { return RowValues<double>{}; });
     if (output) Store(to.dtype, to.data, start(to), columns.count, x, to.column_stride);
   }
 }

@@ -1,9 +1,9 @@
 #include "cblas/packing.h"
 
-#include <sys/mman.h>
-
 #include <mutex>
 #include <unordered_set>
+
+#include "core/huge_pages.h"
 
 namespace relax_blas {
 namespace {
@@ -62,18 +62,15 @@ void PackBytePanel(const Strided& matrix, int64_t columns, int64_t channels, cha
 }  // namespace
 
 void MoveToHugePages(const char* data, int64_t bytes) {
-  constexpr uintptr_t kPage = 2 << 20;
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, which kernels before 6.1 refuse.
   constexpr size_t kMostKnown = 1 << 14;
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t start = RoundUp(address, kPage), end = (address + bytes) / kPage * kPage;
-  if (end <= start) return;
+  if (bytes < kHugePageBytes) return;
   static std::mutex mutex;
-  static std::unordered_set<uintptr_t> known;
+  static std::unordered_set<const char*> known;
   // A forked child may have inherited the lock, and can do without.
   std::unique_lock lock(mutex, std::try_to_lock);
-  if (!lock || known.size() >= kMostKnown || !known.insert(address).second) return;
-  madvise(reinterpret_cast<void*>(start), end - start, kCollapse);
+  if (!lock || known.size() >= kMostKnown || !known.insert(data).second) return;
+  AdviseHugePages(data, bytes, kCollapse);
 }
 
 simd::Panels PackFloats(const Weights& b, Range columns, Range channels, bool keeps_taps_apart,

@@ -29,8 +29,8 @@ const char* BytePanel(const Weights& b, Range columns, Range channels, int64_t t
 simd::Prefetch PrefetchOf(const Weights& b, Range columns, Range channels, int64_t tiles,
                           int64_t lines);
 
-// For packed weights, which last as long as their model and are read on every call. In a virtual
-// machine, small pages cost a third of the memory's bandwidth. It acts once for each address.
+// For packed weights, which last as long as their model and are read on every call. It acts once
+// for each address.
 void MoveToHugePages(const char* data, int64_t bytes);
 
 }  // namespace relax_blas

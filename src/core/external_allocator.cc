@@ -10,6 +10,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/huge_pages.h"
+
 namespace relax_blas {
 namespace {
 
@@ -30,6 +32,7 @@ class Allocations {
 
   ffi::Tensor Storage(int64_t bytes) {
     ffi::Tensor storage = Allocate(bytes);
+    if (device_.device_type == kDLCPU) AdviseHugePages(storage.data_ptr(), bytes);
     unclaimed_.insert(storage.data_ptr());
     return storage;
   }

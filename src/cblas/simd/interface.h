@@ -101,6 +101,22 @@ struct DotJob {
   int64_t output_pitch;
 };
 
+// A row that is about to be read or written. A kernel that works in the cache fetches it meanwhile,
+// element for element, so that the memory is never idle.
+struct Upcoming {
+  const char* data;
+  int64_t item_bytes;
+};
+struct UpcomingRows {
+  Upcoming source, output;
+};
+
+// A norm's weight and bias. Where `steps` is false, there is one value for all.
+struct Affine {
+  const float *weight, *bias;
+  bool weight_steps, bias_steps;
+};
+
 struct FloatKernels {
   int64_t lanes, tile_rows, tile_columns;
 
@@ -136,18 +152,21 @@ struct FloatKernels {
   void (*dequantize)(float* x, int64_t count, int64_t first, int64_t group, const float* zeros,
                      const float* scales, const float* shifts);
 
-  // These read and write whole vectors, so their rows must be padded to a multiple of 16.
+  // These read and write whole vectors, so their rows must be padded to a multiple of `lanes`.
+  // `result` may be x.
   // An elementwise operator. If `y_step` is false, y is one value for all.
-  void (*apply)(Op, float* x, int64_t count, const float* y, bool y_step);
+  void (*apply)(Op, const float* x, int64_t count, const float* y, bool y_step, float* result);
   void (*select)(float* x, int64_t count, const float* yes, bool yes_step, const float* no,
                  bool no_step);
   // Where a byte of `attended` is 0, `fill` replaces x, or with `adds` is added to it.
   void (*mask)(float* x, int64_t count, const uint8_t* attended, float fill, bool adds);
-  void (*normalize)(float* x, int64_t count, bool center, double epsilon);
+  void (*normalize)(const float* x, int64_t count, bool center, double epsilon, const Affine&,
+                    float* result, const UpcomingRows&);
   // The maximum, ignoring NaN.
   float (*row_max)(const float* x, int64_t count);
-  // x = exp(x - base), where x <= base. Returns the sum.
-  double (*exp_and_sum)(float* x, int64_t count, float base);
+  // result = exp(x - base), where x <= base. Returns the sum.
+  double (*exp_and_sum)(const float* x, int64_t count, float base, float* result,
+                        const UpcomingRows&);
 };
 
 // Exact products of 8-bit codes, modulo 2^32.
