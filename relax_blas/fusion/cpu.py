@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from .. import tir
+from ..descriptions.dtypes import itemsize
 from ..ir.shapes import ceil_div
 from .frames import Fusion, Store, Tensor
 from .grouping import Machine
@@ -28,6 +29,9 @@ _LEAST_RUN, _MOST_ACCUMULATORS = 32, 128
 # A reduction with fewer tiles is split, if it has this many elements. The number of threads plays
 # no part, so it does not change the result.
 _LEAST_TILES, _LARGE = 8, 1 << 18
+# In bytes: a cache line, the smallest tensor that L2 is unlikely to hold, and the longest row of
+# which it holds several.
+_LINE, _UNCACHED, _LONGEST_FETCHED = 64, 1 << 20, 1 << 17
 
 
 def _is_along_columns(fusion: Fusion) -> bool:
@@ -143,6 +147,7 @@ class _Loops:
                 chunk = stack.enter_context(tir.serial(ceil_div(_extent(inner), lanes)))
                 stack.enter_context(printer.scope())
                 self._ranges[inner] = _range(inner, chunk, lanes)
+                self._prefetch(reductions, stores, lanes)
                 stack.enter_context(self._loops([inner], hoisted))
             for node in scans:
                 printer.hold(node, partial(printer.register, update(node)))
@@ -153,6 +158,29 @@ class _Loops:
         self._ranges.pop(inner, None)
         for node in reductions:
             self._finish(node, totals[node], 1 if tile else lanes, tile)
+
+    def _prefetch(self, reductions: list[Node], stores: list[Store], lanes: int) -> None:
+        """Keeps the memory busy through all passes over a row, for the current chunk of columns.
+
+        A pass fetches what the next one stores, and the last one what the next row loads.
+        """
+        fusion, printer, inner = self._fusion, self._printer, self._fusion.columns[-1]
+        if len(fusion.passes) < 2 or not fusion.rows:
+            return
+        later = fusion.passes[fusion.passes.index((reductions, stores)) + 1 :]
+        if later:
+            wanted = [fusion.access(x.tensor, x.address) for x in later[0][1]]
+        else:
+            steps = ((x, x.address.stride(fusion.rows[-1])) for x in fusion.loads)
+            wanted = [x._replace(address=x.address + step) for x, step in steps if step != 0]
+        for access in wanted:
+            size = itemsize(access.tensor.dtype)
+            is_affine = all(x.op == "axis" for x in access.address.atoms)
+            is_short = volume(fusion.columns).estimate() * size <= _LONGEST_FETCHED
+            if is_affine and is_short and access.stride(inner) == 1 and access.bytes >= _UNCACHED:
+                for lane in range(0, lanes, _LINE // size):
+                    with printer.scope({inner: self._ranges[inner][0] + tir.const(lane)}):
+                        tir.prefetch(printer.buffers[access.tensor], printer.index(access.address))
 
     def _finish(self, node: Node, total: tir.Buffer, lanes: int, tile: list[Node]) -> None:
         while (lanes := lanes // 2) > 0:

@@ -60,6 +60,8 @@ class Printer:
         # Each value that the current scope has, and those that a schedule keeps in arrays.
         self._values: ChainMap[Node, tir.Value] = ChainMap()
         self._held: ChainMap[Node, Callable[[], tir.Value]] = ChainMap()
+        # On llvm, each product as last printed, before the guard that keeps it out of an FMA.
+        self._unguarded: dict[Node, tir.Value] = {}
 
     def _length(self, tensor: Tensor) -> tir.Value:
         """TVM computes a buffer's addresses in the dtype of its length."""
@@ -87,6 +89,11 @@ class Printer:
         if node not in self._values:
             self._values[node] = self._held[node]()
         return self._values[node]
+
+    def _not_to_add(self, node: Node) -> tir.Value:
+        """Its value for a use that is no sum, and so needs no guard."""
+        value = self.value(node)
+        return self._unguarded.get(node, value)
 
     def hoist(self, roots: Iterable[Node]) -> None:
         """Prints what `roots` need that varies only along the axes of the loops so far.
@@ -128,7 +135,8 @@ class Printer:
 
     def store(self, store: Store) -> None:
         buffer = self.buffers[store.tensor]
-        address, value = self.index(store.address), self.value(store.value).astype(buffer.dtype)
+        address = self.index(store.address)
+        value = self._not_to_add(store.value).astype(buffer.dtype)
         with self.where(store.mask):
             buffer[address] = value
 
@@ -138,9 +146,11 @@ class Printer:
         return self.scalars.cast(x, dtype) if are_floats else x.astype(dtype)
 
     def combined(self, reducer: str, a: tir.Value, b: tir.Value) -> tir.Value:
-        if reducer in ("maximum", "minimum"):
-            return self.scalars.extreme(reducer, a, b)
         op = {"max": "maximum", "min": "minimum"}.get(reducer, reducer)
+        # "max" and "min" may drop a NaN, but TVM's own would end in a masked store on a CPU.
+        is_masked_store = self.scalars.is_vectorized and is_float(tir.dtype_of(a))
+        if op in ("maximum", "minimum") and (op == reducer or is_masked_store):
+            return self.scalars.extreme(op, a, b)
         return self._operator(op, tir.dtype_of(a), [a, b])
 
     def _printed(self, node: Node) -> tir.Value:
@@ -161,7 +171,9 @@ class Printer:
             own = self.index_dtype(as_index(a), as_index(b))
             args = [*map(self.value, condition), *(self.index(as_index(x), own) for x in (a, b))]
             return self.register(tir.composed(op, own, args)).astype(dtype)
-        args = [self.index(x) if isinstance(x, Index) else self.value(x) for x in node.args]
+        is_conversion = op == "cast" and node.dtype != node.args[0].dtype
+        operand = self._not_to_add if op == "multiply" or is_conversion else self.value
+        args = [self.index(x) if isinstance(x, Index) else operand(x) for x in node.args]
         if op in ("bounded", "checked"):
             return args[0]
         if op == "check":
@@ -179,6 +191,7 @@ class Printer:
         value = self.register(self._operator(op, dtype, args, node.attribute))
         if op == "multiply" and is_float(dtype) and self.scalars.kind == "llvm":
             # LLVM would contract the product and a later sum into an FMA, and skip its rounding.
+            self._unguarded[node] = value
             return self.register(tir.select(tir.intrinsic("isnan", value), math.nan, value))
         return value
 

@@ -56,6 +56,7 @@ from .statements import (
     grid,
     local,
     on_stack,
+    prefetch,
     serial,
     shared,
     sync_threads,

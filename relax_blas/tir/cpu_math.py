@@ -49,6 +49,11 @@ def _sum(a: Any, b: Any) -> Any:
     return _fma(a, 1, b)
 
 
+def _product(a: Any, b: Any) -> Any:
+    """A fusion would guard a plain one against being contracted, which does no harm here."""
+    return _fma(a, b, -0.0)
+
+
 def _limits(x: Any) -> np.finfo[Any]:
     return np.finfo(dtype_of(x))
 
@@ -83,7 +88,7 @@ def _split_exp(x: Any, body: Callable[[Any, Any], Any]) -> Any:
     terms = [1 / math.factorial(n) for n in range(2, _EXP_TERMS[dtype_of(x)] + 1)]
 
     def excess(rest: Any) -> Any:
-        return _fma(_polynomial(rest, terms), rest * rest, rest)
+        return _fma(_polynomial(rest, terms), _product(rest, rest), rest)
 
     return let(
         _rounded(x, 1 / math.log(2)),
@@ -97,7 +102,7 @@ def _exp(x: Any) -> Any:
         return let(
             _rounded(n, 0.5),
             lambda half: _fma(
-                _sum(excess, 1) * _power_of_two(half), _power_of_two(_fma(half, -1, n)), 0
+                _product(_sum(excess, 1), _power_of_two(half)), _power_of_two(_fma(half, -1, n)), 0
             ),
         )
 
@@ -123,7 +128,7 @@ def _erf(x: Any) -> Any:
         return let(_power_of_two(n), lambda power: _fma(-power, excess, _fma(power, -1, 1)))
 
     def of_size(x: Any) -> Any:
-        near = let(x * x, lambda square: _fma(_polynomial(square, _ERF_NEAR), x, x))
+        near = let(_product(x, x), lambda square: _fma(_polynomial(square, _ERF_NEAR), x, x))
         exponent = let(_sum(x, -1), lambda beyond: _polynomial(beyond, _ERF_FAR))
         far = let(exponent, lambda exponent: _split_exp(exponent, complement))
         return select(x < like(x, 1), near, far)
@@ -139,7 +144,9 @@ def _log(x: Any) -> Any:
     def near_one(excess: Any) -> Any:
         # log(1 + e) is 2 atanh(s) for s = e / (2 + e), and 2s is e - s e.
         def series(s: Any) -> Any:
-            rest = let(s * s, lambda square: _fma(_polynomial(square, terms), square, excess))
+            rest = let(
+                _product(s, s), lambda square: _fma(_polynomial(square, terms), square, excess)
+            )
             return _fma(-s, rest, excess)
 
         return let(excess / _sum(excess, 2), series)

@@ -143,6 +143,9 @@ class Scalars:
         if self._is_fast_math(a):
             return self._float32(name, a, b)
         wins = self.compare("greater" if name == "maximum" else "less", a, b)
+        if self.is_vectorized:
+            # LLVM makes a masked store of a choice that keeps an accumulator, which is slow on AMD.
+            return select(intrinsic("isnan", a), like(a, math.nan), select(wins, a, b))
         return select(any_of(wins, intrinsic("isnan", a)), a, b)
 
     def compare(self, name: str, a: Any, b: Any) -> Any:

@@ -67,6 +67,13 @@ def sync_threads() -> None:
     T.evaluate(T.tvm_storage_sync("shared"))
 
 
+def prefetch(buffer: Buffer, index: Value) -> None:
+    """Fetches an element's line into a CPU's L2 cache. The index may be out of bounds."""
+    is_write, locality, is_data = 0, 2, 1
+    address = T.address_of(buffer[index])
+    T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", address, is_write, locality, is_data))
+
+
 def serial(extent: Any) -> AbstractContextManager[Value]:
     return T.serial(*alike(extent))
 

@@ -7,7 +7,7 @@ from tvm import relax
 
 from ....descriptions.dtypes import E8M0, FLOAT, FP8, HALF, itemsize
 from ....ir.queries import compute_dtype, dtype_of, is_integer
-from ....tir import Scalars, like
+from ....tir import Scalars, intrinsic, like, select
 from ...rules import Rewrite
 from .kernels import device_kind, mapped, rule, scalars_for
 
@@ -64,6 +64,10 @@ def _scalar_cast(scalars: Scalars, x: Any, dtype: str) -> Any:
         return scalars.compare("not_equal", x, like(x, 0))
     if from_float and is_integer(dtype):
         # As in torch and numpy, a value that a narrow type cannot hold wraps around.
+        if scalars.is_vectorized and dtype_of(x) == "float32" and itemsize(dtype) == 1:
+            # AVX2 has no conversion to int64. A float32 beyond int32 is a multiple of 256.
+            fits = scalars.compare("less", intrinsic("abs", x), like(x, 2**31))
+            return scalars.cast(select(fits, x, 0).astype("int32"), dtype)
         return scalars.cast(x.astype("int64"), dtype)
     alike = from_float == (dtype in FLOAT) and "bool" not in (dtype_of(x), dtype)
     return scalars.cast(x, dtype) if alike else x.astype(dtype)
