@@ -131,7 +131,7 @@ class RowInterpreter {
   simd::UpcomingRows Upcoming() const {
     // A longer row would evict the one that is being computed.
     constexpr int64_t kLongest = 1 << 15;
-    simd::UpcomingRows rows{bound_[0].Upcoming(RowStep(*nodes_[0].operand)),
+    simd::UpcomingRows rows{bound_[source_].Upcoming(RowStep(*nodes_[source_].operand)),
                             bound_[nodes_.size() - 1].Upcoming(0)};
     if (count_ > kLongest) rows.source.item_bytes = rows.output.item_bytes = 0;
     return rows;
@@ -196,6 +196,10 @@ class RowInterpreter {
   const Branch& branch_;
   const std::vector<Node>& nodes_;
   const int64_t count_;
+  // The position of the load of the rows.
+  const size_t source_ =
+      std::find_if(nodes_.begin(), nodes_.end(), [](const Node& x) { return x.op == Op::kLoad; }) -
+      nodes_.begin();
   Scratch scratch_;
   // For each node that has an operand.
   BoundRow* const bound_ = scratch_.Take<BoundRow>(nodes_.size());

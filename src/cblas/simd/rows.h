@@ -174,7 +174,9 @@ bool NormalizeInFloat(const float* x, int64_t count, bool center, float epsilon,
   const float factor = 1 / __builtin_sqrtf(variance + epsilon);
   const RowOrValue weight(affine.weight, affine.weight_steps), bias(affine.bias, affine.bias_steps);
   auto write = [=](int64_t i, Floats w, Floats b) {
-    Write(result + i, (Read(x + i) - mean) * factor * w + b);
+    Floats scaled = (Read(x + i) - mean) * factor * w;
+    KeepInRegister(scaled);  // It is rounded before the sum, as the graph says.
+    Write(result + i, scaled + b);
   };
   int64_t i = 0;
   for (; i + kStride <= count; i += kStride) {
