@@ -55,7 +55,8 @@ class Matrix:
     dequantized to the dtype of `a`, which rounds them. In an integer GEMM, the origin or the zero
     point is within the operand's dtype, and is the same along K.
 
-    If `packed`, the operand is in the layout of panels.py, and its strides mean nothing.
+    If `packed`, the operand is in the layout of panels.py, and its strides mean nothing. With
+    `reduced_range` it is int8 and within 64 of zero, so that a pair of products fits in int16.
     """
 
     operand: Operand
@@ -64,6 +65,7 @@ class Matrix:
     origin: float = 0
     shift: BlockScale | None = None
     packed: bool = False
+    reduced_range: bool = False
 
     @property
     def blocks(self) -> tuple[BlockScale, ...]:

@@ -81,8 +81,18 @@ def packable(description: Description) -> dict[int, tuple[Panels, ...]]:
     }
 
 
-def with_packed(description: Description, positions: Collection[int]) -> Description:
-    """Each of these `packable` arguments becomes a vector that holds its panels."""
+def has_reduced_range(weight: np.ndarray) -> bool:
+    """As onnxruntime's `reduce_range` makes it. See `Matrix`."""
+    return bool(weight.dtype == np.int8 and weight.min() >= -64 and weight.max() <= 64)
+
+
+def with_packed(
+    description: Description, positions: Collection[int], reduced: Collection[int]
+) -> Description:
+    """Each of these `packable` arguments becomes a vector that holds its panels.
+
+    Those in `reduced` are known to have a reduced range.
+    """
     arguments, ends = list(description.signature.arguments), dict.fromkeys(positions, 0)
     operands = []
     for operand, panels in _weights(description):
@@ -95,10 +105,10 @@ def with_packed(description: Description, positions: Collection[int]) -> Descrip
     if isinstance(result, Conv):
         return replace(result, weight=operands[0], packed=True)
     assert isinstance(result, Gemm)
-    products = (
-        replace(each, b=replace(each.b, operand=operand, packed=operand.argument in ends))
-        for each, operand in zip(result.products, operands, strict=True)
-    )
+    products = []
+    for each, x in zip(result.products, operands, strict=True):
+        flags = {"packed": x.argument in ends, "reduced_range": x.argument in reduced}
+        products.append(replace(each, b=replace(each.b, operand=x, **flags)))
     return replace(result, products=tuple(products))
 
 

@@ -22,8 +22,9 @@ from ..matching.functions import recover
 
 # What a function's body cannot say.
 _OPTIONS = "relax_blas.options"
-# The positions of the arguments that its calls will pass as panels.
-PACKED = "relax_blas.packed"
+# The positions of the arguments that its calls will pass as panels, and of those among them whose
+# codes have a reduced range.
+PACKED, REDUCED_RANGE = "relax_blas.packed", "relax_blas.reduced_range"
 _BACKGROUND: ContextVar[Callable[[Any], None] | None] = ContextVar("background", default=None)
 
 
@@ -96,7 +97,8 @@ def read_job(backend: Backend, function: relax.Function) -> tuple[Job[Any], list
     """The job of a BYOC function, and the constants bound in it."""
     description, constants = recover(function)
     if PACKED in function.attrs:
-        description = with_packed(description, list(map(int, function.attrs[PACKED])))
+        marks = (list(map(int, function.attrs[name])) for name in (PACKED, REDUCED_RANGE))
+        description = with_packed(description, *marks)
     if _OPTIONS in function.attrs:
         options = json.loads(str(function.attrs[_OPTIONS]))
         names = tuple(options["architectures"])

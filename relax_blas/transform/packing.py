@@ -18,10 +18,10 @@ import tvm
 from tvm import relax
 
 from .. import tir
-from ..descriptions.panels import Panels, packable
+from ..descriptions.panels import Panels, has_reduced_range, packable
 from ..descriptions.signature import Description
 from ..ir.queries import dtype_of, is_constant, shape_of
-from .codegen import PACKED
+from .codegen import PACKED, REDUCED_RANGE
 from .freezing import frozen_weights
 from .rules import Rewrite, Rules, open_functions
 
@@ -62,7 +62,9 @@ def mark_packed(
             chosen[name][position] = panels
     mod = mod.clone()
     for name, layouts in chosen.items():
-        mod[name] = mod[name].with_attr(PACKED, list(layouts))
+        own = {i: given[name, i] for i in layouts}
+        reduced = [i for i, xs in own.items() if xs and all(map(_has_reduced_range, xs))]
+        mod[name] = mod[name].with_attr({PACKED: list(layouts), REDUCED_RANGE: reduced})
     return mod, chosen
 
 
@@ -107,6 +109,10 @@ def _packing(rewrite: Rewrite, weight: relax.Expr, panels: Panels) -> relax.Expr
     flat = rewrite.reshape(weight, [math.prod(shape_of(weight))])
     packed = rewrite.compute("panels", [groups, count, *taps, lines, width, word], element, flat)
     return rewrite.reshape(packed, [panels.size])
+
+
+def _has_reduced_range(constant: relax.Expr) -> bool:
+    return has_reduced_range(np.from_dlpack(constant.value))
 
 
 def _address(constant: relax.Expr) -> int:

@@ -8,6 +8,7 @@
 #include "cblas/multiply.h"
 #include "cblas/patches.h"
 #include "cblas/threads.h"
+#include "cblas/winograd.h"
 
 namespace relax_blas {
 namespace conv {
@@ -48,6 +49,7 @@ struct Plan {
     int64_t pixels = 1;
     for (const PhaseAxis* axis : phase) pixels *= axis->count, taps *= axis->taps.size();
     ListTaps();
+    by_winograd = method == Method::kIntegers && Winograd::Suits(phase, channels, filters);
     threads = ThreadsFor(double(pixels) * conv.filters * (taps * channels + 16) / 16);
 
     columns = Cut::Evenly(filters, by_column ? kSlab : 512, tile);
@@ -76,7 +78,7 @@ struct Plan {
   // A box grows along an axis only once it spans the next one, so its pixels are consecutive.
   void CutBoxes(int64_t most_pixels, int64_t most_bytes) {
     // Fewer pixels would not repay reading the weights, however large their patch.
-    constexpr int64_t kFewestPixels = 48;
+    const int64_t fewest_pixels = by_winograd ? 192 : 48;
     int64_t window = 1;
     for (const PhaseAxis* axis : phase) window *= std::max<int64_t>(axis->Extent(1), 1);
     bool may_grow = true;
@@ -86,13 +88,15 @@ struct Plan {
       auto fits = [&](int64_t count) {
         const int64_t bytes = window * patch_pixels * own.Extent(count) * pixel_bytes;
         return box_pixels * count <= most_pixels &&
-               (bytes <= most_bytes || box_pixels * (count - 1) < kFewestPixels);
+               (bytes <= most_bytes || box_pixels * (count - 1) < fewest_pixels);
       };
       int64_t longest = may_grow ? std::clamp<int64_t>(most_pixels / box_pixels, 1, own.count) : 1;
       while (longest > 1 && !fits(longest)) longest -= CeilDiv(longest, 16);
-      cuts[axis] = Cut::Evenly(own.count, longest);
+      const int64_t step = by_winograd && axis >= kAxes - 2 ? 2 : 1;
+      cuts[axis] = Cut::Evenly(own.count, longest, step);
       may_grow = cuts[axis].count() == 1;
-      box_pixels *= cuts[axis].length, patch_pixels *= own.Extent(cuts[axis].length);
+      const int64_t length = RoundUp(cuts[axis].length, step);
+      box_pixels *= length, patch_pixels *= own.Extent(length);
       boxes *= cuts[axis].count();
     }
   }
@@ -114,6 +118,7 @@ struct Plan {
   int64_t groups, taps = 1;
   std::vector<int64_t> tap_offsets;
   int threads;
+  bool by_winograd;
   Cut columns, cuts[kAxes];
   // The number of boxes, and the largest one's sizes.
   int64_t boxes = 1, box_pixels = 1, patch_pixels = 1, pixel_bytes;
@@ -136,8 +141,9 @@ class ConvWorker {
     if (const auto& zero = conv_.source_zero.operand)
       Load(zero->dtype, zero->Start(plan.call), 0, 0, 1, &zero_);
     if (plan.method == Method::kIntegers) {
-      zeros_ = scratch_.Filled(plan.box_pixels, StagedZero(source_.dtype, zero_));
+      zeros_ = scratch_.Filled(plan.box_pixels, StagedZero(IntegerSimd(), source_.dtype, zero_));
     }
+    if (plan.by_winograd) winograd_.emplace(plan.box_pixels, plan.channels, scratch_);
     if (by_column_) {
       panels_ = scratch_.Take<float>(PackedSize(WeightsOf(0), conv_.filters, plan.channels));
       packed_ = scratch_.Filled(plan.columns.count(), simd::Panels{});
@@ -158,12 +164,15 @@ class ConvWorker {
     if (plan_.method == Method::kDoubles) return RunInDouble(b, columns);
     const bool is_integer = plan_.method == Method::kIntegers;
     const int64_t bytes = is_integer ? 1 + IntegerSimd().upcasts : 4;
+    auto stage = [&](Range inner) {
+      return Left{patch_ + inner.start * bytes, places_, taps_, zeros_};
+    };
+    auto finish = [&](simd::TileJob& job, simd::TileKernel kernel, Range own) {
+      epilogue_.Run(job, kernel, own);
+    };
+    if (winograd_) return winograd_->Run(b, columns, finish);
     Multiplier(b, is_integer, rows_, columns, ChannelBlocks(b, is_integer, plan_.box_pixels))
-        .Run(
-            [&](Range inner) { return Left{patch_ + inner.start * bytes, places_, taps_, zeros_}; },
-            [&](simd::TileJob& job, simd::TileKernel kernel, Range own) {
-              epilogue_.Run(job, kernel, own);
-            });
+        .Run(stage, finish);
   }
 
  private:
@@ -180,10 +189,12 @@ class ConvWorker {
     };
   }
 
+  Patch OwnPatch() const { return {plan_.phase, winograd_ ? Winograd::InTiles(box_) : box_}; }
+
   void MoveTo(int64_t box, int64_t group) {
     box_ = plan_.BoxAt(box), group_ = group, rows_ = 1;
     for (const Range& side : box_) rows_ *= side.count;
-    Patch(plan_.phase, box_).ListPlaces(plan_.pixel_bytes, places_, taps_);
+    OwnPatch().ListPlaces(plan_.pixel_bytes, places_, taps_);
     // By column, each channel of a group is a tap of its own.
     for (int64_t i = by_column_ ? plan_.taps * plan_.channels : 0; i--;) {
       taps_[i] =
@@ -225,7 +236,7 @@ class ConvWorker {
       BoundMatrix{pixels, double(zero_)}.Read({0, rows}, {first, count}, patch + place * pitch,
                                               step * pitch);
     };
-    Patch(plan_.phase, box_).Fill(source_, pad, copy);
+    OwnPatch().Fill(source_, pad, copy);
   }
 
   template <typename T>
@@ -235,9 +246,9 @@ class ConvWorker {
   }
 
   // The padding, and the channels that fill a word, are the zero point.
-  void StageCodes() const {
+  void StageCodes() {
     Scratch scratch;
-    const Patch patch(plan_.phase, box_);
+    const Patch patch = OwnPatch();
     const int64_t channels = plan_.channels, pitch = RoundUp(channels, 4);
     uint8_t* codes = scratch.Take<uint8_t>(patch.size() * pitch);
     auto pad = [&](int64_t place, int64_t pixels) {
@@ -257,12 +268,13 @@ class ConvWorker {
     if (pitch != channels) pad(0, patch.size());
     patch.Fill(source_, pad, copy);
     IntegerSimd().stage(codes, patch.size() * pitch, source_.dtype == DType::kUInt8, zero_, patch_);
+    if (winograd_) winograd_->TransformPatch(box_, patch_, places_, taps_);
   }
 
   // A pixel of the patch has a run of the columns for each channel of a group.
   void StageByColumn(Range columns) const {
     const int64_t channels = plan_.channels, filters = conv_.filters / conv_.groups;
-    const int64_t pitch = plan_.pixel_bytes / 4, size = Patch(plan_.phase, box_).size();
+    const int64_t pitch = plan_.pixel_bytes / 4, size = OwnPatch().size();
     float* patch = reinterpret_cast<float*>(patch_);
     // What the last tile reads beyond the columns is dropped, but would be slow if denormal.
     if (columns.count % Simd().tile_columns) std::fill_n(patch, size * pitch, 0.f);
@@ -326,6 +338,7 @@ class ConvWorker {
   // In bytes: each output pixel's place in the patch, and each tap's offset from it.
   int64_t *const places_, *const taps_;
   const int32_t* zeros_ = nullptr;
+  std::optional<Winograd> winograd_;
   // By column, a thread packs the weights of each slab of columns once.
   float* panels_ = nullptr;
   simd::Panels* packed_ = nullptr;

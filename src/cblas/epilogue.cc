@@ -167,6 +167,23 @@ void Epilogue::ReadHeldFrom(const Access& held) {
   }
 }
 
+// The output's rows are far apart, so storing them would wait for each. It fetches them meanwhile.
+void Epilogue::Apply(const Node& function, Range columns, bool is_dense) const {
+  constexpr int64_t kRowsAtOnce = 8;
+  const Cut cut{rows_, is_dense ? kRowsAtOnce : 1};
+  const bool fetches = output_.column_stride == 1 && pitch_ == Simd().tile_columns;
+  for (int64_t i = 0; i < cut.count(); ++i) {
+    for (int64_t row = cut[i].start; fetches && row < cut[i].end(); ++row) {
+      const int64_t first = output_.offsets[row] + columns.start;
+      __builtin_prefetch(output_.data + ByteCount(output_.dtype, first), 1, 2);
+    }
+    float* x = values_ + cut[i].start * pitch_;
+    const int64_t count = is_dense ? cut[i].count * pitch_ : columns.count;
+    function.op == Op::kCast ? RoundRow(function.dtype, x, count)
+                             : Simd().apply(function.op, x, count, x, false, x);
+  }
+}
+
 void Epilogue::Run(simd::TileJob& job, simd::TileKernel kernel, Range columns) {
   const simd::FloatKernels& kernels = Simd();
   job.columns = RoundUp(columns.count, kernels.tile_columns);
@@ -185,7 +202,7 @@ void Epilogue::Run(simd::TileJob& job, simd::TileKernel kernel, Range columns) {
     }
   }
   job.operands = operands_;
-  job.keeps_integers = output_.dtype == DType::kInt32 && kernel == IntegerSimd().multiply;
+  job.keeps_integers &= output_.dtype == DType::kInt32;
   const simd::Rows values{values_, dense_};
   for (const EpilogueProgram::Stretch& stretch : program_.stretches) {
     const bool is_last = &stretch == &program_.stretches.back() && !stretch.function;
@@ -194,15 +211,7 @@ void Epilogue::Run(simd::TileJob& job, simd::TileKernel kernel, Range columns) {
     job.output = is_last && output ? *output : values;
     kernel(job);
     if (is_last && output) return;
-    if (const Node* node = stretch.function) {
-      const bool is_dense = job.columns == pitch_;
-      for (int64_t row = 0; row < (is_dense ? 1 : rows_); ++row) {
-        float* x = values_ + row * pitch_;
-        const int64_t count = is_dense ? rows_ * pitch_ : columns.count;
-        node->op == Op::kCast ? RoundRow(node->dtype, x, count)
-                              : kernels.apply(node->op, x, count, x, false, x);
-      }
-    }
+    if (stretch.function) Apply(*stretch.function, columns, job.columns == pitch_);
     kernel = kernels.finish, job.initial = values;
   }
   if (!job.keeps_integers) return StoreBlock(output_, rows_, columns, values_, pitch_);

@@ -73,6 +73,7 @@ class Epilogue {
   };
 
   void BindLoad(size_t index, const Access& access);
+  void Apply(const Node& function, Range columns, bool is_dense) const;
 
   const EpilogueProgram& program_;
   const int64_t pitch_;

@@ -79,7 +79,8 @@ class GemmWorker {
   }
 
   Weights WeightsOf(const Product& product) const {
-    return {Bind(product.b), call_(product.n), k_, product.b.packed};
+    return {Bind(product.b), call_(product.n),  k_, product.b.packed, 1,
+            nullptr,         has_reduced_range_};
   }
 
   // For a row of the block: that of the output, and that of A.
@@ -159,7 +160,7 @@ class GemmWorker {
 
   // The bytes of an element of the rows, as the kernel reads them.
   int64_t StagedBytes() const {
-    return arithmetic_ == Arithmetic::kFloat ? 4 : IntegerSimd().upcasts ? 2 : 1;
+    return arithmetic_ == Arithmetic::kFloat ? 4 : integers_.upcasts ? 2 : 1;
   }
 
   bool ReadsInPlace() const {
@@ -208,8 +209,8 @@ class GemmWorker {
         std::fill(gathered + count, gathered + padded, zero);
         codes = gathered;
       }
-      IntegerSimd().stage(codes, padded, a_.dtype == DType::kUInt8, zero, rows_ + row * pitch_);
-      zeros_[row] = StagedZero(a_.dtype, zero);
+      integers_.stage(codes, padded, a_.dtype == DType::kUInt8, zero, rows_ + row * pitch_);
+      zeros_[row] = StagedZero(integers_, a_.dtype, zero);
     }
   }
 
@@ -239,6 +240,10 @@ class GemmWorker {
   const BatchLoop& loop_;
   const GemmTasks& tasks_;
   const int64_t k_, held_pitch_;
+  // All products share the staged rows, and so their kernel.
+  const bool has_reduced_range_ = std::all_of(gemm_.products.begin(), gemm_.products.end(),
+                                              [](const Product& x) { return x.b.reduced_range; });
+  const simd::IntegerKernels& integers_ = IntegerSimd(has_reduced_range_);
   Scratch scratch_;
   std::optional<BoundEpilogue>* const epilogues_;
   float* held_ = nullptr;

@@ -15,7 +15,7 @@ namespace simd {
 // cmake/CPU.cmake compiles those of its architecture.
 extern const FloatKernels kFloats_sse2, kFloats_avx2, kFloats_avx512, kFloats_neon;
 extern const IntegerKernels kIntegers_sse2, kIntegers_avx2, kIntegers_avx512, kIntegers_avx512_vnni,
-    kIntegers_neon, kIntegers_neon_dotprod;
+    kIntegers_avx2_reduced, kIntegers_avx512_reduced, kIntegers_neon, kIntegers_neon_dotprod;
 
 }  // namespace simd
 
@@ -23,9 +23,9 @@ const InstructionSet& ChooseInstructionSet() {
   using namespace simd;
 #if defined(__aarch64__)
   static const InstructionSet kBestFirst[] = {
-      {"neon_dotprod", kFloats_neon, kIntegers_neon_dotprod,
+      {"neon_dotprod", kFloats_neon, kIntegers_neon_dotprod, kIntegers_neon_dotprod,
        (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0},
-      {"neon", kFloats_neon, kIntegers_neon, true},
+      {"neon", kFloats_neon, kIntegers_neon, kIntegers_neon, true},
   };
 #else
   // Every CPU with AVX2 and FMA also has F16C.
@@ -33,11 +33,11 @@ const InstructionSet& ChooseInstructionSet() {
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   static const InstructionSet kBestFirst[] = {
-      {"avx512_vnni", kFloats_avx512, kIntegers_avx512_vnni,
+      {"avx512_vnni", kFloats_avx512, kIntegers_avx512_vnni, kIntegers_avx512_vnni,
        has_avx512 && __builtin_cpu_supports("avx512vnni")},
-      {"avx512", kFloats_avx512, kIntegers_avx512, has_avx512},
-      {"avx2", kFloats_avx2, kIntegers_avx2, has_avx2},
-      {"sse2", kFloats_sse2, kIntegers_sse2, true},
+      {"avx512", kFloats_avx512, kIntegers_avx512, kIntegers_avx512_reduced, has_avx512},
+      {"avx2", kFloats_avx2, kIntegers_avx2, kIntegers_avx2_reduced, has_avx2},
+      {"sse2", kFloats_sse2, kIntegers_sse2, kIntegers_sse2, true},
   };
 #endif
   const char* wanted = std::getenv("RELAX_BLAS_CPU_ISA");

@@ -8,7 +8,8 @@ namespace relax_blas {
 struct InstructionSet {
   const char* name;
   const simd::FloatKernels& floats;
-  const simd::IntegerKernels& integers;
+  // The second are for weights of int8 that are all within 64 of zero.
+  const simd::IntegerKernels &integers, &reduced_range;
   bool is_present;
 };
 
@@ -21,6 +22,8 @@ inline const InstructionSet& ChosenInstructionSet() {
 }
 
 inline const simd::FloatKernels& Simd() { return ChosenInstructionSet().floats; }
-inline const simd::IntegerKernels& IntegerSimd() { return ChosenInstructionSet().integers; }
+inline const simd::IntegerKernels& IntegerSimd(bool has_reduced_range = false) {
+  return has_reduced_range ? ChosenInstructionSet().reduced_range : ChosenInstructionSet().integers;
+}
 
 }  // namespace relax_blas

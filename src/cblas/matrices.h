@@ -174,6 +174,9 @@ struct Weights {
   int64_t taps = 1;
   // Where each tap starts in the matrix. A GEMM needs none.
   const int64_t* tap_offsets = nullptr;
+  bool has_reduced_range = false;
+
+  const simd::IntegerKernels& integers() const { return IntegerSimd(has_reduced_range); }
 
   BoundMatrix AtTap(int64_t tap) const {
     BoundMatrix moved = matrix;

@@ -22,19 +22,19 @@ Cut ChannelBlocks(const Weights& b, bool is_integer, int64_t rows) {
   return Cut::Evenly(b.channels, channels, b.taps > 1 ? 4 : 32);
 }
 
-int32_t StagedZero(DType dtype, int32_t zero) {
-  return zero + 128 * (IntegerSimd().is_left_unsigned - (dtype == DType::kUInt8));
+int32_t StagedZero(const simd::IntegerKernels& kernels, DType dtype, int32_t zero) {
+  return zero + 128 * (kernels.is_left_unsigned - (dtype == DType::kUInt8));
 }
 
 Multiplier::Multiplier(const Weights& b, bool is_integer, int64_t rows, Range columns, Cut blocks)
     : b_(b),
       is_integer_(is_integer),
-      corrects_(is_integer && !IntegerSimd().upcasts),
+      corrects_(is_integer && !b.integers().upcasts),
       rows_(rows),
       first_(columns.start),
       tiles_{columns.count, Simd().tile_columns},
       blocks_(blocks),
-      kernel_(is_integer ? IntegerSimd().multiply : Simd().multiply) {
+      kernel_(is_integer ? b.integers().multiply : Simd().multiply) {
   const int64_t width = tiles_.length, padded = tiles_.count() * width;
   dense_ = scratch_.Multiples(blocks.count() > 1 || is_integer ? rows : 0, width);
   merged_taps_ = scratch_.Take<int64_t>(b.taps);
@@ -77,7 +77,7 @@ simd::TileJob Multiplier::JobFor(int64_t block, int64_t tile) {
   job.rows = rows_, job.columns = width;
   job.left = left_.data, job.left_rows = left_.rows;
   job.taps = left_.taps, job.tap_count = b_.taps, job.lines = lines_;
-  job.output = {partial_ + tile * rows_ * width, dense_}, job.keeps_integers = true;
+  job.output = {partial_ + tile * rows_ * width, dense_}, job.keeps_integers = is_integer_;
   if (block > 0) job.initial = job.output;
   const bool upcasts = is_integer_ && !corrects_;
   if (upcasts && rows_ <= 2) return ByDots(job, columns, channels, zeros_ + tile * width), job;
@@ -93,9 +93,9 @@ simd::TileJob Multiplier::JobFor(int64_t block, int64_t tile) {
       blocks_[!wraps    ? block
               : is_last ? 0
                         : block + 1],
-      CeilDiv(rows_, is_integer_ ? IntegerSimd().tile_rows : Simd().tile_rows), b_.taps * lines_);
+      CeilDiv(rows_, is_integer_ ? b_.integers().tile_rows : Simd().tile_rows), b_.taps * lines_);
   if (upcasts) {
-    if (!std::exchange(has_row_sums_, true)) IntegerSimd().row_terms(job, row_sums_);
+    if (!std::exchange(has_row_sums_, true)) b_.integers().row_terms(job, row_sums_);
     job.row_terms = row_sums_, job.column_terms = column_terms_;
   }
   if (corrects_) CorrectForZeros(job, zeros_ + tile * width);
@@ -114,7 +114,7 @@ void Multiplier::ByDots(simd::TileJob& job, Range columns, Range channels, const
     const char* panel = BytePanel(b_, {columns.start + first, count}, channels, tap,
                                   reinterpret_cast<char*>(panels_));
     for (int64_t row = 0; row < rows_; ++row) {
-      IntegerSimd().dot(left_.data + left_.rows[row] + left_.taps[tap], panel, lines_ / 2,
+      b_.integers().dot(left_.data + left_.rows[row] + left_.taps[tap], panel, lines_ / 2,
                         b_.matrix.dtype == DType::kUInt8, zeros + first,
                         corrections_ + row * width + first);
     }

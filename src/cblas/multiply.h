@@ -20,7 +20,7 @@ struct Left {
 Cut ChannelBlocks(const Weights& b, bool is_integer, int64_t rows);
 
 // A zero point of codes of `dtype`, as the integer kernel's left operand has it.
-int32_t StagedZero(DType dtype, int32_t zero);
+int32_t StagedZero(const simd::IntegerKernels& kernels, DType dtype, int32_t zero);
 
 class Multiplier {
  public:

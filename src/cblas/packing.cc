@@ -119,7 +119,7 @@ const char* BytePanel(const Weights& b, Range columns, Range channels, int64_t t
 
 simd::Panels PackIntegers(const Weights& b, Range columns, Range channels, const int32_t* zeros,
                           char* buffer, uint32_t* column_terms) {
-  const simd::IntegerKernels& kernels = IntegerSimd();
+  const simd::IntegerKernels& kernels = b.integers();
   const bool is_unsigned = b.matrix.dtype == DType::kUInt8;
   const bool is_ready = !kernels.upcasts && !is_unsigned;
   if (b.is_packed && is_ready) return PackedPanels(b, columns, channels);

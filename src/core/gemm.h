@@ -18,7 +18,7 @@ struct Matrix : JsonRecord {
   std::optional<BlockScale> zero = json.Optional<BlockScale>("zero");
   std::optional<BlockScale> shift = json.Optional<BlockScale>("shift");
   double origin = json.Get("origin", 0.0);
-  bool packed = json.Get("packed", false);
+  bool packed = json.Get("packed", false), reduced_range = json.Get("reduced_range", false);
 
   bool k_major() const {
     return operand.column_stride().factor == 1 && operand.column_stride().symbols.empty();

@@ -4,6 +4,7 @@
 #define EMULATED_kIntegers_sse2 1
 #define EMULATED_kFloats_avx2 1
 #define EMULATED_kIntegers_avx2 2
+#define EMULATED_kIntegers_avx2_reduced 1
 #define EMULATED_(table) EMULATED_##table
 #define EMULATED(table) EMULATED_(table)
 

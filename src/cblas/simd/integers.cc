@@ -1,22 +1,11 @@
 // The integer kernels of one instruction set. The build names the table.
-//
-// Upcasting takes the even bytes of a word to one word of int16 and the odd bytes to the next, as
-// that needs only shifts. Both operands are in that order, so their products pair up.
 #include "cblas/simd/tiles.h"
+#include "cblas/simd/winograd.h"
 
 namespace relax_blas::simd {
 namespace {
 
 constexpr int kVectors = kPanelColumns / kLanes;
-
-using UnsignedShorts = VectorOf<uint16_t, 2 * kLanes>::Type;
-
-// The even and the odd bytes of `codes`, less `zero`.
-RELAX_BLAS_INLINE void Upcast(Words codes, bool is_unsigned, Shorts zero, Shorts (&halves)[2]) {
-  const UnsignedShorts pairs = UnsignedShorts(is_unsigned ? codes : codes ^ 0x80808080u);
-  const Shorts offset = is_unsigned ? zero : zero + 128;
-  halves[0] = Shorts(pairs & 255) - offset, halves[1] = Shorts(pairs >> 8) - offset;
-}
 
 void Stage(const uint8_t* __restrict codes, int64_t count, bool is_unsigned, int zero,
            void* __restrict staged) {
@@ -41,10 +30,7 @@ void Prepare(const void* panel, int64_t lines, bool is_unsigned, const int32_t* 
   char* to = static_cast<char*>(prepared);
   Shorts pairs[kVectors];
   Words terms[kVectors] = {};
-  RELAX_BLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Words zero = Read<Words>(zeros + v * kLanes) & 0xffffu;
-    pairs[v] = Shorts(zero | zero << 16);
-  }
+  RELAX_BLAS_UNROLL for (int v = 0; v < kVectors; ++v) pairs[v] = ReadZeros(zeros + v * kLanes);
   for (; lines--; from += kLineBytes, to += kDotsBytes ? kLineBytes : 2 * kLineBytes) {
     RELAX_BLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Words codes = Read<Words>(from + v * sizeof(Words));
@@ -142,6 +128,9 @@ extern const IntegerKernels RELAX_BLAS_TABLE = {
     Interleave,
     RowTerms,
     Dot,
+    kDotsBytes ? nullptr : TransformPixels,
+    kDotsBytes ? nullptr : TransformFilters,
+    kDotsBytes ? nullptr : TransformProducts,
 };
 
 }  // namespace relax_blas::simd

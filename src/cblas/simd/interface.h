@@ -169,6 +169,18 @@ struct FloatKernels {
                         const UpcomingRows&);
 };
 
+// The nine taps of a panel of bytes, and where the four elements of a row of their transform go.
+// Each element gets a prepared panel, and a tile's `column_terms`.
+struct FilterJob {
+  const char* taps[9];
+  int64_t lines;
+  bool is_unsigned;
+  const int32_t* zeros;
+  char* panels;
+  int64_t panel_step;
+  uint32_t* column_terms;
+};
+
 // Exact products of 8-bit codes, modulo 2^32.
 //
 // Where there is a dot product of bytes that cannot saturate, the operands stay bytes, and the
@@ -196,6 +208,12 @@ struct IntegerKernels {
   // The product of one staged row and a panel of bytes, which one row would not repay preparing.
   void (*dot)(const void* row, const void* panel, int64_t lines, bool is_unsigned,
               const int32_t* zeros, uint32_t* sums);
+  // See winograd.h. The first takes 4 x 4 staged pixels, and writes 16 rows `to_step` bytes apart.
+  void (*transform_pixels)(const char* pixels, int64_t row_step, int64_t pixel_bytes, char* to,
+                           int64_t to_step);
+  void (*transform_filters)(const FilterJob&, int row);
+  // From [16, tiles, a tile's columns] to [tiles, 4, a tile's columns].
+  void (*transform_products)(const uint32_t* products, int64_t tiles, int32_t* outputs);
 };
 
 }  // namespace relax_blas::simd

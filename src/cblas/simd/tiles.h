@@ -12,10 +12,11 @@ namespace {
 
 enum class Product { kFloats, kIntegers, kDepthwise, kNone };
 
-// An integer kernel that upcasts holds two lines in registers, and so fewer rows.
+// Where a dot product takes several instructions, their operands leave room for fewer rows.
 constexpr int RowsOf(Product product) {
-  const bool holds_two = product == Product::kIntegers && !kDotsBytes && kLanes < 16;
-  return holds_two ? kTileRows * 2 / 3 : kTileRows;
+  const bool is_short =
+      product == Product::kIntegers && (kLanes == 8 || !kDotsBytes) && kLanes < 16;
+  return is_short ? kTileRows * 2 / 3 : kTileRows;
 }
 
 template <int kRows>

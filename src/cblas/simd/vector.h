@@ -257,7 +257,8 @@ RELAX_BLAS_INLINE void TransposeQuads(Floats (&x)[4]) {
 }
 
 // Adds to each lane the dot product of the codes in its words of `a` and `b`: four bytes if there
-// is an exact instruction for those, and else two int16. AVX2's for bytes saturates.
+// is an exact instruction for those, and else two int16. AVX2's for bytes saturates a pair's sum to
+// int16, and so is exact only where `b` is within 64 of zero.
 #if defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kDotsBytes = true, kIsLeftUnsigned = false;
 RELAX_BLAS_INLINE Words AddDots(Words sums, Words a, Words b) {
@@ -273,6 +274,12 @@ RELAX_BLAS_INLINE Words AddDots(Words sums, Words a, Words b) {
 constexpr bool kDotsBytes = true, kIsLeftUnsigned = true;
 RELAX_BLAS_INLINE Words AddDots(Words sums, Words a, Words b) {
   return Words(_mm512_dpbusd_epi32(X86Ints(sums), X86Ints(a), X86Ints(b)));
+}
+#elif defined(RELAX_BLAS_REDUCED_RANGE)
+constexpr bool kDotsBytes = true, kIsLeftUnsigned = true;
+RELAX_BLAS_INLINE Words AddDots(Words sums, Words a, Words b) {
+  const X86Ints pairs = RELAX_BLAS_X86(maddubs_epi16)(X86Ints(a), X86Ints(b));
+  return sums + Words(RELAX_BLAS_X86(madd_epi16)(pairs, X86Ints(Shorts{} + 1)));
 }
 #else
 constexpr bool kDotsBytes = false, kIsLeftUnsigned = false;
