@@ -305,7 +305,7 @@ _HEADLINES = {
     "draw": ("Models drawn at random", "`torch.compile`"),
     "between": ("Small graphs from between the matmuls", "torch eager or `torch.compile`"),
     "8-bit": ("Matmuls with FP8 and int8 activations", "vLLM's kernels, DeepGEMM, cuBLASLt"),
-    "serving": ("Generation in bf16: Qwen3-0.6B, Llama-3-8B", "vLLM"),
+    "serving": ("Generation: Qwen3-0.6B in bf16, Llama-3-8B in bf16 and FP8", "vLLM"),
     "cpu-models": ("ONNX models on two CPU cores, f32 and int8", "onnxruntime"),
     "cpu-generation": ("SmolLM2-135M on two CPU cores, 16 to 4 bits", "llama.cpp"),
 }
