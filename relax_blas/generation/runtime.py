@@ -11,8 +11,8 @@ import numpy as np
 import tvm
 import tvm_ffi
 from cuda.bindings.driver import CUevent_flags, CUstreamCaptureMode
-from tvm import relax
 from tvm.runtime import Tensor
+from tvm.runtime.vm import VirtualMachine
 
 from ..descriptions.sizes import next_power_of_two
 from ..frontends.errors import ModelError, first_line
@@ -147,7 +147,7 @@ class CompiledModel:
                 self.library = load_binary(file)
         except RuntimeError as error:
             raise ModelError(f"cannot load {folder / LIBRARY}: {first_line(error)}") from error
-        self.vm = relax.VirtualMachine(self.library, self.device)
+        self.vm = VirtualMachine(self.library, self.device)
         try:
             self.weights = load_weights(folder / WEIGHTS, self.device)
         except ModelError as error:

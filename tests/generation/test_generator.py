@@ -72,7 +72,9 @@ def test_the_command_prints_only_new_text_and_needs_no_torch(model, compiled):
     assert "tokens/s" in done.stderr and done.stderr.count("\n") == 1
 
 
-def test_a_compiled_folder_needs_no_extra(model, compiled):
+@pytest.mark.parametrize("runtime_only", ["0", "1"])
+def test_a_compiled_folder_needs_no_extra(model, compiled, runtime_only, monkeypatch):
+    monkeypatch.setenv("TVM_USE_RUNTIME_LIB", runtime_only)
     done = run_without_extras("generate", compiled, "--prompt", "hello", "--max-new-tokens", 9)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == (reply(model, "hello", 9) + "\n").splitlines()
