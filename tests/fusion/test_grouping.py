@@ -70,6 +70,23 @@ def test_a_gpus_large_accesses_are_vectors(case):
     assert not re.search(r"= \(\(ushort\*\)buffer_ptr\)\[", source)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cpu_fetches_rows_ahead(dtype):
+    arrays = normal(dtype, x=(700, 1000))
+    mod = relax_blas.Offload(THIS_CPU)(function_of(LAUNCHES["rows"][0], arrays))
+    assert "llvm.prefetch" in mod.script()
+    x = arrays["x"].astype(float)
+    assert_near(run(mod, THIS_CPU, arrays), {"y": x / np.sqrt((x * x).sum(1, keepdims=True))})
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_cpu_wraps_large_floats_around_to_bytes(dtype):
+    x = np.float32([-1.5, 300.7, -129, 2**23 + 3, 2**31 - 128, 2**31, -(2**31), 2**40] * 8)
+    mod = function_of(lambda x: {"y": op.astype(x, dtype)}, {"x": x})
+    (y,) = run(relax_blas.Offload(THIS_CPU)(mod), THIS_CPU, {"x": x})
+    np.testing.assert_array_equal(y, x.astype("int64").astype(dtype), strict=True)
+
+
 def test_index_arithmetic_is_neither_loaded_nor_checked():
     def build(x):
         return F.pad(x.roll(3, 1), (2, 2), mode="reflect")

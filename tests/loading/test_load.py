@@ -159,7 +159,9 @@ def test_a_dropped_model_is_unloaded_and_its_results_stay(library):
     assert_right(results, X, BIAS)
 
 
-def test_a_library_imports_no_framework(library):
+@pytest.mark.parametrize("runtime_only", ["0", "1"])
+def test_a_library_imports_no_framework(library, runtime_only, monkeypatch):
+    monkeypatch.setenv("TVM_USE_RUNTIME_LIB", runtime_only)
     code = """
         import numpy as np, relax_blas
         model = relax_blas.load(sys.argv[1])
