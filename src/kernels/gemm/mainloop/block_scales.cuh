@@ -62,11 +62,10 @@ class ScaleLoader {
 
   __device__ void Load(const Tile& tile) {
     const Operand& scales = params_.a_scale;
-    const bool has_quads = scales.column_stride == 1 &&
-                           (reinterpret_cast<uintptr_t>(scales.data) / 4 | scales.batch_stride |
-                            scales.row_stride | tile.first_k | tile.end_k | ahead_.slot) %
-                                   4 ==
-                               0;
+    // Four scales are one copy if every offset, counted in floats, is a multiple of four.
+    const auto offsets = reinterpret_cast<uintptr_t>(scales.data) / 4 | scales.batch_stride |
+                         scales.row_stride | tile.first_k | tile.end_k | ahead_.slot;
+    const bool has_quads = scales.column_stride == 1 && offsets % 4 == 0;
 #pragma unroll 1
     for (int block = tile.first_k; block < tile.end_k; block += L::kScaleGroup) {
       const ScaleCopier<L> copier(params_, tile, ahead_, block, Own() % L::kScaleGroup);
