@@ -131,7 +131,7 @@ def _started(kind: str, path: Path, inputs: Path, threads: int) -> Iterator[Call
     command = [sys.executable, __file__, kind, path, inputs, str(threads)]
     # How a peer's threads wait is left to the peer.
     env = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
-    env["TVM_NUM_THREADS"] = str(threads)
+    env |= {"TVM_NUM_THREADS": str(threads), "TVM_USE_RUNTIME_LIB": "1"}
     with subprocess.Popen(command, stdin=-1, stdout=-1, env=env, text=True) as process:
 
         def ask() -> list:
