@@ -107,8 +107,9 @@ def with_packed(
     assert isinstance(result, Gemm)
     products = []
     for each, x in zip(result.products, operands, strict=True):
-        flags = {"packed": x.argument in ends, "reduced_range": x.argument in reduced}
-        products.append(replace(each, b=replace(each.b, operand=x, **flags)))
+        is_reduced = x.argument in reduced and x.dtype == "int8"  # It may be a view of the bytes.
+        b = replace(each.b, operand=x, packed=x.argument in ends, reduced_range=is_reduced)
+        products.append(replace(each, b=b))
     return replace(result, products=tuple(products))
 
 
