@@ -17,7 +17,7 @@ import numpy as np
 
 from .. import tir
 from ..descriptions.dtypes import HALF, itemsize
-from ..ir.queries import is_float
+from ..ir.queries import is_float, is_integer
 from ..tir.scalars import RELATIONS
 from .frames import Fusion, Store, Tensor
 from .indices import Index, Node, as_index, ordered
@@ -188,6 +188,8 @@ class Printer:
             args = [args[0], args[1] if node.args[2] is TRUE else tir.select(args[2], args[1], 1)]
         if op == "cast" and is_float(node.dtype) and is_float(node.args[0].dtype):
             return self.register(self._float_cast(args[0], node.args[0].dtype, node.dtype))
+        if op == "cast" and node.args[0].op == "constant" and is_integer(dtype):
+            args = [self.register(args[0])]  # TVM refuses a literal that `dtype` cannot hold.
         value = self.register(self._operator(op, dtype, args, node.attribute))
         if op == "multiply" and is_float(dtype) and self.scalars.kind == "llvm":
             # LLVM would contract the product and a later sum into an FMA, and skip its rounding.

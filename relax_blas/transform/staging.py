@@ -133,7 +133,7 @@ class Staging:
         own = {theirs: self._memory_of(x) for theirs, x in pairs}
 
         def bound(x: Node) -> Node:
-            if x.op != "load":
+            if x.op != "load" or x.attribute not in own:  # Folding may give a bound load again.
                 return x
             tensor = own[x.attribute]
             if (name := self._names.get(tensor)) is not None and is_number(name):

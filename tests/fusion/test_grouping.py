@@ -87,6 +87,22 @@ def test_a_cpu_wraps_large_floats_around_to_bytes(dtype):
     np.testing.assert_array_equal(y, x.astype("int64").astype(dtype), strict=True)
 
 
+def test_constants_that_fold_an_operator_or_do_not_fit_its_arithmetic(target):
+    """A product of int64 is computed in uint64."""
+    arrays = {"x": np.int64([2**40, -5, 0]), "flags": np.bool_([True, False, True])}
+
+    def build(x, flags):
+        return {
+            "and": op.logical_and(flags, relax.const(True)),
+            "where": op.where(relax.const(False), x + x, x),
+            "product": x * relax.const(-3, "int64"),
+        }
+
+    mod = relax_blas.Offload(target)(function_of(build, arrays))
+    results = [each.tolist() for each in run(mod, target, arrays)]
+    assert results == [[True, False, True], [2**40, -5, 0], [-3 * 2**40, 15, 0]]
+
+
 def test_index_arithmetic_is_neither_loaded_nor_checked():
     def build(x):
         return F.pad(x.roll(3, 1), (2, 2), mode="reflect")
