@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 from torch._decomp.decompositions import grid_sampler_2d
+from torch._refs import bucketize
 
 from .fused_layers import encoder_layer, multi_head_attention
 from .recurrent import recurrent_decompositions
@@ -20,7 +21,6 @@ _BICUBIC = 2
 _ALSO_DECOMPOSED = [
     aten._adaptive_avg_pool2d,
     aten._log_softmax,
-    aten.bucketize,
     aten.elu,
     aten.hardtanh,
     aten.leaky_relu,
@@ -38,11 +38,18 @@ def _grid_sample(x: torch.Tensor, grid: torch.Tensor, mode: int, *options: Any) 
     return NotImplemented if mode == _BICUBIC else grid_sampler_2d(x, grid, mode, *options)
 
 
+def _bucketize(x: Any, edges: torch.Tensor, out_int32: bool = False, right: bool = False) -> Any:
+    """torch's own takes an index of rank 0 for a size, and without edges keeps the dtype of `x`."""
+    x = x if torch.is_tensor(x) else torch.full((), x, device=edges.device)
+    return bucketize(x[None], edges, right=right)[0].to(torch.int32 if out_int32 else torch.int64)
+
+
 @cache  # Gathering them takes longer than compiling a small graph.
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
     table.update(get_decompositions(_ALSO_DECOMPOSED))
     table[aten.grid_sampler_2d.default] = _grid_sample
+    table[aten.bucketize.Tensor] = table[aten.bucketize.Scalar] = _bucketize
     table[aten._native_multi_head_attention.default] = multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = encoder_layer
     table = {op: rule for op, rule in table.items() if str(op) not in LOWERINGS}
