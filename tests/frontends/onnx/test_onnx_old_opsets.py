@@ -24,8 +24,9 @@ from support.onnx_nodes import (
 IMAGE = normal("float32", x=(2, 3, 5, 4))
 SCALES = {"whole": [1, 1, 2, 3], "fractional": [1, 1, 1.5, 2.7], "shrinking": [1, 1, 0.6, 0.5]}
 # Where onnxruntime departs from onnx's recorded results: it gives FP8 as bytes, a pool's `auto_pad`
-# ignores dilations, and a masked score is finite.
-DEVIATIONS = "FLOAT8|averagepool.*dilations_same|qk_matmul.*causal"
+# ignores dilations, a masked score is finite, it draws other random numbers, its normalization by
+# a variance of 0 is NaN, and its DFT is off by up to 3e-4.
+DEVIATIONS = "FLOAT8|averagepool.*dilations_same|qk_matmul.*causal|bernoulli|mvn_zero_variance|dft"
 
 
 def test_upsample_repeats_each_element(target):
