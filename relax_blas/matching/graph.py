@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from bisect import bisect_left
 from collections import defaultdict
@@ -71,6 +72,7 @@ class Graph:
         # which must stay in memory.
         self.claimed: set[relax.Var] = set()
         self.pinned: set[relax.Expr] = set()
+        self._has_scalars = True
 
     @cached_property
     def position(self) -> dict[relax.Var, int]:
@@ -271,8 +273,14 @@ class Graph:
     def scalar(self, expr: relax.Expr) -> tuple[float, list[relax.Var]] | None:
         """`uniform` for a tensor of one finite element, which a kernel can hold as a constant."""
         is_number = is_constant(expr) or dtype_of(expr) in FLOAT
-        found = is_number and self._is_single(expr) and self.uniform(expr)
+        found = self._has_scalars and is_number and self._is_single(expr) and self.uniform(expr)
         return (float(found[0]), found[1]) if found and math.isfinite(found[0]) else None
+
+    def without_scalars(self) -> Graph:
+        """This graph, with its claims, in which nothing is a `scalar`, so a kernel loads each."""
+        other = copy.copy(self)
+        other._has_scalars = False
+        return other
 
     def _is_single(self, expr: relax.Expr) -> bool:
         return (shape := self.shape(expr)) is not None and all(size == ONE for size in shape)

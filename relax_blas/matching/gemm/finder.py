@@ -74,7 +74,22 @@ class GemmFinder(Finder):
                 for match in self._matches(pair):
                     if accepts(match.description):
                         return match
-        return self._parallel([site, *siblings], accepts) if siblings else None
+        return self._widest([site, *siblings], accepts) if siblings else None
+
+    def _widest(self, sites: list[Matmul], accepts: Callable[[Description], bool]) -> Match | None:
+        """A GPU's parallel products share one epilogue, which must load the scales that differ."""
+        match = self._parallel(sites, accepts)
+        is_whole = match is not None and len(match.parts) == len(sites)
+        if is_whole or len(set(map(self._constants, sites))) == 1:
+            return match
+        other = GemmFinder(self.graph.without_scalars(), self._parameters)
+        again = (read_matmul(other.graph, site.var) for site in sites)
+        loading = other._parallel([x for x in again if isinstance(x, Matmul)], accepts)
+        return max(filter(None, (match, loading)), key=lambda x: len(x.parts), default=None)
+
+    def _constants(self, site: Matmul) -> tuple[float | None, ...]:
+        epilogue = self._prefixes(_stem(site))[0].function
+        return tuple(x.value for x in epilogue.nodes if x.op == "constant")
 
     def _consumers(self, branch: FusedMatmul) -> list[Link]:
         links = follow(self.graph, branch.end, branch.site.frame, branch.site.accumulator)[1:]

@@ -12,7 +12,7 @@ from relax_blas.backends.generated.gemm import multistage
 from relax_blas.backends.generated.gemm.multistage_tactics import MultistageTactic
 from relax_blas.host import arch
 from support.cases import hopper, weight_only
-from support.cases.multistage import CASES, WITH_FP8, int8, long_k, tf32
+from support.cases.multistage import CASES, WITH_FP8, int8, long_k, qkv_with_constant_scales, tf32
 from support.cuda_emulator import Emulator
 from support.functions import candidates
 from support.graphs import Graph, as_list, module_of
@@ -41,6 +41,13 @@ def test_it_is_chosen_where_it_saves_a_launch_and_no_mma_is_faster(architecture,
     assert launches(hopper.bias_gelu_residual) == ["cutlass" if fuses else "cublas"]
     assert launches(hopper.many_tiles) == ["cublas"]
     assert launches(weight_only.quantized_qkv) == ["cutlass"]
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90a"])
+def test_products_whose_constant_scales_differ_share_a_launch(architecture):
+    mod = module_of(qkv_with_constant_scales, m=1)
+    (gemm,) = gemms_in(relax_blas.Partition(cuda_target(architecture))(mod))
+    assert len(gemm.products) == 3
 
 
 def test_float32_needs_the_option():

@@ -1,7 +1,8 @@
 """Ragged graphs for the multistage GEMM, with the tactics that each exercises."""
 
+from relax_blas import ops
 from support.cases import hopper, weight_only
-from support.cases.fp8 import scaled
+from support.cases.fp8 import built, scaled
 from support.slices import leading
 from support.values import E4M3, E5M2
 
@@ -60,6 +61,18 @@ def fp8_blocks(g):
     return scaled(g, "block", n=400, k=592)
 
 
+def qkv_with_constant_scales(g):
+    """As in a checkpoint with one scale for each tensor. The scale of 1 must not be dropped."""
+    x, x_scale = g.tensor(["m", 144], E4M3), g.constant(0.75, "float32")
+
+    def projected(n, scale):
+        w, w_scale = g.tensor([n, 144], E4M3), g.constant(scale, "float32")
+        y = ops.mm_fp8(x.expr, w.expr, x_scale.expr, w_scale.expr, BF16)
+        return built(g, y, x.exact * 0.75, w.exact * scale, BF16)
+
+    return [projected(128, 0.5), projected(64, 3), projected(64, 1)]
+
+
 def gated_fp8_blocks(g):
     gate, up = weight_only.halves(scaled(g, "block", n=512, k=256))
     return gate.activate("silu") * up
@@ -81,6 +94,7 @@ _TACTICS = {
     int8_with_scales: ["128x256x64/2x4 s4 r1"],
     fp8: ["128x128x64/2x2 s3 r2"],
     fp8_into_fp8: ["32x128x64/1x4 s4 r2"],
+    qkv_with_constant_scales: ["32x128x64/1x4 s4 r2"],
     fp8_blocks: ["128x128x128/4x2 s3 r1"],
     gated_fp8_blocks: ["64x128x64/2x2 s3 r2"],
     long_k_in_int4: ["64x256x128/1x8 s3 r1"],
@@ -96,4 +110,11 @@ _TACTICS = {
     weight_only.experts_in_fp8_blocks: ["32x128x64/1x4 s4 r2"],
 }
 CASES = [(build, f"multistage {each}") for build, tactics in _TACTICS.items() for each in tactics]
-WITH_FP8 = {fp8, fp8_into_fp8, fp8_blocks, gated_fp8_blocks, weight_only.experts_in_fp8_blocks}
+WITH_FP8 = {
+    fp8,
+    fp8_into_fp8,
+    qkv_with_constant_scales,
+    fp8_blocks,
+    gated_fp8_blocks,
+    weight_only.experts_in_fp8_blocks,
+}
