@@ -10,8 +10,8 @@ from support import checkpoint_formats as formats
 from support import language_models as lm
 
 # A renamed head, a vision tower that is kept and one that is left out, experts with a router's
-# buffer, and layers that are split.
-_SAMPLE = ("gpt_neox", "gemma3", "mllama", "exaone_moe", "hrm_text")
+# buffer, layers that are split, and filters that are joined.
+_SAMPLE = ("gpt_neox", "gemma3", "mllama", "exaone_moe", "hrm_text", "olmo_hybrid")
 _SIZES = {
     64: "hidden_size n_embd d_model word_embed_proj_dim intermediate_size ffn_dim ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size output_channels",
@@ -26,7 +26,7 @@ _SIZES = {
     "n_recurrent_layers",
     0: "bos_token_id eos_token_id num_kv_shared_layers n_output_layers",
     None: "pad_token_id",
-    lm.VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    lm.VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 
@@ -49,8 +49,6 @@ def shrunk(settings):
 def tiny(family):
     kind = transformers.CONFIG_MAPPING[family]
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
-    if not getattr(causal, "_can_compile_fullgraph", False):
-        pytest.skip("it has no static cache")
     # Such a checkpoint also has towers, which the causal model leaves out.
     is_text_part = causal.config_class is kind.sub_configs.get("text_config")
     auto = transformers.AutoModelForImageTextToText
@@ -63,8 +61,6 @@ def tiny(family):
         pytest.skip(f"its default config cannot be shrunk: {error!r:.80}")
     if size > 3e7 or config.is_encoder_decoder:
         pytest.skip("it stays large, or has an encoder")
-    if "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ()):
-        pytest.skip("it has a recurrent state")
     torch.manual_seed(0)
     model = auto.from_config(config).float()
     for tensor in model.state_dict().values():

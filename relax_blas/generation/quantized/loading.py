@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
-from ...frontends.errors import ModelError
+from ...frontends.errors import ModelError, as_model_error
 from ..stored_tensors import Destination, Renamer, owner
 from .formats import WEIGHT_PARTS, Tensors
 from .settings import Settings, holds_codes, reader_for
@@ -154,11 +154,31 @@ class _WeightLoader:
                 split_rows(whole, sizes) if isinstance(whole, Quantized) else whole.split(sizes)
             )
             return dict(zip(names, pieces, strict=True))
+        if kinds and all(x.parts.keys() == {"weight"} for _, x in group):
+            return self._by_transformers(name, converter, group)
         if kinds:
             raise ModelError(f"transformers' {kinds[0][0]} of {first.key} is not supported")
         if len(shape) == 3 and first.parts.keys() - {"weight", "blocks", "scales"}:
             return {name: self._stacked_experts(name, first)}
         return {name: self._weight(first, shape)}
+
+    def _by_transformers(
+        self, name: str, converter: Any, group: list[tuple[Destination, _Stored]]
+    ) -> dict[str, Weight]:
+        """For tensors that were not quantized, such as the filters that a hybrid model joins."""
+        tensors: dict[Any, Any] = defaultdict(list)
+        for destination, stored in group:
+            if holds_codes(tensor := stored.parts.pop("weight")):
+                raise ModelError(f"config.json does not explain the codes of {stored.key}")
+            tensors[destination.pattern].append(tensor)
+        sources, targets = converter.source_patterns, converter.target_patterns
+        context = {"full_layer_name": name, "model": self._model, "config": self._model.config}
+        with as_model_error("it does not fit config.json"):
+            for operation in converter.operations:
+                tensors = operation.convert(
+                    tensors, source_patterns=sources, target_patterns=targets, **context
+                )
+        return {name.replace(targets[0], key): x for key, x in tensors.items()}
 
     def _weight(self, stored: _Stored, shape: tuple[int, ...]) -> Weight:
         layer = stored.key.removesuffix(".weight")
