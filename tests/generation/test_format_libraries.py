@@ -86,6 +86,24 @@ def test_gptqmodel(tmp_path, name, bits):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
+    ("method", "block"), [("tensor", None), ("row", None), ("block", [128, 64])]
+)
+def test_gptqmodels_fp8(tmp_path, method, block):
+    library, model = pytest.importorskip("gptqmodel.nn_modules.qlinear.fp8"), built()
+    from gptqmodel.quantization.config import FP8Config
+
+    settings = {"weight_scale_method": method, "weight_block_size": block}
+    layer = library.TorchFP8Linear(8, -1, True, False, K, N, **settings)
+    layer.pack(model.get_submodule(LAYER), None, None)
+    model.set_submodule(LAYER, layer)
+    lm.save(model, tmp_path)
+    settings = FP8Config(**settings).to_dict()
+    formats.change_json(tmp_path / "config.json", quantization_config=settings)
+    assert_read(tmp_path, layer.dequantize_weight(dtype=torch.float32).T, 1e-6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
     ("family", "options"),
     [
         ("llama", {"target_modules": "all-linear", "alpha_pattern": {"mlp.up_proj": 3}}),
