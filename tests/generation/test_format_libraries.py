@@ -103,6 +103,23 @@ def test_gptqmodels_fp8(tmp_path, method, block):
 
 
 @pytest.mark.exhaustive
+@torch.no_grad()
+def test_modelopts_fp8(tmp_path):
+    library, model = pytest.importorskip("modelopt.torch.quantization"), built()
+    from modelopt.torch.export import export_hf_checkpoint
+
+    ids = torch.randint(lm.VOCABULARY, (2, 9))
+    library.quantize(model, library.FP8_DEFAULT_CFG, lambda model: model(ids))
+    layer = model.get_submodule(LAYER)
+    expected, scale = layer.weight_quantizer(layer.weight), layer.input_quantizer.amax / 448
+    model.config.architectures = [type(model).__name__]
+    export_hf_checkpoint(model, export_dir=tmp_path)
+    assert_read(tmp_path, expected, 1e-6)
+    activations = load_model(tmp_path, None).get_submodule(LAYER).weight_activations
+    assert activations.scale == pytest.approx(float(scale))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "options"),
     [
