@@ -51,6 +51,8 @@ struct BoundRow {
   DType dtype;
   char* data;
   int64_t runs, length, step, stride;
+  // From a row to its neighbour.
+  int64_t row_step;
   // Where the current row starts, and where it started when it was last read into `kept`.
   int64_t start, kept_start;
   float* kept;
@@ -63,9 +65,10 @@ struct BoundRow {
     return suits ? reinterpret_cast<float*>(data) + start : nullptr;
   }
 
-  // The row that starts so many elements after the current one.
-  simd::Upcoming Upcoming(int64_t offset) const {
-    return {data + ByteCount(dtype, start + offset), is_contiguous() ? ItemSize(dtype) : 0};
+  // The row that is so many after the current one.
+  simd::Upcoming Upcoming(int64_t rows) const {
+    return {data + ByteCount(dtype, start + rows * row_step),
+            is_contiguous() ? ItemSize(dtype) : 0};
   }
 };
 
@@ -75,7 +78,7 @@ class RowInterpreter {
   RowInterpreter(const BoundCall& call, const Branch& branch, int64_t outer, int64_t inner)
       : call_(call), branch_(branch), nodes_(branch.expression.nodes), count_(outer * inner) {
     for (size_t i = 0; i < nodes_.size(); ++i) {
-      if (nodes_[i].operand) bound_[i] = Bind(nodes_[i], outer, inner);
+      bound_[i] = nodes_[i].operand ? Bind(nodes_[i], outer, inner) : BoundRow{};
     }
   }
 
@@ -106,18 +109,19 @@ class RowInterpreter {
     }
     const int64_t step = call_(operand.row_stride()), stride = call_(operand.column_stride());
     if (step == length * stride) length *= std::exchange(runs, 1);
+    const size_t rank = branch_.rows.size();
+    const int64_t row_step = rank ? call_(operand.strides[rank - 1]) : 1;
     // What neighbouring rows share, such as a weight, is converted once for all of them.
-    const bool is_shared = node.op == Op::kLoad && RowStep(operand) == 0;
-    float* kept = is_shared ? scratch_.Take<float>(count_) : nullptr;
-    return {operand.dtype, operand.Start(call_), runs, length, step, stride, 0, -1, kept};
-  }
-
-  // From a row to its neighbour.
-  int64_t RowStep(const Operand& operand) const {
-    return branch_.rows.empty() ? 1 : call_(operand.strides[branch_.rows.size() - 1]);
+    float* kept = node.op == Op::kLoad && row_step == 0 ? scratch_.Take<float>(count_) : nullptr;
+    return {operand.dtype, operand.Start(call_), runs, length, step, stride, row_step, 0, -1, kept};
   }
 
   void MoveTo(int64_t row) {
+    if (std::exchange(row_, row) == row - 1 && row < end_of_axis_) {
+      for (size_t i = 0; i < nodes_.size(); ++i) bound_[i].start += bound_[i].row_step;
+      return;
+    }
+    end_of_axis_ = branch_.rows.empty() ? 0 : RoundUp(row + 1, call_(branch_.rows.back()));
     for (size_t i = 0; i < nodes_.size(); ++i) bound_[i].start = 0;
     for (size_t axis = branch_.rows.size(); axis--;) {
       const int64_t size = call_(branch_.rows[axis]), index = row % size;
@@ -131,8 +135,7 @@ class RowInterpreter {
   simd::UpcomingRows Upcoming() const {
     // A longer row would evict the one that is being computed.
     constexpr int64_t kLongest = 1 << 15;
-    simd::UpcomingRows rows{bound_[source_].Upcoming(RowStep(*nodes_[source_].operand)),
-                            bound_[nodes_.size() - 1].Upcoming(0)};
+    simd::UpcomingRows rows{bound_[source_].Upcoming(1), bound_[nodes_.size() - 1].Upcoming(0)};
     if (count_ > kLongest) rows.source.item_bytes = rows.output.item_bytes = 0;
     return rows;
   }
@@ -201,6 +204,8 @@ class RowInterpreter {
       std::find_if(nodes_.begin(), nodes_.end(), [](const Node& x) { return x.op == Op::kLoad; }) -
       nodes_.begin();
   Scratch scratch_;
+  // The current row, and the first that lies beyond its run along the last axis of the rows.
+  int64_t row_ = 0, end_of_axis_ = 0;
   // For each node that has an operand.
   BoundRow* const bound_ = scratch_.Take<BoundRow>(nodes_.size());
 };
