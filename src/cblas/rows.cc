@@ -24,7 +24,8 @@ std::vector<Node> WithAffineNorm(std::vector<Node> nodes) {
     const auto user = std::find_if(nodes.begin(), nodes.end(), reads);
     if (std::count_if(user, nodes.end(), reads) != 1 || user->op != op) break;
     const int other = user->args[1];
-    if (nodes[other].op != Op::kLoad) break;
+    // The result may overwrite the norm's first argument.
+    if (nodes[other].op != Op::kLoad || other == nodes[at].args[0]) break;
     user->op = std::exchange(nodes[at].op, Op::kConstant), user->value = nodes[at].value;
     user->args = std::exchange(nodes[at].args, {});
     user->args.push_back(other);
