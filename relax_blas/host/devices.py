@@ -242,5 +242,5 @@ def best_target(index: int = 0) -> tvm.target.Target:
     return tvm.target.Target.from_device(tvm.cpu())
 
 
-def target_or_best(given: tvm.target.Target | str | None) -> tvm.target.Target:
-    return best_target() if given is None else tvm.target.Target(given)
+def target_or_best(given: tvm.target.Target | str | None, index: int = 0) -> tvm.target.Target:
+    return best_target(index) if given is None else tvm.target.Target(given)

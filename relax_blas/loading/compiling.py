@@ -14,7 +14,7 @@ from tvm import relax
 from ..frontends.errors import ModelError
 from ..host.cache import cache_limit, entry_lock, entry_path, publish, read_sealed, sealed, trim
 from ..host.checksums import file_checksum
-from ..host.devices import best_target
+from ..host.devices import target_or_best
 from ..transform.build_keys import build_key
 from .library import read_library
 from .model_files import files_of, import_model
@@ -26,7 +26,7 @@ def cached_library(
     path: Path, sizes: dict[str, int], device: int, target: Any = None, **options: Any
 ) -> tvm_ffi.Module:
     cache_limit()  # A bad setting is reported before the time for compiling is spent.
-    target = best_target(device) if target is None else tvm.target.Target(target)
+    target = target_or_best(target, device)
     content = _checksums(path)
     entry = entry_path("models", [content, sorted(sizes.items()), build_key(target, options)])
     if binary := read_sealed(entry):
