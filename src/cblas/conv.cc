@@ -49,7 +49,7 @@ struct Plan {
     int64_t pixels = 1;
     for (const PhaseAxis* axis : phase) pixels *= axis->count, taps *= axis->taps.size();
     ListTaps();
-    by_winograd = method == Method::kIntegers && Winograd::Suits(phase, channels, filters);
+    by_winograd = method == Method::kIntegers && Winograd::Suits(phase, pixels, channels, filters);
     threads = ThreadsFor(double(pixels) * conv.filters * (taps * channels + 16) / 16);
 
     columns = Cut::Evenly(filters, by_column ? kSlab : 512, tile);

@@ -14,8 +14,8 @@ class Winograd {
  public:
   static constexpr int kElements = 16, kOutputs = 4;
 
-  // `channels` and `filters` are those of a group.
-  static bool Suits(const Phase& phase, int64_t channels, int64_t filters) {
+  // `pixels` are the phase's outputs, and `channels` and `filters` those of a group.
+  static bool Suits(const Phase& phase, int64_t pixels, int64_t channels, int64_t filters) {
     // With more channels, four times a sum might not fit in int32.
     constexpr int64_t kMostChannels = 896, kFewest = 32, kFewestPixels = 25;
     auto is_plain = [](const PhaseAxis* x) {
@@ -24,8 +24,7 @@ class Winograd {
     };
     return IntegerSimd().upcasts && is_plain(phase[kAxes - 1]) && is_plain(phase[kAxes - 2]) &&
            phase[1]->taps.size() == 1 && channels % kFewest == 0 && channels <= kMostChannels &&
-           filters >= kFewest &&
-           phase[0]->count * phase[1]->count * phase[2]->count * phase[3]->count >= kFewestPixels;
+           filters >= kFewest && pixels >= kFewestPixels;
   }
 
   // The box in whole tiles, whose patch `TransformPatch` takes.
