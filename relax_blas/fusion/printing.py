@@ -171,8 +171,7 @@ class Printer:
             own = self.index_dtype(as_index(a), as_index(b))
             args = [*map(self.value, condition), *(self.index(as_index(x), own) for x in (a, b))]
             return self.register(tir.composed(op, own, args)).astype(dtype)
-        is_conversion = op == "cast" and node.dtype != node.args[0].dtype
-        operand = self._not_to_add if op == "multiply" or is_conversion else self.value
+        operand = self._not_to_add if op in ("multiply", "cast") else self.value
         args = [self.index(x) if isinstance(x, Index) else operand(x) for x in node.args]
         if op in ("bounded", "checked"):
             return args[0]
