@@ -119,6 +119,8 @@ class Attention(Description):
     # For each of (sequence, head, query, key), zero or a divisor of its size by which the biases
     # split its index in two, as a key is a row and a column of an image. See `BiasStrides`.
     splits: tuple[int, ...] = ()
+    # For an output of 8 bits, its codes as a function of each result. Its operands have no axes.
+    quantization: Expr[Operand] | None = None
 
     @property
     def has_only_stored_biases(self) -> bool:
@@ -135,6 +137,8 @@ class Attention(Description):
             yield from ((x, "the positions") for x in (bound.positions, bound.key_positions) if x)
         if self.sinks:
             yield self.sinks, "the sinks"
+        if self.quantization:
+            yield from ((x, "the output's scale") for x in self.quantization.operands)
 
     def features(self) -> set[str]:
         return {SHORT_NAMES[self.query.dtype]}

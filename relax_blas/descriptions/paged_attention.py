@@ -67,6 +67,8 @@ class PagedAttention(Description):
     cap: float | None = None
     sinks: Operand | None = None
     slopes: Operand | None = None
+    # As in `Attention`. It also applies to the zeros of a filler token.
+    quantization: Expr[Operand] | None = None
 
     @property
     def heads(self) -> int:
@@ -92,6 +94,8 @@ class PagedAttention(Description):
             (self.slopes, "the ALiBi slopes"),
             *((x, "a rotary table or a norm's weight") for y in self.rotations for x in y.operands),
         ]
+        if self.quantization:
+            roles += [(x, "the output's scale") for x in self.quantization.operands]
         return ((operand, role) for operand, role in roles if operand)
 
     def features(self) -> set[str]:

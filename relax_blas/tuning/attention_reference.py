@@ -60,10 +60,8 @@ class AttentionReference(Reference[Attention]):
         shape = [*self._shape[:3], attention.value_head_dim]
         output = strided_view(outputs[0], attention.output, self._symbols, shape)
         return all(
-            np.all(
-                (np.abs(output[place][self._rows].astype(float) - value) <= error) | np.isinf(error)
-            )
-            for place, (value, error) in self._expected.items()
+            expected.admits(output[place][self._rows], attention.output.dtype, 0)
+            for place, expected in self._expected.items()
         )
 
     def _read(self, operand: Operand, place: tuple[int, int], *matrix: int) -> np.ndarray:
@@ -119,7 +117,7 @@ class AttentionReference(Reference[Attention]):
         masked = -np.inf if mask.fill is None else mask.fill + scores * (not mask.replaces)
         return Bounded(np.where(np.all(attended, axis=0), scores, masked), error)
 
-    def _head(self, sequence: int, head: int) -> tuple[np.ndarray, np.ndarray]:
+    def _head(self, sequence: int, head: int) -> Bounded:
         """One head's sampled rows and their error bound, which is infinite for a masked-out row."""
         attention, (_, _, queries, keys) = self._attention, self._shape
         place, shared = (sequence, head), (sequence, head // attention.group)
@@ -135,7 +133,8 @@ class AttentionReference(Reference[Attention]):
         row_max = np.maximum(scores.max(axis=1, keepdims=True), -1e3)
         weights = np.exp(scores - row_max)
         weights = (weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300))[:, :-1]
-        roundings = 2 * epsilon(attention.query.dtype) + epsilon(attention.output.dtype) + 2**-16
+        roundings = 2 * epsilon(attention.query.dtype) + 2**-16
         roundings += 8 * epsilon(attention.rounding) if attention.rounding else 0
         error = (roundings + np.expm1(2 * shift)) * weights @ np.abs(value)
-        return weights @ value, np.where(row_max > -1e3, error, np.inf)
+        result = Bounded(weights @ value, np.where(row_max > -1e3, error, np.inf))
+        return self._applied(attention.quantization, result)

@@ -60,9 +60,11 @@ class PagedAttentionReference(Reference[PagedAttention]):
                 heads = source and self._heads(source, rotation, token, stored.shape)
                 if heads and not heads.admits(stored, str(stored.dtype), 2**-14):
                     return False
-            if not self._attended(token, keys, values).admits(result[token], x.output.dtype, 0):
+            expected = self._applied(x.quantization, self._attended(token, keys, values))
+            if not expected.admits(result[token], x.output.dtype, 0):
                 return False
-        return not result[count:].any()
+        filler = self._applied(x.quantization, Bounded(np.zeros(()), np.zeros(())))
+        return filler.admits(result[count:], x.output.dtype, 0)
 
     def _heads(
         self, source: Operand, rotation: Expr[Operand] | None, token: int, shape: Sequence[int]

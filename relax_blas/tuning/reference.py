@@ -9,8 +9,10 @@ from typing import Generic
 import numpy as np
 
 from ..backends.base import Kind
+from ..descriptions.expressions import Expr
 from ..descriptions.operands import Operand
 from ..descriptions.sizes import Size
+from .evaluation import Bounded, evaluate
 
 
 class Reference(ABC, Generic[Kind]):
@@ -34,6 +36,16 @@ class Reference(ABC, Generic[Kind]):
     @abstractmethod
     def accepts(self, outputs: Sequence[np.ndarray]) -> bool:
         """Whether `outputs`, the tensors that the signature says are written, are right."""
+
+    def _applied(self, function: Expr[Operand] | None, x: Bounded) -> Bounded:
+        """Its operands have no axes."""
+
+        def read(node: Expr[Operand]) -> np.ndarray:
+            assert node.operand
+            array = self._inputs[node.operand.argument]
+            return strided_view(array, node.operand, self._symbols, ()).astype(float)
+
+        return evaluate(function, read, [x])[id(function)] if function else x
 
     def _sizes(self, sizes: Iterable[Size]) -> list[int]:
         return [size.value(self._symbols) for size in sizes]

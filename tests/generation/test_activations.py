@@ -1,6 +1,7 @@
 """Language models whose activations are quantized too."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ import relax_blas
 from relax_blas.backends import BACKENDS
 from relax_blas.frontends.errors import ModelError
 from relax_blas.generation.checkpoints import load_model
+from relax_blas.generation.compiling import compile_checkpoint
 from relax_blas.generation.quantized.activations import quantize_activations
+from relax_blas.host.devices import best_target
 from support import checkpoint_formats as formats
 from support import language_models as lm
 from support.models import compile_module
@@ -114,6 +117,28 @@ def test_gemms_merge_on_hopper(tmp_path, family, name, gemms):
     assert not any("dequantize" in each.fused for each in report.entries)
     norms = [each.fused for each in report.operations if each.kind == "rows"]
     assert any({"rms_norm", "quantize"} <= set(each) for each in norms)
+    (attention,) = (each for each in report.operations if each.kind == "attention")
+    assert ("quantize" in attention.fused) == ("static" in name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8 with static scales", "compressed w8a8 static int8"])
+def test_attention_writes_the_codes_that_a_launch_of_their_own_would(tmp_path, name):
+    if "fp8" in name:
+        skip_on_a_gpu_without_fp8(best_target())
+    formats.save_quantized(lm.build("llama", **WIDE), tmp_path / "in", name)
+
+    def replies(is_fused):
+        folder = tmp_path / str(is_fused)
+        report = compile_checkpoint(str(tmp_path / "in"), folder, 64, "bfloat16", best_target())
+        attentions = [each for each in report.operations if each.kind == "paged_attention"]
+        assert {"quantize" in each.fused for each in attentions} == {is_fused}
+        (reply,) = relax_blas.TextGenerator(folder).generate([[*range(5, 45)]], 6, logprobs=5)
+        return reply.top_logprobs
+
+    fused = replies(True)
+    with mock.patch("relax_blas.matching.attention.paged.quantization_of", return_value=None):
+        assert fused == replies(False)
 
 
 @pytest.mark.parametrize(

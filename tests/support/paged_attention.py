@@ -10,6 +10,7 @@ import relax_blas
 from relax_blas.frontends.torch.aten.paged_attention import paged_attention
 
 FP8 = "float8_e4m3fn"
+SCALE, ZERO_POINT = 2**-7, 20
 # For each sequence, its new tokens and its length with them.
 STEPS = {
     "prompts that end on a page's edge and one past it": [(64, 64), (65, 65), (128, 128), (1, 1)],
@@ -46,6 +47,8 @@ class Layer:
     # The leading columns of each head that a rotary embedding turns, after an RMS norm if `norm`.
     rotary: int = 0
     norm: bool = False
+    # The result is quantized, with `SCALE` and `ZERO_POINT`.
+    int8: bool = False
 
     @property
     def widths(self):
@@ -77,12 +80,16 @@ class Model(torch.nn.Module):
             for x, width in zip(qkv[None].split(sizes, 2), (head_dim, *layer.widths), strict=True)
         )
         q, k = (self.rotated(x, angles, gain) for x, gain in zip((q, k), gains, strict=True))
-        return paged_attention(
+        result = paged_attention(
             q, *((k, v[0]) if layer.writes else (None, None)),
             keys, values, slots, table, starts, lengths,
             None, layer.causal, layer.window, layer.chunk, layer.softcap,
             per_head[0] if layer.sinks else None, per_head[1] if layer.alibi else None,
         )  # fmt: skip
+        if not layer.int8:
+            return result
+        levels = (result.flatten(1).float() / SCALE).round() + ZERO_POINT
+        return levels.clamp(-128, 127).to(torch.int8)
 
     def rotated(self, x, angles, gain):
         width = self.layer.rotary

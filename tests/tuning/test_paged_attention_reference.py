@@ -1,5 +1,7 @@
 """The reference with which paged attention is checked before it is first chosen."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -58,11 +60,13 @@ def test_it_tells_right_from_wrong(cpu, name):
 
 
 @pytest.mark.skipif(bool(BACKENDS["cutlass"].missing_tool()), reason="needs CUDA's headers")
-def test_with_a_norm_and_a_rotary_embedding(tmp_path):
+@pytest.mark.parametrize("layer", [Layer(3, 1, 64, 24), Layer(3, 1, 64, 32, int8=True)])
+def test_with_a_norm_and_a_rotary_embedding(tmp_path, layer):
     def run(arrays):
         Emulator(tmp_path).call(attention, arrays, "sm80 64x32/1 s2 r1 w32", sm_count=3)
         return arrays
 
-    attention = described(Layer(3, 1, 64, 24, rotary=32, norm=True), cuda_target(), "cutlass")
+    attention = described(replace(layer, rotary=32, norm=True), cuda_target(), "cutlass")
     assert attention.query_rotation and attention.key_rotation
+    assert bool(attention.quantization) == layer.int8
     check(attention, run)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .arguments import Fields, entry_source
-from .text import WEIGHT_ELEMENTS as ELEMENTS
+from .text import ALL_ELEMENTS as ELEMENTS
 from .text import constant_members
 
 _SOURCE = """\

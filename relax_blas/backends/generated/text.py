@@ -10,8 +10,8 @@ ELEMENTS = {
     "float8_e4m3fn": "E4M3",
     "float8_e5m2": "E5M2",
 }
-# With those that only quantized weights, their scales and their zero points have.
-WEIGHT_ELEMENTS = ELEMENTS | {
+# With those that only quantized tensors, their scales and their zero points have.
+ALL_ELEMENTS = ELEMENTS | {
     "float8_e8m0fnu": "E8M0",
     "int8": "I8",
     "uint8": "U8",

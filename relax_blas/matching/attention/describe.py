@@ -13,6 +13,7 @@ from ...descriptions.attention import Attention, Bound, Flag, Mask
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, ZERO, Size, volume
 from ..producers import Term
+from ..rows.drafts import Draft
 from ..signatures import Numbering
 from ..view import Shape, View
 from .biases import Biases
@@ -31,6 +32,8 @@ class Tensors:
     mask: Addend
     biases: Biases
     sinks: Readings
+    # With it, `output` is its codes.
+    quantization: Draft | None = None
 
     @property
     def visible(self) -> Condition:
@@ -146,6 +149,10 @@ def describe(
         offset = numbering.size(term.view.offset)
         return Operand(argument, term.dtype, numbering.sizes(strides), offset)
 
+    def scalar(term: Term) -> Operand:
+        offset = numbering.size(term.view.offset)
+        return Operand(numbering.position[term.source], term.dtype, (), offset)
+
     def optional(readings: Readings) -> Operand | None:
         return operand(readings) if readings else None
 
@@ -162,6 +169,7 @@ def describe(
         mask = Mask(mask.first, mask.last, flags, fill, tensors.mask.replaces)
     is_shifted = bool(tensors.biases.terms) or (mask.fill or ABSORBING) > ABSORBING
     query, key, value = (layout.picks[x].term for x in (tensors.query, tensors.key, tensors.value))
+    after = tensors.quantization
     return Attention(
         batch=numbering.sizes((layout.sequences, layout.heads)),
         m=numbering.size(found.queries),
@@ -182,5 +190,6 @@ def describe(
         zeroes_empty_rows=found.zeroes_empty_rows,
         zeroes_nan_rows=found.zeroes_nan_rows,
         splits=layout.splits,
+        quantization=after.function.with_operands(scalar) if after else None,
         signature=numbering.signature([output]),
     )

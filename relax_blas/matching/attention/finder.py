@@ -13,7 +13,7 @@ from ...descriptions.dtypes import FLOAT, HALF
 from ...descriptions.operands import Operand
 from ...descriptions.sizes import ONE, Size
 from ...ir.attention import AttentionComposite
-from ...ir.queries import is_tagged
+from ...ir.queries import dtype_of, is_tagged
 from ..graph import Graph
 from ..match import Finder, Match, Part
 from ..producers import Term
@@ -23,6 +23,7 @@ from .composite import read_composite
 from .cursor import Readings
 from .describe import Tensors, best_layout, describe
 from .outline import Outline, outputs, scaled_terms
+from .quantization import quantization_of
 from .scores import Addend
 from .spelled_out import read_spelled_out
 
@@ -55,12 +56,14 @@ class AttentionFinder(Finder):
         if isinstance(tensors := _tensors(graph, found, mask, stored_biases(biases)), str):
             return tensors
         computed = computed_biases(biases, found.computed)
-        most = self._match(found, replace(tensors, biases=computed), may_split=True)
+        most = self._match(found, fused := replace(tensors, biases=computed), may_split=True)
         if isinstance(most, str):
             is_plain, matches = False, []
         else:
             is_plain = not computed.computed and not cast(Attention, most.description).splits
             matches = [most] if self._reads_back(var, most, exactly=not is_plain) else []
+            if matches and (quantized := self._quantized(found, fused, most)):
+                matches = [quantized] * self._reads_back(var, quantized, exactly=True) + matches
         # The same with its biases stored, for the backends that need that.
         least = most if is_plain else self._match(found, tensors, may_split=False)
         if isinstance(least, str):
@@ -68,6 +71,17 @@ class AttentionFinder(Finder):
         if least is not most and self._reads_back(var, least):
             matches.append(least)
         return iter([matches]) if matches else _INSEPARABLE
+
+    def _quantized(self, found: Outline, tensors: Tensors, plain: Match) -> Match | None:
+        """`plain`, with the codes of its result as the output."""
+        if not (draft := quantization_of(self.graph, plain.outputs[0])):
+            return None
+        (end,) = (x for x in tensors.output if x.source.same_as(plain.outputs[0]))
+        bindings = (*end.bindings, *draft.computed)
+        codes = replace(end, source=draft.end, dtype=dtype_of(draft.end), bindings=bindings)
+        tensors = replace(tensors, output=(codes,), quantization=draft)
+        match = self._match(found, tensors, may_split=True)
+        return None if isinstance(match, str) else match
 
     def _reads_back(self, var: relax.Var, match: Match, exactly: bool = False) -> bool:
         """Codegen sees only the match's bindings, and must find the same call in them.
@@ -94,6 +108,9 @@ class AttentionFinder(Finder):
         computed = tuple(dict.fromkeys([*biases.computed, *found.computed, *output.bindings]))
         read = [var for term in picks for var in term.bindings]
         read += [*found.scores.bindings, *tensors.visible.bindings, *biases.bindings]
+        if tensors.quantization:
+            read += tensors.quantization.bindings()
+            picks += tensors.quantization.function.operands
         bindings = frozenset([*computed, *read])
         sources = list(dict.fromkeys(term.source for term in picks))
         if bindings.intersection(sources):  # A function cannot both take and compute a value.
@@ -154,7 +171,8 @@ def _is_aligned(term: Term) -> bool:
 def _parts(attention: Attention, found: Outline) -> tuple[Part, Part]:
     present = {"cap": attention.cap, "bias": attention.biases, "mask": attention.mask}
     names = [*(name for name, value in present.items() if value), "softmax"]
-    fused = (*names, *["sinks"] * bool(attention.sinks))
+    last = {"sinks": attention.sinks, "quantize": attention.quantization}
+    fused = (*names, *(name for name, value in last.items() if value))
     rows, dtype = (*attention.batch, attention.m), attention.query.dtype
     head_dim, value_head_dim = Size(attention.head_dim), Size(attention.value_head_dim)
     output = attention.output.dtype

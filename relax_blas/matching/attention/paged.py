@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 from tvm import relax
@@ -21,6 +22,7 @@ from ..rows.drafts import Draft, best_reading, is_closed
 from ..rows.finder import RowsFinder
 from ..signatures import Numbering
 from ..view import View
+from .quantization import quantization_of
 
 
 class _Rotation(NamedTuple):
@@ -31,6 +33,13 @@ class _Rotation(NamedTuple):
     draft: Draft
     # The view operators from the draft's result to the call.
     views: tuple[relax.Var, ...]
+
+
+class _Match(Match):
+    @property
+    def place(self) -> relax.Var:
+        """The composite's binding, since what follows it may read the pages that it writes."""
+        return self.parts[0].var
 
 
 class PagedAttentionFinder(Finder):
@@ -54,7 +63,9 @@ class PagedAttentionFinder(Finder):
         # With each norm and rotary embedding, then without the norms, then with neither.
         choices = [{k: x[i] for k, x in rotations.items() if x} for i in (0, -1)] + [{}]
         distinct = [x for i, x in enumerate(choices) if x not in choices[:i]]
-        matches = [match for x in distinct if (match := self._match(var, given, x))]
+        quantizations = dict.fromkeys([quantization_of(self.graph, var), None])
+        found = (self._match(var, given, *each) for each in product(distinct, quantizations))
+        matches = list(filter(None, found))
         return iter([matches]) if matches else "one of its inputs is overwritten before it ends"
 
     def _terms(self, x: relax.Expr) -> list[Term]:
@@ -70,7 +81,11 @@ class PagedAttentionFinder(Finder):
         return list(filter(None, found))
 
     def _match(
-        self, var: relax.Var, given: PagedArguments, rotations: dict[str, _Rotation]
+        self,
+        var: relax.Var,
+        given: PagedArguments,
+        rotations: dict[str, _Rotation],
+        quantization: Draft | None,
     ) -> Match | None:
         graph, terms = self.graph, {name: x.source for name, x in rotations.items()}
         for name, x in given._asdict().items():
@@ -78,7 +93,8 @@ class PagedAttentionFinder(Finder):
                 readings = self._terms(x)[-1 if name.endswith("pages") else 0 :]
                 terms[name] = best_reading(readings, lambda view: view) or readings[-1]
         computed = [y for x in rotations.values() for y in (*x.draft.computed, *x.views)]
-        computed = [*dict.fromkeys(computed), var]
+        after = quantization.computed if quantization else ()
+        computed = [*dict.fromkeys([*computed, var, *after])]
         bindings = frozenset(computed).union(
             *(term.bindings for term in terms.values()),
             *(x.draft.bindings() for x in rotations.values()),
@@ -86,18 +102,25 @@ class PagedAttentionFinder(Finder):
         read = [terms[name].source for name in given._fields if name in terms]
         for each in rotations.values():
             read += [*(term.source for term in each.draft.terms()), *each.draft.unread]
+        end = quantization.end if quantization else var
+        if quantization:
+            bindings |= quantization.bindings()
+            read += [term.source for term in quantization.function.operands]
         if not bindings.isdisjoint(read) or not graph.can_gather(bindings, var):
             return None
         inputs = self.arguments(read, bindings)
-        description = self._described(var, terms, rotations, inputs)
+        if not all(graph.exists_before(x, graph.position[var]) for x in inputs):
+            return None
+        description = self._described(var, terms, rotations, quantization, inputs)
         parts = _parts(var, description)
-        return Match(description, parts, tuple(inputs), (var,), tuple(computed), bindings)
+        return _Match(description, parts, tuple(inputs), (end,), tuple(computed), bindings)
 
     def _described(
         self,
         var: relax.Var,
         terms: dict[str, Term],
         rotations: dict[str, _Rotation],
+        quantization: Draft | None,
         inputs: Sequence[relax.Expr],
     ) -> PagedAttention:
         numbering = Numbering(self.graph, inputs)
@@ -113,8 +136,9 @@ class PagedAttentionFinder(Finder):
         pages, kv_heads, page_size, value_head_dim = shapes["value_pages"]
         operands = {name: operand(term) for name, term in terms.items()}
         functions = {name: x.function.with_operands(operand) for name, x in rotations.items()}
-        output = operand(Term(var, dtype_of(var), View.contiguous(self.graph.shape(var) or ())))
-        signature = numbering.signature([var])
+        end = quantization.end if quantization else var
+        output = operand(Term(end, dtype_of(end), View.contiguous(self.graph.shape(var) or ())))
+        signature = numbering.signature([end])
         written = {operands[name].argument for name in ("key_pages", "value_pages")}
         arguments = tuple(
             replace(x, updated=composite.writes and index in written)
@@ -136,6 +160,7 @@ class PagedAttentionFinder(Finder):
             output=output,
             query_rotation=functions.get("query"),
             key_rotation=functions.get("key"),
+            quantization=quantization.function.with_operands(operand) if quantization else None,
             **named,
         )
 
@@ -182,6 +207,7 @@ def _parts(var: relax.Var, attention: PagedAttention) -> tuple[Part, Part]:
         "mask": attention.causal,
         "softmax": True,
         "sinks": attention.sinks,
+        "quantize": attention.quantization,
     }
     fused = tuple(name for name, value in present.items() if value)
     rows, keys = (*attention.batch, attention.m), attention.table_width * Size(attention.page_size)
@@ -189,5 +215,5 @@ def _parts(var: relax.Var, attention: PagedAttention) -> tuple[Part, Part]:
     scores, values = (keys, Size(attention.head_dim)), (Size(attention.value_head_dim), keys)
     return (
         Part(var, (*rows, *scores), (*dtypes, "float32"), fused, f"{var.name}_scores"),
-        Part(var, (*rows, *values), (*dtypes, dtypes[0]), fused, f"{var.name}_values"),
+        Part(var, (*rows, *values), (*dtypes, attention.output.dtype), fused, f"{var.name}_values"),
     )

@@ -4,6 +4,7 @@
 // results are merged in a fixed order, so the output is deterministic.
 #pragma once
 
+#include "kernels/attention/encoder.cuh"
 #include "kernels/attention/softmax.cuh"
 
 namespace relax_blas::attention {
@@ -73,7 +74,9 @@ struct Partial {
     if constexpr (C::kOutput == Element::kF32) {
       *reinterpret_cast<float4*>(output) = x;
     } else {
-      *reinterpret_cast<uint2*>(output) = {Pack<C::kOutput>(x.x, x.y), Pack<C::kOutput>(x.z, x.w)};
+      const Encoder<C> encoder(problem);
+      *reinterpret_cast<typename Encoder<C>::Vector*>(output) =
+          encoder.Join(encoder.Pair(x.x, x.y), encoder.Pair(x.z, x.w));
     }
   }
 };
@@ -112,20 +115,22 @@ __device__ void StoreOutput(const Problem<C>& problem, const QueryBlock& block, 
       }
     }
   } else {
-    // Neighboring lanes swap a pair, so that a quad stores a whole 32-byte sector.
+    using Vector = typename Encoder<C>::Vector;
+    const Encoder<C> encoder(problem);
+    // Neighboring lanes swap a pair, so that a quad stores 16 columns: of 16 bits, a whole sector.
 #pragma unroll
     for (int group = 0; group < C::kHeadDimV / 8; group += 2) {
       const float* x = acc_o + fragment::Register(r, 2 * group);
       const float* y = acc_o + fragment::Register(r, 2 * group + 2);
-      const uint32_t low = Pack<C::kOutput>(x[0] * scale, x[1] * scale);
-      const uint32_t high = Pack<C::kOutput>(y[0] * scale, y[1] * scale);
+      const uint32_t low = encoder.Pair(x[0] * scale, x[1] * scale);
+      const uint32_t high = encoder.Pair(y[0] * scale, y[1] * scale);
       const uint32_t swapped = __shfl_xor_sync(kAllLanes, lane % 2 ? low : high, 1);
-      const uint2 result = scale == 0 ? uint2{}
-                           : lane % 2 ? uint2{swapped, high}
-                                      : uint2{low, swapped};
+      const Vector result = scale == 0 ? encoder.Zeros()
+                            : lane % 2 ? encoder.Join(swapped, high)
+                                       : encoder.Join(low, swapped);
       const int own_group = group + lane % 2;
       if (in_bounds && own_group < C::kHeadDimV / 8) {
-        reinterpret_cast<uint2*>(output)[2 * own_group + lane / 2] = result;
+        reinterpret_cast<Vector*>(output)[2 * own_group + lane / 2] = result;
       }
     }
   }

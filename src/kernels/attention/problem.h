@@ -85,6 +85,12 @@ struct Bound {
   bool is_upper;
 };
 
+// What a quantization of the output reads: the one element of `tensor`, or without it `constant`.
+struct Scalar {
+  Tensor tensor;
+  float constant;
+};
+
 // The tensors and the mask of relax_blas/descriptions/paged_attention.py.
 struct PagedCache {
   Tensor slots, page_table, query_starts, lengths, slopes;
@@ -111,6 +117,7 @@ struct Problem {
   BiasTensor biases[C::kBiasTensors + !C::kBiasTensors];
   BoolMask bool_masks[C::kBoolMasks + !C::kBoolMasks];
   Bound bounds[C::kBounds + !C::kBounds];
+  Scalar scalars[C::kScalars + !C::kScalars];
   std::conditional_t<C::kPaged, PagedCache, char> cache;
 
 #ifdef __CUDACC__

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from relax_blas.backends import BACKENDS
-from relax_blas.backends.generated.text import WEIGHT_ELEMENTS
+from relax_blas.backends.generated.text import ALL_ELEMENTS
 from relax_blas.matching.graph import UPPER_BOUNDS
 from support.cases import weight_only
 from support.cases.hopper import qkv, swiglu_with_odd_columns
@@ -105,7 +105,7 @@ def call(function, *arrays):
 @pytest.fixture(scope="module")
 def dequantizers(emulator):
     def element(dtype):
-        return f"Element::k{WEIGHT_ELEMENTS[dtype]}"
+        return f"Element::k{ALL_ELEMENTS[dtype]}"
 
     texts = [
         FORMAT.format(

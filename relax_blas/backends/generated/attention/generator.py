@@ -12,8 +12,8 @@ from ..arguments import Fields
 from ..compiler import Source
 from ..frame import Kernel
 from ..generator import Generator
-from ..text import ELEMENTS
-from . import biases, tactics
+from ..text import ALL_ELEMENTS, ELEMENTS
+from . import biases, quantization, tactics
 
 _DTYPES = (*HALF, "float32")
 _MAX_HEAD_DIM = 256
@@ -47,23 +47,25 @@ class AttentionGenerator(Generator[Attention]):
         matrices = (attention.query, attention.key, attention.value, attention.output)
         if not all(x.strides[-1] == ONE and x.strides_aligned(16) for x in matrices):
             return "each head must be contiguous, and aligned to 16 bytes"
-        floats = (attention.output, attention.sinks or attention.output)
-        if any(operand.dtype not in _DTYPES for operand in floats):
+        floats = (attention.sinks, None if attention.quantization else attention.output)
+        if any(operand.dtype not in _DTYPES for operand in floats if operand):
             return "its sinks and output must be f16, bf16 or f32"
         if not all(
             abs(x or 0) < 3.5e38 for x in (attention.scale, attention.cap, attention.mask.fill)
         ):
             return "a constant is beyond the range of float32"
-        return biases.check(attention)
+        return biases.check(attention) or quantization.check(attention, device)
 
     def priority(self, attention: Attention, device: Device) -> Priority:
         is_decode = attention.m.static is not None and attention.m.factor <= 16
         if is_decode or all(tactics.has_prefill(attention, name) for name in device.architectures):
             # cuDNN reads one bias faster, but must first store any sum of biases and flags.
             is_one_bias = len(attention.biases) == 1 and attention.has_only_stored_biases
-            is_slower = is_one_bias and not attention.mask.flags
-            return Priority.IF_IT_FUSES_MORE if is_slower else Priority.FASTER_THAN_LIBRARY
-        return Priority.IF_IT_FUSES_MORE
+            if not is_one_bias or attention.mask.flags:
+                return Priority.FASTER_THAN_LIBRARY
+        # A pass over the output is linear in the length, and so no reason for a slower attention.
+        is_only_gain = attention.quantization and attention.has_only_stored_biases
+        return Priority.LAST_RESORT if is_only_gain else Priority.IF_IT_FUSES_MORE
 
     def tactics(
         self, attention: Attention, architecture: str, m: int, batch: int, sm_count: int
@@ -93,6 +95,7 @@ def fields(attention: Attention, **more: object) -> Fields:
         "value": attention.value,
         "output": attention.output,
         "sinks": attention.sinks,
+        "scalars": quantization.scalars(attention),
         "biases": biases.operands(attention),
         "bool_masks": [{"values": x.operand, "inverted": x.hides} for x in mask.flags],
         "bounds": [
@@ -116,7 +119,7 @@ def config(
 ) -> tuple[dict[str, object], str]:
     """The constants of a kernel's `Config`, and the C++ of its other members."""
     constants = _constants(attention) | {"kBlockM": tactic.rows, "kBlockN": tactic.keys}
-    members = biases.members(attention)
+    members = biases.members(attention) + quantization.members(attention)
     if isinstance(tactic, tactics.Prefill):
         constants |= {"kPingpong": tactic.pingpong, "kResidentBlocks": 1}
         width = ceil_div(attention.value_head_dim, 64) * 64
@@ -133,7 +136,7 @@ def config(
 
 def _constants(attention: Attention) -> dict[str, object]:
     def element(dtype: str | None) -> str:
-        return f"Element::k{ELEMENTS[dtype or 'float32']}"
+        return f"Element::k{ALL_ELEMENTS[dtype or 'float32']}"
 
     mask, dtype = attention.mask, attention.query.dtype
     bounds = mask.first + mask.last

@@ -152,6 +152,7 @@ def _as_dense(attention: PagedAttention) -> Attention:
         attention.cap,
         sinks=sinks and replace(sinks, strides=(ZERO, *sinks.strides)),
         zeroes_empty_rows=True,
+        quantization=attention.quantization,
     )
 
 

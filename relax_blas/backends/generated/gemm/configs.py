@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ....descriptions.gemm import Gemm
-from ..text import WEIGHT_ELEMENTS as ELEMENTS
+from ..text import ALL_ELEMENTS as ELEMENTS
 from ..text import constant_members
 from . import epilogue, loading, problem
 

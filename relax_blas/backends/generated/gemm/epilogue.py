@@ -7,7 +7,7 @@ from ....descriptions.expressions import INTEGER_ARITHMETIC, Expr
 from ....descriptions.gemm import Gemm, Product
 from ....descriptions.operands import Operand
 from .. import printing
-from ..text import WEIGHT_ELEMENTS as ELEMENTS
+from ..text import ALL_ELEMENTS as ELEMENTS
 
 # The dtypes that it can store.
 OUTPUTS = (*HALF, "float32", *OCP_FP8, *BYTES, "int32")

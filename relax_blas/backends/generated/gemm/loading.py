@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....descriptions.dtypes import E8M0, HALF, NIBBLES, OCP_FP8, bits
 from ....descriptions.gemm import ROUTED_FEATURE, WEIGHT_ONLY_FEATURES, BlockScale, Gemm, Matrix
 from ....descriptions.sizes import ONE, Size, ceil_div
-from ..text import WEIGHT_ELEMENTS as ELEMENTS
+from ..text import ALL_ELEMENTS as ELEMENTS
 
 FEATURES = (*WEIGHT_ONLY_FEATURES, ROUTED_FEATURE)
 _BLOCK_DTYPES = (*HALF, "float32", "float8_e4m3fn", E8M0, "int8", "uint8", "int32")

@@ -11,7 +11,7 @@ from ....descriptions.sizes import ONE
 from ....host.arch import ARCHITECTURES
 from ...base import Priority, Support, verified_on
 from ..compiler import Source
-from ..text import WEIGHT_ELEMENTS
+from ..text import ALL_ELEMENTS
 from . import configs, epilogue, loading, problem
 from .hopper_tactics import is_promoted
 from .multistage_tactics import MultistageTactic, ranked
@@ -74,7 +74,7 @@ def source(gemm: Gemm, architecture: str, tactic: str) -> Source:
         **MultistageTactic.parse(tactic).constants(),
         "kAKMajor": gemm.a.k_major,
         "kBKMajor": b.k_major,
-        "kWeightElement": f"Element::k{WEIGHT_ELEMENTS[(b if gemm.is_fp8 else gemm.a).dtype]}",
+        "kWeightElement": f"Element::k{ALL_ELEMENTS[(b if gemm.is_fp8 else gemm.a).dtype]}",
         "kRaggedK": not gemm.k.multiple_of(128 // bits(gemm.a.dtype)),
         "kMayPad": _may_need_padding(gemm),
         "kPromoted": is_promoted(gemm),

@@ -249,8 +249,10 @@ template <typename C>
 __device__ void ClearFillers(const Problem<C>& problem, int thread, int threads) {
   const int64_t vectors = problem.heads * C::kHeadDimV * SizeOf(C::kOutput) / 16;
   int64_t i = problem.StartOf(problem.sequences) * vectors + blockIdx.x * threads + thread;
+  uint32_t zeros = 0;
+  if constexpr (Encoder<C>::kQuantizes) zeros = Encoder<C>(problem).Zeros();
   for (; i < problem.queries * vectors; i += gridDim.x * threads) {
-    reinterpret_cast<uint4*>(problem.output.data)[i] = {};
+    reinterpret_cast<uint4*>(problem.output.data)[i] = {zeros, zeros, zeros, zeros};
   }
 }
 
