@@ -79,6 +79,32 @@ def test_a_cast_after_a_matmul_rounds(target):
     assert_same(compile_module(mod, target)(x, w), function(x, w), rtol=0, atol=0)
 
 
+def test_fold(target):
+    def function(x):
+        height, width = x.shape[2:]
+        windows = [(3, 1, 1, 2), ((2, 3), (2, 1), (0, 2), (1, 3)), (2, 1, 0, 3), (3, 2, 2, 2)]
+        folded = [
+            F.fold(F.unfold(x, *window).cumsum(-1), (height, width), *window) for window in windows
+        ]
+        return [*folded, F.fold(x[0, 0, :4, :4].bfloat16(), (3, 3), 2)]
+
+    x = torch.randint(-9, 9, (2, 3, 9, 11), generator=torch.Generator().manual_seed(0)).float()
+    x[1, 0, 4, 4] = NAN
+    assert_same(compile_module(imported(function, x), target)(x), function(x), rtol=0, atol=0)
+
+
+def test_fold_of_changing_sizes(target):
+    def function(x):
+        return [F.fold(x.flatten(2), (2 * x.shape[2], 2 * x.shape[3]), 3, padding=1, stride=2)]
+
+    compiled = torch.compile(function, backend="relax_blas", fullgraph=True, dynamic=True)
+    for shape in (2, 18, 5, 4), (3, 18, 2, 7):
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "relax_blas leaves")
+            assert_same(compiled(x.to(device_of(target))), function(x))
+
+
 def test_sizes_as_numbers(target):
     def function(a, b):
         n, m = a.shape[0], b.shape[0]

@@ -11,7 +11,7 @@ from ....descriptions.dtypes import HALF, itemsize
 from ....ir.fp8_codes import reinterpret
 from ....ir.gathering import gather
 from ....ir.queries import as_index, dtype_of, is_empty, shape_of
-from ....ir.shapes import Dimension, is_static, same_shape, same_size
+from ....ir.shapes import Dimension, ceil_div, is_static, same_shape, same_size
 from ...common.padding import padded
 from ...common.slicing import arange, concatenate, replaced, tile, window
 from ...common.writes import Window
@@ -105,6 +105,32 @@ def _unfold(site: Site, x: relax.Expr, axis: int, _size: Dimension, step: Dimens
         return x(*replaced(outer, axis, outer[axis] * step + inner))
 
     return site.compute("unfold", site.shape, element, x, step)
+
+
+@lowers("col2im")
+def _fold(site: Site, x: relax.Expr, _size: Any, *window: list[int]) -> relax.Expr:
+    """Each pixel gathers from the windows that cover it, so the sum needs no atomics."""
+    if not is_static([size for each in window for size in each]):
+        raise ModelError("its window must be constant")
+    kernel, dilation, padding, stride = window
+    spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
+    images, covering = site.shape[-2:], [*map(ceil_div, spans, stride)]
+    counts = [(images[i] + 2 * padding[i] - spans[i]) // stride[i] + 1 for i in range(2)]
+
+    def term(index: list[Any], x: Any, counts: list[Any]) -> Any:
+        *batch, row = index[:-4]
+        column, inside = 0, []
+        for i, (pixel, back) in enumerate(zip(index[-4:-2], index[-2:], strict=True)):
+            place = (pixel + padding[i]) // stride[i] - back
+            offset = (pixel + padding[i]) % stride[i] + back * stride[i]
+            inside += [place >= 0, place < counts[i], offset < spans[i]]
+            inside.append(tir.equal(offset % dilation[i], 0))
+            row, column = row * kernel[i] + offset // dilation[i], column * counts[i] + place
+        return tir.if_then_else(tir.all_of(*inside), x(*batch, row, column), 0)
+
+    x = site.cast(x, "int32") if site.dtype == "bool" else site.upcast(x)
+    terms = site.compute("col2im", [*site.shape, *covering], term, x, [*map(as_index, counts)])
+    return site.emit(relax.op.sum(terms, [-2, -1]))
 
 
 def _filled(site: Site, value: Any) -> relax.Expr:
