@@ -55,6 +55,8 @@ class Packing:
     """
 
     max_length: int
+    # Heads are padded with zeros to a multiple of this size.
+    head_multiple: int
     # As `step_inputs` names them.
     inputs: dict[str, torch.Tensor]
     pages: list[_Pages] | None = None
@@ -179,27 +181,34 @@ def _attention(
     if unknown := {name for name, x in others.items() if torch.is_tensor(x)} - _UNREAD:
         raise ModelError(f"its attention takes {min(unknown)}")
     window, chunk = _reach(attention_mask, packing.max_length)
-    layer = Layer(window, dtype_name(query.dtype), key.shape[1], key.shape[3], value.shape[3])
+    head_dim, value_head_dim = key.shape[3], value.shape[3]
+    widths = [size + -size % packing.head_multiple for size in (head_dim, value_head_dim)]
+    layer = Layer(window, dtype_name(query.dtype), key.shape[1], *widths)
     # A layer that is given an earlier one's keys and values shares its pages.
     if is_new := (identity := (id(key), id(value), layer)) not in packing.written:
         packing.written[identity] = packing.next_pages(layer, query), key, value
     (*pages, group), inputs = packing.written[identity][0], packing.inputs
-    query, key, value = (x.squeeze(0).transpose(0, 1).to(query.dtype) for x in (query, key, value))
+
+    def by_tokens(x: torch.Tensor) -> torch.Tensor:
+        x = x.squeeze(0).transpose(0, 1).to(query.dtype)
+        count = -x.shape[2] % packing.head_multiple
+        return torch.nn.functional.pad(x, (0, count)) if count else x
+
     result = paged_attention(
-        query,
-        *((key, value) if is_new else (None, None)),
+        by_tokens(query),
+        *(map(by_tokens, (key, value)) if is_new else (None, None)),
         *pages,
         inputs[f"slots_{group}"],
         inputs[f"page_table_{group}"],
         inputs["query_starts"],
         inputs["lengths"],
-        scale=None if scaling is None else float(scaling),
+        scale=head_dim**-0.5 if scaling is None else float(scaling),
         window=window,
         chunk=chunk,
         softcap=softcap or None,
         sinks=s_aux,
     )
-    return result[None], None
+    return result[None, ..., :value_head_dim], None
 
 
 transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)

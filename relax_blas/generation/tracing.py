@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,10 @@ class _PackedStep(torch.nn.Module):
     The paged operator describes the other inputs.
     """
 
-    def __init__(self, model: Any, manifest: Manifest) -> None:
+    def __init__(self, model: Any, manifest: Manifest, head_multiple: int) -> None:
         super().__init__()
         self.model, self.manifest, self.repeats = model, manifest, Repeats(model)
+        self.packing = partial(Packing, manifest.max_length, head_multiple)
         # For each layer, the index of its keys among the caches.
         self.places: list[int] = []
 
@@ -51,12 +53,17 @@ class _PackedStep(torch.nn.Module):
         named = dict(zip(step_inputs(manifest, _EXAMPLE), inputs, strict=True))
         pools = caches[len(manifest.caches) :]
         with self.repeats.skipping():
-            return self.run(Packing(manifest.max_length, named, pages, pools), sampled)
+            return self.run(self.packing(named, pages, pools), sampled)
 
     def run(self, packing: Packing, sampled: torch.Tensor) -> torch.Tensor:
         ids, rows = packing.inputs["ids"], packing.inputs["logit_rows"].long()
         ids = torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0).long()], ids).long()
         return call_packed(self.model, packing, ids, rows)
+
+
+def _head_multiple(device: str, kv_dtype: str | None) -> int:
+    """A GPU's attention kernels need heads of a multiple of 16 bytes."""
+    return 1 if device != "cuda" else 16 if kv_dtype == "fp8" else 8
 
 
 def _export_packed(
@@ -67,11 +74,12 @@ def _export_packed(
     def integers(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=model.device)
 
-    step, sampled = _PackedStep(model, manifest), integers(MAX_SEQUENCES)
+    step = _PackedStep(model, manifest, _head_multiple(manifest.device, kv_dtype))
+    sampled = integers(MAX_SEQUENCES)
     # A run on fake tensors tells what the layers keep.
     with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
         shapes = step_inputs(replace(manifest, windows=[None]), _EXAMPLE)
-        packing = Packing(manifest.max_length, {k: integers(*x) for k, x in shapes.items()})
+        packing = step.packing({k: integers(*x) for k, x in shapes.items()})
         with step.repeats.recording(packing):
             logits = step.run(packing, sampled)
     if not ((layers := packing.layers) or packing.states):

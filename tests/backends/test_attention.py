@@ -1,10 +1,15 @@
 """The hard inputs of attention, on each backend that has it."""
 
+from functools import partial
+
 import pytest
 
-from support.cases.attention import ATTENTION_CASES, SIZES
-from support.functions import candidates
+from relax_blas.transform.canonical import canonicalize
+from relax_blas.transform.expansion import EXPANSIONS
+from support.cases.attention import ATTENTION_CASES, SIZES, operator
+from support.functions import candidates, operators
 from support.graphs import Graph, module_of
+from support.platforms import cuda_target
 from support.processes import run_python
 
 
@@ -26,6 +31,28 @@ def test_cases(platform, case):
     vm = platform.load(offloaded)
     for sizes in SIZES:
         graph = Graph(**sizes)
+        platform.verify(vm, graph, build(graph))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"head_dim": 20, "corner": "BottomRight"},
+        {"head_dim": 6, "value_head_dim": 4, "dtype": "float32"},
+        {"head_dim": 16, "value_head_dim": 3, "scale": 0.5},
+    ],
+)
+def test_heads_are_padded_for_a_gpu(platform, sizes):
+    build = partial(operator, **sizes)
+    mod, gpu = module_of(build, **SIZES[0]), cuda_target()
+    if platform.backend == "cblas":
+        mod = EXPANSIONS.apply(canonicalize(mod, gpu), gpu)
+        assert "nn.pad" in operators(mod)
+    (operation,) = candidates(platform.explain(mod))
+    assert (operation.kind, operation.backend) == ("attention", platform.backend), operation
+    vm = platform.load(platform.offload(mod))
+    for each in SIZES:
+        graph = Graph(**each)
         platform.verify(vm, graph, build(graph))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import transformers
 
 from relax_blas import ModelError, TextGenerator
 from relax_blas.frontends.torch.importer import exported
-from relax_blas.generation import paged_runner, repeats
+from relax_blas.generation import paged_runner, repeats, tracing
 from relax_blas.generation.compiling import compile_checkpoint, compile_model
 from relax_blas.generation.folder import read_manifest
 from relax_blas.generation.independence import check_independence
@@ -32,11 +33,9 @@ def compiled(model, folder, target):
         str(lm.save(model, folder / "in")), folder / "out", 32, target=target
     )
     declined = [each for each in report.operations if not each.backend]
-    # On a GPU, TVM runs the experts and the paged attention of a model in float32.
+    # On a GPU, TVM runs the experts of a model in float32.
     if target.kind.name == "cuda" and model.dtype == torch.float32:
-        declined = [
-            x for x in declined if x.kind != "paged_attention" and "no experts" not in x.reason
-        ]
+        declined = [each for each in declined if "no experts" not in each.reason]
     assert declined == []
     generator = TextGenerator(folder / "out")
     has_pages = any(each.kind == "paged_attention" for each in report.operations)
@@ -59,6 +58,16 @@ def test_greedy_tokens_of_prompts_of_different_lengths(target, tmp_path, family)
         with ThreadPoolExecutor() as new_thread:
             taken.append(new_thread.submit(next, steps).result())
     assert lm.by_prompt(taken, 1) == expected[1:2]
+
+
+def test_heads_that_a_gpu_pads(target, tmp_path, monkeypatch):
+    as_on_a_gpu = partial(tracing._head_multiple, "cuda")
+    monkeypatch.setattr(tracing, "_head_multiple", lambda _, kv_dtype: as_on_a_gpu(kv_dtype))
+    model = lm.build("llama", head_dim=10)
+    generator = compiled(model, tmp_path, target)
+    assert {size for *_, size in generator._manifest.caches} == {16}
+    expected = [lm.greedy(model, prompt, 12) for prompt in PROMPTS]
+    assert lm.by_prompt(generator.tokens(PROMPTS, 12), 3) == expected
 
 
 def test_logits_in_bfloat16(target, tmp_path):
