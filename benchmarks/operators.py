@@ -253,6 +253,7 @@ def _antialiased(mode: str) -> Operator:
 
 
 _VISION = {
+    "fold": Operator(lambda x: F.fold(x.flatten(2), [2 * n for n in x.shape[2:]], 4, 1, 1, 2)),
     "convolution": _convolution(F.conv2d, 3, padding=1),
     "pointwise convolution": _convolution(F.conv2d, 1),
     "depthwise convolution": _convolution(F.conv2d, 3, depthwise=True, padding=1),
