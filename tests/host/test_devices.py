@@ -248,7 +248,8 @@ def test_default_never_names_an_architecture(machine):
 
 
 @pytest.mark.gpu
-def test_real_device_info_agrees_with_tvm():
+def test_real_device_info_agrees_with_tvm(monkeypatch):
+    monkeypatch.delenv("RELAX_BLAS_RUN_AS", raising=False)
     info, gpu = device_info(), tvm.cuda()
     assert (info.name, info.sm_count) == (gpu.device_name, gpu.multi_processor_count)
     assert "{}.{}".format(*info.capability) == gpu.compute_version

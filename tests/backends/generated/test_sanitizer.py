@@ -17,7 +17,7 @@ from support.cases.attention import ATTENTION_CASES, ATTENTION_FAMILIES
 from support.cases.fp8 import mx, scaled
 from support.cases.hopper import FAMILIES, bias_gelu_residual, qkv
 from support.cases.rows import CASES as ROWS_CASES
-from support.graphs import Graph
+from support.graphs import Graph, module_of
 from support.platforms import platform_for, runs_on, with_tactic
 from support.processes import run_python
 from support.values import Value
@@ -81,8 +81,11 @@ def run_steps(platform, name):
 
 def run_family(family):
     if family == "helpers":
-        for build in HELPERS:
-            run_sizes(platform_for("cublas"), build, [{"m": 3}, {"m": 129}])
+        cublas = platform_for("cublas")
+        builds = [x for x in HELPERS if not cublas.lacks_a_feature(module_of(x, m=3))]
+        assert builds
+        for build in builds:
+            run_sizes(cublas, build, [{"m": 3}, {"m": 129}])
     elif family == "depthwise":
         run_sizes(platform_for("cutlass"), depthwise, [{"h": 3, "w": w} for w in (7, 9)])
     elif family in SM80_FAMILIES:
@@ -137,12 +140,14 @@ def test_no_fault_is_found(cutlass, family, tool):
     build, tactic = (FAMILIES | WEIGHT_ONLY_FAMILIES | MULTISTAGE_FAMILIES).get(family, (None, ""))
     if not runs_on(ATTENTION_FAMILIES.get(family, (None, tactic))[1], architecture):
         pytest.skip("needs a Hopper GPU")
-    if build in multistage.WITH_FP8 and relax_blas.device_info().capability < (8, 9):
+    has_fp8 = build in multistage.WITH_FP8 or family == "helpers"
+    if has_fp8 and relax_blas.device_info().capability < (8, 9):
         pytest.skip("needs sm_89 or later")
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Told to leave out cuBLASLt's kernels, racecheck crashes in them.
     options += [] if family == "helpers" else ["--kernel-name", "kns=relax_blas"]
     code = "from backends.generated import test_sanitizer; test_sanitizer.run_family(sys.argv[1])"
+    code = f"import torch; {code}" if family in PAGED_FAMILIES else code  # Or it would be hidden.
     # Fills the cache, so that no compiler runs under the tool and holds a lock that others need.
     run_python(code, family)
     done = run_python(code, family, under=[sanitizer, *options])
