@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .dtypes import SHORT_NAMES
+from .dtypes import SHORT_NAMES, itemsize
 from .expressions import Expr
 from .operands import Operand
 from .signature import Description
@@ -19,6 +19,13 @@ from .sizes import ZERO, Size
 
 # So many stored tensors are worth adding in a kernel, and cuDNN takes no more.
 MAX_STORED_BIASES = 2
+# The largest head that a GPU's kernels take.
+MAX_HEAD_DIM = 256
+
+
+def head_multiple(dtype: str) -> int:
+    """A GPU's kernels need heads of a multiple of 16 bytes."""
+    return 16 // itemsize(dtype)
 
 
 @dataclass(frozen=True)

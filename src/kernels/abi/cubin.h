@@ -1,8 +1,8 @@
 // Embeds the file "kernel.cubin" in the host code of a generated kernel, and loads it.
 //
 // Such a source is compiled twice: into the cubin, and then as plain C++. nvcc's own host pass
-// would read CuTe a second time, and double the compile time. Each kernel of a shared object has
-// its own type of parameters.
+// would read the device code a second time, and double the compile time. Each kernel of a shared
+// object has its own type of parameters.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -1,11 +1,12 @@
-// Issues Hopper's warpgroup MMAs on operands in shared memory.
+// What surrounds Hopper's warpgroup MMAs. The instruction itself is a function of a kernel's
+// `Config`, which relax_blas/backends/generated/wgmma.py prints.
 //
 // An operand is a tile of 128-byte lines that TMA has swizzled, aligned to 1 KiB. An MMA is
-// asynchronous: its accumulators may be read only after `warpgroup_wait` and a `Fence` on them.
+// asynchronous: its accumulators, and an A in registers, may be touched only after `AwaitMmas` and
+// a `Fence` on them.
 #pragma once
 
-#include <cute/arch/mma_sm90_gmma.hpp>
-#include <utility>
+#include <cstdint>
 
 namespace relax_blas::sm90 {
 
@@ -19,23 +20,28 @@ __device__ uint64_t Describe(uint32_t address, int step) {
   return uint64_t{kSwizzleAndStride} << 32 | (start | leading << 16) + step * (kKMajor ? 2 : 128);
 }
 
-template <typename Mma, typename T, size_t... kIndex>
-__device__ void Issue(uint64_t a, uint64_t b, T* accumulators, bool add,
-                      std::index_sequence<kIndex...>) {
-  Mma::fma(a, b, accumulators[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(add));
+// Orders the warpgroup's accesses to registers before the MMAs that follow.
+__device__ inline void BeginMmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Makes one group of the MMAs issued since the last.
+__device__ inline void CommitMmas() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Adds the product of four registers of A, which must stay as they are until it has finished.
-template <typename Mma, size_t... kIndex>
-__device__ void IssueFromRegisters(const uint32_t* a, uint64_t b, float* accumulators,
-                                   std::index_sequence<kIndex...>) {
-  Mma::fma(a[0], a[1], a[2], a[3], b, accumulators[kIndex]...);
+// Waits for all but the latest `kPending` groups.
+template <int kPending>
+__device__ void AwaitMmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
+
+// Keeps the compiler from moving an access to these registers across this point.
+__device__ inline void Fence(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void Fence(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <typename T, int kCount>
 __device__ void Fence(T (&registers)[kCount]) {
 #pragma unroll
-  for (T& value : registers) cute::warpgroup_fence_operand(value);
+  for (T& value : registers) Fence(value);
 }
 
 // stmatrix: the inverse of `sm80::LoadMatrices`, for fragments of accumulators.

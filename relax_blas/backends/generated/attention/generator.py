@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ....descriptions.attention import Attention
-from ....descriptions.dtypes import HALF, itemsize
+from ....descriptions.attention import MAX_HEAD_DIM, Attention, head_multiple
+from ....descriptions.dtypes import HALF
 from ....descriptions.sizes import ONE, ZERO, ceil_div
 from ....host.arch import ARCHITECTURES
 from ....host.devices import Device
@@ -12,20 +12,14 @@ from ..arguments import Fields
 from ..compiler import Source
 from ..frame import Kernel
 from ..generator import Generator
-from ..text import ALL_ELEMENTS, ELEMENTS
+from ..text import ALL_ELEMENTS
+from ..wgmma import Wgmma
 from . import biases, quantization, tactics
 
 _DTYPES = (*HALF, "float32")
-_MAX_HEAD_DIM = 256
+
 
 LAUNCH_BOUNDS = "Layout<Config>::kThreads, Config::kResidentBlocks"
-_MMAS = """\
-#ifdef __CUDACC__
-  using MmaQK = gmma::MMA_64x{keys}x16_F32{element}{element}_SS<gmma::Major::K, gmma::Major::K>;
-  using MmaPV =
-      gmma::MMA_64x{width}x16_F32{element}{element}_RS<gmma::Major::K, gmma::Major::MN>;
-#endif
-"""
 
 
 class AttentionGenerator(Generator[Attention]):
@@ -38,12 +32,10 @@ class AttentionGenerator(Generator[Attention]):
     def check_description(self, attention: Attention, device: Device) -> str | None:
         if not device.architectures:
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
-        head_dims, per_chunk = (
-            (attention.head_dim, attention.value_head_dim),
-            16 // itemsize(attention.key.dtype),
-        )
-        if any(size > _MAX_HEAD_DIM or size % per_chunk for size in head_dims):
-            return f"the size of a head must be a multiple of {per_chunk}, up to {_MAX_HEAD_DIM}"
+        head_dims = attention.head_dim, attention.value_head_dim
+        multiple = head_multiple(attention.key.dtype)
+        if any(size > MAX_HEAD_DIM or size % multiple for size in head_dims):
+            return f"the size of a head must be a multiple of {multiple}, up to {MAX_HEAD_DIM}"
         matrices = (attention.query, attention.key, attention.value, attention.output)
         if not all(x.strides[-1] == ONE and x.strides_aligned(16) for x in matrices):
             return "each head must be contiguous, and aligned to 16 bytes"
@@ -122,9 +114,7 @@ def config(
     members = biases.members(attention) + quantization.members(attention)
     if isinstance(tactic, tactics.Prefill):
         constants |= {"kPingpong": tactic.pingpong, "kResidentBlocks": 1}
-        width = ceil_div(attention.value_head_dim, 64) * 64
-        element = ELEMENTS[attention.query.dtype]
-        return constants, members + _MMAS.format(keys=tactic.keys, width=width, element=element)
+        return constants, members + _mmas(attention, tactic)
     constants |= {
         "kWarpRows": tactic.warp_rows,
         "kKeyWarps": tactic.key_warps,
@@ -132,6 +122,13 @@ def config(
         "kResidentBlocks": tactic.resident,
     }
     return constants, members
+
+
+def _mmas(attention: Attention, tactic: tactics.Prefill) -> str:
+    dtype, width = attention.query.dtype, ceil_div(attention.value_head_dim, 64) * 64
+    qk = Wgmma(tactic.keys, dtype, dtype)
+    pv = Wgmma(width, dtype, dtype, b_k_major=False, a_in_registers=True)
+    return f"#ifdef __CUDACC__\n{qk.function('MmaQK')}{pv.function('MmaPV')}#endif\n"
 
 
 def _constants(attention: Attention) -> dict[str, object]:

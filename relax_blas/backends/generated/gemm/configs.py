@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from ....descriptions.gemm import Gemm
 from ..text import ALL_ELEMENTS as ELEMENTS
 from ..text import constant_members
+from ..wgmma import Wgmma
 from . import epilogue, loading, problem
 
 _CONFIG = """\
@@ -48,7 +49,11 @@ extern "C" __global__ void __launch_bounds__(L::kThreads, L::kBlocksPerSm)
 
 
 def config(
-    gemm: Gemm, tactic: str, constants: Mapping[str, object], accesses: Sequence[str], mma: str = ""
+    gemm: Gemm,
+    tactic: str,
+    constants: Mapping[str, object],
+    accesses: Sequence[str],
+    mma: Wgmma | None = None,
 ) -> str:
     """`constants` are the family's own, and `accesses` has an `Access` for each epilogue input."""
     inputs = (
@@ -61,7 +66,7 @@ def config(
         constants=constant_members(members),
         inputs="".join(inputs),
         formats=loading.function(gemm),
-        mma=mma and f"  using Mma = cute::SM90::GMMA::{mma};\n\n",
+        mma=mma.function("Mma") + "\n" if mma else "",
         apply=epilogue.function(gemm),
     )
 

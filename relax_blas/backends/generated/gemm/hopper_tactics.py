@@ -12,7 +12,7 @@ from ....descriptions.dtypes import HALF, itemsize
 from ....descriptions.gemm import Gemm, Product
 from ....descriptions.operands import Operand
 from ....descriptions.sizes import ONE, ceil_div
-from ..text import ELEMENTS
+from ..wgmma import Wgmma
 from . import epilogue
 
 _TILES = {
@@ -72,15 +72,10 @@ class HopperTactic:
             "kSplitK": self.split_k,
         }
 
-    def mma(self, gemm: Gemm) -> str:
+    def mma(self, gemm: Gemm) -> Wgmma:
         a, b = gemm.a, gemm.products[0].b
-        if a.dtype == "int8":
-            return f"MMA_64x{self.tile_n}x32_S32S8S8_SS_TN"
-        types = f"F32{ELEMENTS[a.dtype]}{ELEMENTS[b.dtype if gemm.is_fp8 else a.dtype]}"
-        if gemm.is_fp8:
-            return f"MMA_64x{self.mma_n(gemm)}x32_{types}_SS_TN<>"
-        majors = (f"cute::SM90::GMMA::Major::{'K' if x.k_major else 'MN'}" for x in (a, b))
-        return f"MMA_64x{self.tile_n}x16_{types}_SS<{', '.join(majors)}>"
+        b_dtype = b.dtype if gemm.is_fp8 else a.dtype
+        return Wgmma(self.mma_n(gemm), a.dtype, b_dtype, a.k_major, b.k_major)
 
 
 def is_promoted(gemm: Gemm) -> bool:

@@ -9,7 +9,7 @@ from itertools import product
 from ....descriptions.dtypes import bits
 from ....descriptions.gemm import Gemm
 from ....descriptions.sizes import ceil_div
-from ..text import ELEMENTS
+from ..wgmma import Wgmma
 
 _TACTIC = re.compile(r"transposed (\d+)x(\d+)/(\d)(?: split (\d))?")
 # For each height of a tile, its widths with their warpgroups.
@@ -50,9 +50,8 @@ class TransposedTactic:
             "kSplitK": self.split_k,
         }
 
-    def mma(self, gemm: Gemm) -> str:
-        element, major = ELEMENTS[gemm.a.dtype], "cute::SM90::GMMA::Major::K"
-        return f"MMA_64x{self.tile_m}x16_F32{element}{element}_RS<{major}, {major}>"
+    def mma(self, gemm: Gemm) -> Wgmma:
+        return Wgmma(self.tile_m, gemm.a.dtype, gemm.a.dtype, a_in_registers=True)
 
 
 @dataclass(frozen=True)

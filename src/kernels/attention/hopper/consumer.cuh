@@ -10,8 +10,6 @@
 
 namespace relax_blas::attention::hopper {
 
-namespace gmma = cute::SM90::GMMA;
-
 template <typename C>
 class Consumer {
  public:
@@ -55,7 +53,7 @@ class Consumer {
         softmax.Exponentiate(scores);
         start -= C::kBlockN;
       };
-      cute::warpgroup_wait<0>();
+      sm90::AwaitMmas<0>();
       softmax_step();
       fragment::ToOperand<C::kElement>(scores, probabilities);
       while (tiles) {
@@ -64,7 +62,7 @@ class Consumer {
         GemmQK(scores);
         GemmPV(probabilities, acc_o);
         PassTurn();
-        cute::warpgroup_wait<1>();
+        sm90::AwaitMmas<1>();
         softmax_step();
         AwaitPV(probabilities, acc_o);
         fragment::ToOperand<C::kElement>(scores, probabilities);
@@ -96,14 +94,13 @@ class Consumer {
     const uint32_t query = base_ + queries_.slot * L::kQueryBytes + own_row_ * kLineBytes;
     const uint32_t key = base_ + L::kKeyOffset + keys_.slot * L::kKeyBytes;
     const uint64_t a = sm90::Describe<true>(query, 0), b = sm90::Describe<true>(key, 0);
-    cute::warpgroup_arrive();
+    sm90::BeginMmas();
 #pragma unroll
     for (int step = 0; step < (C::kHeadDim + 15) / 16; ++step) {
       auto advance = [&](int rows) { return (step / 4 * rows * kLineBytes + step % 4 * 32) >> 4; };
-      sm90::Issue<typename C::MmaQK>(a + advance(C::kBlockM), b + advance(C::kBlockN), scores,
-                                     step > 0, std::make_index_sequence<C::kBlockN / 2>());
+      C::MmaQK(a + advance(C::kBlockM), b + advance(C::kBlockN), scores, step > 0);
     }
-    cute::warpgroup_commit_batch();
+    sm90::CommitMmas();
   }
 
   __device__ void GemmPV(Probabilities& probabilities, OutputAccumulators& acc_o) const {
@@ -111,18 +108,17 @@ class Consumer {
     values_.AwaitFull();
     sm90::Fence(probabilities);
     sm90::Fence(acc_o);
-    cute::warpgroup_arrive();
+    sm90::BeginMmas();
 #pragma unroll
     for (int step = 0; step < C::kBlockN / 16; ++step) {
-      sm90::IssueFromRegisters<typename C::MmaPV>(
-          probabilities + 4 * step, sm90::Describe<false, C::kBlockN>(value, step), acc_o,
-          std::make_index_sequence<sizeof(OutputAccumulators) / sizeof(float)>());
+      C::MmaPV(probabilities + 4 * step, sm90::Describe<false, C::kBlockN>(value, step), acc_o,
+               true);
     }
-    cute::warpgroup_commit_batch();
+    sm90::CommitMmas();
   }
 
   __device__ void AwaitPV(Probabilities& probabilities, OutputAccumulators& acc_o) {
-    cute::warpgroup_wait<0>();
+    sm90::AwaitMmas<0>();
     sm90::Fence(probabilities);
     sm90::Fence(acc_o);
     values_.Release();

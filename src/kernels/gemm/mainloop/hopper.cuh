@@ -16,9 +16,8 @@ __device__ void MultiplyStage(const Pipeline<L>& pipeline, int row, T* accumulat
   const uint32_t b = SharedAddress(pipeline.b());
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    Issue<typename L::Mma>(Describe<L::kAKMajor>(a, step), Describe<L::kBKMajor>(b, step),
-                           accumulators, add || step > 0,
-                           std::make_index_sequence<L::kAccumulators>());
+    L::Mma(Describe<L::kAKMajor>(a, step), Describe<L::kBKMajor>(b, step), accumulators,
+           add || step > 0);
   }
 }
 
@@ -30,18 +29,18 @@ __device__ void Accumulate(const Tile& tile, int first_row, Pipeline<L>& pipelin
 #pragma unroll 1
   for (int block = tile.first_k; block < tile.end_k; ++block, pipeline.Advance()) {
     pipeline.AwaitFull();
-    cute::warpgroup_arrive();
+    BeginMmas();
 #pragma unroll
     for (int i = 0; i < L::kRowBlocks; ++i) {
       MultiplyStage(pipeline, first_row + 64 * i, accumulators[i], block > tile.first_k);
     }
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
+    CommitMmas();
+    AwaitMmas<1>();
     if (block > tile.first_k) pipeline.Release(previous);
     previous = pipeline.stage;
   }
   issued();
-  cute::warpgroup_wait<0>();
+  AwaitMmas<0>();
 #pragma unroll
   for (auto& block : accumulators) Fence(block);
   pipeline.Release(previous);
@@ -134,13 +133,12 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
       const int row_block = mma / kParts, column = mma % kParts * L::kMmaN;
       float partial[L::kMmaN / 2];
       Fence(partial);
-      cute::warpgroup_arrive();
+      BeginMmas();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        Issue<typename L::Mma>(a.At(64 * row_block, step), b.At(column, step), partial, step > 0,
-                               std::make_index_sequence<L::kMmaN / 2>());
+        L::Mma(a.At(64 * row_block, step), b.At(column, step), partial, step > 0);
       }
-      cute::warpgroup_commit_batch();
+      CommitMmas();
       if (mma == kMmas - 1) {
         __syncwarp();  // One lane releases the stage and its scales for all.
         pipeline.Advance();
@@ -152,7 +150,7 @@ __device__ void AccumulatePromoted(const Tile& tile, int first_row, Pipeline<L>&
           issued();
         }
       }
-      cute::warpgroup_wait<0>();
+      AwaitMmas<0>();
       Fence(partial);
       if (mma == kMmas - 1) pipeline.Release(stage, lane);
 #pragma unroll

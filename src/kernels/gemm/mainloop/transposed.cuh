@@ -126,22 +126,21 @@ __device__ void AccumulateTransposed(const Params<L>& params, const Tile& tile, 
 #pragma unroll
         for (auto& registers : own[step]) Fence(registers);
       }
-      cute::warpgroup_arrive();
+      BeginMmas();
 #pragma unroll
       for (int each = 0; each < kSteps * L::kRowBlocks; ++each) {
         const int step = each / L::kRowBlocks, i = each % L::kRowBlocks;
         const int k_step = kSteps * fragment + step;
         const uint64_t rows = Describe<true>(a, k_step % 4) + k_step / 4 * L::kSlabBytes / 16;
-        IssueFromRegisters<typename L::Mma>(own[step][i], rows, accumulators[i],
-                                            std::make_index_sequence<L::kAccumulators>());
+        L::Mma(own[step][i], rows, accumulators[i], true);
       }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
+      CommitMmas();
+      AwaitMmas<1>();
       if (fragment == 0 && block > tile.first_k) pipeline.Release(previous);
     }
     previous = pipeline.stage;
   }
-  cute::warpgroup_wait<0>();
+  AwaitMmas<0>();
 #pragma unroll
   for (auto& block : accumulators) Fence(block);
 }
