@@ -6,6 +6,7 @@ import tvm
 
 from relax_blas.host import libraries
 from relax_blas.host.devices import best_target, device_info
+from support.cuda_emulator import Emulator
 from support.index_errors import run_alone
 from support.platforms import platform_for
 from support.processes import shared_folder
@@ -53,6 +54,11 @@ def _platform(backend):
     if backend in ("cutlass", "cudnn") and device_info().capability < (8, 0):
         pytest.skip("needs sm_80 or later")
     return platform_for(backend)
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
 @pytest.fixture

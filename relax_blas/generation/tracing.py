@@ -11,7 +11,8 @@ import tvm
 from torch._subclasses.fake_tensor import FakeTensorMode
 from tvm import relax
 
-from ..descriptions.paged_attention import PAGE_SIZE
+from ..descriptions.attention import head_multiple
+from ..descriptions.paged_attention import FP8_CACHE, PAGE_SIZE
 from ..frontends.errors import ModelError, as_model_error
 from ..frontends.torch.aten.translator import dtype_name
 from ..frontends.torch.importer import exported, import_programs
@@ -62,8 +63,8 @@ class _PackedStep(torch.nn.Module):
 
 
 def _head_multiple(device: str, kv_dtype: str | None) -> int:
-    """A GPU's attention kernels need heads of a multiple of 16 bytes."""
-    return 1 if device != "cuda" else 16 if kv_dtype == "fp8" else 8
+    cached = FP8_CACHE if kv_dtype == "fp8" else "float16"
+    return head_multiple(cached) if device == "cuda" else 1
 
 
 def _export_packed(

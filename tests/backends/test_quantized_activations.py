@@ -13,7 +13,6 @@ from relax_blas import ops
 from relax_blas.backends import BACKENDS
 from relax_blas.host.devices import best_target
 from support.cases.int8 import INT8_CASES
-from support.cuda_emulator import Emulator
 from support.functions import function_of, run
 from support.graphs import Graph, as_list
 from support.platforms import cuda_target, with_tactic
@@ -62,11 +61,6 @@ def launches(mod, target=None, **options):
     report = relax_blas.explain(mod, target or cuda_target(), **options)
     assert all(each.backend for each in report.operations), report
     return [" ".join([x.kind, *(x.fused if x.kind == "rows" else ())]) for x in report.operations]
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
 @pytest.fixture(

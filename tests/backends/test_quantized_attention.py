@@ -10,12 +10,10 @@ from tvm.relax import op
 import relax_blas
 from relax_blas import ops
 from relax_blas.backends import BACKENDS
-from relax_blas.matching.functions import recover
 from relax_blas.tuning.trials import REFERENCES
-from support.cuda_emulator import Emulator
 from support.functions import function_of, normal, run
 from support.paged_attention import SCALE, STEPS, ZERO_POINT, Layer, Step
-from support.platforms import cuda_target, with_tactic
+from support.platforms import cuda_target, gemms_in, with_tactic
 from support.values import E4M3, E5M2
 
 BF16 = "bfloat16"
@@ -69,14 +67,8 @@ def launches(mod, target):
 
 
 def only_description(mod):
-    partitioned = relax_blas.Partition(cuda_target(), ["cutlass"])(mod)
-    (function,) = (x for x in partitioned.functions.values() if "Codegen" in x.attrs)
-    return recover(function)[0]
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulator"))
+    (description,) = gemms_in(relax_blas.Partition(cuda_target(), ["cutlass"])(mod))
+    return description
 
 
 @pytest.fixture

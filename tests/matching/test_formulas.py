@@ -18,7 +18,6 @@ from relax_blas.descriptions.expressions import INPUT
 from relax_blas.ir.queries import bindings_of, op_name
 from relax_blas.tuning.gemm_reference import GemmReference
 from support.cases.formulas import after_a_matmul, function, random_formula, where
-from support.cuda_emulator import Emulator
 from support.graphs import Graph, module_of
 from support.platforms import Platform, cuda_target, with_tactic
 from support.values import Value, assert_close, op
@@ -56,11 +55,6 @@ def _arguments(cpu, g, mod):
     (call,) = (x.value for x in bindings_of(main) if isinstance(x.value, relax.Call))
     given = dict(zip(main.params, g.inputs, strict=True))
     return [given[x] for x in call.args]
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
 @needs_nvcc

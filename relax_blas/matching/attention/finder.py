@@ -62,8 +62,9 @@ class AttentionFinder(Finder):
         else:
             is_plain = not computed.computed and not cast(Attention, most.description).splits
             matches = [most] if self._reads_back(var, most, exactly=not is_plain) else []
-            if matches and (quantized := self._quantized(found, fused, most)):
-                matches = [quantized] * self._reads_back(var, quantized, exactly=True) + matches
+            quantized = self._quantized(found, fused, most) if matches else None
+            if quantized and self._reads_back(var, quantized, exactly=True):
+                matches.insert(0, quantized)
         # The same with its biases stored, for the backends that need that.
         least = most if is_plain else self._match(found, tensors, may_split=False)
         if isinstance(least, str):

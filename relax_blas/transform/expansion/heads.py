@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from tvm import relax
 
-from ...descriptions.dtypes import HALF, itemsize
+from ...descriptions.attention import MAX_HEAD_DIM, head_multiple
+from ...descriptions.dtypes import HALF
 from ...ir.attention import AttentionComposite
 from ...ir.queries import dtype_of, is_empty, shape_of
 from ...ir.shapes import is_static
 from ..rules import Rewrite
 from .table import EXPANSIONS
-
-_MAX_HEAD_DIM = 256
 
 
 @EXPANSIONS.on(AttentionComposite.name)
@@ -20,10 +19,10 @@ def _padded_heads(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if rewrite.target.kind.name != "cuda" or dtype_of(query) not in (*HALF, "float32"):
         return None
     (*_, queries, head_dim), value_head_dim = shape_of(query), shape_of(value)[-1]
-    head_dims, multiple = (head_dim, value_head_dim), 16 // itemsize(dtype_of(query))
+    head_dims, multiple = (head_dim, value_head_dim), head_multiple(dtype_of(query))
     if not is_static(head_dims) or is_empty([*shape_of(query), *shape_of(value)]):
         return None
-    if max(head_dims) > _MAX_HEAD_DIM or not any(size % multiple for size in head_dims):
+    if max(head_dims) > MAX_HEAD_DIM or not any(size % multiple for size in head_dims):
         return None
     # The scores of so few queries are less to store than a copy of the keys and the values.
     if isinstance(queries, int) and queries < head_dim:

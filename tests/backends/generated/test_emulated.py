@@ -11,7 +11,7 @@ from tvm import relax
 from relax_blas.backends import BACKENDS
 from support.cases.biases import BIAS_CASES, HEAD_DIM
 from support.cases.rows import CASES, group_norm_of_pixels, norm, softmax, vectors
-from support.cuda_emulator import Emulator, Launch
+from support.cuda_emulator import Launch
 from support.described_attention import Described
 from support.graphs import Graph, as_list, module_of
 from support.values import Value, assert_close
@@ -20,11 +20,6 @@ pytestmark = pytest.mark.skipif(
     bool(BACKENDS["cutlass"].missing_tool()), reason="needs CUDA's headers"
 )
 LOWEST = -3e38
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
 def drawn_masks(seed, kind, queries=None, keys=None, **options):

@@ -13,7 +13,6 @@ from relax_blas.matching.graph import UPPER_BOUNDS
 from support.cases import weight_only
 from support.cases.hopper import qkv, swiglu_with_odd_columns
 from support.cases.weight_only import BF16, E2M1, E8M0, F16
-from support.cuda_emulator import Emulator
 from support.graphs import Graph, as_list, module_of
 from support.values import E4M3, E5M2, assert_close
 
@@ -91,11 +90,6 @@ extern "C" void dequantize{index}(char* a, char* b, uint32_t (*c)[16], float* d)
   Dequantize<Format{index}>(a, b, c, d);
 }}
 """
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
 def call(function, *arrays):

@@ -6,17 +6,11 @@ import numpy as np
 import pytest
 
 from relax_blas.backends import BACKENDS
-from support.cuda_emulator import Emulator
 from support.paged_attention import Layer, Step
 
 pytestmark = pytest.mark.skipif(
     bool(BACKENDS["cutlass"].missing_tool()), reason="needs CUDA's headers"
 )
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
 def test_every_key_counts_once_in_any_mix(emulator, cpu):

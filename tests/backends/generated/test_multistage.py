@@ -13,7 +13,6 @@ from relax_blas.backends.generated.gemm.multistage_tactics import MultistageTact
 from relax_blas.host import arch
 from support.cases import hopper, weight_only
 from support.cases.multistage import CASES, WITH_FP8, int8, long_k, qkv_with_constant_scales, tf32
-from support.cuda_emulator import Emulator
 from support.functions import candidates
 from support.graphs import Graph, as_list, module_of
 from support.platforms import cuda_target, gemms_in, with_tactic
@@ -90,11 +89,6 @@ def test_it_compiles(build, architecture):
     tactic = multistage.tactics(gemm, architecture, 4096, 1, 64)[0]
     (binary,) = compiler.build([multistage.source(gemm, architecture, tactic)])
     assert binary.startswith(b"\x7fELF")
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
 @needs_nvcc

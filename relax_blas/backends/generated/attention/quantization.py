@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ....descriptions.attention import Attention
-from ....descriptions.dtypes import FP8
+from ....descriptions.dtypes import BYTES, OCP_FP8
 from ....descriptions.expressions import INPUT, Expr, load
 from ....descriptions.operands import Operand
 from ....host import arch
@@ -13,8 +13,6 @@ from ....host.devices import Device
 from .. import printing
 from ..arguments import Fields
 from ..text import ELEMENTS
-
-_CODES = ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")
 
 _MEMBERS = """\
   static constexpr int kScalars = {count};
@@ -31,9 +29,9 @@ _MEMBERS = """\
 def check(attention: Attention, device: Device) -> str | None:
     if not attention.quantization:
         return None
-    if (dtype := attention.output.dtype) not in _CODES:
+    if (dtype := attention.output.dtype) not in BYTES + OCP_FP8:
         return f"it cannot quantize to {dtype}"
-    if dtype in FP8 and any(arch.parse(name)[0] < 89 for name in device.architectures):
+    if dtype in OCP_FP8 and any(arch.parse(name)[0] < 89 for name in device.architectures):
         return "an FP8 output needs sm_89"
     if attention.value_head_dim % 16:
         return "the size of a quantized head must be a multiple of 16"
@@ -42,13 +40,15 @@ def check(attention: Attention, device: Device) -> str | None:
 
 def scalars(attention: Attention) -> list[Fields]:
     """Constants are arguments too, so that layers with different scales share a kernel."""
-    return [{"tensor": x.operand, "constant": float(x.value or 0)} for x in _leaves(attention)]
+    leaves = _leaves(_function(attention))
+    return [{"tensor": x.operand, "constant": float(x.value or 0)} for x in leaves]
 
 
 def members(attention: Attention) -> str:
     """Of the kernel's `Config`."""
-    leaves = _leaves(attention)
-    of_loads = _function(attention).rewritten(
+    function = _function(attention)
+    leaves = _leaves(function)
+    of_loads = function.rewritten(
         lambda x, args: load(attention.output) if x.op == "constant" else replace(x, args=args)
     )
     elements = (
@@ -64,5 +64,5 @@ def _function(attention: Attention) -> Expr[Operand]:
     return printing.before_packing(attention.quantization or INPUT, attention.output.dtype)
 
 
-def _leaves(attention: Attention) -> list[Expr[Operand]]:
-    return [x for x in _function(attention).nodes if x.op in ("load", "constant")]
+def _leaves(function: Expr[Operand]) -> list[Expr[Operand]]:
+    return [x for x in function.nodes if x.op in ("load", "constant")]
