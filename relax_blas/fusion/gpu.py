@@ -16,7 +16,7 @@ from .. import tir
 from ..descriptions.dtypes import itemsize
 from . import tilings
 from .frames import Fusion, Store, Tensor
-from .indices import Index, Node, as_dimension, as_index, flattened, volume
+from .indices import Index, Node, as_dimension, flattened, volume
 from .printing import Printer, is_running, memory_dtype, register_dtype
 from .rewriting import TRUE, all_of, masking, nonnegative, select
 from .splitting import sections
@@ -68,6 +68,14 @@ class _Registers(NamedTuple):
     def set(self, value: tir.Value) -> None:
         at = self.printer.index(flattened(self.axes))
         self.array[at] = self.printer.converted(value, self.array.dtype)
+
+
+class _Staging(NamedTuple):
+    """Registers for an access, which moves vectors of `width` along their last axes, `lanes`."""
+
+    values: _Registers
+    lanes: list[Node]
+    width: int
 
 
 class _Threads:
@@ -173,11 +181,13 @@ class _Threads:
                 self._printer.hold(node, _reading(values, register_dtype(node.dtype)))
 
     def _load(self, node: Node) -> _Registers:
-        values, width = self._staging(node.attribute, *node.args)
+        staging = self._staging(node.attribute, *node.args)
+        values = staging.values
+
         if node.args[1] is not TRUE:
             with self._each(values.axes):
                 values.set(tir.const(0))
-        self._copy(values, width, node.attribute, *node.args, is_store=False)
+        self._copy(staging, node.attribute, *node.args, is_store=False)
         return values
 
     def _store(self, stores: Sequence[Store]) -> None:
@@ -185,40 +195,37 @@ class _Threads:
         staged = [self._staging(x.tensor, x.address, y) for x, y in zip(stores, masks, strict=True)]
         if stores:
             with self._each(self._held_by(*(x.address for x in stores)), [x.value for x in stores]):
-                for store, (values, _) in zip(stores, staged, strict=True):
-                    values.set(self._printer.value(store.value))
+                for store, own in zip(stores, staged, strict=True):
+                    own.values.set(self._printer.value(store.value))
         for store, mask, own in zip(stores, masks, staged, strict=True):
-            self._copy(*own, store.tensor, store.address, mask, is_store=True)
+            self._copy(own, store.tensor, store.address, mask, is_store=True)
 
-    def _staging(self, tensor: Tensor, address: Index, mask: Node) -> tuple[_Registers, int]:
-        """Registers for an access, and the width of its vectors, which run along the last axis."""
-        axes, width = self._held_by(address, mask), 1
-        for lane in (x for x in axes if address.stride(x) == 1 and x not in mask.axes):
-            if lane not in (rest := address - as_index(lane)).axes:
-                width = math.gcd(
-                    rest.factor, lane.extent.factor, VECTOR_BYTES // itemsize(tensor.dtype)
-                )
-                axes = [*(x for x in axes if x is not lane), lane]
+    def _staging(self, tensor: Tensor, address: Index, mask: Node) -> _Staging:
+        """A vector may span several short axes, as the pixels and the colours of an image."""
+        axes, most = self._held_by(address, mask), VECTOR_BYTES // itemsize(tensor.dtype)
+        lanes: list[Node] = []
+        while volume(lanes).factor % most:
+            strided = (x for x in axes if address.stride(x) == volume(lanes) and x not in mask.axes)
+            affine = (x for x in strided if x not in (address - flattened([x, *lanes])).axes)
+            if (outer := next(affine, None)) is None:
                 break
-        return self._registers(axes, memory_dtype(tensor.dtype)), width
+            lanes.insert(0, outer)
+        width = math.gcd((address - flattened(lanes)).factor, volume(lanes).factor, most)
+        axes = [*(x for x in axes if x not in lanes), *lanes]
+        values = self._registers(axes, memory_dtype(tensor.dtype))
+        return _Staging(values, lanes if width > 1 else [], width)
 
     def _copy(
-        self,
-        values: _Registers,
-        width: int,
-        tensor: Tensor,
-        address: Index,
-        mask: Node,
-        *,
-        is_store: bool,
+        self, staging: _Staging, tensor: Tensor, address: Index, mask: Node, *, is_store: bool
     ) -> None:
         printer, memory = self._printer, self._printer.buffers[tensor]
-        outer, lane = (values.axes[:-1], values.axes[-1:]) if width > 1 else (values.axes, [])
+        values, lanes, width = staging
+        outer = [x for x in values.axes if x not in lanes]
         # TVM makes a vector access only of an index that it can see to be a multiple of the width.
-        starts = [(x - flattened(lane)).split(width)[0] for x in (flattened(values.axes), address)]
+        starts = [(x - flattened(lanes)).split(width)[0] for x in (flattened(values.axes), address)]
         with self._each(outer, [mask, *address.atoms]), printer.where(mask):
             own, theirs = map(printer.index, starts)
-            for chunk in range(volume(lane).estimate() // width):
+            for chunk in range(volume(lanes).estimate() // width):
                 with tir.vectorized(width) as i:
                     at, there = ((x + chunk) * width + i for x in (own, theirs))
                     if is_store:

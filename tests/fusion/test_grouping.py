@@ -70,6 +70,18 @@ def test_a_gpus_large_accesses_are_vectors(case):
     assert not re.search(r"= \(\(ushort\*\)buffer_ptr\)\[", source)
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (0, 1, 2)], ids=["interleaving", "separating"])
+def test_a_gpus_vectors_span_short_axes(order):
+    arrays = normal("bfloat16", x=np.take([4, 32768, 3], order))
+    mod = function_of(lambda x: {"y": op.permute_dims(x, [0, 2, 1])}, arrays)
+    compiled = tvm.compile(relax_blas.Offload(cuda_target(), [])(mod), cuda_target())
+    source = modules_of_kind("cuda", compiled.mod)[0].inspect_source("cuda")
+    assert not re.search(r"\(\(ushort\*\)buffer_ptr\w*\)\[", source)
+    with gpu_schedules():
+        (y,) = run(relax_blas.Offload("llvm")(mod), "llvm", arrays)
+    np.testing.assert_array_equal(y, arrays["x"].swapaxes(1, 2))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_cpu_fetches_rows_ahead(dtype):
     arrays = normal(dtype, x=(700, 1000))
