@@ -7,7 +7,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 
 #include "kernels/gemm/problem.h"
 
@@ -37,7 +36,8 @@ int CountSharingBlocks(int tiles, int k_blocks, int sm_count) {
     const double each = abi::CeilDiv(int64_t{tiles} * k_blocks, blocks) * kDepth;
     const double multiplying = each * (together > 1 ? together : kAlone);
     const int partials = parts - (blocks % tiles == 0), pieces = (parts > 1) + (blocks % tiles > 0);
-    return std::sqrt(std::hypot(multiplying * multiplying, loading * loading)) +
+    // <cmath> would take a tenth of a kernel's compile time.
+    return __builtin_sqrt(__builtin_hypot(multiplying * multiplying, loading * loading)) +
            pieces * kHandOver + partials * kEachPartial;
   };
   int best = tiles;
