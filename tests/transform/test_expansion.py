@@ -1,6 +1,7 @@
 """Attention, einsum and convolutions, as a TVM user writes them, have their matmuls offloaded."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from tvm import relax
 from tvm.relax import op
 
 import relax_blas
+from relax_blas.transform.expansion import EXPANSIONS
 from support.functions import (
     assert_near,
     candidates,
@@ -20,7 +22,7 @@ from support.functions import (
     run,
     without_libs,
 )
-from support.platforms import cuda_target
+from support.platforms import cuda_target, gemms_in
 
 CPU = tvm.target.Target({"kind": "llvm", "libs": ["cblas"]})
 
@@ -351,3 +353,61 @@ def test_a_matmul_by_a_tiny_matrix_is_one_fusion_on_a_gpu(target):
     assert [x.kind for x in relax_blas.explain(mod, cuda_target()).operations] == ["fusion"]
     expected = np.einsum("bhqk,hn->bnqk", *exactly(arrays).values())
     assert_near(run(mod, target, arrays), {"y": expected}, 2)
+
+
+def as_a_gpu_expands(mod):
+    """So that the CPU can run a GPU's rules."""
+    return EXPANSIONS.apply(mod, cuda_target())
+
+
+def half_convolution(x, w, **options):
+    """As the frontends spell it."""
+    wide = op.nn.conv2d(op.astype(x, "float32"), op.astype(w, "float32"), **options)
+    return op.astype(wide, "float16")
+
+
+def ragged_blocks(convolve, relu, x, first, second, bias):
+    y = relu(convolve(x, first, padding=1) + bias)
+    y = relu(convolve(y, second, padding=1) + y)
+    return {"y": convolve(y, second, padding=1)}
+
+
+@pytest.mark.parametrize("symbols", [None, {2: "batch"}])
+def test_ragged_channels_are_widened_once_between_convolutions(target, symbols):
+    arrays = normal(
+        "float16", x=(2, 13, 9, 7), first=(18, 13, 3, 3), second=(18, 18, 3, 3), bias=(18, 1, 1)
+    )
+    arrays |= {name: arrays[name] / 12 for name in ("first", "second")}
+    # Times the zeros of an extra filter this is NaN, which must not reach a real channel.
+    arrays["x"][1, 0, 0, 0], arrays["first"][:, 0] = np.inf, -0.25
+    mod = function_of(partial(ragged_blocks, half_convolution, op.nn.relu), arrays, symbols)
+    convs = [x for x in relax_blas.explain(mod, cuda_target()).operations if x.kind == "conv"]
+    assert [(x.backend, "relu" in x.fused) for x in convs] == [("cudnn", i < 2) for i in range(3)]
+    described = gemms_in(relax_blas.Partition(cuda_target())(mod))
+    assert {(x.channels, x.filters) for x in described} == {(16, 24), (24, 24)}
+
+    def convolve(x, w, padding):
+        padded = np.pad(x, [(0, 0), (0, 0), (padding,) * 2, (padding,) * 2])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+        return np.einsum("bcyxij,ocij->boyx", windows, w)
+
+    expected = ragged_blocks(convolve, partial(np.maximum, 0), **exactly(arrays))
+    assert np.isfinite(expected["y"]).all()
+    on_cpu = target.kind.name == "llvm"
+    assert_near(run(as_a_gpu_expands(mod) if on_cpu else mod, target, arrays), expected, 8)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [0, 3, 1, 2]], ids=["first", "last"])
+def test_a_window_as_large_as_its_image_is_a_matmul_on_a_gpu(target, order):
+    stored = np.argsort(order)
+    arrays = normal("float16", x=np.take([4, 16, 5, 3], stored), w=np.take([24, 16, 5, 3], stored))
+
+    def build(x, w):
+        return {"y": half_convolution(op.permute_dims(x, order), op.permute_dims(w, order))}
+
+    mod = function_of(build, arrays)
+    (only,) = relax_blas.explain(mod, cuda_target()).operations
+    assert only.kind == "gemm" and only.backend
+    y = np.tensordot(*exactly(arrays).values(), ([1, 2, 3], [1, 2, 3]))[..., None, None]
+    on_cpu = target.kind.name == "llvm"
+    assert_near(run(as_a_gpu_expands(mod) if on_cpu else mod, target, arrays), {"y": y}, 2)

@@ -9,10 +9,11 @@ from tvm import relax
 from ...descriptions.dtypes import HALF
 from ...ir.convolution import CONVOLUTIONS, convolved, logical_axes
 from ...ir.queries import dtype_of, is_empty, op_name, shape_of
-from ...ir.shapes import inverse_order, is_static
+from ...ir.shapes import inverse_order, is_static, same_size
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
 from .convolution import ALIGNMENT, operands_before_upcast
+from .ragged_channels import narrowed, widened, zero_padded
 from .table import EXPANSIONS
 
 _MOST_COPIES = 4
@@ -43,19 +44,34 @@ def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None
     stored = [[order[0], *order[2:], order[1]] for order in orders]
     x, weight = map(rewrite.permute, operands_before_upcast(rewrite, *call.args), stored)
     padding, rank = [int(count) for count in call.attrs.padding], len(call.attrs.strides)
-    if padding[:rank] != padding[rank:] and not str(op_name(call)).endswith("transpose"):
+    is_transposed = str(op_name(call)).endswith("transpose")
+    if padding[:rank] != padding[rank:] and not is_transposed:
         even = list(map(min, padding[:rank], padding[rank:]))
         rest = (padding[end + i] - even[i] for i in range(rank) for end in (0, rank))
         x, padding = rewrite.emit(relax.op.nn.pad(x, [0, 0, *rest, 0, 0])), even * 2
-    groups = int(call.attrs.groups)
-    if groups > 1 and not str(op_name(call)).endswith("transpose") and is_static(shape_of(weight)):
-        x, weight, groups = _with_fast_groups(rewrite, x, weight, groups)
+    groups, filters = int(call.attrs.groups), shape_of(call)[orders[2][1]]
+    if not is_transposed and is_static(shape_of(weight)):
+        if groups > 1:
+            x, weight, groups = _with_fast_groups(rewrite, x, weight, groups)
+        # A float32 result is rounded in the epilogue, which only a permute's sinking widens.
+        elif dtype_of(x) in HALF and (dtype_of(call) in HALF or stored[2] != sorted(stored[2])):
+            x, weight = _with_aligned_channels(rewrite, x, weight)
     operands = (
         rewrite.cast(_moved(rewrite, operand, inverse_order(order)), dtype_of(given))
         for operand, order, given in zip((x, weight), stored, call.args, strict=False)
     )
     result = rewrite.emit(convolved(call, *operands, padding=padding, groups=groups))
-    return _moved(rewrite, _moved(rewrite, result, stored[2]), inverse_order(stored[2]))
+    result = narrowed(rewrite, _moved(rewrite, result, stored[2]), filters)
+    return _moved(rewrite, result, inverse_order(stored[2]))
+
+
+def _with_aligned_channels(
+    rewrite: Rewrite, x: relax.Expr, weight: relax.Expr
+) -> tuple[relax.Expr, relax.Expr]:
+    """cuDNN has kernels of its own for the few channels of a stem."""
+    if same_size(shape_of(x)[-1], shape_of(weight)[-1]) and shape_of(weight)[-1] > ALIGNMENT // 2:
+        x, weight = widened(rewrite, x), zero_padded(rewrite, weight, -1)
+    return x, zero_padded(rewrite, weight, 0)
 
 
 def _with_fast_groups(
@@ -70,7 +86,7 @@ def _with_fast_groups(
     if not is_ragged or dtype_of(x) not in HALF:
         return x, weight, groups
     x, weight = (
-        rewrite.emit(relax.op.nn.pad(each, [*[0, 0] * (each.ty.ndim - 1), 0, zeros]))
+        zero_padded(rewrite, each, -1)
         for each in (rewrite.reshape(x, [*pixels, groups, channels]), weight)
     )
     return rewrite.reshape(x, [*pixels, groups * (channels + zeros)]), weight, groups

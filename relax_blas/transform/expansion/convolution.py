@@ -12,7 +12,7 @@ from tvm import relax
 from ... import tir
 from ...ir.convolution import im2col_matmul, read_window
 from ...ir.queries import compute_dtype, dtype_of, is_empty, permutation, shape_of
-from ...ir.shapes import Dimension, is_static, same_shape, same_size
+from ...ir.shapes import Dimension, inverse_order, is_static, same_shape, same_size
 from ..patterns import all_before_upcast, is_known, is_real
 from ..rules import Rewrite
 from .table import EXPANSIONS
@@ -99,7 +99,8 @@ def _patches(
     shape = [batch, channels, *(n for pair in zip(grid, window, strict=True) for n in pair)]
     covered = [count * size for count, size in zip(grid, window, strict=True)]
     is_dense = not any(attrs.padding) and 1 in (max(attrs.dilation), max(window))
-    if is_dense and list(attrs.strides) == window and same_shape(covered, pixels):
+    is_abutting = list(attrs.strides) == window or same_shape(window, pixels)
+    if is_dense and is_abutting and same_shape(covered, pixels):
         return rewrite.reshape(x, shape)
 
     def element(index: list[Any], x: Any) -> Any:
@@ -125,10 +126,16 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
     if is_empty(shape_of(call)):
         return rewrite.empty(shape_of(call), dtype)
-    x, weight = call.args
-    spatial, strides = "DHW"[-len(attrs.strides) :], list(attrs.strides)
+    (x, weight), spatial = call.args, "DHW"[-len(attrs.strides) :]
+    first, last = "NC" + spatial, "N" + spatial + "C"
+    batch, features, *grid = (shape_of(call)[attrs.out_layout.index(name)] for name in first)
     sizes = dict(zip(attrs.kernel_layout, shape_of(weight), strict=True))
     window = [sizes[name] for name in spatial]
+    # A window as large as its image, as in VGG's head, is a linear layer whatever its stride.
+    image = [shape_of(x)[attrs.data_layout.index(name)] for name in spatial]
+    is_whole = rewrite.target.kind.name == "cuda" and same_shape(window, image)
+    strides = window if is_whole else list(attrs.strides)
+
     is_tiled = not any(attrs.padding) and all(
         isinstance(size, int) and (size == 1 or (size == stride and dilation == 1))
         for size, stride, dilation in zip(window, strides, attrs.dilation, strict=True)
@@ -143,14 +150,14 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         return None
 
     x, weight = operands_before_upcast(rewrite, x, weight)
-    first, last = "NC" + spatial, "N" + spatial + "C"
     pointwise = is_tiled and set(window) == {1}
     is_moved_last = attrs.data_layout == first and _is_stored_as(rewrite, x, first, last)
     is_on_gpu = rewrite.target.kind.name == "cuda" and not integers
     is_wide = not isinstance(sizes["I"], int) or sizes["I"] >= ALIGNMENT
-    if is_on_gpu and is_moved_last and is_wide and len(window) > 1 and not pointwise:
+    is_plain = pointwise or (is_tiled and is_whole)
+    if is_on_gpu and is_moved_last and is_wide and len(window) > 1 and not is_plain:
         return None  # cuDNN reads such windows in place.
-    batch, features, *grid = (shape_of(call)[attrs.out_layout.index(name)] for name in first)
+
     inner = sizes["I"] * math.prod(window)
     is_ragged = not is_tiled or (isinstance(inner, int) and inner % ALIGNMENT)
     if is_on_gpu and not is_wide and not pointwise and is_ragged:
@@ -160,7 +167,9 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         result = _product(rewrite, rows, rewrite.transpose(weight), dtype)
         return _arranged(rewrite, rewrite.cast(result, dtype), last, attrs.out_layout)
     # K is laid out in the weight's own order, so that the weight is not copied.
-    summed = attrs.kernel_layout.replace("O", "")
+    order = inverse_order(_stored(rewrite, weight)[1])
+    summed = "".join(attrs.kernel_layout[axis] for axis in order).replace("O", "")
+
     weight = _arranged(rewrite, weight, attrs.kernel_layout, "O" + summed)
     weight = rewrite.reshape(weight, [features, inner])
     is_stored_first = pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first)

@@ -15,6 +15,7 @@ from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, permutation, 
 from ...ir.shapes import inverse_order, same_shape, same_size
 from ..patterns import before_upcast, keeps_shape, reduced_axes
 from ..rules import Rewrite
+from . import ragged_channels
 from .table import EXPANSIONS
 
 _STEPS = (
@@ -131,7 +132,7 @@ def _sink(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
         if op_name(call) == "astype" and dtype_of(narrow) == dtype_of(call):
             return rewrite.permute(narrow, order)
         operands = [_before(rewrite, each, order) for each in call.args]
-        return rewrite.permute(rewrite.emit(relax.Call(call.op, operands, call.attrs)), order)
+        return rewrite.permute(ragged_channels.elementwise(rewrite, call, operands), order)
     return None
 
 

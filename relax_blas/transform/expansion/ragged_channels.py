@@ -1,0 +1,85 @@
+"""Widens channels that are last to a multiple of 8, for a convolution in half precision.
+
+cuDNN would otherwise do that itself, with a copy each of the images, the filters and the result.
+Here the slice that narrows the result sinks through the epilogue, so that one fusion lies between
+two such convolutions.
+"""
+
+import math
+from typing import Any
+
+from tvm import relax
+
+from ... import tir
+from ...descriptions.dtypes import HALF
+from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, shape_of
+from ...ir.shapes import Dimension, is_static, same_shape, same_size
+from ..patterns import is_real
+from ..rules import Rewrite
+from .convolution import ALIGNMENT
+
+
+def zero_padded(rewrite: Rewrite, x: relax.Expr, axis: int) -> relax.Expr:
+    """With the `axis` a multiple of `ALIGNMENT`."""
+    widths = [0, 0] * x.ty.ndim
+    widths[2 * axis + 1] = -shape_of(x)[axis] % ALIGNMENT
+    return rewrite.emit(relax.op.nn.pad(x, widths)) if any(widths) else x
+
+
+def widened(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
+    """With zeros in the extra channels. A filter's zeros would not cancel a NaN there."""
+    if (wide := _wide_source(rewrite, x)) is None:
+        return zero_padded(rewrite, x, -1)
+    channels = shape_of(x)[-1]
+
+    def element(index: list[Any], wide: Any) -> Any:
+        return tir.select(index[-1] < channels, wide(*index), 0)
+
+    return rewrite.compute("cleared", shape_of(wide), element, wide)
+
+
+def narrowed(rewrite: Rewrite, x: relax.Expr, channels: Dimension) -> relax.Expr:
+    if same_size(shape_of(x)[-1], channels):
+        return x
+    last = x.ty.ndim - 1
+    return rewrite.emit(relax.op.strided_slice(x, [last], [0], [channels], assume_inbound=True))
+
+
+def elementwise(rewrite: Rewrite, call: relax.Call, operands: list[relax.Expr]) -> relax.Expr:
+    """`call` on `operands`, and before their slices if that widens no more than a vector."""
+    sources = [_wide_source(rewrite, x) for x in operands]
+    sliced = next((x for x, y in zip(operands, sources, strict=True) if y is not None), None)
+    others = (x for x, y in zip(operands, sources, strict=True) if y is None)
+    are_small = all(_is_uniform(x) or _is_vector(x) for x in others)
+    # A slice after an upcast would hide from the next convolution that its operand is half.
+    is_upcast = op_name(call) == "astype" and dtype_of(call) not in HALF
+    if sliced is None or not are_small or is_upcast or not is_real(call):
+        return rewrite.emit(relax.Call(call.op, operands, call.attrs))
+    wide = [
+        y if y is not None else x if _is_uniform(x) else zero_padded(rewrite, x, -1)
+        for x, y in zip(operands, sources, strict=True)
+    ]
+    result = rewrite.emit(relax.Call(call.op, wide, call.attrs))
+    return narrowed(rewrite, result, shape_of(sliced)[-1])
+
+
+def _is_uniform(x: relax.Expr) -> bool:
+    """Along the channels."""
+    return not is_tensor(x) or (has_shape(x) and same_size(math.prod(shape_of(x)[-1:]), 1))
+
+
+def _is_vector(x: relax.Expr) -> bool:
+    return is_real(x) and is_static(shape_of(x)) and math.prod(shape_of(x)[:-1]) == 1
+
+
+def _wide_source(rewrite: Rewrite, x: relax.Expr) -> relax.Expr | None:
+    """What `narrowed` has made `x` from."""
+    call = rewrite.graph.call(x, "strided_slice")
+    if call is None or len(call.args) != 4 or not is_real(x, call.args[0]):
+        return None
+    (wide, _, starts, _), (*pixels, channels) = call.args, shape_of(x)
+    if not isinstance(channels, int) or channels < 2 or not isinstance(starts, relax.Tuple):
+        return None
+    is_from_zero = all(same_size(start, 0) for start in starts.fields)
+    is_aligned = same_shape(shape_of(wide), [*pixels, channels + -channels % ALIGNMENT])
+    return wide if is_from_zero and is_aligned and channels % ALIGNMENT else None
