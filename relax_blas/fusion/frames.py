@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..descriptions.dtypes import itemsize
+from ..descriptions.dtypes import FLOAT, itemsize
 from .indices import Index, Node, as_index, flattened, new_axis, ordered, volume
-from .rewriting import TRUE, Change, Rewritten
+from .rewriting import TRUE, Change, Rewritten, below
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +122,16 @@ class Fusion:
     @cached_property
     def accesses(self) -> list[Access]:
         return [*(self.access(*store[:2]) for store in self.stores), *self.loads]
+
+    def read_inside(self) -> set[Tensor]:
+        """The float inputs whose addresses are valid over the whole frame, whatever their masks."""
+
+        def is_inside(tensor: Tensor, address: Index) -> bool:
+            is_computed = all(x.op in ("axis", "quotient") for x in ordered(address.atoms))
+            return is_computed and address.is_nonnegative and below(address, tensor.volume) is TRUE
+
+        outside = {x.tensor for x in self.loads if not is_inside(x.tensor, x.address)}
+        return {x for x in self.inputs if x.dtype in FLOAT} - outside
 
     def has_columns(self, x: Node | Index) -> bool:
         return any(axis.attribute.is_column for axis in x.axes)

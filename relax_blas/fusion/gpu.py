@@ -18,7 +18,7 @@ from . import tilings
 from .frames import Fusion, Store, Tensor
 from .indices import Index, Node, as_dimension, flattened, volume
 from .printing import Printer, is_running, memory_dtype, register_dtype
-from .rewriting import TRUE, all_of, masking, nonnegative, select
+from .rewriting import TRUE, all_of, as_node, constant, load, masking, nonnegative, select
 from .splitting import sections
 from .tilings import VECTOR_BYTES, Tiling
 
@@ -84,7 +84,19 @@ class _Threads:
         self._held = [y for x in (*tiling.rows, tiling.columns) for y in x.held]
         self._thread = thread
         place = {axis: at for side in tiling.sides for axis, at in side.place.items()}
-        self._fusion = fusion.mapped(place, masking(self._is_live))
+        self._read_inside = fusion.read_inside()
+        self._fusion = fusion.mapped(place, self._masked)
+
+    def _masked(self, x: Node) -> Node | Index:
+        """A mask that cuts through a vector becomes a select, if the whole vector may be read."""
+        when_live = masking(self._is_live)
+        if x.op == "load" and x.attribute in self._read_inside:
+            address, mask = x.args
+            lanes = (y for side in self._tiling.sides for y in side.lane)
+            if any(y in mask.axes and address.stride(y) == 1 for y in lanes):
+                whole = as_node(when_live(load(x.attribute, address)))
+                return select(mask, whole, constant(0, x.dtype))
+        return when_live(x)
 
     def _is_live(self, x: Node | Index) -> Node:
         """Whether the last tile has not run past an axis along which `x` varies."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .. import tir
 from .frames import Fusion, Store, Tensor
 from .indices import Index, Node, flattened, unflattened, volume
-from .rewriting import DIVISIONS, TRUE, Rewritten, substituted
+from .rewriting import DIVISIONS, TRUE, Rewritten, substituted, unflattened_where
 from .splitting import split_columns
 
 # Below this many elements a kernel's time is its launch, so recomputing is free.
@@ -108,10 +108,9 @@ def _inlined(stages: list[Group], needed: Mapping[Tensor, float], machine: Machi
     def inline(x: Node) -> Node:
         if x.op != "load" or x.attribute not in inlinable:
             return x
-        producer = inlinable[x.attribute].fusion
-        return substituted(
-            producer.stores[0].value, unflattened(x.args[0], producer.rows), x.args[1]
-        )
+        producer, (address, mask) = inlinable[x.attribute].fusion, x.args
+        place = unflattened_where(mask, address, producer.rows)
+        return substituted(producer.stores[0].value, place, mask)
 
     def is_worth_inlining(fusion: Fusion) -> bool:
         (store,) = fusion.stores

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..descriptions.dtypes import HALF
-from .indices import Index, Node, Term, as_index, make, ordered
+from .indices import Index, Node, Term, as_index, make, new_axis, ordered, unflattened
 
 DIVISIONS = ("divide", "mod", "floor_divide", "floor_mod")
 _INDICES, _KNOWN = ("int32", "int64"), {"index", "constant"}
@@ -193,3 +193,29 @@ def masking(mask: Callable[[Node], Node]) -> Change:
 def substituted(x: Node, axes: Mapping[Node, Index], mask: Node = TRUE) -> Node:
     """`x` at other indices, which need be valid only where `mask` holds."""
     return Rewritten([x], axes, None if mask is TRUE else masking(lambda _: mask)).node(x)
+
+
+def cut_of(condition: Node) -> tuple[Node, int, bool] | None:
+    """If it compares a static axis with a number: both, and whether it holds from there on."""
+    x = condition.args[0] if condition.op == "nonnegative" else Index()
+    if len(x.atoms) != 1 or (axis := x.atoms[0]).op != "axis" or not axis.extent.static:
+        return None
+    stride, offset = x.stride(axis).static, (x - as_index(axis) * x.stride(axis)).static
+    if stride not in (1, -1) or offset is None:
+        return None
+    return (axis, -offset, True) if stride == 1 else (axis, offset + 1, False)
+
+
+def unflattened_where(mask: Node, address: Index, axes: Sequence[Node]) -> dict[Node, Index]:
+    """`unflattened`, valid where `mask` holds. Inside a pad or a concat it needs no division."""
+    ranges: dict[Node, tuple[int, int]] = {}
+    for axis, at, is_start in filter(None, map(cut_of, mask.args if mask.op == "and" else [mask])):
+        start, end = ranges.get(axis, (0, axis.extent.estimate()))
+        ranges[axis] = (max(start, at), end) if is_start else (start, min(end, at))
+    there, back = {}, {}
+    for axis, (start, end) in ranges.items():
+        part = new_axis(max(1, end - start), axis.attribute.is_column)
+        there[axis], back[part] = as_index(part) + start, as_index(axis) - start
+    place = unflattened(Rewritten([address], there).index(address), axes)
+    restored = Rewritten(place.values(), back)
+    return {axis: restored.index(x) for axis, x in place.items()}

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from .frames import Fusion, Store, Tensor
 from .indices import Index, Node, as_index, ceil_div, flattened, make, new_axis, unflattened, volume
-from .rewriting import below, load, nonnegative, select, substituted
+from .rewriting import below, cut_of, load, nonnegative, select, substituted
 
 # A chunk is a multiple of this, so that each starts at a whole vector.
 _ALIGNMENT = 8
@@ -76,11 +76,9 @@ def sections(fusion: Fusion, least: int, least_innermost: int) -> list[Fusion]:
     It cuts the axis that the most conditions compare with a number, if there are `least` of them.
     """
     cuts: dict[Node, set[int]] = defaultdict(set)
-    for (x,) in (x.args for x in fusion.find("nonnegative")):
-        if len(x.atoms) == 1 and (axis := x.atoms[0]) in fusion.rows and axis.extent.static:
-            stride, offset = x.stride(axis).static, (x - as_index(axis) * x.stride(axis)).static
-            if stride in (1, -1) and offset is not None:
-                cuts[axis].add(-offset if stride == 1 else offset + 1)
+    for axis, at, _ in filter(None, map(cut_of, fusion.find("nonnegative"))):
+        if axis in fusion.rows:
+            cuts[axis].add(at)
     enough = [
         x for x in cuts if len(cuts[x]) >= (least_innermost if x is fusion.rows[-1] else least)
     ]

@@ -70,16 +70,30 @@ def test_a_gpus_large_accesses_are_vectors(case):
     assert not re.search(r"= \(\(ushort\*\)buffer_ptr\)\[", source)
 
 
-@pytest.mark.parametrize("order", [(0, 2, 1), (0, 1, 2)], ids=["interleaving", "separating"])
-def test_a_gpus_vectors_span_short_axes(order):
-    arrays = normal("bfloat16", x=np.take([4, 32768, 3], order))
-    mod = function_of(lambda x: {"y": op.permute_dims(x, [0, 2, 1])}, arrays)
+def swapped(x):
+    return x.swapaxes(1, 2) if isinstance(x, np.ndarray) else op.permute_dims(x, [0, 2, 1])
+
+
+def with_last_columns_cleared(x):
+    if isinstance(x, np.ndarray):
+        return np.pad(x[:, :18], [(0, 0), (0, 6)])
+    return op.nn.pad(op.strided_slice(x, [1], [0], [18]), [0, 0, 0, 6])
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(swapped, (4, 3, 32768)), (swapped, (4, 32768, 3)), (with_last_columns_cleared, (30001, 24))],
+)
+def test_a_gpus_vectors_span_short_axes_and_the_edge_of_a_mask(function, shape):
+    arrays = normal("bfloat16", x=shape)
+    mod = function_of(lambda x: {"y": function(x)}, arrays)
+
     compiled = tvm.compile(relax_blas.Offload(cuda_target(), [])(mod), cuda_target())
     source = modules_of_kind("cuda", compiled.mod)[0].inspect_source("cuda")
     assert not re.search(r"\(\(ushort\*\)buffer_ptr\w*\)\[", source)
     with gpu_schedules():
         (y,) = run(relax_blas.Offload("llvm")(mod), "llvm", arrays)
-    np.testing.assert_array_equal(y, arrays["x"].swapaxes(1, 2))
+    np.testing.assert_array_equal(y, function(arrays["x"]))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -13,7 +13,7 @@ from ...ir.shapes import inverse_order, is_static, same_size
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
 from .convolution import ALIGNMENT, operands_before_upcast
-from .ragged_channels import narrowed, widened, zero_padded
+from .ragged_channels import narrowed, zero_padded
 from .table import EXPANSIONS
 
 _MOST_COPIES = 4
@@ -70,7 +70,7 @@ def _with_aligned_channels(
 ) -> tuple[relax.Expr, relax.Expr]:
     """cuDNN has kernels of its own for the few channels of a stem."""
     if same_size(shape_of(x)[-1], shape_of(weight)[-1]) and shape_of(weight)[-1] > ALIGNMENT // 2:
-        x, weight = widened(rewrite, x), zero_padded(rewrite, weight, -1)
+        x, weight = zero_padded(rewrite, x, -1), zero_padded(rewrite, weight, -1)
     return x, zero_padded(rewrite, weight, 0)
 
 

@@ -1,16 +1,14 @@
 """Widens channels that are last to a multiple of 8, for a convolution in half precision.
 
 cuDNN would otherwise do that itself, with a copy each of the images, the filters and the result.
-Here the slice that narrows the result sinks through the epilogue, so that one fusion lies between
-two such convolutions.
+Here the slice that narrows the result sinks through the epilogue, and joins the next convolution's
+padding in one fusion. They may not cancel: where an image is infinite, extra channels hold NaN.
 """
 
 import math
-from typing import Any
 
 from tvm import relax
 
-from ... import tir
 from ...descriptions.dtypes import HALF
 from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, shape_of
 from ...ir.shapes import Dimension, is_static, same_shape, same_size
@@ -24,18 +22,6 @@ def zero_padded(rewrite: Rewrite, x: relax.Expr, axis: int) -> relax.Expr:
     widths = [0, 0] * x.ty.ndim
     widths[2 * axis + 1] = -shape_of(x)[axis] % ALIGNMENT
     return rewrite.emit(relax.op.nn.pad(x, widths)) if any(widths) else x
-
-
-def widened(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
-    """With zeros in the extra channels. A filter's zeros would not cancel a NaN there."""
-    if (wide := _wide_source(rewrite, x)) is None:
-        return zero_padded(rewrite, x, -1)
-    channels = shape_of(x)[-1]
-
-    def element(index: list[Any], wide: Any) -> Any:
-        return tir.select(index[-1] < channels, wide(*index), 0)
-
-    return rewrite.compute("cleared", shape_of(wide), element, wide)
 
 
 def narrowed(rewrite: Rewrite, x: relax.Expr, channels: Dimension) -> relax.Expr:
