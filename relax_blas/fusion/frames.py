@@ -11,6 +11,9 @@ from ..descriptions.dtypes import FLOAT, itemsize
 from .indices import Index, Node, as_index, flattened, new_axis, ordered, volume
 from .rewriting import TRUE, Change, Rewritten, below
 
+# The elements of a run that fills a sector of memory.
+_LONG_RUN = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -230,6 +233,13 @@ class Fusion:
         )
         return volume(run).estimate() >= least or is_whole or not strides
 
+    def scatters_stores(self) -> bool:
+        """Whether a reduction stores its whole frame across the axis along which it reads."""
+        read = max(self.loads, key=lambda x: x.bytes, default=None)
+        innermost = read.run(self.axes)[:1] if read else []
+        whole = (self.access(*x[:2]) for x in self.stores if self.has_columns(x.address))
+        return any(x.stride(axis) >= _LONG_RUN for x in whole for axis in innermost)
+
     def transposition(self) -> tuple[list[Node], list[Node]] | None:
         """If an elementwise fusion transposes: the axes along which a large access is contiguous,
         and those of the first store, both from the innermost.
@@ -238,7 +248,9 @@ class Fusion:
         own = first.run(self.rows)
         for other in sorted(others, key=lambda x: -x.bytes):
             theirs = other.run(self.rows)
-            is_large = 8 * other.bytes >= first.bytes
+            # Even from a cache, a thread's strided loads would take a request for each element.
+            is_large = 8 * other.bytes >= first.bytes or volume(theirs).estimate() >= _LONG_RUN
+
             if own and theirs and is_large and theirs[0] is not own[0] and other.stride(own[0]):
                 # The shorter run takes the next axis, until they meet.
                 runs = theirs[:1], own[:1]

@@ -20,6 +20,9 @@ from .splitting import split_columns
 
 # Below this many elements a kernel's time is its launch, so recomputing is free.
 _SMALL = 1 << 15
+# Above this many, a kernel's accesses to memory cost more than a second launch.
+_LARGE = 1 << 20
+
 # The most instructions to repeat for an element that is broadcast, or that has several readers.
 _BROADCAST_COST, _SHARED_COST = 8, 40
 # These bound the registers, the parameters and the compiler's time.
@@ -135,13 +138,19 @@ def _inlined(stages: list[Group], needed: Mapping[Tensor, float], machine: Machi
     for stage in stages:
         if producers := [inlinable[x] for x in stage.fusion.inputs if x in inlinable]:
             sources = {x: None for each in (*producers, stage) for x in each.sources}
-            stage = replace(
-                stage, fusion=stage.fusion.mapped(None, inline).refined(), sources=sources
-            )
+            fusion = stage.fusion.mapped(None, inline).refined()
+            if any(x.is_formula for x in producers) or not _spoils_stores(fusion, stage.fusion):
+                stage = replace(stage, fusion=fusion, sources=sources)
         if stage.is_formula or is_worth_inlining(stage.fusion):
             inlinable[stage.fusion.outputs[0]] = stage
         result.append(stage)
     return result
+
+
+def _spoils_stores(joined: Fusion, alone: Fusion) -> bool:
+    """A transposition of its own costs less than a reduction's stores of single elements."""
+    is_large = volume(alone.axes).estimate(16) > _LARGE
+    return is_large and joined.scatters_stores() and not alone.scatters_stores()
 
 
 def _split(stage: Group, machine: Machine) -> list[Group]:
@@ -224,6 +233,9 @@ def _merged(first: Fusion, second: Fusion, order: Mapping[Tensor, int]) -> Fusio
         result = _forwarded(Fusion(base.rows, base.columns, base.stores + placed.stores), order)
         if result is None or any(x.args[2] != flattened(base.columns) for x in result.find("scan")):
             continue
+        if _spoils_stores(result, base):
+            continue
+
         shared = {x for x in placed.loads if 4 * x.bytes >= other.largest.bytes}.intersection(
             base.loads
         )

@@ -35,6 +35,10 @@ def between_extremes(x):
     return {"y": (x - op.min(x)) / (op.max(x) - op.min(x))}
 
 
+def tall(x):
+    return op.repeat(x, 2, 0)
+
+
 LAUNCHES = {
     "a transposed product": (lambda x: {"y": op.permute_dims(x) * x + x}, 1),
     "two results": (lambda x: {"y": x + x, "z": op.exp(x + x)}, 1),
@@ -47,6 +51,8 @@ LAUNCHES = {
     "a scan of a softmax": (lambda x: {"y": op.cumsum(op.nn.softmax(x), 1) > x}, 1),
     "everything": (between_extremes, 3),
     "long columns": (lambda x: {"y": x - op.mean(x, 0)}, 3),
+    "rows, stored transposed": (lambda x: {"y": op.permute_dims(op.nn.softmax(tall(x)))}, 2),
+    "a scan of a transpose": (lambda x: {"y": op.cumsum(op.permute_dims(tall(x)), 1)}, 2),
     "rows, then columns": (lambda x: {"y": op.sum(x, 1, True) + op.max(x, 0)}, 3),
 }
 
