@@ -224,3 +224,23 @@ def test_layers_of_vision_and_multimodal_models_stay_in_the_graph(target):
     args = torch.randn(2, 4, 8, 6), torch.randn(4), torch.rand(2, 4, 8, 1) > 0.5
     fast = torch.compile(function, backend="relax_blas", fullgraph=True)
     assert_same(fast(*(x.to(device_of(target)) for x in args)), function(*args))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_few_sums_into_a_large_tensor(target, axis, dtype):
+    """Places collide, and an infinite update stays in its own."""
+    draw = torch.Generator().manual_seed(0)
+    x = torch.randint(9, (300, 300), generator=draw).to(dtype)
+    ids = torch.randint(5, (7, 290), generator=draw).movedim(0, axis) * 70
+    values = torch.randint(4, (7, 300), generator=draw).movedim(0, axis).to(dtype)
+    if dtype == torch.float32:
+        values[0, 0] = INF
+
+    def added(x, ids, values):
+        return [x.scatter_add(axis, ids, values), x.index_add(axis, ids.diagonal(), values), x]
+
+    given = [each.contiguous().to(device_of(target)) for each in (x, ids, values)]
+    mod = imported(added, *given)
+    assert "scatter_elements" not in mod.script()
+    assert_same(compile_module(mod, target)(*given), added(x, ids, values), rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """Sorting, counting, and sums at positions held in a tensor."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,14 +12,25 @@ from tvm.relax import op
 
 from ....ir.gathering import gather, valid_indices
 from ....ir.queries import compute_dtype, dtype_of, is_empty, is_float, op_name, shape_of
+from ....ir.shapes import Dimension, is_static
 from ....ops.experts import histogram
+from ....tir import read_broadcast
 from ...common.slicing import replaced, window
 from ...errors import ModelError
+from .indexing import scattered
 from .registry import Site, lowers
 
 aten = torch.ops.aten
 # On a GPU these kernels compare each element with a whole axis, which pays only up to here.
 _MOST_COMPARISONS, _LONGEST_ROW = 1 << 27, 2048
+# So few updates along an axis, of a tensor so large, are compared only with one another.
+_FEW_UPDATES, _LARGE = 32, 1 << 16
+
+
+def _is_sparse(shape: Sequence[Dimension], axis: int, updates: Dimension) -> bool:
+    if not is_static([*shape, updates]):
+        return False
+    return updates <= min(_FEW_UPDATES, shape[axis] // 2) and math.prod(shape) >= _LARGE
 
 
 def is_faster_in_torch(node: fx.Node) -> bool:
@@ -34,7 +46,10 @@ def is_faster_in_torch(node: fx.Node) -> bool:
     if node.target is aten.histc.default:
         return math.prod(sizes(node.args[0])) * sizes(node)[0] > _MOST_COMPARISONS
     if node.target in (aten.scatter_add.default, aten.index_add.default):
-        return math.prod(sizes(node)) * sizes(node.args[3])[node.args[1]] > _MOST_COMPARISONS
+        axis, updates = node.args[1], sizes(node.args[3])[node.args[1]]
+        is_sparse = _is_sparse([*node.meta["val"].shape] or [1], axis, updates)
+        return not is_sparse and math.prod(sizes(node)) * updates > _MOST_COMPARISONS
+
     return False
 
 
@@ -98,19 +113,45 @@ def _histogram(site: Site, x: relax.Expr, bins: int, low: float, high: float) ->
 
 @lowers("scatter_add")
 def _scatter_add(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> Any:
-    if is_empty(shape_of(ids)):
-        return x
-    x, ids, values = (site.reshape(y, shape_of(y) or [1]) for y in (x, ids, values))
-    for each, size in enumerate(shape_of(ids)):
+    ids, values = (site.reshape(y, shape_of(y) or [1]) for y in (ids, values))
+    for each, size in enumerate([] if is_empty(shape_of(ids)) else shape_of(ids)):
         values = window(site, values, each, 0, size, 1)
-    ids = valid_indices(site, ids, [shape_of(x)[axis]], wrap=False)
-    dtype = "int32" if site.dtype == "bool" else compute_dtype(site.dtype)
-    sums = op.scatter_elements(site.cast(x, dtype), ids, site.cast(values, dtype), axis, "add")
-    return site.reshape(site.emit(sums), site.shape)
+    return _added(site, x, axis, ids, values)
 
 
 @lowers("index_add")
 def _index_add(site: Site, x: Any, axis: int, ids: Any, values: Any, alpha: float) -> relax.Expr:
     shape = shape_of(values) or [1]
-    ids = site.broadcast(site.reshape(ids, replaced([1] * len(shape), axis, shape[axis])), shape)
-    return _scatter_add(site, x, axis, ids, site.scale(site.upcast(values), alpha))
+    ids = site.reshape(ids, replaced([1] * len(shape), axis, shape[axis]))
+    return _added(site, x, axis, ids, site.reshape(site.scale(site.upcast(values), alpha), shape))
+
+
+def _added(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> relax.Expr:
+    """`ids` broadcasts to `values`."""
+    if is_empty(shape_of(ids)) or is_empty(shape_of(values)):
+        return x
+    dtype = "int32" if site.dtype == "bool" else compute_dtype(site.dtype)
+    x, values = site.reshape(x, shape_of(x) or [1]), site.cast(values, dtype)
+    if _is_sparse(shape_of(x), axis, shape_of(ids)[axis]):
+        return _added_sparsely(site, x, axis % x.ty.ndim, ids, values)
+    ids = site.broadcast(ids, shape_of(values))
+    ids = valid_indices(site, ids, [shape_of(x)[axis]], wrap=False)
+    sums = op.scatter_elements(site.cast(x, dtype), ids, values, axis, "add")
+    return site.reshape(site.emit(sums), site.shape)
+
+
+def _added_sparsely(
+    site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr
+) -> relax.Expr:
+    """Each update writes the whole sum for its place, so those that collide write the same bits."""
+
+    def locate(index: list[Any], given: list[Any]) -> list[Any]:
+        return replaced(index, axis, read_broadcast(given[0], index))
+
+    before = site.cast(
+        gather(site, x, [ids], shape_of(values), locate, wrap=False), dtype_of(values)
+    )
+    collides = op.equal(op.expand_dims(ids, axis), op.expand_dims(ids, axis + 1))
+    terms = op.where(collides, op.expand_dims(values, axis), site.tensor(0, dtype_of(values)))
+    sums = site.emit(before + op.sum(terms, axis + 1))
+    return scattered(site, x, site.cast(sums, site.dtype), ids, locate)
