@@ -127,7 +127,10 @@ def _inlined(stages: list[Group], needed: Mapping[Tensor, float], machine: Machi
             return len(counts) == 1 or len(fusion.nodes) * len(counts) <= _MOST_INLINED
         if max(counts) > 2 * own and cost > _BROADCAST_COST:
             return False
+        if sum(counts) > max(_LARGE, 4 * own) and fusion.transposition():
+            return False  # Every reading would repeat its strided loads.
         read = sum(x.bytes for x in fusion.loads)
+
         return (
             sum(counts) <= own
             or len(counts) == 1

@@ -39,6 +39,11 @@ def tall(x):
     return op.repeat(x, 2, 0)
 
 
+def with_transposed_bias(x):
+    bias = op.permute_dims(op.strided_slice(x, [0, 1], [0, 0], [256, 256]))
+    return {"y": op.nn.softmax(op.reshape(tall(x), [32, 256, 256]) + bias)}
+
+
 LAUNCHES = {
     "a transposed product": (lambda x: {"y": op.permute_dims(x) * x + x}, 1),
     "two results": (lambda x: {"y": x + x, "z": op.exp(x + x)}, 1),
@@ -53,6 +58,7 @@ LAUNCHES = {
     "long columns": (lambda x: {"y": x - op.mean(x, 0)}, 3),
     "rows, stored transposed": (lambda x: {"y": op.permute_dims(op.nn.softmax(tall(x)))}, 2),
     "a scan of a transpose": (lambda x: {"y": op.cumsum(op.permute_dims(tall(x)), 1)}, 2),
+    "a transposed bias": (with_transposed_bias, 2),
     "rows, then columns": (lambda x: {"y": op.sum(x, 1, True) + op.max(x, 0)}, 3),
 }
 
