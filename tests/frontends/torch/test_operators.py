@@ -217,6 +217,9 @@ def test_layers_of_vision_and_multimodal_models_stay_in_the_graph(target):
             F.adaptive_max_pool2d(x, 1),
             F.adaptive_max_pool2d(x, (2, 3)),
             F.adaptive_avg_pool3d(x, (2, 1, 3)),
+            F.adaptive_max_pool2d(x, (3, 4)),
+            F.adaptive_avg_pool2d(x, (3, 4)),
+            F.adaptive_avg_pool3d(x, (3, 3, 7)),
             x.masked_scatter(rows.expand_as(x), x.flip(0)),
             x.unfold(-2, 3, 2) + 1,
         ]

@@ -2,11 +2,14 @@
 
 import math
 import operator
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ir.queries import is_float, shape_of
 from ....ir.reductions import extreme
 from ....ir.shapes import is_single, is_static
@@ -125,16 +128,52 @@ def _adaptive_pool(site: Site, kind: str, x: relax.Expr, counts: list[Any]) -> r
             extreme(site, site.upcast(x), [*range(x.ty.ndim)][-rank:], True), site.shape
         )
     sizes = shape_of(x)[-rank:]
-    if not is_static([*sizes, *counts]) or any(map(operator.mod, sizes, counts)):
-        raise ModelError("the output's sizes must be static, and divide the input's")
+    if not is_static([*sizes, *counts]):
+        raise ModelError("the sizes that it pools must be static")
+    if any(map(operator.mod, sizes, counts)):
+        return _ragged_pool(site, kind, x, list(zip(sizes, counts, strict=True)))
+
     window = [*map(operator.floordiv, sizes, counts)]
     return _pool(site, kind, x, _Windows.of(rank, window, window, [0], [1], False))
 
 
-lowers("_adaptive_avg_pool3d")(lambda site, *arguments: _adaptive_pool(site, "avg", *arguments))
+def _ragged_pool(site: Site, kind: str, x: relax.Expr, axes: list[tuple[int, int]]) -> relax.Expr:
+    """Windows that differ in size. `axes` has the input's size and the output's for each."""
+    if not is_float(site.dtype):
+        raise ModelError("windows that differ in size need floats")
+    reducer, identity = ("sum", 0) if kind == "avg" else ("maximum", -math.inf)
+
+    def span(at: Any, size: int, count: int) -> tuple[Any, Any]:
+        """A window's start and length."""
+        return at * size // count, ((at + 1) * size + (count - 1)) // count - at * size // count
+
+    def spans(index: Sequence[Any]) -> list[tuple[Any, Any]]:
+        return [span(at, *axis) for at, axis in zip(index[-len(axes) :], axes, strict=True)]
+
+    def term(x: tir.Tensor, index: Sequence[Any], *taps: Any) -> Any:
+        own = list(zip(taps, spans(index), strict=True))
+        value = x(*index[: -len(axes)], *(start + tap for tap, (start, _) in own))
+        return tir.if_then_else(tir.all_of(*(tap < n for tap, (_, n) in own)), value, identity)
+
+    def pooled(x: tir.Tensor) -> tir.Tensor:
+        shape = [*x.shape[: -len(axes)], *(count for _, count in axes)]
+        longest = [max(span(at, size, count)[1] for at in range(count)) for size, count in axes]
+        totals = tir.compute(
+            "totals", shape, lambda *i: tir.reduce(reducer, longest, partial(term, x, i))
+        )
+
+        def mean(*index: Any) -> Any:
+            area: Any = math.prod(length for _, length in spans(index))
+            return totals(*index) / area.astype(x.dtype)
+
+        return totals if kind == "max" else tir.compute("means", shape, mean)
+
+    return site.kernel("adaptive_pool", pooled, site.upcast(x))
 
 
 def _register_pools(rank: int) -> None:
+    lowers(f"_adaptive_avg_pool{rank}d")(lambda site, *args: _adaptive_pool(site, "avg", *args))
+
     lowers(f"adaptive_max_pool{rank}d")(lambda site, *args: [_adaptive_pool(site, "max", *args)])
 
     @lowers(f"max_pool{rank}d_with_indices")

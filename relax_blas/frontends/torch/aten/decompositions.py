@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
-from torch._decomp.decompositions import grid_sampler_2d
+from torch._decomp.decompositions import adaptive_avg_pool2d, grid_sampler_2d
 from torch._refs import bucketize
 
 from .fused_layers import encoder_layer, multi_head_attention
@@ -19,7 +19,6 @@ _BICUBIC = 2
 
 # Core operators, which torch would keep, but for which it has a decomposition.
 _ALSO_DECOMPOSED = [
-    aten._adaptive_avg_pool2d,
     aten._log_softmax,
     aten.elu,
     aten.hardtanh,
@@ -38,6 +37,14 @@ def _grid_sample(x: torch.Tensor, grid: torch.Tensor, mode: int, *options: Any) 
     return NotImplemented if mode == _BICUBIC else grid_sampler_2d(x, grid, mode, *options)
 
 
+def _adaptive_avg_pool(x: torch.Tensor, counts: list[Any]) -> Any:
+    """torch's own gathers each window if they differ in size, which only symbolic ones need."""
+    pairs = list(zip(x.shape[-2:], counts, strict=True))
+    is_static = all(isinstance(size, int) and size > 0 for pair in pairs for size in pair)
+    is_ragged = is_static and x.is_floating_point() and any(size % n for size, n in pairs)
+    return NotImplemented if is_ragged else adaptive_avg_pool2d(x, counts)
+
+
 def _bucketize(x: Any, edges: torch.Tensor, out_int32: bool = False, right: bool = False) -> Any:
     """torch's own takes an index of rank 0 for a size, and without edges keeps the dtype of `x`."""
     x = x if torch.is_tensor(x) else torch.full((), x, device=edges.device)
@@ -53,4 +60,5 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
     table[aten._native_multi_head_attention.default] = multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = encoder_layer
     table = {op: rule for op, rule in table.items() if str(op) not in LOWERINGS}
+    table[aten._adaptive_avg_pool2d.default] = _adaptive_avg_pool
     return table | resizing_decompositions() | recurrent_decompositions()
