@@ -34,18 +34,12 @@ def _external_storage(function: relax.Function, _mod: Any, _context: Any) -> rel
     return _ExternalStorage().visit_expr(function)
 
 
-def _with_unoptimized_host(target: tvm.target.Target) -> tvm.target.Target:
-    """Host code only checks arguments and launches. Optimizing it would take half of the build."""
-    host = target.host or tvm.target.Target("llvm")
-    return target.with_host(tvm.target.Target({**host.export(), "opt-level": 0}))
-
-
 def compile_with_external_allocator(
     mod: tvm.IRModule, target: tvm.target.Target, pipeline: Any
 ) -> Any:
     return tvm.compile(
         mod,
-        target if target.kind.name == "llvm" else _with_unoptimized_host(target),
+        target,
         relax_pipeline=tvm.transform.Sequential([pipeline, _external_storage]),
         tir_pipeline=CPU_PIPELINE if target.kind.name == "llvm" else GPU_PIPELINE,
     )
