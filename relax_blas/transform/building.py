@@ -35,6 +35,5 @@ def _pack_imports(module: tvm.runtime.Module, _is_system: bool, prefix: str, fol
     """TVM takes unoptimized code for a system library, as it still has its empty constructor."""
     pack = tvm.get_global_func("runtime.ModulePackImportsToLLVM")
     path = str(Path(folder, "imports.o"))
-    host = module.get_function("_get_target_string", query_imports=True)()
-    pack(module, False, host, prefix).write_to_file(path)
+    pack(module, False, str(tvm.target.Target("llvm")), prefix).write_to_file(path)
     return path
