@@ -13,6 +13,7 @@ from ...descriptions.activations import ACTIVATIONS
 from ...ir.convolution import CONVOLUTIONS
 from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, permutation, shape_of
 from ...ir.shapes import inverse_order, same_shape, same_size
+from ...tir.scalars import FROM_LIBM
 from ..patterns import before_upcast, keeps_shape, reduced_axes
 from ..rules import Rewrite
 from . import ragged_channels
@@ -22,7 +23,8 @@ _STEPS = (
     *("astype", "clip", "add", "subtract", "multiply", "divide", "maximum", "minimum", "where"),
     *("sigmoid", "tanh", "erf", "exp", "negative", "greater", "less", "nn.leakyrelu"),
     *("abs", "log", "sqrt", "rsqrt", "power", "equal", "isnan", "round", "nn.softplus"),
-    *("logical_and", "logical_or", "logical_not"),
+    *("logical_and", "logical_or", "logical_not", "floor", "ceil", "sign", "sin", "cos"),
+    *FROM_LIBM,
     *(f"nn.{name}" for name in ACTIVATIONS),
 )
 _POOLS = [f"nn.{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)]
