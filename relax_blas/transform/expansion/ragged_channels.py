@@ -12,7 +12,7 @@ from tvm import relax
 from ...descriptions.dtypes import HALF
 from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, shape_of
 from ...ir.shapes import Dimension, is_static, same_shape, same_size
-from ..patterns import is_real
+from ..patterns import before_upcast, is_real, operand
 from ..rules import Rewrite
 from .convolution import ALIGNMENT
 
@@ -42,11 +42,20 @@ def elementwise(rewrite: Rewrite, call: relax.Call, operands: list[relax.Expr]) 
     if sliced is None or not are_small or is_upcast or not is_real(call):
         return rewrite.emit(relax.Call(call.op, operands, call.attrs))
     wide = [
-        y if y is not None else x if _is_uniform(x) else zero_padded(rewrite, x, -1)
+        y if y is not None else x if _is_uniform(x) else _widened_vector(rewrite, x)
         for x, y in zip(operands, sources, strict=True)
     ]
     result = rewrite.emit(relax.Call(call.op, wide, call.attrs))
     return narrowed(rewrite, result, shape_of(sliced)[-1])
+
+
+def _widened_vector(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
+    """Before its upcast, as cuDNN fuses only a bias of the images' dtype."""
+    source = x
+    while (inner := operand(rewrite, source, "reshape")) is not None:
+        source = inner
+    narrow = rewrite.reshape(before_upcast(rewrite, source), shape_of(x))
+    return rewrite.cast(zero_padded(rewrite, narrow, -1), dtype_of(x))
 
 
 def _is_uniform(x: relax.Expr) -> bool:
