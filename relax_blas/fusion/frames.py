@@ -13,6 +13,8 @@ from .rewriting import TRUE, Change, Rewritten, below
 
 # The elements of a run that fills a sector of memory.
 _LONG_RUN = 16
+# Runs of so few elements are transposed as if each were one.
+_MOST_SHARED = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,26 +242,41 @@ class Fusion:
         whole = (self.access(*x[:2]) for x in self.stores if self.has_columns(x.address))
         return any(x.stride(axis) >= _LONG_RUN for x in whole for axis in innermost)
 
-    def transposition(self) -> tuple[list[Node], list[Node]] | None:
-        """If an elementwise fusion transposes: the axes along which a large access is contiguous,
-        and those of the first store, both from the innermost.
-        """
+    def transposition(self) -> Transposition | None:
+        """How an elementwise fusion transposes between a large access and its first store."""
         first, *others = self.accesses
-        own = first.run(self.rows)
         for other in sorted(others, key=lambda x: -x.bytes):
-            theirs = other.run(self.rows)
+            own, theirs = first.run(self.rows), other.run(self.rows)
             # Even from a cache, a thread's strided loads would take a request for each element.
             is_large = 8 * other.bytes >= first.bytes or volume(theirs).estimate() >= _LONG_RUN
-
+            shared = own[:1] if own[:1] == theirs[:1] else []
+            if shared:
+                if (length := volume(shared).static) is None or length > _MOST_SHARED:
+                    continue
+                # Windows that overlap have no gaps either.
+                steps = (x for x in self.rows if x not in shared and 0 < other.stride(x) <= length)
+                own, theirs = own[1:], theirs[1:] or [*steps][:1]
             if own and theirs and is_large and theirs[0] is not own[0] and other.stride(own[0]):
-                # The shorter run takes the next axis, until they meet.
-                runs = theirs[:1], own[:1]
-                while growing := [
-                    (run, whole[len(run)])
-                    for run, whole in zip(runs, (theirs, own), strict=True)
-                    if len(run) < len(whole) and whole[len(run)] not in runs[0] + runs[1]
-                ]:
-                    run, axis = min(growing, key=lambda x: volume(x[0]).estimate())
-                    run.append(axis)
-                return runs
+                return Transposition(*_disjoint(theirs, own), shared)
         return None
+
+
+class Transposition(NamedTuple):
+    """The axes along which each side is contiguous, from the innermost, after any `shared` one."""
+
+    loaded: list[Node]
+    stored: list[Node]
+    shared: list[Node]
+
+
+def _disjoint(first: list[Node], second: list[Node]) -> tuple[list[Node], list[Node]]:
+    """The starts of two runs. The shorter takes its next axis, until they meet."""
+    runs = first[:1], second[:1]
+    while growing := [
+        (run, whole[len(run)])
+        for run, whole in zip(runs, (first, second), strict=True)
+        if len(run) < len(whole) and whole[len(run)] not in runs[0] + runs[1]
+    ]:
+        run, axis = min(growing, key=lambda x: volume(x[0]).estimate())
+        run.append(axis)
+    return runs

@@ -127,7 +127,7 @@ def _inlined(stages: list[Group], needed: Mapping[Tensor, float], machine: Machi
             return len(counts) == 1 or len(fusion.nodes) * len(counts) <= _MOST_INLINED
         if max(counts) > 2 * own and cost > _BROADCAST_COST:
             return False
-        if sum(counts) > max(_LARGE, 4 * own) and fusion.transposition():
+        if max(counts) >= max(_LARGE, 4 * own) and fusion.transposition():
             return False  # Every reading would repeat its strided loads.
         read = sum(x.bytes for x in fusion.loads)
 
@@ -236,15 +236,15 @@ def _merged(first: Fusion, second: Fusion, order: Mapping[Tensor, int]) -> Fusio
         result = _forwarded(Fusion(base.rows, base.columns, base.stores + placed.stores), order)
         if result is None or any(x.args[2] != flattened(base.columns) for x in result.find("scan")):
             continue
-        if _spoils_stores(result, base):
-            continue
 
         shared = {x for x in placed.loads if 4 * x.bytes >= other.largest.bytes}.intersection(
             base.loads
         )
         is_linked = len(result.inputs) < len({*first.inputs, *second.inputs})
         if is_linked or shared or volume(base.axes).estimate(16) <= _SMALL:
-            return result.refined()
+            if not _spoils_stores(result := result.refined(), base):
+                return result
+
     return None
 
 

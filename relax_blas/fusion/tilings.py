@@ -100,21 +100,26 @@ def elementwise(fusion: Fusion) -> Tiling:
     return Tiling([Side(fusion.rows, vector, _THREADS, each // vector)], Side([], 1, 1))
 
 
-def _transposed(fusion: Fusion, loaded: list[Node], stored: list[Node]) -> Tiling:
+def _transposed(
+    fusion: Fusion, loaded: list[Node], stored: list[Node], shared: list[Node]
+) -> Tiling:
     """A thread transposes a patch in its registers. A warp covers whole sectors on both sides."""
+    unit = volume(shared).estimate()
 
     def side(run: list[Node], most_threads: int) -> Side:
         length = volume(run).estimate()
-        vector = length if length < 8 else _vector(fusion, run)
+        vector = length if length * unit < 8 else _vector(fusion, run + shared)
+        vector = math.gcd(volume(run).factor, max(1, vector // unit)) if shared else vector
+
         threads = _power_of_two(length / vector, 1, most_threads)
-        repeats = _power_of_two(length / vector / threads, 1, 4 // vector)
+        repeats = _power_of_two(length / vector / threads, 1, 4 // (vector * unit))
         return Side(run[::-1], vector, threads, repeats)
 
     across = side(loaded, _THREADS // side(stored, 8).threads)
     along = side(stored, _THREADS // across.threads)
-    others = [x for x in fusion.rows if x not in loaded + stored]
+    others = [x for x in fusion.rows if x not in loaded + stored + shared]
     rest = Side(others, 1, _THREADS // across.threads // along.threads)
-    return Tiling([rest, across, along], Side([], 1, 1))
+    return Tiling([rest, across, along, Side(shared, unit, 1)], Side([], 1, 1))
 
 
 def reduction(fusion: Fusion, length: int) -> Tiling:

@@ -83,7 +83,9 @@ def test_a_gpus_large_accesses_are_vectors(case):
 
 
 def swapped(x):
-    return x.swapaxes(1, 2) if isinstance(x, np.ndarray) else op.permute_dims(x, [0, 2, 1])
+    if isinstance(x, np.ndarray):
+        return x.swapaxes(1, 2)
+    return op.permute_dims(x, [0, 2, 1, *range(3, x.ty.ndim)])
 
 
 def with_last_columns_cleared(x):
@@ -94,7 +96,13 @@ def with_last_columns_cleared(x):
 
 @pytest.mark.parametrize(
     ("function", "shape"),
-    [(swapped, (4, 3, 32768)), (swapped, (4, 32768, 3)), (with_last_columns_cleared, (30001, 24))],
+    [
+        (swapped, (4, 3, 32768)),
+        (swapped, (2, 400, 312, 2)),
+        (swapped, (2, 200, 312, 4)),
+        (swapped, (4, 32768, 3)),
+        (with_last_columns_cleared, (30001, 24)),
+    ],
 )
 def test_a_gpus_vectors_span_short_axes_and_the_edge_of_a_mask(function, shape):
     arrays = normal("bfloat16", x=shape)
