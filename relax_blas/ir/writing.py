@@ -1,7 +1,7 @@
 """Overwrites some elements of a tensor, with TVM's `call_tir_inplace`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from .builder import ERROR_ATTRIBUTE, Builder
 from .gathering import INDEX_ERROR, Locate, checked_position
 from .queries import (
     as_index,
+    compute_dtype,
     dtype_of,
     is_empty,
     is_integer,
@@ -74,6 +75,13 @@ class Write:
     locate: Locate = lambda index, _: index
     wrap: bool = False
     route: tuple[Reindexing, ...] = ()
+    # The values are added to the target. Only those along this short axis may share a position.
+    adds_along: int | None = None
+
+    @property
+    def frame(self) -> list[Dimension]:
+        """A kernel's thread for each element of this takes all the values that may collide."""
+        return [1 if i == self.adds_along else n for i, n in enumerate(shape_of(self.values))]
 
 
 class _Inlined(NamedTuple):
@@ -115,6 +123,36 @@ def tensors_in(arguments: Any) -> list[relax.Expr]:
     return [arguments] if is_tensor(arguments) else []
 
 
+class _Store(NamedTuple):
+    inside: Any
+    element: Any
+    value: Any
+    position: list[Any]
+
+
+def _line(write: Write, index: list[Any]) -> list[list[Any]]:
+    """The indices of the values that a thread takes."""
+    if (axis := write.adds_along) is None:
+        return [index]
+    steps = range(shape_of(write.values)[axis])
+    return [[*index[:axis], as_index(step), *index[axis + 1 :]] for step in steps]
+
+
+def _summed(line: list[_Store], axis: int) -> Iterator[_Store]:
+    """The first store to a position adds all of its values, so that they are rounded once."""
+    for i, store in enumerate(line):
+        dtype = tir.dtype_of(store.element)
+        wide = "int32" if dtype == "bool" else compute_dtype(dtype)
+        total = store.element.astype(wide) + store.value.astype(wide)
+        collides = [tir.equal(x.position[axis], store.position[axis]) for x in line]
+        for later, is_same in zip(line[i + 1 :], collides[i + 1 :], strict=True):
+            total += tir.select(is_same, later.value.astype(wide), 0)
+        value = total.astype(dtype)
+        for is_same in collides[:i]:
+            value = tir.select(is_same, store.element, value)
+        yield store._replace(value=value)
+
+
 def write_in_place(
     builder: Builder,
     writes: Sequence[Write],
@@ -122,11 +160,11 @@ def write_in_place(
     after: Sequence[relax.Expr] = (),
     is_fresh: bool = False,
 ) -> list[relax.Expr]:
-    """One kernel for writes whose values have one shape. It returns the targets as they then are.
+    """One kernel for writes that have one frame. It returns the targets as they then are.
 
     TVM orders kernels only by what they read, so it takes the tensors `after`, and ignores them.
     """
-    targets, shape = [write.target for write in writes], shape_of(writes[0].values)
+    targets, shape = [write.target for write in writes], writes[0].frame
     if is_empty(shape):
         return targets
     read = [[inlined(x, definition) for x in (w.values, *w.indices)] for w in writes]
@@ -134,11 +172,16 @@ def write_in_place(
     def stores(index: Any, targets: Any, given: Any, bounds: Any, routes: Any, _after: Any) -> Any:
         for i, write in enumerate(writes):
             values, *indices = (make(x) for (_, make), x in zip(read[i], given[i], strict=True))
-            wanted = write.locate([x.astype("int64") for x in index], indices)
-            position, inside = checked_position(wanted, bounds[i], write.wrap)
-            for step, sizes in zip(write.route, routes[i], strict=True):
-                position = step.apply(position, sizes)
-            yield inside, targets[i](*position), values(*index)
+            line = []
+            for at in _line(write, [x.astype("int64") for x in index]):
+                wanted = write.locate(at, indices)
+                position, inside = checked_position(wanted, bounds[i], write.wrap)
+                stored = position
+                for step, sizes in zip(write.route, routes[i], strict=True):
+                    stored = step.apply(stored, sizes)
+                line.append(_Store(inside, targets[i](*stored), values(*at), position))
+            for store in line if write.adds_along is None else _summed(line, write.adds_along):
+                yield store.inside, store.element, store.value
 
     call = tir.call_scatter(
         builder.blocks,

@@ -308,8 +308,7 @@ def _by_shape(writes: Iterable[Write]) -> list[list[Write]]:
     """Groups writes that can share a kernel, whose parameters are limited to 4 KiB."""
     groups: list[list[Write]] = []
     for write in writes:
-        shape = shape_of(write.values)
-        alike = (g for g in groups if len(g) < 32 and same_shape(shape_of(g[0].values), shape))
+        alike = (g for g in groups if len(g) < 32 and same_shape(g[0].frame, write.frame))
         if (group := next(alike, None)) is None:
             groups.append(group := [])
         group.append(write)

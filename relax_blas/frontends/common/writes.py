@@ -10,9 +10,17 @@ import tvm_ffi
 from tvm import relax
 
 from ...ir.builder import Builder
-from ...ir.queries import as_index, op_name, shape_of
+from ...ir.queries import as_index, op_name, permutation, shape_of
 from ...ir.shapes import Dimension, same_shape
-from ...ir.writing import Definitions, Reindexing, Write, copy_of, reindexing_of, write_in_place
+from ...ir.writing import (
+    Definitions,
+    Reindexing,
+    Write,
+    copy_of,
+    permuted,
+    reindexing_of,
+    write_in_place,
+)
 from .slicing import replaced
 
 
@@ -44,7 +52,10 @@ class _Entry(NamedTuple):
 
 
 class WriteLog:
-    def __init__(self) -> None:
+    def __init__(self, is_used: bool = True) -> None:
+        """`is_used` says whether `in_place` will read the record."""
+        self._is_used = is_used
+
         self._entries: dict[relax.Expr, _Entry] = {}
         self.windows: dict[relax.Expr, Window] = {}
 
@@ -54,7 +65,18 @@ class WriteLog:
     def emit(self, builder: Builder, write: Write) -> relax.Expr:
         """A copy of the target, with the write applied."""
         copy = copy_of(builder, write.target)
+
         return self.note(write_in_place(builder, [replace(write, target=copy)])[0], write)
+
+    def emit_in_memory_order(self, builder: Builder, write: Write) -> relax.Expr:
+        """The same, but a permuted target is copied as it lies, which the record cannot say."""
+        is_free = not self._is_used and isinstance(write.target, relax.Var)
+        view: Any = builder.blocks.lookup_binding(write.target) if is_free else None
+        if op_name(view) != "permute_dims":
+            return self.emit(builder, write)
+        order = permutation(view)
+        stored = replace(write, target=view.args[0], route=(*write.route, permuted(order)))
+        return builder.permute(self.emit(builder, stored), order)
 
     def note(self, result: relax.Expr, write: Write) -> relax.Expr:
         self._entries[result] = _Entry(write, None)

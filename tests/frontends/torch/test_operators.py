@@ -247,3 +247,29 @@ def test_few_sums_into_a_large_tensor(target, axis, dtype):
     mod = imported(added, *given)
     assert "scatter_elements" not in mod.script()
     assert_same(compile_module(mod, target)(*given), added(x, ids, values), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.filterwarnings("error:relax_blas leaves")
+def test_searches_sums_and_writes_of_mixed_dtypes_and_layouts(target):
+    def function(x, edges, images, ids, a):
+        written = images.clone()
+        written[:, ids[:2]] = 3
+        return [
+            *(torch.bucketize(x, edges[:n], right=n % 2 == 1) for n in (0, 1, 4, 5, 7)),
+            torch.bucketize(ids, edges.bfloat16(), out_int32=True),
+            torch.bucketize(0.1, edges.half()),
+            written,
+            images.index_add(1, ids, images[:, :3], alpha=2),
+            images.bfloat16().index_add_(1, ids, images[:, :3].bfloat16()),
+            torch.addbmm(a[0, :, 0], a, a.mT, beta=3, alpha=2),
+        ]
+
+    x, edges = (
+        torch.tensor([NAN, -INF, INF, 0, 0.1, 1, 2.5]),
+        torch.tensor([-1, 0, 0.1, 1, 1, 2, 9]),
+    )
+    images = torch.randint(9, (2, 40, 30, 30)).float().to(memory_format=torch.channels_last)
+    args = x, edges, images, torch.tensor([5, 1, 5]), torch.randint(3, (3, 4, 40)).float()
+    fast = torch.compile(function, backend="relax_blas", fullgraph=True)
+    assert_same(fast(*(x.to(device_of(target)) for x in args)), function(*args), rtol=0, atol=0)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 from torch._decomp.decompositions import adaptive_avg_pool2d, grid_sampler_2d
-from torch._refs import bucketize
 
 from .fused_layers import encoder_layer, multi_head_attention
 from .recurrent import recurrent_decompositions
@@ -45,10 +44,13 @@ def _adaptive_avg_pool(x: torch.Tensor, counts: list[Any]) -> Any:
     return NotImplemented if is_ragged else adaptive_avg_pool2d(x, counts)
 
 
-def _bucketize(x: Any, edges: torch.Tensor, out_int32: bool = False, right: bool = False) -> Any:
-    """torch's own takes an index of rank 0 for a size, and without edges keeps the dtype of `x`."""
-    x = x if torch.is_tensor(x) else torch.full((), x, device=edges.device)
-    return bucketize(x[None], edges, right=right)[0].to(torch.int32 if out_int32 else torch.int64)
+def _bucketize(x: Any, edges: torch.Tensor, **options: bool) -> Any:
+    """Gives the lowering two tensors of one dtype, and a static number of edges."""
+    dtype, count = torch.result_type(x, edges), len(edges)
+    if torch.is_tensor(x) and x.dtype == edges.dtype and isinstance(edges.shape[0], int):
+        return NotImplemented
+    x = x.to(dtype) if torch.is_tensor(x) else torch.full((), x, dtype=dtype, device=edges.device)
+    return torch.bucketize(x, edges.to(dtype).reshape(count), **options)
 
 
 @cache  # Gathering them takes longer than compiling a small graph.
@@ -56,9 +58,9 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
     table.update(get_decompositions(_ALSO_DECOMPOSED))
     table[aten.grid_sampler_2d.default] = _grid_sample
-    table[aten.bucketize.Tensor] = table[aten.bucketize.Scalar] = _bucketize
     table[aten._native_multi_head_attention.default] = multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = encoder_layer
     table = {op: rule for op, rule in table.items() if str(op) not in LOWERINGS}
     table[aten._adaptive_avg_pool2d.default] = _adaptive_avg_pool
+    table[aten.bucketize.Tensor] = table[aten.bucketize.Scalar] = _bucketize
     return table | resizing_decompositions() | recurrent_decompositions()

@@ -91,7 +91,7 @@ def _index_put(
     # torch lets the values have further axes of size one in front.
     values = site.reshape(values, shape_of(values)[max(values.ty.ndim - len(shape), 0) :])
     write = Write(x, site.broadcast(values, shape), site.shape, tensors, locate, wrap=True)
-    return site.writes.emit(site, write)
+    return site.writes.emit_in_memory_order(site, write)
 
 
 @lowers("masked_scatter")
@@ -119,7 +119,7 @@ def _masked_scatter(site: Site, x: relax.Expr, mask: relax.Expr, source: relax.E
     return site.reshape(site.emit(relax.op.where(mask, values, x)), site.shape)
 
 
-def scattered(
+def _scattered(
     site: Site, x: relax.Expr, values: relax.Expr, ids: relax.Expr, locate: Locate
 ) -> relax.Expr:
     x, values = _at_least_1d(site, x), _at_least_1d(site, values)
@@ -129,7 +129,7 @@ def scattered(
 
 @lowers("index_copy")
 def _index_copy(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: Any) -> relax.Expr:
-    return scattered(site, x, values, ids, lambda i, ids: replaced(i, axis, ids[0](i[axis])))
+    return _scattered(site, x, values, ids, lambda i, ids: replaced(i, axis, ids[0](i[axis])))
 
 
 @lowers("scatter.src", "scatter.value")
@@ -141,4 +141,4 @@ def _scatter(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: Any)
     elif values.ty.ndim:
         values = site.reshape(window(site, values, 0, 0, 1, 1), [])
     values = site.broadcast(values, shape_of(ids))
-    return scattered(site, x, values, ids, lambda i, ids: replaced(i, axis, ids[0](*i)))
+    return _scattered(site, x, values, ids, lambda i, ids: replaced(i, axis, ids[0](*i)))

@@ -9,8 +9,8 @@ from tvm import relax
 
 from .... import ops
 from ....descriptions.dtypes import E8M0
-from ....ir.queries import dtype_of, shape_of
-from ....ir.shapes import is_single
+from ....ir.queries import dtype_of, is_float, shape_of
+from ....ir.shapes import is_single, is_static
 from ...errors import ModelError
 from .registry import LOWERINGS, Site, lowers
 
@@ -58,7 +58,14 @@ def _addmm(site: Site, addend: Any, a: Any, b: Any, beta: float, alpha: float) -
 
 @lowers("addbmm")
 def _sum_of_products(site: Site, addend: Any, a: Any, b: Any, *factors: float) -> relax.Expr:
+    """One matmul along all the batch's depths, unless the products are less to store than that."""
     (batch, rows, depth), columns = shape_of(a), shape_of(b)[-1]
+    (beta, alpha), sizes = factors, [batch, rows, depth, columns]
+    if is_static(sizes) and is_float(site.dtype) and alpha != 0:
+        if 0 < 2 * batch * rows * columns < batch * depth * (rows + columns):
+            total = site.scale(site.emit(relax.op.sum(site.matmul(a, b), 0)), alpha)
+            return site.emit(total + site.scale(site.upcast(addend), beta)) if beta != 0 else total
+
     a = site.reshape(site.permute(a, [1, 0, 2]), [rows, batch * depth])
     return _addmm(site, addend, a, site.reshape(b, [batch * depth, columns]), *factors)
 

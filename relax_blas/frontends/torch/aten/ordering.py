@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,21 +11,22 @@ from torch import fx
 from tvm import relax
 from tvm.relax import op
 
+from .... import tir
 from ....ir.gathering import gather, valid_indices
 from ....ir.queries import compute_dtype, dtype_of, is_empty, is_float, op_name, shape_of
 from ....ir.shapes import Dimension, is_static
+from ....ir.writing import Write
 from ....ops.experts import histogram
 from ....tir import read_broadcast
 from ...common.slicing import replaced, window
 from ...errors import ModelError
-from .indexing import scattered
 from .registry import Site, lowers
 
 aten = torch.ops.aten
 # On a GPU these kernels compare each element with a whole axis, which pays only up to here.
 _MOST_COMPARISONS, _LONGEST_ROW = 1 << 27, 2048
 # So few updates along an axis, of a tensor so large, are compared only with one another.
-_FEW_UPDATES, _LARGE = 32, 1 << 16
+_FEW_UPDATES, _LARGE = 16, 1 << 16
 
 
 def _is_sparse(shape: Sequence[Dimension], axis: int, updates: Dimension) -> bool:
@@ -100,6 +102,24 @@ def _sort(site: Site, x: relax.Expr, axis: int, descending: bool) -> Any:
 lowers("sort.stable")(lambda site, x, _stable, *rest: _sort(site, x, *rest))
 
 
+@lowers("bucketize.Tensor")
+def _bucketize(site: Site, x: Any, edges: relax.Expr, _int32: bool, right: bool) -> relax.Expr:
+    """A binary search, with a stage for each step. A NaN comes after every edge."""
+    if not isinstance(count := shape_of(edges)[0], int):
+        raise ModelError("the number of boundaries must be static")
+    x, edges = site.upcast(x), site.upcast(edges)
+
+    def advance(step: int, index: list[Any], passed: Any, x: Any, edges: Any) -> Any:
+        further = tir.minimum(passed(*index) + step, count)
+        edge, value = edges(further - 1), x(*index)
+        return tir.select(edge > value if right else edge >= value, passed(*index), further)
+
+    passed = site.broadcast(relax.const(0, "int32"), site.shape)
+    for bit in reversed(range(0 if is_empty(site.shape) else count.bit_length())):
+        passed = site.compute("bucketize", site.shape, partial(advance, 1 << bit), passed, x, edges)
+    return passed
+
+
 @lowers("histc")
 def _histogram(site: Site, x: relax.Expr, bins: int, low: float, high: float) -> relax.Expr:
     if not low < high:
@@ -123,7 +143,8 @@ def _scatter_add(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: 
 def _index_add(site: Site, x: Any, axis: int, ids: Any, values: Any, alpha: float) -> relax.Expr:
     shape = shape_of(values) or [1]
     ids = site.reshape(ids, replaced([1] * len(shape), axis, shape[axis]))
-    return _added(site, x, axis, ids, site.reshape(site.scale(site.upcast(values), alpha), shape))
+    scaled = values if alpha == 1 else site.scale(site.upcast(values), alpha)
+    return _added(site, x, axis, ids, site.reshape(scaled, shape))
 
 
 def _added(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> relax.Expr:
@@ -131,27 +152,16 @@ def _added(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.
     if is_empty(shape_of(ids)) or is_empty(shape_of(values)):
         return x
     dtype = "int32" if site.dtype == "bool" else compute_dtype(site.dtype)
-    x, values = site.reshape(x, shape_of(x) or [1]), site.cast(values, dtype)
+    x = site.reshape(x, shape_of(x) or [1])
     if _is_sparse(shape_of(x), axis, shape_of(ids)[axis]):
-        return _added_sparsely(site, x, axis % x.ty.ndim, ids, values)
+
+        def locate(index: list[Any], given: list[Any]) -> list[Any]:
+            return replaced(index, axis, read_broadcast(given[0], index))
+
+        write = Write(x, values, shape_of(x), [ids], locate, adds_along=axis % x.ty.ndim)
+        return site.writes.emit(site, write)
+
     ids = site.broadcast(ids, shape_of(values))
     ids = valid_indices(site, ids, [shape_of(x)[axis]], wrap=False)
-    sums = op.scatter_elements(site.cast(x, dtype), ids, values, axis, "add")
+    sums = op.scatter_elements(site.cast(x, dtype), ids, site.cast(values, dtype), axis, "add")
     return site.reshape(site.emit(sums), site.shape)
-
-
-def _added_sparsely(
-    site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr
-) -> relax.Expr:
-    """Each update writes the whole sum for its place, so those that collide write the same bits."""
-
-    def locate(index: list[Any], given: list[Any]) -> list[Any]:
-        return replaced(index, axis, read_broadcast(given[0], index))
-
-    before = site.cast(
-        gather(site, x, [ids], shape_of(values), locate, wrap=False), dtype_of(values)
-    )
-    collides = op.equal(op.expand_dims(ids, axis), op.expand_dims(ids, axis + 1))
-    terms = op.where(collides, op.expand_dims(values, axis), site.tensor(0, dtype_of(values)))
-    sums = site.emit(before + op.sum(terms, axis + 1))
-    return scattered(site, x, site.cast(sums, site.dtype), ids, locate)

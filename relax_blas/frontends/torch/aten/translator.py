@@ -105,7 +105,6 @@ class Translator:
         """Each symbolic size in `names` gets a name or a value. `main` is added to `earlier`."""
         self._module = module
         self._blocks = relax.BlockBuilder(earlier)
-        self._writes = WriteLog()
         self._builder = Builder(self._blocks)
         self._sizes = Sizes(names or {})
         self._inputs: dict[fx.Node, Sequence[int]] = {}
@@ -143,6 +142,8 @@ class Translator:
         `views` may then share.
         """
         updates = updates or {}
+        self._writes = WriteLog(is_used=bool(updates))
+
         nodes = self._live_nodes([*outputs, *updates.values()])
         parameters = self._parameters()
         with self._blocks.function("main", parameters), closed_on_error(self._blocks):
