@@ -411,3 +411,18 @@ def test_a_window_as_large_as_its_image_is_a_matmul_on_a_gpu(target, order):
     y = np.tensordot(*exactly(arrays).values(), ([1, 2, 3], [1, 2, 3]))[..., None, None]
     on_cpu = target.kind.name == "llvm"
     assert_near(run(as_a_gpu_expands(mod) if on_cpu else mod, target, arrays), {"y": y}, 2)
+
+
+@pytest.mark.parametrize(("filters", "addend"), [(1, (1, 1, 1)), (7, (2, 7, 9, 7))])
+def test_a_convolution_stays_offloaded_where_its_epilogue_cannot_be_widened(filters, addend):
+    arrays = normal("float16", x=(2, 13, 9, 7), w=(filters, 13, 3, 3), addend=addend)
+
+    def build(x, w, addend):
+        wide = op.nn.conv2d(op.astype(x, "float32"), op.astype(w, "float32"), padding=1)
+        y = op.astype(wide + op.astype(addend, "float32"), "float16")
+        return {
+            "y": half_convolution(op.repeat(y, 16, 1), op.ones([8, 16 * filters, 3, 3], "float16"))
+        }
+
+    report = relax_blas.explain(function_of(build, arrays), cuda_target())
+    assert [x.backend for x in report.operations if x.kind == "conv"] == ["cudnn", "cudnn"]

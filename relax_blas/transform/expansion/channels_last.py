@@ -9,7 +9,7 @@ from tvm import relax
 from ...descriptions.dtypes import HALF
 from ...ir.convolution import CONVOLUTIONS, convolved, logical_axes
 from ...ir.queries import dtype_of, is_empty, op_name, shape_of
-from ...ir.shapes import inverse_order, is_static, same_size
+from ...ir.shapes import inverse_order, is_static, same_shape, same_size
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
 from .convolution import ALIGNMENT, operands_before_upcast
@@ -53,9 +53,13 @@ def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None
     if not is_transposed and is_static(shape_of(weight)):
         if groups > 1:
             x, weight, groups = _with_fast_groups(rewrite, x, weight, groups)
-        # A float32 result is rounded in the epilogue, which only a permute's sinking widens.
-        elif dtype_of(x) in HALF and (dtype_of(call) in HALF or stored[2] != sorted(stored[2])):
+        elif dtype_of(x) in HALF:
+            # Only the sinking of a permute moves a slice, and one channel would broadcast.
+            may_sink = stored[2] != sorted(stored[2]) and _is_rounded_next(rewrite, orders[2][1])
+
             x, weight = _with_aligned_channels(rewrite, x, weight)
+            if filters != 1 and (dtype_of(call) in HALF or may_sink):
+                weight = zero_padded(rewrite, weight, 0)
     operands = (
         rewrite.cast(_moved(rewrite, operand, inverse_order(order)), dtype_of(given))
         for operand, order, given in zip((x, weight), stored, call.args, strict=False)
@@ -71,7 +75,21 @@ def _with_aligned_channels(
     """cuDNN has kernels of its own for the few channels of a stem."""
     if same_size(shape_of(x)[-1], shape_of(weight)[-1]) and shape_of(weight)[-1] > ALIGNMENT // 2:
         x, weight = zero_padded(rewrite, x, -1), zero_padded(rewrite, weight, -1)
-    return x, zero_padded(rewrite, weight, 0)
+    return x, weight
+
+
+def _is_rounded_next(rewrite: Rewrite, channel_axis: int) -> bool:
+    """Whether at most a bias comes before the cast, without which cuDNN would decline."""
+    var = rewrite.var
+    if op_name(add := rewrite.graph.consumer(var)) == "add" and is_real(*add.args):
+        bias = [size if axis == channel_axis else 1 for axis, size in enumerate(shape_of(var))]
+        if not any(
+            same_shape([*[1] * (len(bias) - x.ty.ndim), *shape_of(x)], bias) for x in add.args
+        ):
+            return False
+        var = rewrite.graph.sole_user(var)
+    cast = rewrite.graph.consumer(var)
+    return op_name(cast) == "astype" and dtype_of(cast) in HALF
 
 
 def _with_fast_groups(
