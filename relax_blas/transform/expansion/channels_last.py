@@ -60,8 +60,9 @@ def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None
             x, weight = _with_aligned_channels(rewrite, x, weight)
             if filters != 1 and (dtype_of(call) in HALF or may_sink):
                 weight = zero_padded(rewrite, weight, 0)
+    # An upcast comes first, so that cuDNN can take it in float32 if no rounding can be fused.
     operands = (
-        rewrite.cast(_moved(rewrite, operand, inverse_order(order)), dtype_of(given))
+        _moved(rewrite, rewrite.cast(operand, dtype_of(given)), inverse_order(order))
         for operand, order, given in zip((x, weight), stored, call.args, strict=False)
     )
     result = rewrite.emit(convolved(call, *operands, padding=padding, groups=groups))
@@ -79,7 +80,7 @@ def _with_aligned_channels(
 
 
 def _is_rounded_next(rewrite: Rewrite, channel_axis: int) -> bool:
-    """Whether at most a bias comes before the cast, without which cuDNN would decline."""
+    """Whether at most a bias comes before the cast, which cuDNN must fuse."""
     var = rewrite.var
     if op_name(add := rewrite.graph.consumer(var)) == "add" and is_real(*add.args):
         bias = [size if axis == channel_axis else 1 for axis, size in enumerate(shape_of(var))]
