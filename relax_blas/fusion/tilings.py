@@ -172,7 +172,9 @@ def _along_rows(fusion: Fusion, rows: int, length: int) -> Tiling:
         if length * min(vector, 2) <= _MOST_HELD:
             vector, threads = min(vector, 1 << (_MOST_HELD // length).bit_length() - 1), 1
         elif length * vector <= _MOST_HELD * needed:
-            threads = needed
+            # So many threads would spend longer on exchanging their totals than on their elements.
+            is_crowded = vector == 8 and needed >= max(16, 2 * threads)
+            vector, threads = (4, needed // 2) if is_crowded else (vector, needed)
     abreast = _THREADS if threads == 1 else max(8, 2 * _THREADS // threads)
     columns = _columns(fusion, 1, threads, vector)
     return Tiling(
