@@ -195,7 +195,6 @@ class _Threads:
     def _load(self, node: Node) -> _Registers:
         staging = self._staging(node.attribute, *node.args)
         values = staging.values
-
         if node.args[1] is not TRUE:
             with self._each(values.axes):
                 values.set(tir.const(0))

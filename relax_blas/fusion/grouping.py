@@ -22,7 +22,6 @@ from .splitting import split_columns
 _SMALL = 1 << 15
 # Above this many, a kernel's accesses to memory cost more than a second launch.
 _LARGE = 1 << 20
-
 # The most instructions to repeat for an element that is broadcast, or that has several readers.
 _BROADCAST_COST, _SHARED_COST = 8, 40
 # These bound the registers, the parameters and the compiler's time.

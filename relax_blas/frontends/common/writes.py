@@ -55,7 +55,6 @@ class WriteLog:
     def __init__(self, is_used: bool = True) -> None:
         """`is_used` says whether `in_place` will read the record."""
         self._is_used = is_used
-
         self._entries: dict[relax.Expr, _Entry] = {}
         self.windows: dict[relax.Expr, Window] = {}
 
@@ -65,7 +64,6 @@ class WriteLog:
     def emit(self, builder: Builder, write: Write) -> relax.Expr:
         """A copy of the target, with the write applied."""
         copy = copy_of(builder, write.target)
-
         return self.note(write_in_place(builder, [replace(write, target=copy)])[0], write)
 
     def emit_in_memory_order(self, builder: Builder, write: Write) -> relax.Expr:

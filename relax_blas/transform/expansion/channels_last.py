@@ -9,11 +9,11 @@ from tvm import relax
 from ...descriptions.dtypes import HALF
 from ...ir.convolution import CONVOLUTIONS, convolved, logical_axes
 from ...ir.queries import dtype_of, is_empty, op_name, shape_of
-from ...ir.shapes import inverse_order, is_static, same_shape, same_size
+from ...ir.shapes import inverse_order, is_static
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
 from .convolution import ALIGNMENT, operands_before_upcast
-from .ragged_channels import narrowed, zero_padded
+from .ragged_channels import narrowed, widened, zero_padded
 from .table import EXPANSIONS
 
 _MOST_COPIES = 4
@@ -54,12 +54,7 @@ def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None
         if groups > 1:
             x, weight, groups = _with_fast_groups(rewrite, x, weight, groups)
         elif dtype_of(x) in HALF:
-            # Only the sinking of a permute moves a slice, and one channel would broadcast.
-            may_sink = stored[2] != sorted(stored[2]) and _is_rounded_next(rewrite, orders[2][1])
-
-            x, weight = _with_aligned_channels(rewrite, x, weight)
-            if filters != 1 and (dtype_of(call) in HALF or may_sink):
-                weight = zero_padded(rewrite, weight, 0)
+            x, weight = widened(rewrite, call, x, weight, orders[2][1])
     # An upcast comes first, so that cuDNN can take it in float32 if no rounding can be fused.
     operands = (
         _moved(rewrite, rewrite.cast(operand, dtype_of(given)), inverse_order(order))
@@ -68,29 +63,6 @@ def _with_channels_last(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None
     result = rewrite.emit(convolved(call, *operands, padding=padding, groups=groups))
     result = narrowed(rewrite, _moved(rewrite, result, stored[2]), filters)
     return _moved(rewrite, result, inverse_order(stored[2]))
-
-
-def _with_aligned_channels(
-    rewrite: Rewrite, x: relax.Expr, weight: relax.Expr
-) -> tuple[relax.Expr, relax.Expr]:
-    """cuDNN has kernels of its own for the few channels of a stem."""
-    if same_size(shape_of(x)[-1], shape_of(weight)[-1]) and shape_of(weight)[-1] > ALIGNMENT // 2:
-        x, weight = zero_padded(rewrite, x, -1), zero_padded(rewrite, weight, -1)
-    return x, weight
-
-
-def _is_rounded_next(rewrite: Rewrite, channel_axis: int) -> bool:
-    """Whether at most a bias comes before the cast, which cuDNN must fuse."""
-    var = rewrite.var
-    if op_name(add := rewrite.graph.consumer(var)) == "add" and is_real(*add.args):
-        bias = [size if axis == channel_axis else 1 for axis, size in enumerate(shape_of(var))]
-        if not any(
-            same_shape([*[1] * (len(bias) - x.ty.ndim), *shape_of(x)], bias) for x in add.args
-        ):
-            return False
-        var = rewrite.graph.sole_user(var)
-    cast = rewrite.graph.consumer(var)
-    return op_name(cast) == "astype" and dtype_of(cast) in HALF
 
 
 def _with_fast_groups(

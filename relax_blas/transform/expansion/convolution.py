@@ -135,7 +135,6 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     image = [shape_of(x)[attrs.data_layout.index(name)] for name in spatial]
     is_whole = rewrite.target.kind.name == "cuda" and same_shape(window, image)
     strides = window if is_whole else list(attrs.strides)
-
     is_tiled = not any(attrs.padding) and all(
         isinstance(size, int) and (size == 1 or (size == stride and dilation == 1))
         for size, stride, dilation in zip(window, strides, attrs.dilation, strict=True)
@@ -157,7 +156,6 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     is_plain = pointwise or (is_tiled and is_whole)
     if is_on_gpu and is_moved_last and is_wide and len(window) > 1 and not is_plain:
         return None  # cuDNN reads such windows in place.
-
     inner = sizes["I"] * math.prod(window)
     is_ragged = not is_tiled or (isinstance(inner, int) and inner % ALIGNMENT)
     if is_on_gpu and not is_wide and not pointwise and is_ragged:
@@ -169,7 +167,6 @@ def _convolution(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     # K is laid out in the weight's own order, so that the weight is not copied.
     order = inverse_order(_stored(rewrite, weight)[1])
     summed = "".join(attrs.kernel_layout[axis] for axis in order).replace("O", "")
-
     weight = _arranged(rewrite, weight, attrs.kernel_layout, "O" + summed)
     weight = rewrite.reshape(weight, [features, inner])
     is_stored_first = pointwise and _is_stored_as(rewrite, x, attrs.data_layout, first)

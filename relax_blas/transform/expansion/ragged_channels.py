@@ -24,6 +24,34 @@ def zero_padded(rewrite: Rewrite, x: relax.Expr, axis: int) -> relax.Expr:
     return rewrite.emit(relax.op.nn.pad(x, widths)) if any(widths) else x
 
 
+def widened(
+    rewrite: Rewrite, call: relax.Call, x: relax.Expr, weight: relax.Expr, channel_axis: int
+) -> tuple[relax.Expr, relax.Expr]:
+    """The operands of `call`, whose channels are last. Its result has them at `channel_axis`."""
+    filters, *_, channels = shape_of(weight)
+    # cuDNN has kernels of its own for the few channels of a stem.
+    if same_size(shape_of(x)[-1], channels) and channels > ALIGNMENT // 2:
+        x, weight = zero_padded(rewrite, x, -1), zero_padded(rewrite, weight, -1)
+    # cuDNN must fuse the rounding. The slice sinks past that only behind a permute, and only if
+    # it cannot be broadcast.
+    is_permuted = channel_axis != call.ty.ndim - 1
+    may_sink = is_permuted and filters > 1 and _is_rounded_next(rewrite, channel_axis)
+    return x, zero_padded(rewrite, weight, 0) if dtype_of(call) in HALF or may_sink else weight
+
+
+def _is_rounded_next(rewrite: Rewrite, channel_axis: int) -> bool:
+    """Whether at most a bias lies between the convolution and a cast to half precision."""
+    var = rewrite.var
+    if op_name(add := rewrite.graph.consumer(var)) == "add" and is_real(*add.args):
+        bias = [size if axis == channel_axis else 1 for axis, size in enumerate(shape_of(var))]
+        shapes = ([*[1] * (len(bias) - x.ty.ndim), *shape_of(x)] for x in add.args)
+        if not any(same_shape(shape, bias) for shape in shapes):
+            return False
+        var = rewrite.graph.sole_user(var)
+    cast = rewrite.graph.consumer(var)
+    return op_name(cast) == "astype" and dtype_of(cast) in HALF
+
+
 def narrowed(rewrite: Rewrite, x: relax.Expr, channels: Dimension) -> relax.Expr:
     if same_size(shape_of(x)[-1], channels):
         return x

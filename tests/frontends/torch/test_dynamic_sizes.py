@@ -78,3 +78,12 @@ def test_a_strided_write_to_a_cache_of_fixed_size(target):
     for length in (2, 9):
         y = torch.randn(2, 3, length, 4)
         torch.testing.assert_close(main(cache, y), strided_write(cache.clone(), y))
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.filterwarnings("error:relax_blas leaves")
+def test_bucketize_is_compiled_for_each_number_of_boundaries():
+    fast = torch.compile(torch.bucketize, backend="relax_blas", dynamic=True, fullgraph=True)
+    for length, count in (5, 3), (9, 6):
+        x, edges = torch.randn(length), torch.randn(count).sort().values
+        assert torch.equal(fast(x, edges), torch.bucketize(x, edges))

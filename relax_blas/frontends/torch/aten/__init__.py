@@ -17,8 +17,10 @@ from . import (
     normalization,
     ordering,
     paged_attention,
+    pooling,
     quantized,
     reduction,
+    scatter_add,
 )
 from .decompositions import decompositions
 from .translator import Translator, memory_order, to_numpy
@@ -38,7 +40,9 @@ __all__ = [
     "normalization",
     "ordering",
     "paged_attention",
+    "pooling",
     "quantized",
     "reduction",
+    "scatter_add",
     "to_numpy",
 ]

@@ -65,7 +65,6 @@ def _sum_of_products(site: Site, addend: Any, a: Any, b: Any, *factors: float) -
         if 0 < 2 * batch * rows * columns < batch * depth * (rows + columns):
             total = site.scale(site.emit(relax.op.sum(site.matmul(a, b), 0)), alpha)
             return site.emit(total + site.scale(site.upcast(addend), beta)) if beta != 0 else total
-
     a = site.reshape(site.permute(a, [1, 0, 2]), [rows, batch * depth])
     return _addmm(site, addend, a, site.reshape(b, [batch * depth, columns]), *factors)
 

@@ -1,7 +1,6 @@
-"""Sorting, counting, and sums at positions held in a tensor."""
+"""Sorting, searching and counting, and which large operators are better left to torch."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,27 +11,17 @@ from tvm import relax
 from tvm.relax import op
 
 from .... import tir
-from ....ir.gathering import gather, valid_indices
-from ....ir.queries import compute_dtype, dtype_of, is_empty, is_float, op_name, shape_of
-from ....ir.shapes import Dimension, is_static
-from ....ir.writing import Write
+from ....ir.gathering import gather
+from ....ir.queries import dtype_of, is_empty, is_float, op_name, shape_of
 from ....ops.experts import histogram
-from ....tir import read_broadcast
 from ...common.slicing import replaced, window
 from ...errors import ModelError
 from .registry import Site, lowers
+from .scatter_add import is_sparse
 
 aten = torch.ops.aten
 # On a GPU these kernels compare each element with a whole axis, which pays only up to here.
 _MOST_COMPARISONS, _LONGEST_ROW = 1 << 27, 2048
-# So few updates along an axis, of a tensor so large, are compared only with one another.
-_FEW_UPDATES, _LARGE = 16, 1 << 16
-
-
-def _is_sparse(shape: Sequence[Dimension], axis: int, updates: Dimension) -> bool:
-    if not is_static([*shape, updates]):
-        return False
-    return updates <= min(_FEW_UPDATES, shape[axis] // 2) and math.prod(shape) >= _LARGE
 
 
 def is_faster_in_torch(node: fx.Node) -> bool:
@@ -49,9 +38,8 @@ def is_faster_in_torch(node: fx.Node) -> bool:
         return math.prod(sizes(node.args[0])) * sizes(node)[0] > _MOST_COMPARISONS
     if node.target in (aten.scatter_add.default, aten.index_add.default):
         axis, updates = node.args[1], sizes(node.args[3])[node.args[1]]
-        is_sparse = _is_sparse([*node.meta["val"].shape] or [1], axis, updates)
-        return not is_sparse and math.prod(sizes(node)) * updates > _MOST_COMPARISONS
-
+        is_dense = not is_sparse([*node.meta["val"].shape] or [1], axis, updates)
+        return is_dense and math.prod(sizes(node)) * updates > _MOST_COMPARISONS
     return False
 
 
@@ -129,39 +117,3 @@ def _histogram(site: Site, x: relax.Expr, bins: int, low: float, high: float) ->
     x = site.reshape(x, [math.prod(shape_of(x))])
     x = site.upcast(x) if is_float(dtype_of(x)) else site.cast(x, "int64")
     return site.emit(histogram(x, bins, low, high))
-
-
-@lowers("scatter_add")
-def _scatter_add(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> Any:
-    ids, values = (site.reshape(y, shape_of(y) or [1]) for y in (ids, values))
-    for each, size in enumerate([] if is_empty(shape_of(ids)) else shape_of(ids)):
-        values = window(site, values, each, 0, size, 1)
-    return _added(site, x, axis, ids, values)
-
-
-@lowers("index_add")
-def _index_add(site: Site, x: Any, axis: int, ids: Any, values: Any, alpha: float) -> relax.Expr:
-    shape = shape_of(values) or [1]
-    ids = site.reshape(ids, replaced([1] * len(shape), axis, shape[axis]))
-    scaled = values if alpha == 1 else site.scale(site.upcast(values), alpha)
-    return _added(site, x, axis, ids, site.reshape(scaled, shape))
-
-
-def _added(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.Expr) -> relax.Expr:
-    """`ids` broadcasts to `values`."""
-    if is_empty(shape_of(ids)) or is_empty(shape_of(values)):
-        return x
-    dtype = "int32" if site.dtype == "bool" else compute_dtype(site.dtype)
-    x = site.reshape(x, shape_of(x) or [1])
-    if _is_sparse(shape_of(x), axis, shape_of(ids)[axis]):
-
-        def locate(index: list[Any], given: list[Any]) -> list[Any]:
-            return replaced(index, axis, read_broadcast(given[0], index))
-
-        write = Write(x, values, shape_of(x), [ids], locate, adds_along=axis % x.ty.ndim)
-        return site.writes.emit(site, write)
-
-    ids = site.broadcast(ids, shape_of(values))
-    ids = valid_indices(site, ids, [shape_of(x)[axis]], wrap=False)
-    sums = op.scatter_elements(site.cast(x, dtype), ids, site.cast(values, dtype), axis, "add")
-    return site.reshape(site.emit(sums), site.shape)

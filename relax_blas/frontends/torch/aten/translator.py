@@ -143,7 +143,6 @@ class Translator:
         """
         updates = updates or {}
         self._writes = WriteLog(is_used=bool(updates))
-
         nodes = self._live_nodes([*outputs, *updates.values()])
         parameters = self._parameters()
         with self._blocks.function("main", parameters), closed_on_error(self._blocks):
