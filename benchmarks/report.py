@@ -224,8 +224,6 @@ def _sweep(suite: str, rows: list[dict]) -> str:
     header = ["Program, µs", "Size", *peers, "Untuned"]
     header += ["Cold first call in s, ours / torch.compile"] * has_cold
     verdict = sweep_verdict([row for row in rows if not lacking(suite, row)])
-    if earlier := sorted({name for row in rows for name in row.get("earlier", ())}):
-        verdict += f" Some times of {', '.join(earlier)} are from an earlier run."
     return f"{_table(header, map(cells, rows))}\n\n{verdict}"
 
 
@@ -333,6 +331,8 @@ def tables(results: dict) -> str:
         layout = _LAYOUTS.get(name, other)
         seed = f" The seed is {suite['seed']}." if "seed" in suite else ""
         sections.append(f"## {name}\n\n{suite['machine']}.{seed}\n\n{layout(rows)}")
+        if earlier := sorted({peer for row in rows for peer in row.get("earlier", ())}):
+            sections.append(f"Some times of {', '.join(earlier)} are from an earlier run.")
         if missing := missing_from(name, rows):
             listed = "; ".join(map(label, missing))
             if name in SWEEPS:

@@ -42,6 +42,7 @@ import sweep
 import transformers_suite
 from relax_blas.backends import BACKENDS
 from suites import PROGRAM_SUITES, SUITES, SWEEPS, label, label_of_row, missing_from
+from workloads import OURS
 
 _OTHERS = {
     "generation": serving.generation_rows,
@@ -73,9 +74,13 @@ _SWEEPS, _SWEEP_PATIENCE = [*SWEEPS, "draw"], 300
 
 
 def _with_earlier(row: dict, measured: list[dict], left_out: list[str]) -> dict:
-    """A peer that is left out of a sweep keeps the times that it had."""
+    """A peer that is left out keeps the times that it had."""
     same = next((each for each in measured if label_of_row(each) == label_of_row(row)), {})
-    if not (kept := [name for name in same.get("microseconds", ()) if name in left_out]):
+    if not (
+        kept := [
+            name for name in same.get("microseconds", ()) if name in left_out and name not in OURS
+        ]
+    ):
         return row
     facts = [fact for fact in ("microseconds", "cold_seconds") if fact in row and fact in same]
     joined = {fact: row[fact] | {name: same[fact][name] for name in kept} for fact in facts}
@@ -108,10 +113,7 @@ def _sweep_rows(
         settings = replace(settings, instead_of=drawn.instead_of)
     else:
         wanted = _selected(suite, measured, options)
-    for row in sweep.rows(wanted, settings):
-        if isinstance(row, dict):
-            row = _with_earlier(row, measured, options.without)
-        yield row
+    return sweep.rows(wanted, settings)
 
 
 def _rows(
@@ -220,6 +222,8 @@ def main(arguments: list[str] | None = None) -> None:
                 failed += 1
                 print(f"FAILED {row}", file=sys.stderr, flush=True)
                 continue
+            if suite in (*PROGRAM_SUITES, "draw"):
+                row = _with_earlier(row, measured, options.without)
             if suite in _SWEEPS:
                 new[label_of_row(row)] = row
                 print(report.sweep_line(row), flush=True)
