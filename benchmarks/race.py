@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from contestant import Contestant, check
+from layers import ROWS
 from programs import Program
 from remote import Failure, Remote
 from timing import take_turns
@@ -41,7 +42,7 @@ def _measure(program: Program, remotes: dict[str, Remote]) -> dict:
         for fact, value in remote("facts", name).items():
             row.setdefault(fact, {})[name] = value
     row["moved_bytes"] = row["moved_bytes"]["untuned"]
-    if program.kind == "rows":
+    if program in ROWS:
         row["bytes_per_microsecond"] = round(remotes["untuned"]("bandwidth"))
     return row
 
