@@ -15,7 +15,7 @@ from relax_blas.host.devices import best_target
 from support.cases.int8 import INT8_CASES
 from support.functions import function_of, run
 from support.graphs import Graph, as_list
-from support.platforms import cuda_target, with_tactic
+from support.platforms import cuda_target, gemms_in, with_tactic
 from support.values import E4M3, E5M2
 
 BF16 = "bfloat16"
@@ -225,3 +225,13 @@ def test_hopper_takes_an_int8_gemms_whole_epilogue(name):
     report = relax_blas.explain(graph.module(as_list(INT8_CASES[name].build(graph))), cuda_target())
     assert {(each.backend, each.note) for each in report.entries} == {("cutlass", None)}
     assert [each.kind for each in report.operations].count("gemm") == 1
+
+
+@needs_nvcc
+@pytest.mark.parametrize(("length", "elements"), [(128, 16), (512, 32), (4096, 64)])
+def test_short_rows_are_quantized_by_enough_threads_to_read_whole_lines(length, elements):
+    x = np.empty((2**24 // length, length), BF16)
+    mod = function_of(lambda x: dict(zip("cs", ops.quantize(x), strict=True)), {"x": x})
+    (rows,) = gemms_in(relax_blas.Partition(cuda_target(), ["cutlass"])(mod))
+    tactics = BACKENDS["cutlass"].implementations["rows"].tactics(rows, "sm_90", len(x), 1, 132)
+    assert tactics[0] == f"{elements} packed per thread"

@@ -98,7 +98,9 @@ class RowsGenerator(Generator[Rows]):
 
         if _is_plain_quantization(rows):
             fitting = (x for x, count in _PACKED_TACTICS.items() if _holds_packed(rows, count))
-            return sorted(fitting, key=lambda x: abs(_PACKED_TACTICS[x] - (64 if is_busy else 16)))
+            # With few threads on each row, a warp's load would touch many cache lines.
+            packed = min(64, rows.length.factor // 16) if is_busy else 16
+            return sorted(fitting, key=lambda x: abs(_PACKED_TACTICS[x] - packed))
 
         def cost(count: int) -> tuple[bool, float]:
             held = _team_size(ceil_div(length, count)) * count / length if length else 1
