@@ -11,7 +11,7 @@ from tvm import relax
 
 from ...ir.builder import Builder
 from ...ir.queries import as_index, op_name, permutation, shape_of
-from ...ir.shapes import Dimension, same_shape
+from ...ir.shapes import Dimension, inverse_order, same_shape
 from ...ir.writing import (
     Definitions,
     Reindexing,
@@ -74,6 +74,12 @@ class WriteLog:
             return self.emit(builder, write)
         order = permutation(view)
         stored = replace(write, target=view.args[0], route=(*write.route, permuted(order)))
+        if write.values.ty.ndim == len(order):  # Neighboring threads then store side by side.
+            stored = replace(
+                stored,
+                values=builder.permute(write.values, inverse_order(order)),
+                locate=lambda index, given: write.locate([index[axis] for axis in order], given),
+            )
         return builder.permute(self.emit(builder, stored), order)
 
     def note(self, result: relax.Expr, write: Write) -> relax.Expr:

@@ -255,6 +255,7 @@ def test_searches_sums_and_writes_of_mixed_dtypes_and_layouts(target):
     def function(x, edges, images, ids, a):
         written = images.clone()
         written[:, ids[:2]] = 3
+        written[..., ids[:2]] = images[..., 7:9] + 10
         return [
             *(torch.bucketize(x, edges[:n], right=n % 2 == 1) for n in (0, 1, 4, 5, 7)),
             torch.bucketize(ids, edges.bfloat16(), out_int32=True),
