@@ -123,6 +123,12 @@ class Builder:
             return x
         return self.emit(relax.op.broadcast_to(x, [as_index(size) for size in shape]))
 
+    def pad_to_multiple(self, x: relax.Expr, axis: int, multiple: int) -> relax.Expr:
+        """With zeros at the end of a static axis."""
+        widths = [0, 0] * x.ty.ndim
+        widths[2 * axis + 1] = -shape_of(x)[axis] % multiple
+        return self.emit(relax.op.nn.pad(x, widths)) if any(widths) else x
+
     def scale(self, x: relax.Expr, factor: Any) -> relax.Expr:
         if isinstance(factor, int | float) and factor == 1:
             return x
@@ -178,10 +184,13 @@ class Builder:
         product = self.scale(self.emit(relax.op.matmul(a, b, out_dtype=dtype)), alpha)
         if is_empty(shape_of(a)):  # TVM's own kernel cannot take an empty operand.
             product = self.broadcast(relax.const(0, dtype), shape_of(product))
-        # With beta = 0 the addend is not read, and may hold NaN.
+        return self.add_scaled(product, addend, beta)
+
+    def add_scaled(self, x: relax.Expr, addend: relax.Expr | None, beta: float) -> relax.Expr:
+        """`x + beta * addend`. With beta = 0 the addend is not read, and may hold NaN."""
         if addend is None or beta == 0:
-            return product
-        return self.emit(relax.op.add(product, self.scale(self.cast(addend, dtype), beta)))
+            return x
+        return self.emit(relax.op.add(x, self.scale(self.cast(addend, dtype_of(x)), beta)))
 
     def compute(
         self,

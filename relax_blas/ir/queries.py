@@ -81,6 +81,11 @@ def compute_dtype(dtype: str) -> str:
     return "float32" if dtype in HALF else dtype
 
 
+def sum_dtype(dtype: str) -> str:
+    """The dtype in which elements of `dtype` are added up."""
+    return "int32" if dtype == "bool" else compute_dtype(dtype)
+
+
 def is_empty(shape: Sequence[Dimension]) -> bool:
     return any(isinstance(size, int) and size == 0 for size in shape)
 

@@ -13,7 +13,6 @@ from .builder import ERROR_ATTRIBUTE, Builder
 from .gathering import INDEX_ERROR, Locate, checked_position
 from .queries import (
     as_index,
-    compute_dtype,
     dtype_of,
     is_empty,
     is_integer,
@@ -21,6 +20,7 @@ from .queries import (
     op_name,
     permutation,
     shape_of,
+    sum_dtype,
 )
 from .shapes import Dimension, inverse_order, same_size
 
@@ -142,7 +142,7 @@ def _summed(line: list[_Store], axis: int) -> Iterator[_Store]:
     """The first store to a position adds all of its values, so that they are rounded once."""
     for i, store in enumerate(line):
         dtype = tir.dtype_of(store.element)
-        wide = "int32" if dtype == "bool" else compute_dtype(dtype)
+        wide = sum_dtype(dtype)
         total = store.element.astype(wide) + store.value.astype(wide)
         collides = [tir.equal(x.position[axis], store.position[axis]) for x in line]
         for later, is_same in zip(line[i + 1 :], collides[i + 1 :], strict=True):

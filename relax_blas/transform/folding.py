@@ -11,8 +11,7 @@ from tvm import relax
 from ..descriptions.dtypes import HALF
 from ..ir.convolution import CONVOLUTIONS, convolved, logical_axes
 from ..ir.queries import compute_dtype, dtype_of, is_constant, op_name, shape_of
-from ..ir.shapes import same_size
-from .patterns import before_upcast, is_real, keeps_shape
+from .patterns import before_upcast, by_filter, is_real, keeps_shape
 from .rules import Rewrite, Rules
 
 FOLDS = Rules()
@@ -47,7 +46,7 @@ def _fold(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     along = [filters if axis == order[is_transposed] else 1 for axis in range(len(order))]
     scaled, bias = rewrite.cast(weight, wide), None
     for step in (step for step in steps if op_name(step) != "astype"):
-        vector = rewrite.cast(_vector(step, conv), wide)
+        vector = rewrite.cast(by_filter(step, conv), wide)
         if op_name(step) in ("add", "subtract"):
             vector = vector if op_name(step) == "add" else relax.op.negative(vector)
             bias = rewrite.emit(vector if bias is None else bias + vector)
@@ -79,14 +78,5 @@ def _chain(
         call = current if x.same_as(rewrite.var) else rewrite.graph.value_of(x)
     if op_name(call) not in CONVOLUTIONS or not is_real(call, *call.args) or not logical_axes(call):
         return None
-    by_channel = (_vector(step, call) is not None for step in steps if op_name(step) != "astype")
+    by_channel = (by_filter(step, call) is not None for step in steps if op_name(step) != "astype")
     return (call, steps) if all(by_channel) else None
-
-
-def _vector(step: relax.Call, conv: relax.Call) -> relax.Expr | None:
-    """The operand of a step that has one value for each of the convolution's filters."""
-    axis = (logical_axes(conv) or [])[2][1]
-    wanted = [size if each == axis else 1 for each, size in enumerate(shape_of(conv))]
-    vector = step.args[keeps_shape(step, step.args[0])]
-    shape = [*[1] * (len(wanted) - vector.ty.ndim), *shape_of(vector)]
-    return vector if len(shape) == len(wanted) and all(map(same_size, shape, wanted)) else None

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from tvm import relax
 
 from ..descriptions.dtypes import HALF
+from ..ir.convolution import logical_axes
 from ..ir.queries import compute_dtype, dtype_of, has_shape, shape_of
 from ..ir.reductions import ROW_MAXIMUM
-from ..ir.shapes import same_shape
+from ..ir.shapes import same_shape, same_size
 from .rules import Rewrite
 
 
@@ -56,6 +57,15 @@ def either_order(call: relax.Call | None) -> Iterator[tuple[relax.Expr, relax.Ex
 
 def keeps_shape(result: relax.Expr, x: relax.Expr) -> bool:
     return has_shape(result) and has_shape(x) and same_shape(shape_of(result), shape_of(x))
+
+
+def by_filter(step: relax.Call, conv: relax.Call) -> relax.Expr | None:
+    """The operand of a step that has one value for each of the convolution's filters."""
+    axis = (logical_axes(conv) or [])[2][1]
+    wanted = [size if each == axis else 1 for each, size in enumerate(shape_of(conv))]
+    vector = step.args[keeps_shape(step, step.args[0])]
+    shape = [*[1] * (len(wanted) - vector.ty.ndim), *shape_of(vector)]
+    return vector if len(shape) == len(wanted) and all(map(same_size, shape, wanted)) else None
 
 
 def reduced_axes(call: relax.Call) -> list[int]:

@@ -1,22 +1,17 @@
 """The one wgmma instruction of a Hopper kernel, as a member function of its `Config`.
 
 Inline PTX must spell out each accumulator, so a header needs a function for every shape and type.
-Reading CuTe's takes nvcc as long as compiling the rest of a kernel.
+Reading CuTe's would take over a third of nvcc's time for a kernel.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...descriptions.dtypes import HALF, itemsize
+from ...descriptions.dtypes import HALF, SHORT_NAMES, itemsize
 
-_TYPES = {
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float8_e4m3fn": "e4m3",
-    "float8_e5m2": "e5m2",
-    "int8": "s8",
-}
+# PTX names the floats as we do.
+_TYPES = SHORT_NAMES | {"int8": "s8"}
 _FUNCTION = """\
   __device__ static void {name}({a_type} a, uint64_t b, {d_type}* d, bool add) {{
     asm volatile(

@@ -13,7 +13,7 @@ from ...ir.shapes import inverse_order, is_static
 from ..patterns import is_known, is_real
 from ..rules import Rewrite
 from .convolution import ALIGNMENT, operands_before_upcast
-from .ragged_channels import narrowed, widened, zero_padded
+from .ragged_channels import narrowed, widened
 from .table import EXPANSIONS
 
 _MOST_COPIES = 4
@@ -77,7 +77,7 @@ def _with_fast_groups(
     if not is_ragged or dtype_of(x) not in HALF:
         return x, weight, groups
     x, weight = (
-        zero_padded(rewrite, each, -1)
+        rewrite.pad_to_multiple(each, -1, ALIGNMENT)
         for each in (rewrite.reshape(x, [*pixels, groups, channels]), weight)
     )
     return rewrite.reshape(x, [*pixels, groups * (channels + zeros)]), weight, groups

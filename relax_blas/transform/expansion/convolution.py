@@ -88,7 +88,7 @@ def _aligned_rows(
     zeros = -length % ALIGNMENT
     rows = rewrite.compute("im2col", [shape_of(x)[0], *grid, length + zeros], element, images)
     filters = rewrite.reshape(weight, [features, length])
-    return [rows, rewrite.emit(relax.op.nn.pad(filters, [0, 0, 0, zeros])) if zeros else filters]
+    return [rows, rewrite.pad_to_multiple(filters, -1, ALIGNMENT)]
 
 
 def _patches(

@@ -28,14 +28,11 @@ def _padded_heads(rewrite: Rewrite, call: relax.Call) -> relax.Expr | None:
     if isinstance(queries, int) and queries < head_dim:
         return None
 
-    def padded(x: relax.Expr) -> relax.Expr:
-        count = -shape_of(x)[-1] % multiple
-        return rewrite.emit(relax.op.nn.pad(x, [0] * 7 + [count])) if count else x
-
     composite = AttentionComposite.of(call)
     if composite.scale is None:
         composite = replace(composite, scale=head_dim**-0.5)
-    wide = composite.call(rewrite, [*map(padded, (query, key, value)), *others], tagged=True)
+    padded = [rewrite.pad_to_multiple(x, -1, multiple) for x in (query, key, value)]
+    wide = composite.call(rewrite, [*padded, *others], tagged=True)
     if value_head_dim % multiple == 0:
         return wide
     result = rewrite.blocks.emit(wide, rewrite.var.name)

@@ -12,16 +12,9 @@ from tvm import relax
 from ...descriptions.dtypes import HALF
 from ...ir.queries import dtype_of, has_shape, is_tensor, op_name, shape_of
 from ...ir.shapes import Dimension, is_static, same_shape, same_size
-from ..patterns import before_upcast, is_real, operand
+from ..patterns import before_upcast, by_filter, is_real, operand
 from ..rules import Rewrite
 from .convolution import ALIGNMENT
-
-
-def zero_padded(rewrite: Rewrite, x: relax.Expr, axis: int) -> relax.Expr:
-    """With the `axis` a multiple of `ALIGNMENT`."""
-    widths = [0, 0] * x.ty.ndim
-    widths[2 * axis + 1] = -shape_of(x)[axis] % ALIGNMENT
-    return rewrite.emit(relax.op.nn.pad(x, widths)) if any(widths) else x
 
 
 def widened(
@@ -31,21 +24,21 @@ def widened(
     filters, *_, channels = shape_of(weight)
     # cuDNN has kernels of its own for the few channels of a stem.
     if same_size(shape_of(x)[-1], channels) and channels > ALIGNMENT // 2:
-        x, weight = zero_padded(rewrite, x, -1), zero_padded(rewrite, weight, -1)
+        x, weight = (rewrite.pad_to_multiple(each, -1, ALIGNMENT) for each in (x, weight))
     # cuDNN must fuse the rounding. The slice sinks past that only behind a permute, and only if
     # it cannot be broadcast.
     is_permuted = channel_axis != call.ty.ndim - 1
-    may_sink = is_permuted and filters > 1 and _is_rounded_next(rewrite, channel_axis)
-    return x, zero_padded(rewrite, weight, 0) if dtype_of(call) in HALF or may_sink else weight
+    may_sink = is_permuted and filters > 1 and _is_rounded_next(rewrite, call)
+    if dtype_of(call) in HALF or may_sink:
+        weight = rewrite.pad_to_multiple(weight, 0, ALIGNMENT)
+    return x, weight
 
 
-def _is_rounded_next(rewrite: Rewrite, channel_axis: int) -> bool:
+def _is_rounded_next(rewrite: Rewrite, conv: relax.Call) -> bool:
     """Whether at most a bias lies between the convolution and a cast to half precision."""
     var = rewrite.var
     if op_name(add := rewrite.graph.consumer(var)) == "add" and is_real(*add.args):
-        bias = [size if axis == channel_axis else 1 for axis, size in enumerate(shape_of(var))]
-        shapes = ([*[1] * (len(bias) - x.ty.ndim), *shape_of(x)] for x in add.args)
-        if not any(same_shape(shape, bias) for shape in shapes):
+        if by_filter(add, conv) is None:
             return False
         var = rewrite.graph.sole_user(var)
     cast = rewrite.graph.consumer(var)
@@ -83,7 +76,7 @@ def _widened_vector(rewrite: Rewrite, x: relax.Expr) -> relax.Expr:
     while (inner := operand(rewrite, source, "reshape")) is not None:
         source = inner
     narrow = rewrite.reshape(before_upcast(rewrite, source), shape_of(x))
-    return rewrite.cast(zero_padded(rewrite, narrow, -1), dtype_of(x))
+    return rewrite.cast(rewrite.pad_to_multiple(narrow, -1, ALIGNMENT), dtype_of(x))
 
 
 def _is_uniform(x: relax.Expr) -> bool:

@@ -64,7 +64,7 @@ def _sum_of_products(site: Site, addend: Any, a: Any, b: Any, *factors: float) -
     if is_static(sizes) and is_float(site.dtype) and alpha != 0:
         if 0 < 2 * batch * rows * columns < batch * depth * (rows + columns):
             total = site.scale(site.emit(relax.op.sum(site.matmul(a, b), 0)), alpha)
-            return site.emit(total + site.scale(site.upcast(addend), beta)) if beta != 0 else total
+            return site.add_scaled(total, addend, beta)
     a = site.reshape(site.permute(a, [1, 0, 2]), [rows, batch * depth])
     return _addmm(site, addend, a, site.reshape(b, [batch * depth, columns]), *factors)
 

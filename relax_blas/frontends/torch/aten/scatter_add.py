@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ....ir.gathering import valid_indices
-from ....ir.queries import compute_dtype, is_empty, shape_of
+from ....ir.queries import is_empty, shape_of, sum_dtype
 from ....ir.shapes import Dimension, is_static
 from ....ir.writing import Write
 from ....tir import read_broadcast
@@ -45,7 +45,6 @@ def _added(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.
     """`ids` broadcasts to `values`."""
     if is_empty(shape_of(ids)) or is_empty(shape_of(values)):
         return x
-    dtype = "int32" if site.dtype == "bool" else compute_dtype(site.dtype)
     x = site.reshape(x, shape_of(x) or [1])
     if is_sparse(shape_of(x), axis, shape_of(ids)[axis]):
 
@@ -55,7 +54,7 @@ def _added(site: Site, x: relax.Expr, axis: int, ids: relax.Expr, values: relax.
         write = Write(x, values, shape_of(x), [ids], locate, adds_along=axis % x.ty.ndim)
         return site.writes.emit(site, write)
 
-    ids = site.broadcast(ids, shape_of(values))
+    ids, dtype = site.broadcast(ids, shape_of(values)), sum_dtype(site.dtype)
     ids = valid_indices(site, ids, [shape_of(x)[axis]], wrap=False)
     sums = op.scatter_elements(site.cast(x, dtype), ids, site.cast(values, dtype), axis, "add")
     return site.reshape(site.emit(sums), site.shape)
