@@ -76,11 +76,8 @@ _SWEEPS, _SWEEP_PATIENCE = [*SWEEPS, "draw"], 300
 def _with_earlier(row: dict, measured: list[dict], left_out: list[str]) -> dict:
     """A peer that is left out keeps the times that it had."""
     same = next((each for each in measured if label_of_row(each) == label_of_row(row)), {})
-    if not (
-        kept := [
-            name for name in same.get("microseconds", ()) if name in left_out and name not in OURS
-        ]
-    ):
+    peers = [name for name in same.get("microseconds", ()) if name not in OURS]
+    if not (kept := [name for name in peers if name in left_out]):
         return row
     facts = [fact for fact in ("microseconds", "cold_seconds") if fact in row and fact in same]
     joined = {fact: row[fact] | {name: same[fact][name] for name in kept} for fact in facts}

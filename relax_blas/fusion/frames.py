@@ -245,8 +245,9 @@ class Fusion:
     def transposition(self) -> Transposition | None:
         """How an elementwise fusion transposes between a large access and its first store."""
         first, *others = self.accesses
+        stored = first.run(self.rows)
         for other in sorted(others, key=lambda x: -x.bytes):
-            own, theirs = first.run(self.rows), other.run(self.rows)
+            own, theirs = stored, other.run(self.rows)
             # Even from a cache, a thread's strided loads would take a request for each element.
             is_large = 8 * other.bytes >= first.bytes or volume(theirs).estimate() >= _LONG_RUN
             shared = own[:1] if own[:1] == theirs[:1] else []

@@ -129,7 +129,6 @@ def _inlined(stages: list[Group], needed: Mapping[Tensor, float], machine: Machi
         if max(counts) >= max(_LARGE, 4 * own) and fusion.transposition():
             return False  # Every reading would repeat its strided loads.
         read = sum(x.bytes for x in fusion.loads)
-
         return (
             sum(counts) <= own
             or len(counts) == 1
@@ -235,7 +234,6 @@ def _merged(first: Fusion, second: Fusion, order: Mapping[Tensor, int]) -> Fusio
         result = _forwarded(Fusion(base.rows, base.columns, base.stores + placed.stores), order)
         if result is None or any(x.args[2] != flattened(base.columns) for x in result.find("scan")):
             continue
-
         shared = {x for x in placed.loads if 4 * x.bytes >= other.largest.bytes}.intersection(
             base.loads
         )
@@ -243,7 +241,6 @@ def _merged(first: Fusion, second: Fusion, order: Mapping[Tensor, int]) -> Fusio
         if is_linked or shared or volume(base.axes).estimate(16) <= _SMALL:
             if not _spoils_stores(result := result.refined(), base):
                 return result
-
     return None
 
 

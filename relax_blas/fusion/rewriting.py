@@ -212,6 +212,8 @@ def unflattened_where(mask: Node, address: Index, axes: Sequence[Node]) -> dict[
     for axis, at, is_start in filter(None, map(cut_of, mask.args if mask.op == "and" else [mask])):
         start, end = ranges.get(axis, (0, axis.extent.estimate()))
         ranges[axis] = (max(start, at), end) if is_start else (start, min(end, at))
+    if not ranges:
+        return unflattened(address, axes)
     there, back = {}, {}
     for axis, (start, end) in ranges.items():
         part = new_axis(max(1, end - start), axis.attribute.is_column)

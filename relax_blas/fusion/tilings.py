@@ -110,7 +110,6 @@ def _transposed(
         length = volume(run).estimate()
         vector = length if length * unit < 8 else _vector(fusion, run + shared)
         vector = math.gcd(volume(run).factor, max(1, vector // unit)) if shared else vector
-
         threads = _power_of_two(length / vector, 1, most_threads)
         repeats = _power_of_two(length / vector / threads, 1, 4 // (vector * unit))
         return Side(run[::-1], vector, threads, repeats)

@@ -254,7 +254,7 @@ class _Emitter:
             sums = {new[p]: blocks.lookup_binding(new[p]) for p in counts}
             written = [
                 blocks.emit_output(x)
-                for group in _by_shape(writes)
+                for group in _by_frame(writes)
                 for x in write_in_place(self._builder, group, sums.get)
             ]
             body += [blocks._end_block(), self._fence(written)]
@@ -286,7 +286,7 @@ class _Emitter:
             back = [list(order).index(axis) for axis in range(len(order))]
             target, route = self._stored[step.update.parameter], (*step.write.route, permuted(back))
             writes[replace(step.write, target=target, route=route)] = var, step, back
-        for group in _by_shape(writes):
+        for group in _by_frame(writes):
             after = [x for write in group for x in writes[write][1].after if is_tensor(x)]
             written = write_in_place(self._builder, group, self._plan.definition, after)
             for write, stored in zip(group, written, strict=True):
@@ -304,7 +304,7 @@ class _Emitter:
         return self._blocks._end_block()
 
 
-def _by_shape(writes: Iterable[Write]) -> list[list[Write]]:
+def _by_frame(writes: Iterable[Write]) -> list[list[Write]]:
     """Groups writes that can share a kernel, whose parameters are limited to 4 KiB."""
     groups: list[list[Write]] = []
     for write in writes:

@@ -18,7 +18,6 @@ from . import biases, quantization, tactics
 
 _DTYPES = (*HALF, "float32")
 
-
 LAUNCH_BOUNDS = "Layout<Config>::kThreads, Config::kResidentBlocks"
 
 
