@@ -91,30 +91,36 @@ class RegisterEpilogue {
   __device__ float2 Compute(const Accumulators<L>& accumulators, int block, int group, int lower,
                             uint32_t tile_bits) const {
     const int column = group * 8 + Lane() % 4 * 2;
-    float results[2];
-#pragma unroll
-    for (int next = 0; next < 2; ++next) {
-      float inputs[L::kInputs + 1];
-#pragma unroll
-      for (int input = 0; input < L::kInputs; ++input) {
-        const auto [access, element] = L::GetInput(input);
-        if (access == Access::kPerColumn) {
-          const float2 pair = *reinterpret_cast<const float2*>(Columns(input) + column);
-          inputs[input] = next ? pair.y : pair.x;
-        } else if (access == Access::kPerRow) {
-          inputs[input] = Decode(element, fetched_[input][2 * block + lower]);
-        } else if (access == Access::kTile) {
-          inputs[input] = Upcast(element, tile_bits >> 16 * next);
-        } else {
-          const int row = rows_[2 * block + lower];
-          inputs[input] = Decode(element, Read(input, row, tile_.column + column + next));
-        }
+    const int index = group * 4 + lower * 2;
+    const int second = L::kGated ? index + L::kAccumulators / 2 : index;
+    float left[L::kInputs + 1], right[L::kInputs + 1];
+    ReadPairs(block, column, lower, tile_bits, left, right);
+    return {L::Apply(accumulators[block][index], accumulators[block][second], left),
+            L::Apply(accumulators[block][index + 1], accumulators[block][second + 1], right)};
+  }
+
+  // Each input, from `kInput` on, at two adjacent columns. It recurses, as nvcc would take up to
+  // 20 seconds to unroll a loop with every kind of access for all of a thread's elements.
+  template <int kInput = 0>
+  __device__ void ReadPairs(int block, int column, int lower, uint32_t tile_bits, float* left,
+                            float* right) const {
+    if constexpr (kInput < L::kInputs) {
+      constexpr Input kKind = L::GetInput(kInput);
+      float2 pair;
+      if constexpr (kKind.access == Access::kPerColumn) {
+        pair = *reinterpret_cast<const float2*>(Columns(kInput) + column);
+      } else if constexpr (kKind.access == Access::kPerRow) {
+        pair.x = pair.y = Decode(kKind.element, fetched_[kInput][2 * block + lower]);
+      } else if constexpr (kKind.access == Access::kTile) {
+        pair = {Upcast(kKind.element, tile_bits), Upcast(kKind.element, tile_bits >> 16)};
+      } else {
+        const int row = rows_[2 * block + lower], first = tile_.column + column;
+        pair = {Decode(kKind.element, Read(kInput, row, first)),
+                Decode(kKind.element, Read(kInput, row, first + 1))};
       }
-      const int index = group * 4 + lower * 2 + next;
-      const int second = L::kGated ? index + L::kAccumulators / 2 : index;
-      results[next] = L::Apply(accumulators[block][index], accumulators[block][second], inputs);
+      left[kInput] = pair.x, right[kInput] = pair.y;
+      ReadPairs<kInput + 1>(block, column, lower, tile_bits, left, right);
     }
-    return {results[0], results[1]};
   }
 
   // A quad transposes its pairs, so that each thread stores eight adjacent results at once.
