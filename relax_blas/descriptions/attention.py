@@ -8,13 +8,13 @@ dtype before they are multiplied by them.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .dtypes import SHORT_NAMES, itemsize
 from .expressions import Expr
 from .operands import Operand
-from .signature import Description
+from .signature import Description, Precision
 from .sizes import ZERO, Size
 
 # So many stored tensors are worth adding in a kernel, and cuDNN takes no more.
@@ -128,6 +128,8 @@ class Attention(Description):
     splits: tuple[int, ...] = ()
     # For an output of 8 bits, its codes as a function of each result. Its operands have no axes.
     quantization: Expr[Operand] | None = None
+    # The float32 operands of both matmuls may be rounded to TF32.
+    tf32: bool = False
 
     @property
     def has_only_stored_biases(self) -> bool:
@@ -149,6 +151,9 @@ class Attention(Description):
 
     def features(self) -> set[str]:
         return {SHORT_NAMES[self.query.dtype]}
+
+    def with_precision(self, precision: Precision) -> Attention:
+        return replace(self, tf32=precision.tf32 and self.query.dtype == "float32")
 
     def __str__(self) -> str:
         sequences, heads = self.batch

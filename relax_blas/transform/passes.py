@@ -56,7 +56,7 @@ class _Options:
         target: defaults to `Target.current()` when the pass runs.
         backends: defaults to those in the target's `libs`, else all that suit the target.
         tune: time the candidates on this GPU, or reuse the records of an earlier run.
-        tf32: let float32 matmuls and convolutions round their operands to TF32.
+        tf32: let float32 matmuls, attention and convolutions round their operands to TF32.
         fast_accumulation: let FP8 matmuls sum in the tensor cores' reduced precision.
         architectures: further GPU architectures on which what is offloaded must run.
         records: the folder of tuning records; defaults to one in the cache.

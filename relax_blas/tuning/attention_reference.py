@@ -125,6 +125,8 @@ class AttentionReference(Reference[Attention]):
         key = self._read(attention.key, shared, keys, attention.head_dim).astype(float)
         value = self._read(attention.value, shared, keys, attention.value_head_dim).astype(float)
         scores, shifts = self._scores(query.astype(float) @ key.T, place)
+        if attention.tf32:
+            shifts = shifts + 2**-10 * abs(attention.scale) * np.abs(query) @ np.abs(key.T)
         shift = np.where(scores > -1e3, shifts, 0).max(axis=1, keepdims=True, initial=0)
         sinks = np.full((len(scores), 1), -np.inf)
         if attention.sinks:
@@ -133,7 +135,7 @@ class AttentionReference(Reference[Attention]):
         row_max = np.maximum(scores.max(axis=1, keepdims=True), -1e3)
         weights = np.exp(scores - row_max)
         weights = (weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300))[:, :-1]
-        roundings = 2 * epsilon(attention.query.dtype) + 2**-16
+        roundings = 2 * epsilon(attention.query.dtype) + (2**-9 if attention.tf32 else 2**-16)
         roundings += 8 * epsilon(attention.rounding) if attention.rounding else 0
         error = (roundings + np.expm1(2 * shift)) * weights @ np.abs(value)
         result = Bounded(weights @ value, np.where(row_max > -1e3, error, np.inf))

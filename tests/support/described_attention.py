@@ -40,6 +40,7 @@ class Described:
     rounding: str | None = None
     zeroes_empty_rows: bool = False
     zeroes_nan_rows: bool = False
+    tf32: bool = False
     # Whether the sequences, the queries and the keys are counted at run time.
     symbolic: bool = False
     seed: int = 0
@@ -107,7 +108,7 @@ class Described:
             self.head_dim, self.value_head_dim,
             by_heads(0, shapes[0]), by_heads(1, shapes[1]), by_heads(1, shapes[1], self.head_dim),
             by_heads(len(shapes), output), self.scale, self.cap, biases, mask, self.rounding, None,
-            self.zeroes_empty_rows, self.zeroes_nan_rows,
+            self.zeroes_empty_rows, self.zeroes_nan_rows, tf32=self.tf32,
         )  # fmt: skip
 
     def arguments(self):
@@ -146,7 +147,8 @@ class Described:
         return np.where(zero, 0, weights)
 
     def verify(self, result):
-        query, both = (x.astype(float).swapaxes(1, 2) for x in self.inputs[:2])
+        inputs = map(_nearest_tf32, self.inputs[:2]) if self.tf32 else self.inputs[:2]
+        query, both = (x.astype(float).swapaxes(1, 2) for x in inputs)
         key, value = np.split(both.repeat(self.group, 1), [self.head_dim], -1)
         with np.errstate(all="ignore"):
             weights = self.probabilities(query, key)
@@ -154,6 +156,7 @@ class Described:
         exact, magnitude = weights @ value, weights @ np.abs(value)
         # Half a unit each for the probabilities and the result.
         allowed = float(ml_dtypes.finfo(self.dtype).eps) * magnitude + 1e-6
+        allowed += 2**-11 * self.tf32 * magnitude
         if self.cap:  # The hardware's tanh is within 2^-11 of its value.
             allowed += 2**-10 * self.cap * magnitude
         result = result.astype(float).swapaxes(1, 2)
@@ -162,6 +165,10 @@ class Described:
             f"{wrong.sum()} of {wrong.size} are wrong, first {np.argwhere(wrong)[0]}: "
             f"{result[wrong][:4]} for {exact[wrong][:4]}"
         )
+
+
+def _nearest_tf32(x):
+    return (x.view("int32") + 0x1000 & ~0x1FFF).view("float32")
 
 
 def _as_tuple(bound):

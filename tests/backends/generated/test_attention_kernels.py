@@ -7,6 +7,7 @@ import pytest
 import tvm
 
 from support.cases.attention import ATTENTION_CASES, BF16, SIZES, operator
+from support.described_attention import Described
 from support.graphs import Graph, module_of
 from support.platforms import with_tactic
 
@@ -42,6 +43,18 @@ def test_tactics(cutlass, case, tactic):
     for sizes in SIZES:
         graph = Graph(**sizes)
         cutlass.verify(vm, graph, build(graph))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_dim", "value_head_dim"),
+    [(70, 133, 64, 64), (300, 300, 20, 36), (1, 3000, 128, 128), (90, 65, 256, 256)],
+)
+def test_tf32_rounds_each_operand_to_the_nearest(cutlass, queries, keys, head_dim, value_head_dim):
+    sizes = 2, 6, 3, queries, keys, head_dim, value_head_dim
+    attention = Described(*sizes, dtype="float32", last=(max(keys - queries, 0),), tf32=True)
+    tensors = cutlass.tensors(attention.arguments())
+    cutlass.function_of(attention.description)(*tensors)
+    attention.verify(tensors[-1].numpy())
 
 
 def test_heads_that_outgrow_the_cache_are_all_visited(cutlass):

@@ -133,7 +133,10 @@ def test_split_kv_counts_each_key_once(emulator):
     assert splits == {1, 3, 4, 5, 6}
 
 
-def test_sm80_attention_on_tensor_cores(emulator):
+@pytest.mark.parametrize(
+    "precision", [{}, {"dtype": "float32", "tf32": True}], ids=["bf16", "tf32"]
+)
+def test_sm80_attention_on_tensor_cores(emulator, precision):
     random = np.random.default_rng(0)
     for queries, keys in (1, 400), (7, 70), (3, 2):
         bias = random.normal(size=(1, 6, queries, keys)).astype("bfloat16")
@@ -143,7 +146,7 @@ def test_sm80_attention_on_tensor_cores(emulator):
             "last": (keys - queries,),
             "biases": (bias,),
         }
-        attention = Described(1, queries=queries, keys=keys, **options)
+        attention = Described(1, queries=queries, keys=keys, **options, **precision)
         check_attention(emulator, attention, "sm80 16x64/4 s3 r1", 132)
 
 

@@ -88,7 +88,9 @@ def test_a_convolution_that_runs_as_a_matmul_is_still_one(matmuls):
 @pytest.mark.gpu
 def test_on_a_gpu():
     def function(x, w, images, filters):
-        return x @ w, F.conv2d(images, filters[:, :, :1, :1]), F.conv2d(images, filters)
+        heads = x.view(1, 4, 256, 64)
+        attended = F.scaled_dot_product_attention(heads, heads, heads)
+        return attended, x @ w, F.conv2d(images, filters[:, :, :1, :1]), F.conv2d(images, filters)
 
     # TF32 rounds this to 1, and float32 holds these sums of it exactly.
     value = 1 + 2**-12
@@ -97,7 +99,8 @@ def test_on_a_gpu():
     fast = torch.compile(function, backend="relax_blas")
     for step, matmuls, convolutions in STEPS[:4]:
         step()
-        cases = zip(fast(*args), (256, 64, 576), (matmuls, convolutions, convolutions), strict=True)
+        rounding = matmuls, matmuls, convolutions, convolutions
+        cases = zip(fast(*args), (1, 256, 64, 576), rounding, strict=True)
         for result, terms, rounds in cases:
             expected = torch.full_like(result, terms * (1 if rounds else value))
             torch.testing.assert_close(result, expected, rtol=2**-14, atol=0)

@@ -144,6 +144,7 @@ def _constants(attention: Attention) -> dict[str, object]:
     return {
         "kElement": element(dtype),
         "kCache": element(attention.key.dtype),
+        "kTf32": attention.tf32,
         "kPaged": False,
         "kHasSlopes": False,
         "kOutput": element(attention.output.dtype),

@@ -1,7 +1,7 @@
 // One warp's Q K^T and P V, on one or more tiles of 16 rows, and on K and V in shared memory.
 //
-// f16 and bf16 use mma.sync. f32 uses FMAs, since TF32 would lose bits. An FP8 cache is upcast to
-// f16 in registers. The accumulators are in the layout of kernels/attention/fragment.cuh.
+// f16, bf16 and TF32 use mma.sync, and exact f32 uses FMAs. An FP8 cache is upcast to f16 in
+// registers. The accumulators are in the layout of kernels/attention/fragment.cuh.
 #pragma once
 
 #include "kernels/attention/fragment.cuh"
@@ -60,7 +60,7 @@ class Gemms {
 #pragma unroll
       for (float& score : tile) score = 0;
     }
-    if constexpr (C::kElement == Element::kF32) {
+    if constexpr (C::kElement == Element::kF32 && !C::kTf32) {
       MultiplyFloatKeys(shared_ + keys + first_key_ * Key::kPitch, scores[0]);
     } else {
       // An ldmatrix takes 16 keys by 32 bytes, which for FP8 serve two MMAs along head_dim.
@@ -77,6 +77,7 @@ class Gemms {
         for (int key = 0; key < T::kWarpKeys; key += 16) {
           uint32_t b[4], upcast[4];
           LoadMatrices<false>(shared_ + Key::Along(keys, step / kSteps) + key * Key::kPitch, b);
+          if constexpr (C::kTf32) Round(b);
 #pragma unroll
           for (int i = 0; i < kSteps; ++i) {
             if (step + i >= T::kQuerySteps) continue;
@@ -92,7 +93,9 @@ class Gemms {
   }
 
   __device__ void MultiplyValues(const Scores& probabilities, int values, Outputs& acc_o) const {
-    if constexpr (C::kElement == Element::kF32) {
+    if constexpr (C::kTf32) {
+      MultiplyTf32Values(probabilities[0], shared_ + values + first_key_ * Value::kPitch, acc_o[0]);
+    } else if constexpr (C::kElement == Element::kF32) {
       MultiplyFloatValues(probabilities[0], shared_ + values + first_key_ * Value::kPitch,
                           acc_o[0]);
     } else {
@@ -166,7 +169,13 @@ class Gemms {
     } else {
       const int offset = Query::Offset(first_row_ + lane_ % 16, lane_ / 16);
       LoadMatrices<false>(rows + Query::Along(offset, step), a);
+      if constexpr (C::kTf32) Round(a);
     }
+  }
+
+  __device__ static void Round(uint32_t (&x)[4]) {
+#pragma unroll
+    for (uint32_t& bits : x) bits = RoundToTf32(bits);
   }
 
   __device__ void QueryOperands(int step, uint32_t (&a)[T::kRowTiles][4]) const {
@@ -232,6 +241,29 @@ class Gemms {
           acc_o[i] += upper * pair.x, acc_o[i + 1] += upper * pair.y;
           acc_o[i + 2] += lower * pair.x, acc_o[i + 3] += lower * pair.y;
         }
+      }
+    }
+  }
+
+  // Of every eight keys, lane t of a quad has the probabilities of 2t and 2t + 1, and the MMA wants
+  // those of t and t + 4. The sum takes the keys in any order, so V's rows are permuted to match.
+  __device__ void MultiplyTf32Values(const float* probabilities, const char* values,
+                                     float* acc_o) const {
+    static_assert(T::kRowTiles == 1);
+    constexpr int kPitch = Value::kPitch / 4;
+    const auto* own =
+        reinterpret_cast<const uint32_t*>(values) + lane_ % 4 * 2 * kPitch + lane_ / 4;
+#pragma unroll
+    for (int key = 0; key < T::kWarpKeys; key += 8) {
+      const float* p = probabilities + key / 2;
+      uint32_t a[] = {__float_as_uint(p[0]), __float_as_uint(p[2]), __float_as_uint(p[1]),
+                      __float_as_uint(p[3])};
+      Round(a);
+#pragma unroll
+      for (int i = 0; i < T::kOutputRegisters; i += 4) {
+        const uint32_t* pair = own + key * kPitch + 2 * i;
+        const uint32_t b[] = {RoundToTf32(pair[0]), RoundToTf32(pair[kPitch])};
+        MultiplyAdd<Element::kF32>(a, b, acc_o + i);
       }
     }
   }

@@ -56,10 +56,10 @@ struct Tiling {
   static constexpr int kQueryBytes = kRows * L::Query::kPitch;
   static constexpr int kSlots = (L::kLoadedBytes - kQueryBytes) / L::kSlotBytes;
   static constexpr int kOutputRegisters = L::Value::kPaddedBytes / SizeOf(C::kCache) / 2;
-  static constexpr int kQuerySteps = RoundUp(C::kHeadDim, 16) / 16;
+  static constexpr int kQuerySteps = L::Query::kPaddedBytes / 32;
   // Q stays in registers if the accumulators leave room for it.
   static constexpr bool kHoldsQuery =
-      C::kElement != Element::kF32 &&
+      (C::kElement != Element::kF32 || C::kTf32) &&
       kRowTiles * (4 * kQuerySteps + kOutputRegisters + kWarpKeys / 2) + 56 <=
           Least(256, 65536 / (L::kThreads * C::kResidentBlocks));
 };
