@@ -92,39 +92,47 @@ __global__ void Epilogue(Extent extent, Strided source,
   });
 }
 
-// The fast path for operands of one 16-bit type that allow 16-byte accesses, as a convolution's do.
+template <typename T>
+struct alignas(16) Vector {
+  T values[kVectorWidth];
+};
+
+// The fast path for 16-bit results whose operands allow 16-byte accesses, as a convolution's do.
+// An operand has the result's type or, like a batch norm's scale, is float32.
 template <typename Half>
 __global__ void VectorizedEpilogue(uint32_t vectors, uint32_t per_row, uint32_t rows,
                                    Strided source, const __grid_constant__ EpilogueProgram program,
                                    Strided destination) {
-  struct alignas(16) Vector {
-    Half values[kVectorWidth];
-  };
   const uint32_t vector = kThreads * blockIdx.x + threadIdx.x, row = vector / per_row;
   if (vector >= vectors) return;
-  auto at = [&](const Strided& x) -> Vector& {
-    const int64_t offset = Offset(x, {row / rows, row % rows, vector % per_row * kVectorWidth});
-    return *reinterpret_cast<Vector*>(reinterpret_cast<Half*>(x.data) + offset);
+  const Position at{row / rows, row % rows, vector % per_row * kVectorWidth};
+  auto load = [&](const Strided& from, float* to) {
+    auto widen = [&](auto element) {
+      using Loaded = Vector<decltype(element)>;
+      const Loaded bits = *reinterpret_cast<Loaded*>(from.data + Offset(from, at) * sizeof element);
+#pragma unroll
+      for (int i = 0; i < kVectorWidth; ++i) to[i] = bits.values[i];
+    };
+    from.dtype == DType::kFloat32 ? widen(float{}) : widen(Half{});
   };
   float x[kVectorWidth];
-  Vector bits = at(source);
-#pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) x[i] = bits.values[i];
+  load(source, x);
   for (int index = 0; index < program.count; ++index) {
     const EpilogueProgram::Link& link = program.links[index];
-    if (link.operand.data) bits = at(link.operand);
+    float y[kVectorWidth];
+#pragma unroll
+    for (float& each : y) each = link.constant;
+    if (link.operand.data) load(link.operand, y);
     auto apply = [&](Op op) {
 #pragma unroll
-      for (int i = 0; i < kVectorWidth; ++i) {
-        x[i] =
-            ApplyElementwise(op, x[i], link.operand.data ? float(bits.values[i]) : link.constant);
-      }
+      for (int i = 0; i < kVectorWidth; ++i) x[i] = ApplyElementwise(op, x[i], y[i]);
     };
     link.op == Op::kAdd ? apply(Op::kAdd) : apply(link.op);
   }
+  Vector<Half> bits;
 #pragma unroll
   for (int i = 0; i < kVectorWidth; ++i) bits.values[i] = Half(x[i]);
-  at(destination) = bits;
+  *reinterpret_cast<Vector<Half>*>(destination.data + Offset(destination, at) * 2) = bits;
 }
 
 bool IsVectorizable(const Strided& x, DType dtype) {
@@ -175,7 +183,8 @@ cudaError_t LaunchEpilogue(Extent extent, Strided source, const EpilogueProgram&
   const int64_t per_row = extent.columns / kVectorWidth,
                 vectors = extent.batch * extent.rows * per_row;
   auto fits = [&](const EpilogueProgram::Link& link) {
-    return !link.operand.data || IsVectorizable(link.operand, dtype);
+    return !link.operand.data || IsVectorizable(link.operand, dtype) ||
+           IsVectorizable(link.operand, DType::kFloat32);
   };
   if (ItemSize(dtype) == 2 && extent.columns % kVectorWidth == 0 && 0 < vectors &&
       vectors <= kThreads * kMostBlocks && IsVectorizable(source, dtype) &&

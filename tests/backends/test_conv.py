@@ -7,7 +7,9 @@ import tvm
 from tvm import relax
 
 import relax_blas
+from relax_blas.backends import BACKENDS
 from relax_blas.descriptions.activations import ACTIVATIONS
+from relax_blas.transform.codegen import read_job
 from relax_blas.tuning.conv_reference import ConvReference
 from relax_blas.tuning.trials import made_up_arguments
 from support.functions import assert_near, exactly, function_of, normal, operators, run
@@ -23,6 +25,13 @@ CASES = {
     "gelu": ((2, 8, 5, 6), (16, 8, 3, 3), {"dilation": 2, "padding": 2}, "gelu"),
     "grouped": ((2, 12, 8, 8), (18, 4, 3, 3), {"groups": 3, "strides": (1, 3)}, "bias clip"),
     "wide groups": ((2, 32, 5, 5), (48, 16, 3, 3), {"groups": 2}, "bias"),
+    "widening groups": (
+        (3, 24, 9, 7),
+        (72, 8, 2, 2),
+        {"groups": 3, "strides": 2},
+        "bias scale residual silu",
+    ),
+    "many groups": ((2, 216, 5, 4), (216, 24, 3, 3), {"groups": 9, "padding": 1}, "bias relu"),
     "depthwise": ((2, 8, 9, 9), (8, 1, 5, 5), {"groups": 8, "padding": 2}, "bias relu"),
     "depthwise, strided": (
         (3, 100, 13, 22),
@@ -188,6 +197,51 @@ def test_the_bias_is_added_before_the_sums_are_rounded(target, name):
 
     (actual,) = run(function_of(widened, arrays), target, arrays)
     np.testing.assert_allclose(actual.astype(float), expected, rtol=2**-8, atol=1e-4)
+
+
+@pytest.mark.parametrize(("groups", "backend"), [(16, "cutlass"), (2, "cudnn"), (1, "cudnn")])
+def test_two_residuals_and_a_batch_norm_are_one_epilogue(target, groups, backend):
+    """The norm's scale is float32, and the other five operands are not."""
+    images, vectors = (3, 7, 9, 16), dict.fromkeys(["bias", "mean", "shift"], 16)
+    arrays = normal("bfloat16", x=images, w=(16, 3, 3, 16 // groups), branch=images, **vectors)
+    arrays |= normal("float32", scale=16)
+
+    def epilogue(y, x, branch, bias, mean, shift, scale):
+        return (y + bias + branch + x - mean) * scale + shift
+
+    def widened(**given):
+        emit = relax.BlockBuilder.current().emit
+        wide = {name: emit(op.astype(x, "float32")) for name, x in given.items()}
+        layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI"}
+        y = op.nn.conv2d(wide["x"], wide.pop("w"), padding=1, groups=groups, **layouts)
+        return {"y": op.astype(epilogue(y, **wide), "bfloat16")}
+
+    mod, exact = function_of(widened, arrays), exactly(arrays)
+    (found,) = convolutions(mod, cuda_target())
+    assert (found.backend, "scale" in found.fused) == (backend, True)
+    first = (np.moveaxis(x, -1, 1) for x in (exact["x"], exact.pop("w")))
+    y = np.moveaxis(in_float64("", *first, padding=1, groups=groups), 1, -1)
+    assert_near(run(mod, target, arrays), {"y": epilogue(y, **exact)}, 3)
+
+
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "splits", "fused_steps"),
+    [
+        (1, 24, 48, False, 1),
+        (4, 32, 32, False, 1),
+        (2, 32, 64, True, 1),
+        (8, 24, 24, True, 1),
+        (9, 24, 24, False, 0),
+    ],
+)
+def test_groups_for_which_cudnn_has_no_kernel(groups, channels, filters, splits, fused_steps):
+    shapes = {"x": (2, groups * channels, 5, 5), "w": (groups * filters, channels, 3, 3)}
+    arrays = normal("float16", **shapes, bias=(groups * filters, 1, 1))
+    mod = function_of(lambda x, w, bias: {"y": op.nn.conv2d(x, w, groups=groups) + bias}, arrays)
+    functions = relax_blas.Partition(cuda_target(), ["cudnn"])(mod).functions.values()
+    (job,) = (read_job(BACKENDS["cudnn"], x)[0] for x in functions if "Codegen" in x.attrs)
+    plan = BACKENDS["cudnn"].implementations["conv"].plan(job)
+    assert (plan["splits_groups"], plan["fused_steps"]) == (splits, fused_steps)
 
 
 def test_the_report_names_what_is_left_to_tvm():

@@ -20,7 +20,7 @@ from .generator import Generator
 
 # A thread's channels, and the most threads side by side on one pixel.
 _WIDTH, _MAX_THREADS = 4, 24
-_MAX_TAPS, _MAX_INPUTS, _MAX_FOOTPRINT = 121, 4, 256
+_MAX_TAPS, _MAX_INPUTS, _MAX_FOOTPRINT = 121, 8, 256
 # The input that a thread holds in registers at once.
 _MAX_BYTES = 320
 _TACTICS = {f"strips of {count}": count for count in (8, 7, 4, 2)}
