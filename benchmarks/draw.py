@@ -58,6 +58,8 @@ def _as_if_trained(model: nn.Module, inputs: Inputs) -> tuple[nn.Module, list[In
         result = model(*inputs)
     if not (result.isfinite().all() and result.any()):
         raise ValueError("its random weights give zeros, or values that are not finite")
+    if (model(*inputs) - result).norm() > 0.1 * result.norm():
+        raise ValueError("its result is random")
     return model.eval(), [inputs]
 
 
