@@ -42,7 +42,8 @@ struct Map {
 // `inner` is the axis of unit stride.
 inline bool Encode(Map& map, void* data, int element_bytes, int64_t batch, int64_t batch_stride,
                    int64_t outer, int64_t inner, int64_t outer_stride, uint32_t box_outer,
-                   uint32_t box_inner) {
+                   uint32_t box_inner,
+                   CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   map.batched = batch > 1 && batch_stride != 0;
   const cuuint64_t sizes[] = {cuuint64_t(inner), cuuint64_t(outer),
                               cuuint64_t(map.batched ? batch : 1)};
@@ -50,8 +51,7 @@ inline bool Encode(Map& map, void* data, int element_bytes, int64_t batch, int64
       cuuint64_t(outer_stride * element_bytes),
       cuuint64_t((map.batched ? batch_stride : outer_stride) * element_bytes)};
   const cuuint32_t box[] = {box_inner, box_outer, 1};
-  return EncodeAxes(map.tensor, data, element_bytes, 3, sizes, strides, box,
-                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  return EncodeAxes(map.tensor, data, element_bytes, 3, sizes, strides, box, promotion);
 }
 
 }  // namespace relax_blas::sm90

@@ -94,7 +94,7 @@ class GemmGenerator(Generator[Gemm]):
     ) -> list[str]:
         if isinstance(family := _family(gemm, architecture), str):
             return []
-        is_leading = max(m, 1) <= sm80.leading_rows(gemm)
+        is_leading = max(m, 1) <= sm80.leading_rows(gemm, architecture)
         if gemm.routing:  # The experts that have rows, and how many those have.
             batch, each = min(batch, m), m / batch
             # One more tile for an expert costs most where it has few.

@@ -50,7 +50,7 @@ class Costs:
     split_row: float = 40
     # Streaming launches start while the previous one runs, if they leave it room.
     overlap: float = 1100
-    # For 16 rows of bytes: to cut the work finer than into 64 strips of 64 columns.
+    # For 16 rows of bytes: to cut strips of 64 columns finer, into more than there are SMs.
     fine_strips: float = 1.3
     dram_bytes_per_cycle: float = 1800
     # How softly the slowest of several overlapping things bounds the time.
@@ -101,7 +101,7 @@ def cycles(
     columns = sum(_typical(product.n) for product in gemm.products)
     traffic = batch * ((m + columns) * k_bytes + m * columns * 2 * (1 + matrices))
     start = costs.launch + costs.cluster * (pair > 1) - costs.overlap * (streaming and waves == 1)
-    is_fine = columns >= 4096 and (tactic.tile_n < 64 or tactic.split_k > 1)
+    is_fine = columns > 32 * sm_count and (tactic.tile_n < 64 or tactic.split_k > 1)
     is_fine &= tactic.tile_m == 16 and itemsize(gemm.a.dtype) == 1
     time = slowest(compute, traffic / costs.dram_bytes_per_cycle)
     return start + time * (costs.fine_strips if is_fine else 1)

@@ -19,6 +19,8 @@ _WARPS_PER_SM = 16
 TACTIC = re.compile(r"sm80 (\d+)x(\d+)/(\d+)")
 # On Hopper it is the fastest up to so many rows, or routes.
 _LEADING_ROWS, _LEADING_QUANTIZED_ROWS, _LEADING_ROUTES = 16, 8, 32
+# With so large an N and K, Hopper's streaming kernel is faster even for one row.
+_STREAMED_SIDE = 4096
 # Below this a GEMM is over too soon to be worth the seconds that its kernel takes to compile.
 _LEAST_WEIGHTS = 1 << 18
 
@@ -35,13 +37,16 @@ def accepts(gemm: Gemm) -> bool:
     )
 
 
-def leading_rows(gemm: Gemm) -> int:
+def leading_rows(gemm: Gemm, architecture: str) -> int:
     if gemm.routing:
         return _LEADING_ROUTES
     if gemm.is_weight_only:
         return _LEADING_QUANTIZED_ROWS
+    if not gemm.has_large_halves:
+        return _LEADING_ROWS
     # Its short start counts for less there than the loads of `a` that take L2's bandwidth.
-    return FEWEST_ROWS if gemm.has_large_halves else _LEADING_ROWS
+    side = min(gemm.k.factor, sum(product.n.factor for product in gemm.products))
+    return 0 if architecture == "sm_90" and side >= _STREAMED_SIDE else FEWEST_ROWS
 
 
 def is_memory_bound(gemm: Gemm) -> bool:
