@@ -46,6 +46,7 @@ CASES = {
         "",
     ),
     "depthwise, odd": ((2, 6, 7, 7), (6, 1, 3, 3), {"groups": 6}, "bias"),
+    "depthwise, 101 channels": ((2, 101, 6, 9), (101, 1, 3, 3), {"groups": 101}, "bias residual"),
     "uneven": ((2, 8, 8, 7), (8, 8, 3, 3), {"strides": 2, "padding": (0, 3, 1, 1)}, "bias"),
     "one pixel": ((2, 8, 3, 3), (8, 8, 3, 3), {"padding": 1, "strides": 3}, "residual bias"),
     "long window": ((2, 3, 500), (4, 3, 401), {"strides": 5, "padding": 4}, "bias relu"),

@@ -18,8 +18,8 @@ from .compiler import Source
 from .frame import Kernel, Slot, slot_function
 from .generator import Generator
 
-# A thread's channels, and the most threads side by side on one pixel.
-_WIDTH, _MAX_THREADS = 4, 24
+# The most channels of a thread, and of a slab.
+_MAX_WIDTH, _MAX_SLAB = 4, 96
 _MAX_TAPS, _MAX_INPUTS, _MAX_FOOTPRINT = 121, 8, 256
 # The input that a thread holds in registers at once.
 _MAX_BYTES = 320
@@ -51,8 +51,6 @@ class DepthwiseGenerator(Generator[Conv]):
             return "it needs to know the architecture; run RunCodegen inside `with target:`"
         if not conv.is_depthwise or conv.transposed or len(conv.axes) > 2:
             return "it takes only depthwise convolutions along one or two axes"
-        if conv.channels % _WIDTH or not conv.source.offset.multiple_of(_WIDTH):
-            return f"the channels must be a multiple of {_WIDTH}"
         for operand, shape in (conv.source, conv.source_shape), (conv.output, conv.output_shape):
             if operand.strides != channels_last(shape):
                 return f"{conv.roles()[operand.argument]} must be dense, with the channels last"
@@ -65,7 +63,9 @@ class DepthwiseGenerator(Generator[Conv]):
         return printing.check([conv.epilogue])
 
     def priority(self, conv: Conv, device: Device) -> Priority:
-        return Priority.FASTER_THAN_LIBRARY
+        # cuDNN would need a second launch for an epilogue.
+        is_faster = _width(conv) == _MAX_WIDTH or conv.epilogue.spine
+        return Priority.FASTER_THAN_LIBRARY if is_faster else Priority.IF_IT_FUSES_MORE
 
     def tactics(
         self, conv: Conv, architecture: str, m: int, batch: int, sm_count: int
@@ -81,14 +81,14 @@ class DepthwiseGenerator(Generator[Conv]):
         return sorted(_fitting(conv), key=cost)
 
     def source(self, conv: Conv, architecture: str, tactic: str) -> Source:
-        threads = conv.channels // _WIDTH
+        width = _width(conv)
         # A slab is whole cache lines, unless that would leave threads without channels.
-        fitting = (
-            n for n in (16, _MAX_THREADS, 8, *range(_MAX_THREADS, 7, -1)) if threads % n == 0
-        )
+        slabs = (64, _MAX_SLAB, 32, *range(_MAX_SLAB, 31, -width))
+        slab = next((n for n in slabs if conv.channels % n == 0), min(conv.channels, 64))
         constants = {
             "kChannels": conv.channels,
-            "kChannelThreads": next(fitting, min(threads, 16)),
+            "kWidth": width,
+            "kChannelThreads": slab // width,
             "kPixels": _TACTICS[tactic],
             "kInputs": len(conv.epilogue.operands),
         }
@@ -96,7 +96,7 @@ class DepthwiseGenerator(Generator[Conv]):
         members = _MEMBERS.format(
             axis_h=axis_h,
             axis_w=axis_w,
-            slots=slot_function(map(_slot, _tensors(conv))),
+            slots=slot_function(_slot(x, width) for x in _tensors(conv)),
             epilogue=printing.body(conv.epilogue, conv.output.dtype),
         )
         text = _KERNEL.text(tactic, constants, members, self.arguments(conv))
@@ -122,13 +122,18 @@ def _tensors(conv: Conv) -> list[Operand]:
     return [conv.source, conv.weight, conv.output, *conv.epilogue.operands]
 
 
+def _width(conv: Conv) -> int:
+    """A thread's channels, which it loads and stores at once."""
+    return math.gcd(conv.channels, conv.source.offset.factor, _MAX_WIDTH)
+
+
 def _loaded_pixels(axis: Axis, count: int) -> int:
     taps = range(0, axis.window * axis.dilation, axis.dilation)
     return len({place * axis.stride + tap for place in range(count) for tap in taps})
 
 
 def _fitting(conv: Conv) -> list[str]:
-    axis_w, size = conv.axes[-1], _WIDTH * itemsize(conv.source.dtype)
+    axis_w, size = conv.axes[-1], _MAX_WIDTH * itemsize(conv.source.dtype)
     reach = (axis_w.window - 1) * axis_w.dilation
     return [
         name
@@ -138,9 +143,9 @@ def _fitting(conv: Conv) -> list[str]:
     ]
 
 
-def _slot(operand: Operand) -> Slot:
+def _slot(operand: Operand, width: int) -> Slot:
     image, channel, *pixels = operand.strides
-    is_aligned = all(size.multiple_of(_WIDTH) for size in (operand.offset, image, *pixels))
+    is_aligned = all(size.multiple_of(width) for size in (operand.offset, image, *pixels))
     access = {ZERO: "Broadcast", ONE: "Contiguous" if is_aligned else "Strided"}.get(
         channel, "Strided"
     )

@@ -15,11 +15,15 @@ namespace relax_blas::depthwise {
 template <typename C>
 class Strip {
   using P = Params<C>;
+  static constexpr int kWidth = C::kWidth;
   using Chunk = rows::Chunk<kWidth>;
+  struct alignas(4 * kWidth) Tap {
+    float channels[kWidth];
+  };
 
  public:
   // [tap][channel], padded so that the transposing stores avoid bank conflicts.
-  using Weights = float4[C::AxisH().window * C::AxisW().window][C::kChannelThreads + 1];
+  using Weights = Tap[C::AxisH().window * C::AxisW().window][C::kChannelThreads + 1];
 
   __device__ __forceinline__ Strip(const P& params, unsigned index, int channel)
       : params_(params),
@@ -50,13 +54,12 @@ class Strip {
       }
 #pragma unroll
       for (int s = 0; s < kW.window; ++s) {
-        const float4 packed = weights[r * kW.window + s][channel_thread];
-        const float weight[] = {packed.x, packed.y, packed.z, packed.w};
+        const Tap tap = weights[r * kW.window + s][channel_thread];
 #pragma unroll
         for (int i = 0; i < C::kPixels; ++i) {
           const Chunk& value = values[i * kW.stride + s * kW.dilation];
 #pragma unroll
-          for (int j = 0; j < kWidth; ++j) acc_[i][j] += weight[j] * value.Get(kSlot, j);
+          for (int j = 0; j < kWidth; ++j) acc_[i][j] += tap.channels[j] * value.Get(kSlot, j);
         }
       }
     }
@@ -106,7 +109,7 @@ class Strip {
 
 template <typename C>
 __device__ __forceinline__ void Run(const Params<C>& params) {
-  constexpr int kSlab = C::kChannelThreads * kWidth, kSlabs = (C::kChannels + kSlab - 1) / kSlab;
+  constexpr int kSlab = C::kChannelThreads * C::kWidth, kSlabs = (C::kChannels + kSlab - 1) / kSlab;
   constexpr int kW = C::AxisW().window, kTaps = C::AxisH().window * kW;
   constexpr unsigned kStrips = kThreads / C::kChannelThreads;
   constexpr Slot kSlot = C::GetSlot(Params<C>::kWeight);
@@ -126,7 +129,7 @@ __device__ __forceinline__ void Run(const Params<C>& params) {
   }
   __syncthreads();
 
-  const int channel = slab + channel_thread * kWidth;
+  const int channel = slab + channel_thread * C::kWidth;
   if (channel >= C::kChannels || threadIdx.x / C::kChannelThreads >= kStrips) return;
   for (unsigned index = blockIdx.x / kSlabs * kStrips + threadIdx.x / C::kChannelThreads;
        index < params.strips; index += gridDim.x / kSlabs * kStrips) {

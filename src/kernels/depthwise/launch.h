@@ -35,7 +35,7 @@ const char* Launch(const abi::Call& call, const Arguments<C>& a) {
   params.strips = strips;
 
   // About four waves: few enough CTAs to amortize loading the weights, and enough for a short tail.
-  const int64_t slabs = CeilDiv(C::kChannels, C::kChannelThreads * kWidth);
+  const int64_t slabs = CeilDiv(C::kChannels, C::kChannelThreads * C::kWidth);
   const int64_t steps = CeilDiv(strips, kThreads / C::kChannelThreads);
   const int64_t steps_per_block = CeilDiv(steps * slabs, 4 * kBlocksPerSm * call.sm_count);
   const abi::Grid grid{dim3(CeilDiv(steps, steps_per_block) * slabs), kThreads};

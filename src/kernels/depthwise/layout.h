@@ -4,9 +4,9 @@
 // H = 1. A generated `Config` fixes the channels, the window and the epilogue. N, H and W are
 // parameters.
 //
-// A thread computes `kWidth` channels of a strip: `kPixels` adjacent output pixels of one row. A
-// CTA owns a slab of `kChannelThreads` * `kWidth` channels. It keeps their weights in shared
-// memory, and loops over strips with a grid stride.
+// A thread computes `kWidth` channels (4, 2 or 1) of a strip: `kPixels` adjacent output pixels of
+// one row. A CTA owns a slab of `kChannelThreads` * `kWidth` channels. It keeps their weights in
+// shared memory, and loops over strips with a grid stride.
 #pragma once
 
 #include "kernels/rows/layout.h"
@@ -15,7 +15,7 @@ namespace relax_blas::depthwise {
 
 using rows::Access, rows::Nest, rows::Slot;
 
-constexpr int kThreads = 256, kBlocksPerSm = 2, kWidth = 4;
+constexpr int kThreads = 256, kBlocksPerSm = 2;
 
 struct Axis {
   int window, stride, dilation, padding;

@@ -218,7 +218,12 @@ def test_group_norm_with_the_channels_last(emulator):
 
 @pytest.mark.parametrize(
     ("channels", "stride", "dilation", "tactic"),
-    [(100, 2, 1, "strips of 4"), (8, 1, 2, "strips of 7")],
+    [
+        (100, 2, 1, "strips of 4"),
+        (8, 1, 2, "strips of 7"),
+        (106, 1, 1, "strips of 8"),
+        (7, 2, 1, "strips of 2"),
+    ],
 )
 def test_depthwise_strips_cover_the_images(emulator, channels, stride, dilation, tactic):
     def build(g):

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,14 +55,14 @@ ROWS_FAMILIES = [
 ]
 
 
-def depthwise(g):
-    x, w = g.tensor([2, "h", "w", 100]), g.tensor([100, 3, 3, 1])
-    options = {"groups": 100, "padding": 1, "data_layout": "NHWC", "kernel_layout": "OHWI"}
+def depthwise(g, channels):
+    x, w = g.tensor([2, "h", "w", channels]), g.tensor([channels, 3, 3, 1])
+    options = {"groups": channels, "padding": 1, "data_layout": "NHWC", "kernel_layout": "OHWI"}
     padded = np.pad(x.exact, [(0, 0), (1, 1), (1, 1), (0, 0)])
     terms = sliding_window_view(padded, (3, 3), (1, 2)) * w.exact[..., 0]
     error = 9 * np.finfo("float32").eps * abs(terms).sum((-2, -1))
     sums = Value(g, relax.op.nn.conv2d(x.expr, w.expr, **options), terms.sum((-2, -1)), error)
-    return (sums + g.tensor([100]) + x).activate("silu") * g.tensor([2, 1, 1, 100])
+    return (sums + g.tensor([channels]) + x).activate("silu") * g.tensor([2, 1, 1, channels])
 
 
 def run_sizes(platform, build, all_sizes):
@@ -87,7 +88,9 @@ def run_family(family):
         for build in builds:
             run_sizes(cublas, build, [{"m": 3}, {"m": 129}])
     elif family == "depthwise":
-        run_sizes(platform_for("cutlass"), depthwise, [{"h": 3, "w": w} for w in (7, 9)])
+        for channels in 100, 101:
+            build = partial(depthwise, channels=channels)
+            run_sizes(platform_for("cutlass"), build, [{"h": 3, "w": w} for w in (7, 9)])
     elif family in SM80_FAMILIES:
         with with_tactic(family):
             run_sizes(platform_for("cutlass"), SM80_FAMILIES[family], [{"m": m} for m in (15, 33)])

@@ -29,13 +29,13 @@ def test_few_rows_are_fused_even_where_mma_sync_is_not_the_fastest_mma():
     assert launches(bounded(qkv, 65)) == ["cublas"] * 3
 
 
-@pytest.mark.parametrize(("size", "most"), [(1024, 16), (4096, 4)])
+@pytest.mark.parametrize(("size", "most"), [(1024, 16), (3584, 4), (4096, 0)])
 def test_it_takes_fewer_rows_of_large_weights(size, most):
     zeros = np.zeros((size, size), F16)
     mod = module_of(lambda g: g.tensor(["m", size], F16) @ g.given(zeros).T, m=1)
     (gemm,) = gemms_in(relax_blas.Partition(cuda_target(), ["cutlass"])(mod))
     chosen = {m: GemmGenerator().tactics(gemm, "sm_90", m, 1, 132)[0] for m in m_buckets(gemm)}
-    assert max(m for m, tactic in chosen.items() if tactic.startswith("sm80")) == most
+    assert max((m for m, x in chosen.items() if x.startswith("sm80")), default=0) == most
 
 
 @pytest.mark.gpu
