@@ -51,8 +51,9 @@ class ConvKernel final : public GpuKernel {
                             library.TryRun(call, fused, pointers);
       if (!is_fused) library.Run(call, bare, pointers);
       const size_t applied = is_fused ? fused_steps_ : 0;
-      if (is_split || applied < chain_.size())
+      if (is_split || applied < chain_.size()) {
         ApplyEpilogue(call, result, bare.result, first_filter, applied);
+      }
     }
   }
 
@@ -73,13 +74,13 @@ class ConvKernel final : public GpuKernel {
     return to.data;
   }
 
-  // Of one part.
+  // The bare convolution of one part: of all groups, or with `splits_groups` of one.
   ConvProblem Describe(const BoundCall& sizes) const {
     const Conv& c = conv_;
     ConvProblem p;
     p.dtype = ToCudnn(c.source.dtype), p.transposed = c.transposed, p.tf32 = c.tf32;
     p.rank = ranks_.For(sizes(c.images));
-    p.source = {sizes(c.images), c.channels / parts_},
+    p.source = {sizes(c.images), c.channels / parts_};
     p.result = {sizes(c.images), c.filters / parts_};
     p.weight = c.transposed ? Extents{c.channels, c.filters / c.groups}
                             : Extents{c.filters / parts_, c.channels / c.groups};
