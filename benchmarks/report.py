@@ -332,7 +332,7 @@ def tables(results: dict) -> str:
         seed = f" The seed is {suite['seed']}." if "seed" in suite else ""
         sections.append(f"## {name}\n\n{suite['machine']}.{seed}\n\n{layout(rows)}")
         if earlier := sorted({peer for row in rows for peer in row.get("earlier", ())}):
-            sections.append(f"Some times of {', '.join(earlier)} are from an earlier run.")
+            sections.append(f"Some times of {' and of '.join(earlier)} are from an earlier run.")
         if missing := missing_from(name, rows):
             listed = "; ".join(map(label, missing))
             if name in SWEEPS:
