@@ -119,6 +119,10 @@ class Implementation(ABC, Generic[Kind]):
     def priority(self, description: Kind, device: Device) -> Priority:
         return Priority.LIBRARY
 
+    def epilogue_launches(self, description: Kind) -> int:
+        """The launches after its kernel that the plan should count against it."""
+        return 0
+
     def overhead(self, description: Kind, device: Device) -> str | None:
         """Work on each call that the report should warn of."""
         return None

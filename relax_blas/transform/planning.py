@@ -126,7 +126,9 @@ class Planner:
         return plan
 
     def _cost(self, region: set[relax.Var], plan: Plan) -> Cost:
-        return self._costs.estimate(region, [launch.match for launch in plan])
+        launches, moved = self._costs.estimate(region, [launch.match for launch in plan])
+        launches += sum(x.implementation.epilogue_launches(x.match.description) for x in plan)
+        return Cost(launches, moved)
 
     def _rank(self, region: set[relax.Var], plan: Plan) -> tuple[bool, int, int, int]:
         """Priority comes before bytes, as a faster kernel gains more than a narrower bias does."""

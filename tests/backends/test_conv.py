@@ -226,6 +226,25 @@ def test_two_residuals_and_a_batch_norm_are_one_epilogue(target, groups, backend
 
 
 @pytest.mark.parametrize(
+    ("channels", "vectors", "backend"),
+    [(7, 0, "cudnn"), (7, 1, "cutlass"), (7, 9, "cutlass"), (8, 0, "cutlass"), (8, 9, "cutlass")],
+)
+def test_cudnns_launch_for_a_depthwise_epilogue_counts_against_it(channels, vectors, backend):
+    """The generated kernel takes eight tensors, so with nine both need two launches."""
+    shapes = {f"v{i}": channels for i in range(vectors)}
+    arrays = normal("float16", x=(2, 5, 5, channels), w=(channels, 3, 3, 1), **shapes)
+
+    def build(x, w, **given):
+        y = op.nn.conv2d(x, w, groups=channels, data_layout="NHWC", kernel_layout="OHWI")
+        for index, vector in enumerate(given.values()):
+            y = y * vector if index % 2 else y + vector
+        return {"y": y}
+
+    (found,) = convolutions(function_of(build, arrays), cuda_target())
+    assert found.backend == backend
+
+
+@pytest.mark.parametrize(
     ("groups", "channels", "filters", "splits", "fused_steps"),
     [
         (1, 24, 48, False, 1),

@@ -63,8 +63,7 @@ class DepthwiseGenerator(Generator[Conv]):
         return printing.check([conv.epilogue])
 
     def priority(self, conv: Conv, device: Device) -> Priority:
-        # cuDNN would need a second launch for an epilogue.
-        is_faster = _width(conv) == _MAX_WIDTH or conv.epilogue.spine
+        is_faster = _width(conv) == _MAX_WIDTH
         return Priority.FASTER_THAN_LIBRARY if is_faster else Priority.IF_IT_FUSES_MORE
 
     def tactics(
