@@ -158,7 +158,12 @@ class Gemm(Description):
 
     @property
     def _has_large_weights(self) -> bool:
-        return sum(product.n.factor for product in self.products) * self.k.factor >= 12 << 20
+        return self.total_n * self.k.factor >= 12 << 20
+
+    @property
+    def total_n(self) -> int:
+        """Over all the products, with each symbol as 1."""
+        return sum(product.n.factor for product in self.products)
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

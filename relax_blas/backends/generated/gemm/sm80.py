@@ -45,7 +45,7 @@ def leading_rows(gemm: Gemm, architecture: str) -> int:
     if not gemm.has_large_halves:
         return _LEADING_ROWS
     # Its short start counts for less there than the loads of `a` that take L2's bandwidth.
-    side = min(gemm.k.factor, sum(product.n.factor for product in gemm.products))
+    side = min(gemm.k.factor, gemm.total_n)
     return 0 if architecture == "sm_90" and side >= _STREAMED_SIDE else FEWEST_ROWS
 
 
@@ -68,7 +68,7 @@ def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
         return []
     if gemm.is_weight_only:
         return _quantized_tactics(gemm, m, batch, sm_count)
-    blocks = batch * ceil_div(sum(product.n.factor for product in gemm.products), 16)
+    blocks = batch * ceil_div(gemm.total_n, 16)
     # Sixteen warps have an SM to themselves, so a launch that starts early cannot crowd a few SMs.
     k = gemm.k.factor
     warps = 16 if k >= (2048 if blocks <= sm_count else 4096) else 8 if k > 512 else 4
@@ -79,7 +79,7 @@ def tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
 
 def _quantized_tactics(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[str]:
     """A block reads more bytes of `a` than of a few weights, so it takes more where it can."""
-    weights, k = batch * sum(product.n.factor for product in gemm.products), gemm.k.factor
+    weights, k = batch * gemm.total_n, gemm.k.factor
     columns = 32 if weights >= (64 if m <= 8 else 24) * sm_count else 16
     # A second wave costs more than fewer warps do.
     most_blocks = (_WARPS_PER_SM // 8 if m <= 8 else 4) * sm_count
