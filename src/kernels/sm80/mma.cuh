@@ -65,9 +65,12 @@ __device__ void MultiplyAdd(const uint32_t* a, const uint32_t* b, int* c) {
 }
 
 // To the nearest. The MMA would truncate, which biases every product toward zero.
-__device__ inline uint32_t RoundToTf32(uint32_t bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  return bits;
+template <int kCount>
+__device__ void RoundToTf32(uint32_t (&operand)[kCount]) {
+#pragma unroll
+  for (uint32_t& bits : operand) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  }
 }
 
 }  // namespace relax_blas::sm80

@@ -77,7 +77,7 @@ class Gemms {
         for (int key = 0; key < T::kWarpKeys; key += 16) {
           uint32_t b[4], upcast[4];
           LoadMatrices<false>(shared_ + Key::Along(keys, step / kSteps) + key * Key::kPitch, b);
-          if constexpr (C::kTf32) Round(b);
+          if constexpr (C::kTf32) RoundToTf32(b);
 #pragma unroll
           for (int i = 0; i < kSteps; ++i) {
             if (step + i >= T::kQuerySteps) continue;
@@ -169,13 +169,8 @@ class Gemms {
     } else {
       const int offset = Query::Offset(first_row_ + lane_ % 16, lane_ / 16);
       LoadMatrices<false>(rows + Query::Along(offset, step), a);
-      if constexpr (C::kTf32) Round(a);
+      if constexpr (C::kTf32) RoundToTf32(a);
     }
-  }
-
-  __device__ static void Round(uint32_t (&x)[4]) {
-#pragma unroll
-    for (uint32_t& bits : x) bits = RoundToTf32(bits);
   }
 
   __device__ void QueryOperands(int step, uint32_t (&a)[T::kRowTiles][4]) const {
@@ -258,11 +253,12 @@ class Gemms {
       const float* p = probabilities + key / 2;
       uint32_t a[] = {__float_as_uint(p[0]), __float_as_uint(p[2]), __float_as_uint(p[1]),
                       __float_as_uint(p[3])};
-      Round(a);
+      RoundToTf32(a);
 #pragma unroll
       for (int i = 0; i < T::kOutputRegisters; i += 4) {
         const uint32_t* pair = own + key * kPitch + 2 * i;
-        const uint32_t b[] = {RoundToTf32(pair[0]), RoundToTf32(pair[kPitch])};
+        uint32_t b[] = {pair[0], pair[kPitch]};
+        RoundToTf32(b);
         MultiplyAdd<Element::kF32>(a, b, acc_o + i);
       }
     }

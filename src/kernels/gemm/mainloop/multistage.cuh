@@ -83,10 +83,7 @@ class DenseReader {
                                               int k_step, uint32_t (&x)[4]) {
     own = kKMajor ? T::Moved(own, further, 2 * k_step) : T::Moved(own, 16 * k_step, further / 8);
     sm80::LoadMatrices<!kKMajor>(tile + own, x);
-    if constexpr (L::kElement == Element::kF32) {
-#pragma unroll
-      for (uint32_t& bits : x) bits = sm80::RoundToTf32(bits);
-    }
+    if constexpr (L::kElement == Element::kF32) sm80::RoundToTf32(x);
   }
 
   uint32_t a_, b_;
