@@ -117,6 +117,7 @@ __device__ void StoreOutput(const Problem<C>& problem, const QueryBlock& block, 
   } else {
     using Vector = typename Encoder<C>::Vector;
     const Encoder<C> encoder(problem);
+    const uint32_t zeros = encoder.Pair(0, 0);
     // Neighboring lanes swap a pair, so that a quad stores 16 columns: of 16 bits, a whole sector.
 #pragma unroll
     for (int group = 0; group < C::kHeadDimV / 8; group += 2) {
@@ -125,9 +126,10 @@ __device__ void StoreOutput(const Problem<C>& problem, const QueryBlock& block, 
       const uint32_t low = encoder.Pair(x[0] * scale, x[1] * scale);
       const uint32_t high = encoder.Pair(y[0] * scale, y[1] * scale);
       const uint32_t swapped = __shfl_xor_sync(kAllLanes, lane % 2 ? low : high, 1);
-      const Vector result = scale == 0 ? encoder.Zeros()
-                            : lane % 2 ? encoder.Join(swapped, high)
-                                       : encoder.Join(low, swapped);
+      // nvcc would choose between whole vectors with divergent branches, but selects their halves.
+      const uint32_t first = lane % 2 ? swapped : low, second = lane % 2 ? high : swapped;
+      const Vector result = encoder.Join(scale == 0 ? zeros : first, scale == 0 ? zeros : second);
+
       const int own_group = group + lane % 2;
       if (in_bounds && own_group < C::kHeadDimV / 8) {
         reinterpret_cast<Vector*>(output)[2 * own_group + lane / 2] = result;
@@ -142,14 +144,14 @@ template <typename C>
 __device__ void StoreRows(const Problem<C>& problem, const QueryBlock& block, int first_row,
                           const OnlineSoftmax<C>& softmax, const float* acc_o, float* partials,
                           bool partial) {
+  const SoftmaxState states[] = {softmax.Finalize(0), softmax.Finalize(1)};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = fragment::Row(first_row, r);
-    const SoftmaxState state = softmax.Finalize(r);
     if (!partial) {
-      StoreOutput(problem, block, row, acc_o, r, state);
+      StoreOutput(problem, block, row, acc_o, r, states[r]);
     } else if (row < block.rows) {
-      StorePartial<C>(partials + row * kPartialFloats<C>, acc_o, r, state);
+      StorePartial<C>(partials + row * kPartialFloats<C>, acc_o, r, states[r]);
     }
   }
 }

@@ -56,14 +56,18 @@ class Consumer {
       sm90::AwaitMmas<0>();
       softmax_step();
       fragment::ToOperand<C::kElement>(scores, probabilities);
+      if (tiles) keys_.AwaitFull();
       while (tiles) {
-        keys_.AwaitFull();
         AwaitTurn();
         GemmQK(scores);
         GemmPV(probabilities, acc_o);
         PassTurn();
         sm90::AwaitMmas<1>();
         softmax_step();
+        // Within one basic block, ptxas hoists the wait for P V above the softmax, and the two no
+        // longer overlap. The wait for the next keys is a branch, which ends the block here.
+        sm90::Fence(scores);
+        if (tiles) keys_.AwaitFull();
         AwaitPV(probabilities, acc_o);
         fragment::ToOperand<C::kElement>(scores, probabilities);
         if (__any_sync(kAllLanes, softmax.HasGrown())) softmax.Rescale(acc_o);
