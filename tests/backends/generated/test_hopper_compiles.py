@@ -1,6 +1,7 @@
 """Hopper's kernels without a GPU: each family compiles, and its host code starts the right grid."""
 
 import math
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ from tvm import relax
 
 import relax_blas
 from relax_blas.backends import BACKENDS
+from relax_blas.backends.generated import compiler
 from support import cuda_recorder
+from support.cases.attention import ATTENTION_CASES
 from support.cases.hopper import FAMILIES
 from support.cases.weight_only import experts_in_int4
 from support.graphs import module_of
@@ -47,3 +50,23 @@ def test_the_loaders_of_routed_rows_and_quantized_weights_compile():
     with with_tactic("transposed 16x128/2"):
         offloaded = relax_blas.Offload(cuda_target(), ["cutlass"])(module_of(experts_in_int4, m=1))
     assert len(offloaded.attrs["external_mods"]) == 1
+
+
+@pytest.mark.parametrize("case", ["position_bias", "cap", "head_dim_256"])
+def test_ptxas_leaves_attentions_mmas_asynchronous(case, tmp_path, monkeypatch):
+    """Where it cannot follow their registers it waits after each, and says so only in a remark."""
+    run, outputs = subprocess.run, []
+
+    def listening(*arguments, **options):
+        done = run(*arguments, **options)
+        outputs.append(str(done.stdout))
+        return done
+
+    monkeypatch.setenv("RELAX_BLAS_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "-Xptxas=--verbose"))
+    monkeypatch.setattr(subprocess, "run", listening)
+    mod = module_of(ATTENTION_CASES[case], b=1, s=300, t=300)
+    with with_tactic(f"prefill 128x{64 if '256' in case else 128} turns", "attention"):
+        relax_blas.Offload(cuda_target(), ["cutlass"])(mod)
+    (remarks,) = (x for x in outputs if "relax_blas_attention" in x)
+    assert "serialized" not in remarks

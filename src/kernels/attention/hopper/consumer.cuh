@@ -66,7 +66,6 @@ class Consumer {
         softmax_step();
         // Within one basic block, ptxas hoists the wait for P V above the softmax, and the two no
         // longer overlap. The wait for the next keys is a branch, which ends the block here.
-        sm90::Fence(scores);
         if (tiles) keys_.AwaitFull();
         AwaitPV(probabilities, acc_o);
         fragment::ToOperand<C::kElement>(scores, probabilities);
