@@ -75,6 +75,9 @@ class Consumer {
       AwaitPV(probabilities, acc_o);
     }
     StoreRows(problem_, block, first_row, softmax, acc_o, partials, partials != nullptr);
+    // The stores diverge. Unless ptxas sees the warp converge here, the paged kernel's mainloop
+    // loses its uniform registers, and 5% of its speed.
+    if constexpr (C::kPaged) __syncwarp();
   }
 
  private:
