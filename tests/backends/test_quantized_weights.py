@@ -17,6 +17,7 @@ from support.cases.weight_only import (
     FORMATS,
     WEIGHT_ONLY_TACTICS,
     biased,
+    of_each,
     packed,
     routed,
     weight,
@@ -56,6 +57,28 @@ def run_sizes(platform, build, sizes):
 @pytest.mark.parametrize("name", BUILDS)
 def test_on_the_cpu(cpu, name):
     run_sizes(cpu, BUILDS[name], (0, 1, 37))
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cutlass", marks=gpu)])
+@pytest.mark.parametrize("name", ["with_biases", "along_n", "in_mxfp4", "in_fp8_blocks"])
+def test_a_lone_route_does_not_copy_its_expert(request, backend, name):
+    platform, build = request.getfixturevalue(backend), BUILDS[f"experts_{name}"]
+    vm = load_whole(platform, relax.transform.BindSymbolicVars({"m": 1})(module_of(build, m=1)))
+    for seed in range(4):
+        graph = Graph(seed, m=1)
+        platform.verify(vm, graph, build(graph))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("is_reshaped", [False, True])
+def test_a_lone_routes_scales_are_its_own(cpu, rows, is_reshaped):
+    graph = Graph()
+    route, a = graph.given(np.array([2])), graph.tensor([1, rows, 16])
+    codes = of_each(graph.tensor([4, 8, 16], "int8"), route).astype("float32")
+    scales = of_each(graph.tensor([4, 8] if is_reshaped else [4, 8, 1]), route)
+    weights = codes * (scales.reshape(1, 8, 1) if is_reshaped else scales)
+    (entry,) = cpu.check(graph, a @ weights.T).entries
+    assert ("routes" in entry.fused) == (rows == 1 and not is_reshaped)
 
 
 @pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])

@@ -195,7 +195,7 @@ def _routed_readings(
         return ()
     readings = []
     for into_experts in (True, False):
-        weight = read_weight(graph, rhs, into_experts=into_experts)
+        weight = read_weight(graph, rhs, into_experts=into_experts, lone_route=True)
         weight = weight and as_matrix(weight, frame, k, is_left=False)
         if not weight or weight.dtype not in (*FLOAT, *CODES) or not is_routed_whole(weight, frame):
             continue

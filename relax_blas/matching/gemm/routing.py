@@ -25,7 +25,7 @@ def routes_of(graph: Graph, call: relax.Expr | None) -> Routes | None:
     if call is None or op_name(call) != "take" or call.attrs.mode != "wrap":
         return None
     experts, rows = (graph.shape(x) for x in call.args)
-    if not experts or not experts[0].static or rows is None or volume(rows) in (ZERO, ONE):
+    if not experts or not experts[0].static or rows is None or volume(rows) == ZERO:
         return None
     ids, bindings = call.args[1], list[relax.Var]()
     is_whole = call.attrs.axis is not None and int(call.attrs.axis) % len(experts) == 0
@@ -62,11 +62,13 @@ def is_routed_whole(weight: Term, frame: Shape) -> bool:
     for term in (weight, *weight.parameters):
         first, *others = term.view.axes
         inner = [term.view.offset, *(run.stride for runs in others for run in runs)]
-        if len(first) != 1 or any(size != ZERO and size.divided_by(ROUTE) for size in inner):
+        if len(first) > 1 or any(size != ZERO and size.divided_by(ROUTE) for size in inner):
             return False
         # Only a parameter that every expert shares may be the same for all rows.
         may_be_shared = not term.routes or routes.experts == 1
-        if not (may_be_shared if first[0].stride == ZERO else first[0].stride.divided_by(ROUTE)):
+        # A lone route's axis has no run in such a parameter, nor after a reshape.
+        stride = first[0].stride if first else ZERO
+        if not (may_be_shared if stride == ZERO else stride.divided_by(ROUTE)):
             return False
     return all(term.routes in (None, routes) for term in weight.parameters)
 
@@ -76,8 +78,8 @@ def without_repeats(a: Term) -> tuple[Term, int] | None:
     (rows, _, k), runs = a.view.shape, a.view.axes[0]
     if a.view.axes[-1] != (Run(k, ONE),):
         return None
-    if runs[-1].stride != ZERO:
-        return (a, 1) if len(runs) == 1 else None
+    if not runs or runs[-1].stride != ZERO:
+        return (a, 1) if len(runs) <= 1 else None
     if len(runs) > 2 or a.parameters or not runs[-1].size.static:
         return None
     distinct = Run(rows, runs[0].stride if len(runs) == 2 else k)
@@ -91,7 +93,7 @@ def by_expert(graph: Graph, term: Term, routes: Routes) -> Term:
     if call is None or not (own := routes_of(graph, call)) or own != routes:
         return term
     stride = volume((graph.shape(call.args[0]) or ())[1:])
-    if term.view.axes[0] != (Run(routes.rows, stride),):
+    if term.view.axes[0] != (Run(routes.rows, stride),) * (routes.rows != ONE):
         return term
     axes = ((Run(routes.rows, stride * ROUTE),), *term.view.axes[1:])
     moved = replace(term, source=call.args[0], view=replace(term.view, axes=axes))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tvm import relax
 
 from ...descriptions.dtypes import BYTES, CODES, E2M1, E8M0, FLOAT, FP8, is_exact_upcast
+from ...descriptions.sizes import ONE
 from ...ir.queries import dtype_of, is_constant, is_integer, op_name
 from ...ops.quantized import fp4_values
 from ..graph import Graph
@@ -23,15 +24,20 @@ _EXACT = (-256, 256)
 
 
 def read_weight(
-    graph: Graph, expr: relax.Expr, packed: bool = True, into_experts: bool = True
+    graph: Graph,
+    expr: relax.Expr,
+    packed: bool = True,
+    into_experts: bool = True,
+    lone_route: bool = False,
 ) -> Term | None:
     """`expr` as a weight-only quantized matrix of 4 or 8 bits, or as experts chosen by routes.
 
     Casts to the dtype of `expr` are looked through, so a kernel may round to that once. Unless
     `packed`, the source of 4-bit codes is the tensor that has one in each element. Unless
-    `into_experts`, the experts are read as they stand before their `take`.
+    `into_experts`, the experts are read as they stand before their `take`. Unless `lone_route`,
+    a `take` of one expert is not looked through, which suits a matmul of any number of rows.
     """
-    term = _Reader(graph, dtype_of(expr), packed, into_experts).read(expr, _MAX_DEPTH)
+    term = _Reader(graph, dtype_of(expr), packed, into_experts, lone_route).read(expr, _MAX_DEPTH)
     return (
         term if term and (term.dtype in CODES or term.routes) and dtype_of(expr) in FLOAT else None
     )
@@ -55,6 +61,7 @@ class _Reader:
     rounded_to: str
     packed: bool = True
     into_experts: bool = True
+    lone_route: bool = False
     # A plain reader looks through view operators and exact casts, but not through arithmetic.
     is_plain: bool = False
     # Whether integers keep the dtype in which they are stored, whatever their range.
@@ -90,7 +97,8 @@ class _Reader:
         name = op_name(value)
         if name == "astype":
             return self._cast(value.args[0], dtype_of(var), depth)
-        if (routes := routes_of(self.graph, value)) and value.args[1].ty.ndim == 1:
+        routes = routes_of(self.graph, value)
+        if routes and value.args[1].ty.ndim == 1 and (self.lone_route or routes.rows != ONE):
             experts = self.read(value.args[0], depth * self.into_experts)
             return experts and routed(experts, routes)
         if self.is_plain:
@@ -141,7 +149,7 @@ class _Reader:
         """An FP8 scale may itself have scales. No parameter is rounded."""
         if constant := self.graph.scalar(expr):
             return constant
-        term = _Reader(self.graph, "").read(expr, _MAX_DEPTH // 2)
+        term = _Reader(self.graph, "", lone_route=self.lone_route).read(expr, _MAX_DEPTH // 2)
         if not term or term.dtype not in (*FP8, E8M0) or term.is_shifted:
             term = replace(self, rounded_to="", into_experts=True, is_plain=True).read(
                 expr, _MAX_DEPTH // 2
