@@ -8,7 +8,7 @@ from relax_blas.backends.base import m_buckets
 from relax_blas.backends.generated.gemm.generator import GemmGenerator
 from relax_blas.matching.graph import UPPER_BOUNDS
 from support.cases.hopper import SM80_TACTICS, qkv, swiglu_with_odd_columns
-from support.functions import candidates
+from support.functions import candidates, function_of
 from support.graphs import Graph, module_of
 from support.platforms import cuda_target, gemms_in, with_tactic
 
@@ -36,6 +36,23 @@ def test_it_takes_fewer_rows_of_large_weights(size, most):
     (gemm,) = gemms_in(relax_blas.Partition(cuda_target(), ["cutlass"])(mod))
     chosen = {m: GemmGenerator().tactics(gemm, "sm_90", m, 1, 132)[0] for m in m_buckets(gemm)}
     assert max((m for m, x in chosen.items() if x.startswith("sm80")), default=0) == most
+
+
+@pytest.mark.parametrize(
+    ("architecture", "n", "routes", "first"),
+    [
+        ("sm_90", 1536, 8, "sm80"),
+        ("sm_90", 1536, 16, "pingpong 64x128"),
+        ("sm_90", 28672, 2, "pingpong 64x128"),
+        ("sm_80", 28672, 16, "sm80"),
+    ],
+)
+def test_it_takes_fewer_routes_of_wide_experts(architecture, n, routes, first):
+    forms = {"a": ([routes, 4096], F16), "w": ([8, n, 4096], F16), "ids": ([routes], "int32")}
+    arrays = {x: np.broadcast_to(np.zeros((), dtype), shape) for x, (shape, dtype) in forms.items()}
+    mod = function_of(lambda a, w, ids: {"y": relax_blas.ops.mm_routed(a, w, ids)}, arrays)
+    (gemm,) = gemms_in(relax_blas.Partition(cuda_target(), ["cutlass"])(mod))
+    assert GemmGenerator().tactics(gemm, architecture, routes, 8, 132)[0].startswith(first)
 
 
 @pytest.mark.gpu

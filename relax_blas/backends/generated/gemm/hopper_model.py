@@ -114,7 +114,12 @@ def _activations(gemm: Gemm) -> int:
 
 
 def ranked(gemm: Gemm, m: int, batch: int, sm_count: int) -> list[HopperTactic]:
-    return sorted(fitting(gemm, m), key=lambda tactic: cycles(gemm, tactic, m, batch, sm_count))
+    def rank(tactic: HopperTactic) -> tuple[bool, float]:
+        # Experts with a few rows each only stream weights, which the widest tiles do more slowly.
+        is_too_wide = bool(gemm.routing) and m <= 16 and tactic.tile_n > 128
+        return is_too_wide, cycles(gemm, tactic, m, batch, sm_count)
+
+    return sorted(fitting(gemm, m), key=rank)
 
 
 def beats_library(gemm: Gemm) -> bool:
