@@ -47,7 +47,7 @@ def test_it_takes_fewer_rows_of_large_weights(size, most):
         ("sm_80", 28672, 16, "sm80"),
     ],
 )
-def test_it_takes_fewer_routes_of_wide_experts(architecture, n, routes, first):
+def test_it_takes_fewer_routes_of_large_experts(architecture, n, routes, first):
     forms = {"a": ([routes, 4096], F16), "w": ([8, n, 4096], F16), "ids": ([routes], "int32")}
     arrays = {x: np.broadcast_to(np.zeros((), dtype), shape) for x, (shape, dtype) in forms.items()}
     mod = function_of(lambda a, w, ids: {"y": relax_blas.ops.mm_routed(a, w, ids)}, arrays)

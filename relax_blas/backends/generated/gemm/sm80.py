@@ -19,8 +19,8 @@ _WARPS_PER_SM = 16
 TACTIC = re.compile(r"sm80 (\d+)x(\d+)/(\d+)")
 # On Hopper it is the fastest up to so many rows, or routes.
 _LEADING_ROWS, _LEADING_QUANTIZED_ROWS, _LEADING_ROUTES = 16, 8, 32
-# With more columns over all routes, Hopper's own tiles fill its SMs, and stream weights faster.
-_LEADING_ROUTED_COLUMNS = 96 * 128
+# Over all routes. Hopper's own kernel streams more weights than these faster, but starts slower.
+_LEADING_ROUTED_WEIGHTS = 64 << 20
 # With so large an N and K, Hopper's streaming kernel is faster even for one row.
 _STREAMED_SIDE = 4096
 # Below this a GEMM is over too soon to be worth the seconds that its kernel takes to compile.
@@ -41,7 +41,7 @@ def accepts(gemm: Gemm) -> bool:
 
 def leading_rows(gemm: Gemm, architecture: str) -> int:
     if gemm.routing and architecture == "sm_90" and not gemm.is_weight_only:
-        return min(_LEADING_ROUTES, _LEADING_ROUTED_COLUMNS // max(gemm.total_n, 1))
+        return min(_LEADING_ROUTES, _LEADING_ROUTED_WEIGHTS // max(gemm.total_n * gemm.k.factor, 1))
     if gemm.routing:
         return _LEADING_ROUTES
     if gemm.is_weight_only:
